@@ -1,0 +1,212 @@
+"""Checked, normalised calls: what a kernel receives. Read them by field name.
+
+A field with a default is a *feature*. A call that sets one to anything else goes only to kernels
+that list it, so a kernel can't ignore an option, not even one added after it was written.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+HostInts = NDArray[np.int64]
+Pair = tuple[int, int]
+Window = tuple[int | None, int | None]
+
+
+class AttentionSizes(NamedTuple):
+    batch: int
+    q_heads: int
+    kv_heads: int
+    queries: int
+    keys: int
+    head_dim: int
+    value_dim: int
+
+
+class Pages(NamedTuple):
+    """Where a cache's tokens lie in its pool, `[Hkv, slots, D]`.
+
+    With `t = starts[b] + j`, key j of row b is in slot `table[b, t // size] * size + t % size`.
+    Slots that hold no token, and table entries past a row's last page, may hold anything.
+    """
+
+    table: NDArray[np.int32]  # [B, pages], on the host
+    starts: HostInts  # [B]; above 0 where a window has dropped part of the first page
+    size: int
+    dtype: str  # of the pool, which need not be q's
+
+    def slots(self, row: int, keys: range) -> NDArray[np.int32]:
+        """The pool slots of some of a row's keys."""
+        page, within = np.divmod(np.arange(keys.start, keys.stop) + self.starts[row], self.size)
+        slots: NDArray[np.int32] = (self.table[row, page] * self.size + within).astype(np.int32)
+        return slots
+
+
+class AttentionCall(NamedTuple):
+    """A kernel returns `(out, lse)`; lse may be None unless `return_lse` is set.
+
+    `mask` and the biases have rank 4, each axis full or of size 1.
+    """
+
+    q: Any  # [B, Hq, L, D]
+    k: Any  # [B, Hkv, S, D], or the pool when `pages` is set
+    v: Any  # [B, Hkv, S, Dv], or the pool
+    sizes: AttentionSizes
+    dtype: str  # of q and the output
+    scale: float
+    causal: bool = False
+    window: Window | None = None
+    mask: Any = None  # bool; True attends
+    bias: Any = None  # any float dtype; the caller's bias, or else their float mask
+    extra_bias: Any = None  # the float mask of a caller who gave a bias too
+    alibi_slopes: Any = None  # [1 or B, Hq]
+    softcap: float | None = None
+    sinks: Any = None  # [Hq]
+    q_offset: HostInts | None = None  # [B]; None aligns the last query with the last key
+    q_lengths: HostInts | None = None  # [B]
+    kv_lengths: HostInts | None = None  # [B]
+    pages: Pages | None = None
+    return_lse: bool = False
+
+
+class ElementwiseCall(NamedTuple):
+    x: Any
+
+
+class ParametricCall(NamedTuple):
+    """`parameter` is leaky_relu's slope, softplus's beta or elu's alpha."""
+
+    x: Any
+    parameter: float
+
+
+class GeluCall(NamedTuple):
+    x: Any
+    approximate: bool = False
+
+
+class AxisCall(NamedTuple):
+    x: Any
+    axis: int
+
+
+class TopkCall(NamedTuple):
+    x: Any
+    k: int
+    axis: int
+
+
+class LinearCall(NamedTuple):
+    x: Any  # [..., in]
+    weight: Any  # [out, in]
+    bias: Any = None
+
+
+class ConvCall(NamedTuple):
+    x: Any  # [N, C, H, W]
+    weight: Any  # [O, C / groups, kH, kW]
+    out_size: Pair
+    bias: Any = None
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
+    dilation: Pair = (1, 1)
+    groups: int = 1
+
+
+class PoolCall(NamedTuple):
+    x: Any  # [N, C, H, W]
+    kernel_size: Pair
+    stride: Pair
+    out_size: Pair
+    padding: Pair = (0, 0)
+    count_include_pad: bool = True
+
+
+class BatchNormCall(NamedTuple):
+    """A kernel returns `(y, mean, var)`: the running statistics after the call."""
+
+    x: Any  # [N, C, ...]
+    running_mean: Any  # [C]; None only in training
+    running_var: Any
+    momentum: float
+    eps: float
+    weight: Any = None
+    bias: Any = None
+    training: bool = False
+
+
+class NormCall(NamedTuple):
+    x: Any
+    eps: float
+    weight: Any = None
+    bias: Any = None
+
+
+class RopeCall(NamedTuple):
+    x: Any  # [B, H, L, D]
+    positions: HostInts  # [1 or B, L]
+    base: float
+    interleaved: bool = False
+    rotary_dim: int | None = None  # None rotates all of D
+    inv_freq: Any = None  # [rotary_dim / 2]; replaces `base`
+
+
+class MaskedSoftmaxCall(NamedTuple):
+    scores: Any
+    scale: float
+    mask: Any = None  # bool, broadcastable to the scores
+    bias: Any = None  # the caller's float mask
+
+
+class MergeCall(NamedTuple):
+    out_a: Any
+    lse_a: Any
+    out_b: Any
+    lse_b: Any
+
+
+class AttentionReshapeCall(NamedTuple):
+    qkv: Any  # [S, 3 * H * D]
+    past_key: Any  # [H, D, P]
+    past_value: Any  # [H, P, D]
+
+
+RECORDS: dict[str, Any] = {
+    "attention": AttentionCall,
+    "cache_attention": AttentionCall,
+    "softmax_scaled_masked": MaskedSoftmaxCall,
+    "merge_attention": MergeCall,
+    "attention_reshape": AttentionReshapeCall,
+    "argmax": AxisCall,
+    "topk": TopkCall,
+    "linear": LinearCall,
+    "conv2d": ConvCall,
+    "max_pool2d": PoolCall,
+    "avg_pool2d": PoolCall,
+    "batch_norm": BatchNormCall,
+    "layer_norm": NormCall,
+    "rms_norm": NormCall,
+    "rope": RopeCall,
+    "relu": ElementwiseCall,
+    "sigmoid": ElementwiseCall,
+    "silu": ElementwiseCall,
+    "mish": ElementwiseCall,
+    "leaky_relu": ParametricCall,
+    "softplus": ParametricCall,
+    "elu": ParametricCall,
+    "gelu": GeluCall,
+    "softmax": AxisCall,
+    "log_softmax": AxisCall,
+}
+"""The ops that can have kernels, and the record that each receives."""
+
+ATTENTION_VARIANTS = frozenset(
+    {
+        "flash_attention",
+        "grouped_query_attention",
+        "multi_query_attention",
+        "sliding_window_attention",
+    }
+)
+"""Ops that run on the kernels of `attention`."""

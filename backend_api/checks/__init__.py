@@ -1,0 +1,1 @@
+"""Argument checks, shared by every backend so that errors are the same everywhere."""

@@ -1,0 +1,38 @@
+"""The library's errors. Each is also the built-in that a caller would catch."""
+
+
+class AnyAttnError(Exception):
+    """Base of every error that anyattn raises."""
+
+
+class ArgumentError(AnyAttnError, ValueError):
+    """An argument has the wrong rank, size or value."""
+
+
+class ArgumentTypeError(AnyAttnError, TypeError):
+    """An argument has the wrong type or dtype, or belongs to another backend."""
+
+
+class OutOfRangeError(AnyAttnError, IndexError):
+    """An index lies outside what it indexes."""
+
+
+class AxisError(ArgumentError, OutOfRangeError):
+    """An array has no such axis."""
+
+
+class OutOfMemoryError(AnyAttnError, MemoryError):
+    """An allocation failed."""
+
+
+class BackendUnavailableError(AnyAttnError, RuntimeError):
+    """A backend can't be used here. `install` is the command that would mend that, if one would."""
+
+    def __init__(self, reason: str, install: str | None = None) -> None:
+        super().__init__(reason if install is None else f"{reason}; to install: {install}")
+        self.reason = reason
+        self.install = install
+
+
+class KernelDeclinedError(AnyAttnError, RuntimeError):
+    """No kernel took a call on a backend that may not fall back."""

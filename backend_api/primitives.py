@@ -1,0 +1,134 @@
+"""What a backend must write, and what it may. Arguments arrive here already checked."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, Protocol, TypeVar
+
+from numpy.typing import NDArray
+
+Array = TypeVar("Array")
+Shape = tuple[int, ...]
+
+
+class Primitives(Protocol[Array]):
+    """The ops from which `GenericBackend` builds all others.
+
+    Axes are never negative. Operands of one call share a dtype and broadcast as in NumPy. Any
+    array may be 0-d or empty, and a result may be a view. Only `put` may change an argument.
+    """
+
+    @property
+    def array_type(self) -> type[Array]:
+        """The class of this backend's arrays."""
+
+    @property
+    def dtypes(self) -> Collection[str]:
+        """Names of the dtypes held: at least float32, int32, bool and (storage only) uint8."""
+
+    def from_numpy(self, x: NDArray[Any]) -> Array:
+        """Take in a host array, which may be strided or read-only."""
+
+    def to_numpy(self, x: Array) -> NDArray[Any]:
+        """Read back; bfloat16 comes as `ml_dtypes.bfloat16`."""
+
+    def dtype_of(self, x: Array) -> str: ...
+
+    def shape(self, x: Array) -> Shape: ...
+
+    def cast(self, x: Array, dtype: str) -> Array:
+        """Round to nearest even into floats, and toward zero into integers."""
+
+    def synchronize(self, x: Array) -> None:
+        """Return once `x` is computed and another thread may use it."""
+
+    def full(self, shape: Shape, value: float, dtype: str) -> Array: ...
+
+    def arange(self, count: int) -> Array:
+        """0 to `count` - 1, in int32."""
+
+    def reshape(self, x: Array, shape: Shape) -> Array:
+        """Row-major; `shape` holds no -1."""
+
+    def permute(self, x: Array, axes: Shape) -> Array: ...
+
+    def slice(self, x: Array, axis: int, start: int, stop: int, step: int) -> Array:
+        """`0 <= start <= stop <= size` and `step >= 1`."""
+
+    def concat(self, arrays: Sequence[Array], axis: int) -> Array: ...
+
+    def take(self, x: Array, indices: Array, axis: int) -> Array:
+        """A copy of the entries at `indices` (1-d int32, in range) along `axis`."""
+
+    def put(self, destination: Array, indices: Array, values: Array, axis: int) -> Array:
+        """The inverse of `take`, for distinct indices.
+
+        Consumes `destination` and returns the array to use from then on, so it may work in place.
+        """
+
+    def add(self, a: Array, b: Array) -> Array: ...
+
+    def sub(self, a: Array, b: Array) -> Array: ...
+
+    def mul(self, a: Array, b: Array) -> Array: ...
+
+    def div(self, a: Array, b: Array) -> Array:
+        """Floats only."""
+
+    def maximum(self, a: Array, b: Array) -> Array:
+        """NaN if either is."""
+
+    def less(self, a: Array, b: Array) -> Array: ...
+
+    def where(self, condition: Array, a: Array, b: Array) -> Array:
+        """A selection: NaN on the side not chosen leaves no trace."""
+
+    def exp(self, x: Array) -> Array: ...
+
+    def log(self, x: Array) -> Array: ...
+
+    def sqrt(self, x: Array) -> Array: ...
+
+    def tanh(self, x: Array) -> Array: ...
+
+    def sin(self, x: Array) -> Array: ...
+
+    def cos(self, x: Array) -> Array: ...
+
+    def sum(self, x: Array, axis: int) -> Array:
+        """Keeps the axis, at size 1. Never given half precision."""
+
+    def max(self, x: Array, axis: int) -> Array:
+        """Keeps the axis, which is never empty, at size 1. NaN if any entry is."""
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        """`[..., M, K] @ [..., K, N]`: floats of one rank, summed in at least float32."""
+
+
+class OptionalPrimitives(Protocol[Array]):
+    """Methods with defaults. A backend replaces one by defining it beside its primitives."""
+
+    def owns(self, x: object) -> bool:
+        """Whether `x` is an array of this backend and device. Default: it is an `array_type`."""
+
+    def strides(self, x: Array) -> Shape:
+        """In elements. Default: row-major."""
+
+    def contiguous(self, x: Array) -> Array:
+        """Row-major `x`. Default: `x` itself, so define this wherever you define `strides`."""
+
+    def expand(self, x: Array, shape: Shape) -> Array:
+        """Broadcast to `shape`. Default: a copy."""
+
+    def equal(self, a: Array, b: Array) -> Array: ...
+
+    def erfc(self, x: Array) -> Array: ...
+
+    def expm1(self, x: Array) -> Array: ...
+
+    def log1p(self, x: Array) -> Array: ...
+
+    def uniform(self, shape: Shape, seed: int | None) -> Array:
+        """float32 noise in [0, 1). Default: NumPy's generator, uploaded."""
+
+
+class AllPrimitives(Primitives[Any], OptionalPrimitives[Any], Protocol):
+    """A backend's primitives with the defaults filled in."""

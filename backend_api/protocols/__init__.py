@@ -1,0 +1,73 @@
+"""What a backend does: five protocols, and `Backend`, which joins them.
+
+No op changes its inputs, the cache ops' cache aside, and an op that raises has changed nothing.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Protocol, Self
+
+from ..kernels import Explanation
+from ..primitives import Array
+from .activation import ActivationOps
+from .attention import AttentionOps
+from .cache import KVCache, KVCacheOps
+from .module import ModuleOps
+from .tensor import TensorOps
+
+__all__ = [
+    "ActivationOps",
+    "AttentionOps",
+    "Backend",
+    "KVCache",
+    "KVCacheOps",
+    "ModuleOps",
+    "TensorOps",
+]
+
+
+class Backend(
+    TensorOps[Array],
+    ModuleOps[Array],
+    ActivationOps[Array],
+    AttentionOps[Array],
+    KVCacheOps[Array],
+    Protocol[Array],
+):
+    """All the ops on one device, with a say in which kernel runs them."""
+
+    name: str
+    device: str
+    dtypes: frozenset[str]
+    emulated: bool
+    """True of an emulator or a software GPU adapter, which selection never picks by itself."""
+    details: Mapping[str, str]
+    """Facts for `anyattn info` to print."""
+
+    def owns(self, x: object) -> bool:
+        """Whether ops take `x` as it is."""
+
+    def kernels(self, op: str) -> tuple[str, ...]:
+        """The names of an op's kernels, in the order tried. The fallback is not among them."""
+
+    def explain(self, op: str, /, *args: Any, **kwargs: Any) -> Explanation:
+        """Check a call and say what would run it, without running it."""
+
+    def using(self, kernel: str) -> Self:
+        """A view that has only this kernel, or with "fallback" none.
+
+        A call that the kernel declines raises. Ops that it doesn't serve run on the fallback.
+        """
+
+    def as_strict(self) -> Self:
+        """A view that raises when all of an op's kernels decline, instead of falling back."""
+
+
+OPS = tuple(
+    dict.fromkeys(
+        name
+        for protocol in (TensorOps, ModuleOps, ActivationOps, AttentionOps, KVCacheOps)
+        for name in vars(protocol)
+        if not name.startswith("_")
+    )
+)
+"""The name of every op."""

@@ -1,0 +1,123 @@
+from collections.abc import Sequence
+from typing import Any, Protocol, runtime_checkable
+
+from ..primitives import Array
+
+
+@runtime_checkable
+class AttentionOps(Protocol[Array]):
+    """Attention and its helpers. `**options` are those of `attention`."""
+
+    def attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        *,
+        scale: float | None = None,
+        causal: bool = False,
+        window: Sequence[int | None] | None = None,
+        mask: Array | None = None,
+        bias: Array | None = None,
+        alibi_slopes: Array | None = None,
+        softcap: float | None = None,
+        sinks: Array | None = None,
+        q_offset: Any = None,
+        q_lengths: Any = None,
+        kv_lengths: Any = None,
+        return_lse: bool = False,
+    ) -> Any:
+        """q `[B, Hq, L, D]`, k `[B, Hkv, S, D]` and v `[B, Hkv, S, Dv]` give `[B, Hq, L, Dv]`.
+
+        Query head h reads KV head `h // (Hq / Hkv)`. Query i stands at `p = i + q_offset`, by
+        default so that each row's last query meets its last key. The score of key j is, in order:
+
+        1. `scale * q.k`, with `1 / sqrt(D)` by default;
+        2. `softcap * tanh(score / softcap)`;
+        3. plus `bias` (and a float `mask`), minus `alibi_slopes * abs(p - j)`;
+        4. hidden if `causal` and `j > p`, outside `p - left <= j <= p + right` of `window`, where a
+           bool `mask` is False, from `kv_lengths` on, or where a bias is -inf.
+
+        `sinks` `[Hq]` joins each softmax's denominator. A query that sees no key, or lies past
+        `q_lengths`, gives 0. With `return_lse` the result is `(out, lse)`, where lse `[B, Hq, L]`
+        is the natural log of the denominator.
+        """
+
+    def flash_attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        mask: Array | None = None,
+        scale: float | None = None,
+        causal: bool = False,
+        **options: Any,
+    ) -> Any:
+        """`attention`, which is always tiled."""
+
+    def grouped_query_attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        mask: Array | None = None,
+        scale: float | None = None,
+        causal: bool = False,
+        num_kv_groups: int | None = None,
+        **options: Any,
+    ) -> Any:
+        """`attention`, checking that Hkv is `num_kv_groups`."""
+
+    def multi_query_attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        mask: Array | None = None,
+        scale: float | None = None,
+        causal: bool = False,
+        **options: Any,
+    ) -> Any:
+        """`attention`, checking that Hkv is 1."""
+
+    def sliding_window_attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        window_size: int,
+        scale: float | None = None,
+        **options: Any,
+    ) -> Any:
+        """Causal attention over `window_size` tokens, the query's own among them."""
+
+    def merge_attention(
+        self, out_a: Array, lse_a: Array, out_b: Array, lse_b: Array
+    ) -> tuple[Array, Array]:
+        """Join attention over two disjoint sets of keys: out `[..., Dv]`, lse `[...]`.
+
+        Give `sinks` to one part only. Where every score of a row carries a huge bias such as -1e9,
+        its lse is too coarse to hold the row's sum, and the parts are weighed wrongly.
+        """
+
+    def attention_weights(self, q: Array, k: Array, **options: Any) -> Array:
+        """The probabilities, `[B, Hq, L, S]`."""
+
+    def softmax_scaled_masked(
+        self, scores: Array, scale: float, mask: Array | None = None
+    ) -> Array:
+        """Softmax of `scale * scores` over the last axis, masked as in `attention`."""
+
+    def split_heads(self, x: Array, num_heads: int) -> Array:
+        """`[B, L, H * D]` to `[B, H, L, D]`."""
+
+    def merge_heads(self, x: Array) -> Array:
+        """`[B, H, L, D]` to `[B, L, H * D]`."""
+
+    def attention_reshape(
+        self, qkv: Array, past_key: Array, past_value: Array
+    ) -> tuple[Array, Array, Array]:
+        """Split qkv `[S, 3 * H * D]` and append to past_key `[H, D, P]`, past_value `[H, P, D]`.
+
+        Gives q `[H, S, D]`, k `[H, D, P + S]` and v `[H, P + S, D]`.
+        """

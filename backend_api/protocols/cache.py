@@ -1,0 +1,83 @@
+from typing import Any, Protocol, runtime_checkable
+
+from ..calls import HostInts
+from ..primitives import Array
+
+
+class KVCache(Protocol):
+    """A paged store of keys and values, changed only through `KVCacheOps`."""
+
+    @property
+    def lengths(self) -> HostInts:
+        """`[B]`: the tokens that each row holds."""
+
+    @property
+    def next_positions(self) -> HostInts:
+        """`[B]`: the position that each row's next token will have."""
+
+    @property
+    def positions(self) -> HostInts:
+        """`[B, cache_length]`: each held token's original position, padded with -1."""
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the pages that this cache refers to."""
+
+    @property
+    def reserved_bytes(self) -> int:
+        """The size of the pool, which clones share."""
+
+
+@runtime_checkable
+class KVCacheOps(Protocol[Array]):
+    """A `position` is an original position: an int, or one for each row."""
+
+    def create_cache(
+        self,
+        batch_size: int,
+        num_heads: int,
+        max_seq_len: int,
+        head_dim: int,
+        *,
+        dtype: object = "float32",
+        value_dim: int | None = None,
+        window_size: int | None = None,
+    ) -> KVCache:
+        """An empty cache for `num_heads` KV heads. Memory follows the tokens held.
+
+        With `window_size=W` a row keeps its latest update and the W - 1 tokens before it.
+        """
+
+    def update_cache(
+        self, cache: KVCache, key: Array, value: Array, position: Any = None, *, lengths: Any = None
+    ) -> None:
+        """Append key `[B, H, T, D]` and value `[B, H, T, Dv]`, or each row's first `lengths`.
+
+        An earlier `position` first drops everything from there on.
+        """
+
+    def get_cache(self, cache: KVCache) -> tuple[Array, Array]:
+        """Copies of k and v, `[B, H, cache_length, D]`, with shorter rows padded with zeros."""
+
+    def cache_length(self, cache: KVCache) -> int:
+        """The tokens that the longest row holds."""
+
+    def clear_cache(self, cache: KVCache) -> None: ...
+
+    def clone_cache(self, cache: KVCache) -> KVCache:
+        """An independent cache, which shares pages until one side writes."""
+
+    def truncate_cache(self, cache: KVCache, position: Any) -> None:
+        """Drop everything from `position` on."""
+
+    def reorder_cache(self, cache: KVCache, rows: Any) -> None:
+        """Row i becomes what row `rows[i]` was. Rows may repeat, and their count may change."""
+
+    def cache_attention(
+        self, q: Array, cache: KVCache, *, causal: bool = True, **options: Any
+    ) -> Any:
+        """`attention` of q `[B, Hq, L, D]`, taken as each row's latest tokens, over the cache.
+
+        When L is the last update's T, `q_lengths` defaults to that update's `lengths`. Masks,
+        biases and `kv_lengths` go by held slot; `q_offset` is an original position.
+        """

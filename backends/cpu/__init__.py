@@ -1,0 +1,23 @@
+"""The `cpu` backend: NumPy arrays, fused SIMD attention, and BLAS for the rest."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...backend_api import ArgumentError, Backend
+from ...fallback import GenericBackend
+from . import blas_attention, fused, numpy_kernels
+from .primitives import NumpyPrimitives
+
+
+def create(device: str | None = None) -> Backend[NDArray[Any]]:
+    if device not in (None, "cpu", "0"):
+        raise ArgumentError(f"device is {device!r}; the cpu backend has only one, so leave it out")
+    simd_kernels, details = fused.load()
+    return GenericBackend(
+        NumpyPrimitives(),
+        name="cpu",
+        kernels=[*simd_kernels, *blas_attention.KERNELS, *numpy_kernels.KERNELS],
+        details={**details, "numpy": np.__version__},
+    )

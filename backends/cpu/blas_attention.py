@@ -1,0 +1,136 @@
+"""Blocked attention on BLAS, updating each tile in place.
+
+It serves float64, and everything when the SIMD extension wasn't built.
+"""
+
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from ...backend_api import Kernel
+from ...backend_api.calls import AttentionCall
+from ...backend_api.dtypes import working_dtype
+from ...fallback.tiling import Block, band, blocks
+from .primitives import Array, quietly
+
+TILE_ELEMENTS = 2**18
+
+# Spelled out, so that an option added to the record is declined until it is handled here.
+FEATURES = frozenset(
+    "causal window mask bias extra_bias alibi_slopes softcap sinks "
+    "q_offset q_lengths kv_lengths pages return_lse".split()
+)
+
+
+def _part(x: Array, *spans: range) -> Array:
+    """A view along the leading axes, except those of size 1, which broadcast."""
+    cuts = zip(x.shape, spans, strict=False)
+    return x[tuple(slice(None) if n == 1 else slice(span.start, span.stop) for n, span in cuts)]
+
+
+def saturated(x: Array, dtype: Any) -> Array:
+    """Cast to a working dtype. Finite values stay finite: -inf would hide a key."""
+    if x.itemsize > np.dtype(dtype).itemsize:
+        limit = np.finfo(dtype).max
+        x = np.where(np.isinf(x), x, np.clip(x, -limit, limit))
+    return x.astype(dtype, copy=False)
+
+
+def _read(call: AttentionCall, x: Array, block: Block, keys: range, dtype: Any) -> Array:
+    """A tile of K or V, `[rows, kv_heads, keys, D]`."""
+    if call.pages is None:
+        return _part(x, block.rows, block.kv_heads, keys).astype(dtype, copy=False)
+    slots = np.stack([call.pages.slots(row, keys) for row in block.rows])
+    return _part(x, block.kv_heads).take(slots, 1).swapaxes(0, 1).astype(dtype, copy=False)
+
+
+def _distances(block: Block, keys: range, dtype: Any) -> Array:
+    """j - p, `[queries, keys]`, as a view of one short vector."""
+    span = block.distances(keys)
+    line = np.arange(span.start, span.stop).astype(dtype)
+    return np.lib.stride_tricks.sliding_window_view(line, len(keys))[::-1]
+
+
+def _bias_and_hidden(call: AttentionCall, block: Block, keys: range, dtype: Any) -> tuple[Any, Any]:
+    """What to add to a tile's scores, and which of them to hide; either may be None."""
+    spans = block.rows, block.q_heads, block.queries, keys
+    bias, hidden = None, []
+    if call.bias is not None:
+        bias = saturated(_part(call.bias, *spans), dtype)
+        if call.extra_bias is not None:
+            bias = bias + saturated(_part(call.extra_bias, *spans), dtype)
+        hidden.append(bias == -np.inf)
+    if call.mask is not None:
+        hidden.append(~_part(call.mask, *spans))
+    (left, right), distances = band(call), block.distances(keys)
+    if left is not None and distances[0] < -left:
+        hidden.append(_distances(block, keys, np.int64) < -left)
+    if right is not None and distances[-1] > right:
+        hidden.append(_distances(block, keys, np.int64) > right)
+    return bias, reduce(np.logical_or, hidden) if hidden else None
+
+
+def _attend(call: AttentionCall, block: Block, dtype: Any) -> tuple[Array, Array]:
+    """The output and lse of one block, `[rows, q_heads, queries, ...]`."""
+    shape = len(block.rows), len(block.q_heads), len(block.queries)
+    # A group's query heads stack as extra rows of one matmul, so K and V aren't repeated.
+    stacked = shape[0], len(block.kv_heads), shape[1] // len(block.kv_heads) * shape[2]
+    q = _part(call.q, block.rows, block.q_heads, block.queries).astype(dtype, order="C")
+    q = q.reshape(*stacked, call.sizes.head_dim)
+    q *= call.scale
+
+    # Finite, so that an empty row never meets -inf less -inf.
+    peak = np.full((*shape, 1), np.finfo(dtype).min)
+    total = np.zeros_like(peak)
+    weighted = np.zeros((*shape, call.sizes.value_dim), dtype)
+    if call.sinks is not None:
+        sinks = saturated(_part(call.sinks, block.q_heads), dtype)[:, None, None]
+        peak = np.maximum(peak, sinks)
+        total = np.exp(sinks - peak)
+
+    for keys in block.key_tiles:
+        bias, hidden = _bias_and_hidden(call, block, keys, dtype)
+        if hidden is not None and hidden.all():
+            continue
+        scores = (q @ _read(call, call.k, block, keys, dtype).mT).reshape(*shape, len(keys))
+        if call.softcap is not None:
+            scores /= call.softcap
+            np.tanh(scores, out=scores)
+            scores *= call.softcap
+        if call.alibi_slopes is not None:
+            slopes = saturated(_part(call.alibi_slopes, block.rows, block.q_heads), dtype)
+            scores -= slopes[:, :, None, None] * np.abs(_distances(block, keys, dtype))
+        if bias is not None:
+            scores += bias
+        if hidden is not None:
+            np.copyto(scores, -np.inf, where=hidden)
+
+        new_peak = np.maximum(peak, scores.max(-1, keepdims=True))
+        scores -= new_peak
+        np.exp(scores, out=scores)
+        decay, peak = np.exp(peak - new_peak), new_peak
+        total = total * decay + scores.sum(-1, keepdims=True)
+        values = _read(call, call.v, block, keys, dtype)
+        weighted *= decay
+        weighted += (scores.reshape(*stacked, len(keys)) @ values).reshape(weighted.shape)
+    return np.where(total == 0, 0, weighted / total), (peak + np.log(total))[..., 0]
+
+
+@quietly
+def attention(call: AttentionCall) -> tuple[Array, Array]:
+    sizes = call.sizes
+    shape = sizes.batch, sizes.q_heads, sizes.queries
+    out = np.zeros((*shape, sizes.value_dim), call.q.dtype)
+    lse = np.full(shape, -np.inf, working_dtype(call.dtype))
+    dtype = working_dtype(call.dtype, call.k.dtype.name)
+    for block in blocks(call, TILE_ELEMENTS):
+        for whole, result in zip((out, lse), _attend(call, block, dtype), strict=True):
+            _part(whole, block.rows, block.q_heads, block.queries)[...] = result
+    return out, lse
+
+
+KERNELS = tuple(
+    Kernel(name="blas", op=op, run=attention, features=FEATURES)
+    for op in ("attention", "cache_attention")
+)

@@ -1,0 +1,144 @@
+"""The primitives on NumPy."""
+
+import builtins
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...backend_api.dtypes import NUMPY_DTYPES
+from ...backend_api.primitives import Shape
+
+Array = NDArray[Any]
+
+quietly = np.errstate(all="ignore")
+"""A decorator. Infinities and NaN are ordinary values here, whatever `np.seterr` says."""
+
+_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
+_HALVES = (NUMPY_DTYPES["float16"], NUMPY_DTYPES["bfloat16"])
+
+
+def widened(x: Array) -> Array:
+    """Half precision as float32. NumPy has no BLAS for it, and would sum in it."""
+    return x.astype(np.float32) if x.dtype in _HALVES else x
+
+
+def _elementwise(ufunc: np.ufunc) -> Callable[..., Array]:
+    @quietly
+    def apply(self: object, *operands: Array) -> Array:
+        return np.asarray(ufunc(*operands))  # A ufunc turns 0-d arrays into scalars.
+
+    return apply
+
+
+class NumpyPrimitives:
+    array_type = np.ndarray
+    dtypes = frozenset(NUMPY_DTYPES)
+
+    def owns(self, x: object) -> bool:
+        # Other subclasses, such as matrices and masked arrays, change what NumPy's functions mean.
+        return type(x) is np.ndarray or isinstance(x, np.memmap)
+
+    def from_numpy(self, x: Array) -> Array:
+        return x
+
+    def to_numpy(self, x: Array) -> Array:
+        return x
+
+    def dtype_of(self, x: Array) -> str:
+        return _NAMES.get(x.dtype) or str(x.dtype)
+
+    def shape(self, x: Array) -> Shape:
+        return x.shape
+
+    def strides(self, x: Array) -> Shape:
+        return tuple(stride // x.itemsize for stride in x.strides)
+
+    def contiguous(self, x: Array) -> Array:
+        return np.asarray(x, order="C")
+
+    @quietly
+    def cast(self, x: Array, dtype: str) -> Array:
+        return x.astype(NUMPY_DTYPES[dtype])
+
+    def synchronize(self, x: Array) -> None:
+        """NumPy is eager."""
+
+    @quietly
+    def full(self, shape: Shape, value: float, dtype: str) -> Array:
+        if not shape:
+            return np.array(value, NUMPY_DTYPES[dtype])
+        if value == 0 and math.copysign(1, value) > 0:
+            return np.zeros(shape, NUMPY_DTYPES[dtype])  # Takes no memory until it is written.
+        return np.full(shape, value, NUMPY_DTYPES[dtype])
+
+    def arange(self, count: int) -> Array:
+        return np.arange(count, dtype=np.int32)
+
+    def reshape(self, x: Array, shape: Shape) -> Array:
+        return x.reshape(shape)
+
+    def permute(self, x: Array, axes: Shape) -> Array:
+        return x.transpose(axes)
+
+    def expand(self, x: Array, shape: Shape) -> Array:
+        return np.broadcast_to(x, shape)
+
+    def slice(self, x: Array, axis: int, start: int, stop: int, step: int) -> Array:
+        return x[_along(axis, builtins.slice(start, stop, step))]
+
+    def concat(self, arrays: Sequence[Array], axis: int) -> Array:
+        # Left to itself, NumPy lays the result out like its inputs, which may not be row-major.
+        shape = list(arrays[0].shape)
+        shape[axis] = sum(x.shape[axis] for x in arrays)
+        return np.concatenate(arrays, axis, out=np.empty(shape, arrays[0].dtype))
+
+    def take(self, x: Array, indices: Array, axis: int) -> Array:
+        # `take` is the faster, but first copies the whole of an array that isn't row-major.
+        return x.take(indices, axis) if x.flags.c_contiguous else x[_along(axis, indices)]
+
+    def put(self, destination: Array, indices: Array, values: Array, axis: int) -> Array:
+        destination[_along(axis, indices)] = values
+        return destination
+
+    add = _elementwise(np.add)
+    sub = _elementwise(np.subtract)
+    mul = _elementwise(np.multiply)
+    div = _elementwise(np.divide)
+    maximum = _elementwise(np.maximum)
+    less = _elementwise(np.less)
+    equal = _elementwise(np.equal)
+    exp = _elementwise(np.exp)
+    expm1 = _elementwise(np.expm1)
+    log = _elementwise(np.log)
+    log1p = _elementwise(np.log1p)
+    sqrt = _elementwise(np.sqrt)
+    tanh = _elementwise(np.tanh)
+    sin = _elementwise(np.sin)
+    cos = _elementwise(np.cos)
+
+    def where(self, condition: Array, a: Array, b: Array) -> Array:
+        return np.where(condition, a, b)
+
+    @quietly
+    def sum(self, x: Array, axis: int) -> Array:
+        # NumPy sums pairwise only along the innermost axis. Elsewhere float32 would drift.
+        drifts = x.dtype == np.float32 and x.strides[axis] != x.itemsize
+        total: Array = np.add.reduce(x, axis, np.float64 if drifts else x.dtype, keepdims=True)
+        return total.astype(x.dtype, copy=False)
+
+    @quietly
+    def max(self, x: Array, axis: int) -> Array:
+        peak: Array = np.maximum.reduce(x, axis, keepdims=True)
+        return peak
+
+    @quietly
+    def matmul(self, a: Array, b: Array) -> Array:
+        product: Array = widened(a) @ widened(b)
+        return product.astype(a.dtype, copy=False)
+
+
+def _along(axis: int, index: Any) -> tuple[Any, ...]:
+    return (slice(None),) * axis + (index,)

@@ -1,0 +1,42 @@
+// The builds of the kernels, and which of them this processor can run.
+#pragma once
+
+#include "problem.h"
+
+#define ANYATTN_PRAGMA(text) _Pragma(#text)
+#if defined(__clang__)
+#define ANYATTN_BEGIN_TARGET(features) \
+  ANYATTN_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define ANYATTN_END_TARGET ANYATTN_PRAGMA(clang attribute pop)
+#else
+#define ANYATTN_BEGIN_TARGET(features) \
+  ANYATTN_PRAGMA(GCC push_options) ANYATTN_PRAGMA(GCC target(features))
+#define ANYATTN_END_TARGET ANYATTN_PRAGMA(GCC pop_options)
+#endif
+
+#define ANYATTN_INLINE inline __attribute__((always_inline))
+// For loops over arrays of vectors that must live in registers.
+#define ANYATTN_UNROLL ANYATTN_PRAGMA(GCC unroll 16)
+
+namespace anyattn {
+
+namespace avx512 { extern const Build build; }
+namespace avx2 { extern const Build build; }
+namespace neon { extern const Build build; }
+
+// The fastest first.
+inline std::vector<const Build*> usable_builds() {
+  std::vector<const Build*> builds;
+#if defined(__x86_64__)
+  // Every processor with AVX2 and FMA has F16C too.
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq"))
+    builds.push_back(&avx512::build);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    builds.push_back(&avx2::build);
+#elif defined(__aarch64__)
+  builds.push_back(&neon::build);
+#endif
+  return builds;
+}
+
+}  // namespace anyattn

@@ -1,0 +1,100 @@
+// One attention call as the kernels see it, and the interface of one instruction set's build.
+#pragma once
+
+// The standard headers come here, ahead of any target pragma, so that no inline function of the
+// standard library is compiled with instructions that the machine may lack.
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <vector>
+
+#include "thread_pool.h"
+
+namespace anyattn {
+
+// Keys in a tile. One uint64_t says which of them a query sees, and no tile crosses a page.
+constexpr int kTileKeys = 64;
+// Further than any key is from any query, yet safe to add to a position.
+constexpr int64_t kUnbounded = int64_t{1} << 56;
+
+// The order of `_DTYPES` in fused.py.
+enum class Dtype { kFloat32, kFloat16, kBFloat16, kFloat64, kBool };
+
+constexpr int item_size(Dtype dtype) {
+  constexpr int sizes[] = {4, 2, 2, 8, 1};
+  return sizes[static_cast<int>(dtype)];
+}
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Four axes with strides in bytes, 0 where an axis broadcasts. Nothing need be aligned.
+struct View {
+  char* data = nullptr;
+  Dtype dtype = Dtype::kFloat32;
+  int64_t strides[4] = {};
+
+  explicit operator bool() const { return data != nullptr; }
+  char* at(int64_t a, int64_t b, int64_t c, int64_t d = 0) const {
+    return data + a * strides[0] + b * strides[1] + c * strides[2] + d * strides[3];
+  }
+};
+
+// One row of the batch.
+struct Sequence {
+  int64_t queries, keys;
+  int64_t offset;      // the position of query 0
+  int64_t first_slot;  // how far into the first page key 0 lies
+};
+
+struct Problem {
+  int64_t batch, kv_heads, group, queries, keys, head_dim, value_dim;
+  View q, k, v;  // with pages, k and v are [1, Hkv, slots, D]
+  View out, lse;
+  View mask, bias, extra_bias;
+  float scale, softcap;  // a softcap of 0 is none
+  int64_t left, right;   // key j is visible from position p where -left <= j - p <= right
+  std::vector<Sequence> sequences;
+  std::vector<float> slopes;  // [B, Hq], or empty
+  std::vector<float> sinks;   // [Hq], or empty
+  int64_t page_size = 0;      // 0 without pages
+  int64_t table_width = 0;
+  std::vector<int32_t> table;
+};
+
+// Some rows of one KV head. Row r is query r / group of the group's head r % group, so rows that
+// are computed together have nearly the same keys in sight.
+struct Task {
+  int64_t batch, kv_head;
+  int64_t first_row;
+  int rows;
+  int64_t first_key, stop_key;
+  // Null if the task has all of its rows' keys. Otherwise it leaves `partial_floats` a row here.
+  float* partial;
+};
+
+// A row's softmax over some keys: its peak score, its total, then the weighted sum of values.
+constexpr int64_t partial_floats(int64_t value_dim) { return 2 + value_dim; }
+
+struct Kernel {
+  size_t (*scratch_floats)(const Problem&, int rows);
+  void (*run)(const Problem&, const Task&, float* scratch, Pulse&);
+};
+
+struct Build {
+  const char* name;
+  int decode_rows;  // up to this many rows a head, `decode` is the faster kernel
+  int block_rows;   // `prefill` works on this many rows at a time
+  Kernel decode, prefill;
+  // Joins the partial results of `count` tasks that split the keys, `stride` floats apart.
+  void (*merge)(const Problem&, const Task&, int64_t count, int64_t stride);
+};
+
+// Computes `out` and `lse`. Returns false if `interrupted` stopped it.
+bool attend(const Problem&, const Build&, int threads, InterruptCheck interrupted);
+
+}  // namespace anyattn

@@ -1,0 +1,188 @@
+// What both kernels share: finding a tile's keys, which of them a row sees, and writing results.
+
+// Hands out pieces of a task's scratch memory, each on cache lines of its own. With no memory, it
+// measures what would be needed.
+struct Scratch {
+  float* memory;
+  size_t used = 0;
+
+  float* take(int64_t floats) {
+    float* piece = memory ? memory + used : nullptr;
+    used += round_up(floats, 16);
+    return piece;
+  }
+};
+
+template <class TaskKernel>
+size_t scratch_floats(const Problem& p, int rows) {
+  Scratch scratch{nullptr};
+  TaskKernel(p, Task{0, 0, 0, rows, 0, 0, nullptr}, scratch);
+  return scratch.used;
+}
+
+template <class TaskKernel>
+void run_task(const Problem& p, const Task& task, float* memory, Pulse& pulse) {
+  Scratch scratch{memory};
+  TaskKernel(p, task, scratch).run(pulse);
+}
+
+// Consecutive keys within one page.
+struct Tile {
+  int64_t first;
+  int count;  // 0 past the task's last key
+  const char *k, *v;
+
+  int64_t stop() const { return first + count; }
+};
+
+inline Tile tile_at(const Problem& p, const Task& task, int64_t first) {
+  if (first >= task.stop_key) return {first, 0, nullptr, nullptr};
+  int64_t slot = first, room = kTileKeys;
+  if (p.page_size) {
+    const int64_t along = p.sequences[task.batch].first_slot + first;
+    const int64_t page = p.table[task.batch * p.table_width + along / p.page_size];
+    slot = page * p.page_size + along % p.page_size;
+    room -= slot % kTileKeys;
+  }
+  const int count = static_cast<int>(std::min(room, task.stop_key - first));
+  return {first, count, p.k.at(task.batch, task.kv_head, slot), p.v.at(task.batch, task.kv_head, slot)};
+}
+
+// Converts a tile's K or V into rows of `stride` floats.
+inline void pack_tile(const View& view, const char* from, int count, int64_t dim, float* to,
+                      int64_t stride) {
+  const int64_t row_stride = view.strides[2], item_stride = view.strides[3];
+  with_dtype(view.dtype, [&](auto dtype) {
+    for (int j = 0; j < count; ++j)
+      widen_items<dtype.value>(from + j * row_stride, item_stride, dim, to + j * stride);
+  });
+}
+
+// One query of one head. ++ steps to the task's next row.
+struct Row {
+  const Problem& p;
+  int64_t batch, first_head, head, query, position;
+
+  Row(const Problem& p, const Task& task, int row)
+      : p(p),
+        batch(task.batch),
+        first_head(task.kv_head * p.group),
+        head(first_head + (task.first_row + row) % p.group),
+        query((task.first_row + row) / p.group),
+        position(p.sequences[batch].offset + query) {}
+
+  void operator++() {
+    if (++head < first_head + p.group) return;
+    head = first_head;
+    ++query;
+    ++position;
+  }
+
+  char* in(const View& view, int64_t key = 0) const { return view.at(batch, head, query, key); }
+  float slope() const { return p.slopes[batch * p.kv_heads * p.group + head]; }
+};
+
+// Reads the scaled query, padded to whole vectors.
+inline void read_query(const Row& row, float* to) {
+  const Problem& p = row.p;
+  read_row(p.q, row.in(p.q), p.head_dim, to);
+  for (int64_t d = 0; d < p.head_dim; d += kLanes) store(to + d, load(to + d) * p.scale);
+}
+
+// Bits `first` to `stop`, of those below `count`.
+ANYATTN_INLINE uint64_t bit_range(int64_t first, int64_t stop, int count) {
+  first = std::max<int64_t>(first, 0);
+  stop = std::min<int64_t>(stop, count);
+  return first < stop ? ~uint64_t{0} >> (64 - (stop - first)) << first : 0;
+}
+
+inline uint64_t mask_bits(const char* from, int64_t stride, int count) {
+  if (stride == 1 && count == kTileKeys) return nonzero_bytes(from);
+  uint64_t bits = 0;
+  for (int j = 0; j < count; ++j) bits |= uint64_t{from[j * stride] != 0} << j;
+  return bits;
+}
+
+// A bit for each key of the tile that the row sees. Every way of hiding a key ends up here.
+// If there is a bias and any key is visible, the row's part of it is left in `bias`.
+ANYATTN_INLINE uint64_t visible_keys(const Row& row, const Tile& tile, float* bias) {
+  const Problem& p = row.p;
+  const int64_t own = row.position - tile.first;
+  uint64_t visible = bit_range(own - p.left, own + p.right + 1, tile.count);
+  if (p.mask && visible)
+    visible &= mask_bits(row.in(p.mask, tile.first), p.mask.strides[3], tile.count);
+  if (!p.bias || !visible) return visible;
+
+  read_row(p.bias, row.in(p.bias, tile.first), tile.count, bias);
+  if (p.extra_bias) {
+    float extra[kTileKeys];
+    read_row(p.extra_bias, row.in(p.extra_bias, tile.first), tile.count, extra);
+    for (int j = 0; j < tile.count; j += kLanes) store(bias + j, load(bias + j) + load(extra + j));
+  }
+  uint64_t finite = 0;
+  for (int j = 0; j < tile.count; j += kLanes)
+    finite |= lanes_unequal(load(bias + j), splat(-INFINITY)) << j;
+  return visible & finite;
+}
+
+// The part of a tile that holds all of its visible keys, of which there must be one.
+struct KeySpan {
+  int first, stop;
+  explicit KeySpan(uint64_t visible)
+      : first(__builtin_ctzll(visible)), stop(64 - __builtin_clzll(visible)) {}
+};
+
+ANYATTN_INLINE Vec soft_capped(Vec score, float cap) { return tanh(score * (1 / cap)) * cap; }
+
+// The running maximum starts finite, so that a row with no visible key never meets -inf - -inf.
+constexpr float kLowestPeak = -FLT_MAX;
+
+// Normalises and writes a row whose `total` and `weighted` values are relative to `peak`.
+inline void write_result(const Row& row, float peak, float total, const float* weighted) {
+  const Problem& p = row.p;
+  float decay = 1;
+  if (!p.sinks.empty()) {
+    const float sink = p.sinks[row.head], top = std::max(peak, sink);
+    decay = std::exp(peak - top);
+    total = total * decay + std::exp(sink - top);
+    peak = top;
+  }
+  if (total == 0) {
+    std::memset(row.in(p.out), 0, p.value_dim * item_size(p.out.dtype));
+  } else {
+    with_dtype(p.out.dtype, [&](auto dtype) {
+      write_scaled<dtype.value>(weighted, decay / total, p.value_dim, row.in(p.out));
+    });
+  }
+  if (p.lse) {
+    const float lse = peak + std::log(total);
+    std::memcpy(row.in(p.lse), &lse, sizeof lse);
+  }
+}
+
+// `index` counts within the task.
+inline void finish_row(const Task& task, int index, const Row& row, float peak, float total,
+                       const float* weighted) {
+  if (!task.partial) return write_result(row, peak, total, weighted);
+  float* partial = task.partial + index * partial_floats(row.p.value_dim);
+  partial[0] = peak;
+  partial[1] = total;
+  std::memcpy(partial + 2, weighted, row.p.value_dim * sizeof(float));
+}
+
+// Parts carry (peak, total) and not their lse, which a huge bias would make too coarse.
+inline void merge_partials(const Problem& p, const Task& task, int64_t count, int64_t stride) {
+  const int64_t floats = partial_floats(p.value_dim);
+  Row row(p, task, 0);
+  for (int index = 0; index < task.rows; ++index, ++row) {
+    float* merged = task.partial + index * floats;
+    for (int64_t part = 1; part < count; ++part) {
+      const float* other = merged + part * stride;
+      const float peak = std::max(merged[0], other[0]);
+      const float mine = std::exp(merged[0] - peak), theirs = std::exp(other[0] - peak);
+      merged[0] = peak;
+      for (int64_t i = 1; i < floats; ++i) merged[i] = merged[i] * mine + other[i] * theirs;
+    }
+    write_result(row, merged[0], merged[1], merged + 2);
+  }
+}

@@ -1,0 +1,151 @@
+#include "thread_pool.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+namespace anyattn {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+constexpr auto kCheckInterval = std::chrono::milliseconds(50);
+// About what it costs to wake a sleeping thread. Spinning longer would take cores from BLAS.
+constexpr auto kSpinTime = std::chrono::microseconds(100);
+
+// The far tail of a softmax is full of denormals, and on x86 each costs a hundred cycles.
+class FlushDenormals {
+#if defined(__x86_64__)
+ public:
+  explicit FlushDenormals(bool on) : saved_(_mm_getcsr()) {
+    _mm_setcsr(on ? saved_ | _MM_FLUSH_ZERO_ON : saved_ & ~_MM_FLUSH_ZERO_ON);
+  }
+  ~FlushDenormals() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_;
+#else
+ public:
+  explicit FlushDenormals(bool) {}
+#endif
+};
+
+template <class Condition>
+void spin_until(Condition done) {
+  const auto deadline = Clock::now() + kSpinTime;
+  while (!done() && Clock::now() < deadline) std::this_thread::yield();
+}
+
+struct Job {
+  const TaskBody& body;
+  const int64_t count;
+  const int seats;
+  int seats_taken = 1;  // The caller has seat 0.
+  std::atomic<int> helpers{0};
+  std::atomic<int64_t> next{0};
+  std::atomic<bool> stop{false};
+
+  void work(int seat, Pulse& pulse) {
+    const FlushDenormals flush(true);
+    for (int64_t task; !pulse.stopped() && (task = next++) < count;) body(task, seat, pulse);
+  }
+};
+
+// A caller works on its own job and waits only for helpers that have joined it, so it never
+// depends on a thread that is busy elsewhere or slow to wake.
+class Pool {
+ public:
+  void open(Job& job) {
+    const std::lock_guard lock(mutex_);
+    try {
+      for (; workers_ < job.seats - 1; ++workers_) std::thread([this] { serve(); }).detach();
+    } catch (const std::system_error&) {
+      // At the limit of threads, those that we have do the work.
+    }
+    open_.push_back(&job);
+    ++openings_;
+    for (int seat = 1; seat < job.seats; ++seat) opened_.notify_one();
+  }
+
+  void close(Job& job, Pulse& pulse) {
+    std::unique_lock lock(mutex_);
+    open_.erase(std::remove(open_.begin(), open_.end(), &job), open_.end());
+    const auto finished = [&] { return job.helpers == 0; };
+    lock.unlock();
+    spin_until(finished);
+    while (!finished()) {
+      pulse.poll();
+      lock.lock();
+      left_.wait_for(lock, kCheckInterval, finished);
+      lock.unlock();
+    }
+  }
+
+ private:
+  void serve() {
+    std::unique_lock lock(mutex_);
+    for (;;) {
+      opened_.wait(lock, [&] { return !open_.empty(); });
+      Job& job = *open_.front();
+      const int seat = job.seats_taken++;
+      if (job.seats_taken == job.seats) open_.erase(open_.begin());
+      ++job.helpers;
+      lock.unlock();
+
+      Pulse pulse(job.stop, nullptr);
+      job.work(seat, pulse);
+
+      lock.lock();
+      --job.helpers;  // The job may be gone from here on.
+      left_.notify_all();
+      if (open_.empty()) {
+        const uint64_t seen = openings_;
+        lock.unlock();
+        spin_until([&] { return openings_ != seen; });
+        lock.lock();
+      }
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable opened_, left_;
+  std::vector<Job*> open_;  // jobs with a free seat
+  std::atomic<uint64_t> openings_{0};
+  int workers_ = 0;
+};
+
+// Never destroyed, as its threads run until the process ends. A forked child has none of those
+// threads, and maybe a locked mutex, so it starts on a new pool.
+Pool* pool = new Pool;
+[[maybe_unused]] const int fork_hook = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+
+}  // namespace
+
+void Pulse::poll() {
+  if (!check_ || stop_) return;
+  const auto now = Clock::now();
+  if (next_check_ == Clock::time_point{}) next_check_ = now + kCheckInterval;
+  if (now < next_check_) return;
+  const FlushDenormals flush(false);  // The check runs Python's signal handlers.
+  if ((*check_)()) stop_ = true;
+  next_check_ = Clock::now() + kCheckInterval;
+}
+
+bool parallel_for(int64_t count, int threads, const TaskBody& body, const InterruptCheck& check) {
+  Job job{body, count, static_cast<int>(std::min<int64_t>(threads, count))};
+  Pulse pulse(job.stop, check ? &check : nullptr);
+  if (job.seats > 1) pool->open(job);
+  job.work(0, pulse);
+  if (job.seats > 1) pool->close(job, pulse);
+  return !job.stop;
+}
+
+}  // namespace anyattn

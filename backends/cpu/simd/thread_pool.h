@@ -1,0 +1,40 @@
+// Threads that help any caller with its tasks. Safe to use from many threads and after fork.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <functional>
+
+namespace anyattn {
+
+// Called now and then, on the calling thread only. True stops the work.
+using InterruptCheck = std::function<bool()>;
+
+// Lets a long task notice that it should stop.
+class Pulse {
+ public:
+  Pulse(std::atomic<bool>& stop, const InterruptCheck* check) : stop_(stop), check_(check) {}
+
+  // Cheap enough to call for every tile.
+  bool stopped() {
+    if (check_ && ++beats_ % 16 == 0) poll();
+    return stop_.load(std::memory_order_relaxed);
+  }
+  void poll();
+
+ private:
+  std::atomic<bool>& stop_;
+  const InterruptCheck* check_;
+  unsigned beats_ = 0;
+  std::chrono::steady_clock::time_point next_check_{};
+};
+
+// `seat` is below `threads`, and no two threads have the same one.
+using TaskBody = std::function<void(int64_t task, int seat, Pulse&)>;
+
+// Runs tasks 0 to count - 1, starting them in order, with denormal results flushed to zero.
+// Returns false if interrupted.
+bool parallel_for(int64_t count, int threads, const TaskBody&, const InterruptCheck&);
+
+}  // namespace anyattn

@@ -1,0 +1,56 @@
+"""What each op means, in the plainest NumPy. It shares no code with the fallback.
+
+The functions in these modules compute in the dtype of their inputs, and check nothing.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...backend_api.dtypes import FLOATS, NUMPY_DTYPES
+from . import activations, attention, cache, modules, tensors
+
+_GIVE_LSE = {*attention.VARIANTS, "merge_attention", "cache_attention"}
+
+
+def is_float(x: object) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype.name in FLOATS
+
+
+class Oracle:
+    """The ops as methods, like a backend's.
+
+    The exact oracle computes in float64 and rounds nothing. The other is a plain computation: in
+    float32, or float64 if an input is, with results rounded to the dtypes of the contract.
+    """
+
+    def __init__(self, *, exact: bool = True) -> None:
+        self.exact = exact
+
+    def __getattr__(self, op: str) -> Callable[..., Any]:
+        for module in (tensors, activations, modules, attention, cache):
+            if op in vars(module):
+                function = np.errstate(all="ignore")(vars(module)[op])
+                if op in tensors.EXACT or op in cache.EXACT:
+                    return function  # type: ignore[no-any-return]
+                return lambda *args, **kwargs: self._compute(op, function, args, kwargs)
+        raise AttributeError(op)
+
+    def _compute(self, op: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        dtype = next((x.dtype for x in args if is_float(x)), None)
+        work = np.dtype(np.float64 if self.exact or dtype == np.float64 else np.float32)
+
+        def convert(x: Any, target: Any) -> Any:
+            with np.errstate(all="ignore"):
+                return x.astype(target) if is_float(x) else x
+
+        result = function(
+            *(convert(x, work) for x in args), **{key: convert(x, work) for key, x in kwargs.items()}
+        )
+        rounded = NUMPY_DTYPES["float64"] if self.exact or dtype is None else dtype
+        if not isinstance(result, tuple):
+            return convert(np.asarray(result), rounded)
+        if op in _GIVE_LSE:
+            return convert(result[0], rounded), result[1]
+        return tuple(convert(x, rounded) for x in result)

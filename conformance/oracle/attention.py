@@ -1,0 +1,134 @@
+"""`AttentionOps`, with the whole score matrix in memory."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+VARIANTS = (
+    "attention",
+    "flash_attention",
+    "grouped_query_attention",
+    "multi_query_attention",
+    "sliding_window_attention",
+)
+
+
+def _per_row(value: Any, default: Any, batch: int) -> Any:
+    return np.broadcast_to(default if value is None else value, batch).astype(np.int64)
+
+
+def _masked(scores: Any, *masks: Any) -> Any:
+    """Apply bool masks and float biases."""
+    for mask in masks:
+        if mask is not None and mask.dtype != bool:
+            scores, mask = scores + mask, mask != -np.inf
+        if mask is not None:
+            scores = np.where(mask, scores, -np.inf)
+    return scores
+
+
+def _softmax(scores: Any) -> tuple[Any, Any]:
+    """Weights and lse. A row of -inf has weights of 0."""
+    peak = scores.max(-1, keepdims=True, initial=-np.inf)
+    weights = np.where(peak == -np.inf, 0, np.exp(scores - peak))
+    total = weights.sum(-1, keepdims=True)
+    return np.where(total == 0, 0, weights / total), (peak + np.log(total))[..., 0]
+
+
+def _weights(
+    q: Any,
+    k: Any,
+    scale: Any = None,
+    causal: bool = False,
+    window: Any = None,
+    mask: Any = None,
+    bias: Any = None,
+    alibi_slopes: Any = None,
+    softcap: Any = None,
+    sinks: Any = None,
+    q_offset: Any = None,
+    q_lengths: Any = None,
+    kv_lengths: Any = None,
+    key_positions: Any = None,
+) -> tuple[Any, Any]:
+    """`key_positions` `[B, S]` is for caches; by default key j is at j."""
+    batch, heads, queries, dim = q.shape
+    keys = k.shape[2]
+    q_lengths, kv_lengths = _per_row(q_lengths, queries, batch), _per_row(kv_lengths, keys, batch)
+    q_offset = _per_row(q_offset, kv_lengths - q_lengths, batch)
+    i, slot = np.arange(queries)[:, None], np.arange(keys)
+    p = i + q_offset[:, None, None, None]
+    j = slot if key_positions is None else key_positions[:, None, None, :]
+
+    scores = q @ np.repeat(k, heads // k.shape[1], 1).mT
+    scores = scores * (1 / math.sqrt(dim or 1) if scale is None else float(scale))
+    if softcap is not None:
+        scores = float(softcap) * np.tanh(scores / float(softcap))
+    if alibi_slopes is not None:
+        scores = scores - alibi_slopes[..., None, None] * np.abs(p - j).astype(q.dtype)
+    left, right = (None, None) if window is None else window
+    scores = _masked(
+        scores,
+        bias,
+        mask,
+        j <= p if causal else None,
+        None if left is None else p - j <= left,
+        None if right is None else j - p <= right,
+        slot < kv_lengths[:, None, None, None],
+    )
+    sink = np.full((batch, heads, queries, 1), -np.inf if sinks is None else sinks[:, None, None])
+    scores = np.concatenate([scores, sink.astype(q.dtype)], -1)
+    weights, lse = _softmax(_masked(scores, i < q_lengths[:, None, None, None]))
+    return weights[..., :-1], lse
+
+
+def attention_weights(q: Any, k: Any, **options: Any) -> Any:
+    return _weights(q, k, **options)[0]
+
+
+def attention(q: Any, k: Any, v: Any, return_lse: bool = False, **options: Any) -> Any:
+    weights, lse = _weights(q, k, **options)
+    lengths = _per_row(options.get("kv_lengths"), k.shape[2], len(q))
+    v = np.where(np.arange(k.shape[2])[:, None] < lengths[:, None, None, None], v, 0)
+    out = weights @ np.repeat(v, q.shape[1] // k.shape[1], 1)
+    out[lse == -np.inf] = 0
+    return (out, lse) if return_lse else out
+
+
+def flash_attention(
+    q: Any, k: Any, v: Any, mask: Any = None, scale: Any = None, causal: bool = False, **options: Any
+) -> Any:
+    options.pop("num_kv_groups", None)
+    return attention(q, k, v, mask=mask, scale=scale, causal=causal, **options)
+
+
+grouped_query_attention = multi_query_attention = flash_attention
+
+
+def sliding_window_attention(
+    q: Any, k: Any, v: Any, window_size: int, scale: Any = None, **options: Any
+) -> Any:
+    return attention(q, k, v, scale=scale, window=(window_size - 1, 0), **options)
+
+
+def merge_attention(out_a: Any, lse_a: Any, out_b: Any, lse_b: Any) -> Any:
+    weights, lse = _softmax(np.stack([lse_a, lse_b], -1))
+    return weights[..., :1] * out_a + weights[..., 1:] * out_b, lse
+
+
+def softmax_scaled_masked(scores: Any, scale: float, mask: Any = None) -> Any:
+    return _softmax(_masked(scores * scale, mask))[0]
+
+
+def split_heads(x: Any, num_heads: int) -> Any:
+    return np.stack(np.split(x, num_heads, 2), 1)
+
+
+def merge_heads(x: Any) -> Any:
+    return np.concatenate(x.swapaxes(0, 1), 2)
+
+
+def attention_reshape(qkv: Any, past_key: Any, past_value: Any) -> Any:
+    q, k, v = (np.stack(np.split(third, len(past_key), 1)) for third in np.split(qkv, 3, 1))
+    return q, np.concatenate([past_key, k.mT], 2), np.concatenate([past_value, v], 1)

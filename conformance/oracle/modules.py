@@ -1,0 +1,111 @@
+"""`ModuleOps`. Dropout is random, so its cases test its properties instead."""
+
+from typing import Any
+
+import numpy as np
+
+
+def _pair(value: Any) -> tuple[int, int]:
+    return (value, value) if np.ndim(value) == 0 else tuple(value)
+
+
+def _patches(x: Any, kernel: Any, stride: Any, padding: Any, fill: float, dilation: Any = 1) -> Any:
+    """`[N, C, out_h, out_w, kH, kW]`."""
+    x = np.pad(x, [(0, 0), (0, 0), *((n, n) for n in _pair(padding))], constant_values=fill)
+    rows, columns = (
+        np.arange(0, size - gap * (taps - 1), step)[:, None] + gap * np.arange(taps)
+        for size, taps, step, gap in zip(
+            x.shape[2:], _pair(kernel), _pair(stride), _pair(dilation), strict=True
+        )
+    )
+    return x[:, :, rows[:, None, :, None], columns[None, :, None, :]]
+
+
+def conv2d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
+    patches = _patches(x, weight.shape[2:], stride, padding, 0, dilation)
+    pairs = zip(np.split(patches, groups, 1), np.split(weight, groups), strict=True)
+    y = np.concatenate([np.einsum("nchwij,ocij->nohw", *pair) for pair in pairs], 1)
+    return y if bias is None else y + bias[:, None, None]
+
+
+def max_pool2d(x: Any, kernel_size: Any, stride: Any = None, padding: Any = 0) -> Any:
+    return _patches(x, kernel_size, stride or kernel_size, padding, -np.inf).max((4, 5))
+
+
+def avg_pool2d(
+    x: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, count_include_pad: bool = True
+) -> Any:
+    geometry = kernel_size, stride or kernel_size, padding
+    counts = _patches(np.ones_like(x), *geometry, int(count_include_pad)).sum((4, 5))
+    return _patches(x, *geometry, 0).sum((4, 5)) / counts
+
+
+def _affine(y: Any, weight: Any, bias: Any) -> Any:
+    return y * (1 if weight is None else weight) + (0 if bias is None else bias)
+
+
+def batch_norm(
+    x: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    return_stats: bool = False,
+) -> Any:
+    x = np.moveaxis(x, 1, -1)
+    mean, var = running_mean, running_var
+    if training:
+        samples = x.reshape(-1, x.shape[-1])
+        mean, var = samples.mean(0), samples.var(0)
+        if running_mean is not None:
+            running_mean = (1 - momentum) * running_mean + momentum * mean
+            running_var = (1 - momentum) * running_var + momentum * samples.var(0, ddof=1)
+    y = np.moveaxis(_affine((x - mean) / np.sqrt(var + eps), weight, bias), -1, 1)
+    return (y, running_mean, running_var) if return_stats else y
+
+
+def linear(x: Any, weight: Any, bias: Any = None) -> Any:
+    return _affine(x @ weight.T, None, bias)
+
+
+def embedding(indices: Any, weight: Any) -> Any:
+    return weight[np.asarray(indices, np.int64)]
+
+
+def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
+    mean_square = (x * x).sum(-1, keepdims=True) / x.shape[-1]
+    return _affine(x / np.sqrt(mean_square + eps), weight, None)
+
+
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+    return _affine(rms_norm(x - x.sum(-1, keepdims=True) / x.shape[-1], weight, eps), None, bias)
+
+
+def rope(
+    x: Any,
+    positions: Any,
+    base: float = 10000.0,
+    interleaved: bool = False,
+    rotary_dim: int | None = None,
+    inv_freq: Any = None,
+) -> Any:
+    dim = x.shape[-1] if rotary_dim is None else rotary_dim
+    positions = np.atleast_2d(positions).astype(x.dtype)[:, None, :]
+    y = x.copy()
+    for i in range(dim // 2):
+        angle = positions * (base ** (-2 * i / dim) if inv_freq is None else inv_freq[i])
+        a, b = (2 * i, 2 * i + 1) if interleaved else (i, i + dim // 2)
+        y[..., a] = x[..., a] * np.cos(angle) - x[..., b] * np.sin(angle)
+        y[..., b] = x[..., a] * np.sin(angle) + x[..., b] * np.cos(angle)
+    return y

@@ -1,0 +1,5 @@
+"""Every op, written once on the primitives."""
+
+from .backend import GenericBackend
+
+__all__ = ["GenericBackend"]

@@ -1,0 +1,198 @@
+"""Tiled attention with an online softmax: memory is linear in length."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backend_api.calls import AttentionCall, MaskedSoftmaxCall, MergeCall
+from ..backend_api.dtypes import working_dtype
+from ..backend_api.primitives import AllPrimitives
+from .dispatch import Dispatcher
+from .expr import Expr, concat
+from .tiling import Block, band, blocks, row_groups
+
+TILE_ELEMENTS = 2**19
+
+
+class Partial(NamedTuple):
+    """A softmax over some of the keys, with sums relative to `peak`.
+
+    It carries (peak, total) and not their lse, which a huge bias would make too coarse.
+    """
+
+    weighted: Expr  # [..., Dv]
+    peak: Expr  # [..., 1]; -inf while no key is visible
+    total: Expr  # [..., 1]
+
+    def merged(self, other: "Partial") -> "Partial":
+        peak = self.peak.maximum(other.peak)
+        base = _base(peak)
+        mine, theirs = (self.peak - base).exp(), (other.peak - base).exp()
+        weighted = self.weighted * mine + other.weighted * theirs
+        return Partial(weighted, peak, self.total * mine + other.total * theirs)
+
+    def result(self) -> tuple[Expr, Expr]:
+        """The output and lse, `[..., Dv]` and `[..., 1]`."""
+        out = (self.weighted / self.total).fill(self.total.equals(0), 0)
+        return out, self.peak + self.total.log()
+
+
+def _base(peak: Expr) -> Expr:
+    """What to subtract before exp. In an empty row, -inf less -inf would be NaN."""
+    return peak.fill(peak.equals(-math.inf), 0)
+
+
+def _unnormalised(scores: Expr) -> Partial:
+    peak = scores.max(-1)
+    weights = (scores - _base(peak)).exp()
+    return Partial(weights, peak, weights.sum(-1))
+
+
+def _biased(scores: Expr, bias: Expr) -> Expr:
+    """A bias of -inf hides its key even where the score is NaN."""
+    return (scores + bias).fill(bias.equals(-math.inf), -math.inf)
+
+
+def _part(x: Expr, *spans: range) -> Expr:
+    """Slice the leading axes, except those of size 1, which broadcast."""
+    for axis, span in enumerate(spans):
+        if x.shape[axis] != 1:
+            x = x.slice(axis, span)
+    return x
+
+
+class _BlockAttention:
+    """Attention for one block, shaped `[rows, q_heads, queries, ...]`."""
+
+    def __init__(self, p: AllPrimitives, call: AttentionCall, block: Block) -> None:
+        self.p, self.call, self.block = p, call, block
+        self.dtype = working_dtype(call.dtype, p.dtype_of(call.k))
+        self.shape = len(block.rows), len(block.q_heads), len(block.queries)
+        # A group's query heads stack as extra rows of one matmul, so K and V aren't repeated.
+        heads = len(block.kv_heads)
+        self.stacked = len(block.rows), heads, len(block.q_heads) // heads * len(block.queries)
+        q = _part(Expr(p, call.q), block.rows, block.q_heads, block.queries).cast(self.dtype)
+        self.q = (q * call.scale).reshape(*self.stacked, call.sizes.head_dim)
+
+    def attend(self) -> tuple[Expr, Expr]:
+        state = self._initial()
+        for keys in self.block.key_tiles:
+            tile = _unnormalised(self._scores(keys))
+            weighted = tile.weighted.reshape(*self.stacked, len(keys)) @ self._read(self.call.v, keys)
+            weighted = weighted.reshape(*self.shape, self.call.sizes.value_dim)
+            state = state.merged(tile._replace(weighted=weighted))
+        return state.result()
+
+    def weights(self, keys: range) -> Expr:
+        return self._initial().merged(_unnormalised(self._scores(keys))).result()[0]
+
+    def _initial(self) -> Partial:
+        """No keys yet. A sink is one that has a score and no value."""
+        zeros = self.q.full((*self.shape, 1), 0)
+        weighted = self.q.full((*self.shape, self.call.sizes.value_dim), 0)
+        if self.call.sinks is None:
+            return Partial(weighted, zeros - math.inf, zeros)
+        sinks = _part(Expr(self.p, self.call.sinks), self.block.q_heads).saturated(self.dtype)
+        peak = zeros + sinks.reshape(self.shape[1], 1, 1)
+        return Partial(weighted, peak, (peak - _base(peak)).exp())
+
+    def _read(self, data: Any, keys: range) -> Expr:
+        """A tile of K or V, `[rows, kv_heads, keys, D]`."""
+        x, block, pages = Expr(self.p, data), self.block, self.call.pages
+        if pages is None:
+            return _part(x, block.rows, block.kv_heads, keys).cast(self.dtype)
+        slots = np.concatenate([pages.slots(row, keys) for row in block.rows])
+        tile = x.slice(0, block.kv_heads).take(slots, 1).cast(self.dtype)
+        return tile.reshape(len(block.kv_heads), len(block.rows), len(keys), x.shape[2]).swap(0, 1)
+
+    def _scores(self, keys: range) -> Expr:
+        """`[rows, q_heads, queries, keys]`, with -inf for each hidden key."""
+        call, block = self.call, self.block
+        spans = block.rows, block.q_heads, block.queries, keys
+        scores = (self.q @ self._read(call.k, keys).swap()).reshape(*self.shape, len(keys))
+        if call.softcap is not None:
+            scores = (scores / call.softcap).tanh() * call.softcap
+        if call.alibi_slopes is not None:
+            slopes = _part(scores.wrap(call.alibi_slopes), *spans[:2]).saturated(self.dtype)
+            distance = self._steps(keys).cast(self.dtype) + (keys.start - block.position)
+            scores = scores - slopes.reshape(*slopes.shape, 1, 1) * abs(distance)
+        if call.bias is not None:
+            bias = _part(scores.wrap(call.bias), *spans).saturated(self.dtype)
+            if call.extra_bias is not None:
+                bias = bias + _part(scores.wrap(call.extra_bias), *spans).saturated(self.dtype)
+            scores = _biased(scores, bias)
+        if call.mask is not None:
+            scores = scores.where(_part(scores.wrap(call.mask), *spans), -math.inf)
+        return self._banded(scores, keys)
+
+    def _steps(self, keys: range) -> Expr:
+        """`[queries, keys]`: j - p less its value in the tile's corner, so it fits int32."""
+        queries = len(self.block.queries)
+        return self.q.arange(len(keys)) - self.q.arange(queries).reshape(queries, 1)
+
+    def _banded(self, scores: Expr, keys: range) -> Expr:
+        left, right = band(self.call)
+        distances, corner = self.block.distances(keys), keys.start - self.block.position
+        if left is not None and distances[0] < -left:
+            bound = min(-left, distances.stop) - corner
+            scores = scores.fill(self._steps(keys) < bound, -math.inf)
+        if right is not None and distances[-1] > right:
+            bound = max(right, distances.start - 1) - corner
+            scores = scores.fill(self._steps(keys) > bound, -math.inf)
+        return scores
+
+
+def attention(d: Dispatcher, call: AttentionCall) -> tuple[Any, Any]:
+    p, sizes = d.primitives, call.sizes
+    shape = sizes.batch, sizes.q_heads, sizes.queries
+    count, lse_dtype = math.prod(shape), working_dtype(call.dtype)
+    # Blocks are put into place, since joining them at the end would hold the output twice.
+    out = Expr(p, p.full((count, sizes.value_dim), 0, call.dtype))
+    lse = Expr(p, p.full((count,), -math.inf, lse_dtype))
+    for block in blocks(call, TILE_ELEMENTS):
+        block_out, block_lse = _BlockAttention(p, call, block).attend()
+        places = np.ravel_multi_index(np.ix_(block.rows, block.q_heads, block.queries), shape).ravel()
+        out = out.put(places, block_out.reshape(places.size, sizes.value_dim).cast(call.dtype), 0)
+        lse = lse.put(places, block_lse.reshape(places.size).cast(lse_dtype), 0)
+    return out.reshape(*shape, sizes.value_dim).data, lse.reshape(*shape).data
+
+
+def attention_weights(p: AllPrimitives, call: AttentionCall) -> Any:
+    """`call` has a value size of 1, which broadcasts over the keys."""
+    q, sizes = Expr(p, call.q), call.sizes
+    parts = [q.full((0, sizes.q_heads, sizes.queries, sizes.keys), 0)]
+    for rows, queries, keys, offset in row_groups(call):
+        shape = len(rows), sizes.q_heads
+        if queries and keys and sizes.q_heads:
+            heads = range(sizes.kv_heads), range(sizes.q_heads)
+            block = Block(rows, *heads, range(queries), offset, [])
+            weights = _BlockAttention(p, call, block).weights(range(keys)).cast(call.dtype)
+        else:
+            weights = q.full((*shape, queries, keys), 0)
+        weights = concat([weights, q.full((*shape, queries, sizes.keys - keys), 0)], 3)
+        parts.append(concat([weights, q.full((*shape, sizes.queries - queries, sizes.keys), 0)], 2))
+    return concat(parts, 0).data
+
+
+def softmax_scaled_masked(d: Dispatcher, call: MaskedSoftmaxCall) -> Any:
+    given = Expr(d.primitives, call.scores)
+    if 0 in given.shape:
+        return given.data
+    scores = given.widened() * call.scale
+    if call.bias is not None:
+        scores = _biased(scores, given.wrap(call.bias).saturated(scores.dtype))
+    if call.mask is not None:
+        scores = scores.where(given.wrap(call.mask), -math.inf)
+    return _unnormalised(scores).result()[0].cast(given.dtype).data
+
+
+def merge_attention(d: Dispatcher, call: MergeCall) -> tuple[Any, Any]:
+    out_a, lse_a, out_b, lse_b = (Expr(d.primitives, x) for x in call)
+
+    def partial(out: Expr, lse: Expr) -> Partial:
+        peak = lse.reshape(*lse.shape, 1)
+        return Partial(out.widened().fill(peak.equals(-math.inf), 0), peak, peak.full((), 1))
+
+    out, lse = partial(out_a, lse_a).merged(partial(out_b, lse_b)).result()
+    return out.cast(out_a.dtype).data, lse.reshape(*lse_a.shape).data

@@ -1,0 +1,1 @@
+"""The paged, copy-on-write KV cache."""

@@ -1,0 +1,132 @@
+"""Storage: pages of K and V on the device, and their reference counts on the host."""
+
+import contextlib
+import itertools
+import threading
+from collections import deque
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...backend_api.checks.arrays import allocatable
+from ...backend_api.dtypes import NUMPY_DTYPES
+from ...backend_api.errors import OutOfMemoryError
+from ...backend_api.primitives import AllPrimitives
+
+PAGE_SIZE = 64
+"""Tokens in a page: a whole tile for a kernel, yet cheap to copy on write."""
+
+PageIds = NDArray[np.int32]
+
+
+class Lease:
+    """Holds some pages, in order, for as long as it lives.
+
+    So neither a dropped cache nor an op that fails halfway can leak a page.
+    """
+
+    __slots__ = ("_key", "_pool")
+
+    def __init__(self, pool: "Pool", key: int) -> None:
+        self._pool, self._key = pool, key
+
+    @property
+    def ids(self) -> PageIds:
+        """Valid while the pool is locked: compaction renumbers pages."""
+        return self._pool.leased[self._key]
+
+    def __del__(self) -> None:
+        # This can run in any thread and in the middle of any op, so it only leaves word.
+        self._pool.ended.append(self._key)
+
+
+class Pool:
+    """Planes `[H, slots, D]`, one for K and one for V, shared by a cache and its clones.
+
+    Page n is slots `n * PAGE_SIZE` onward. Hold `lock` around every use.
+    """
+
+    def __init__(self, p: AllPrimitives, heads: int, dims: tuple[int, int], dtype: str) -> None:
+        self.p, self.heads, self.dims, self.dtype = p, heads, dims, dtype
+        self.page_bytes = heads * PAGE_SIZE * sum(dims) * NUMPY_DTYPES[dtype].itemsize
+        self.planes = [p.full(allocatable((heads, 0, dim)), 0, dtype) for dim in dims]
+        self.lock = threading.RLock()
+        self.leased: dict[int, PageIds] = {}
+        self.ended: deque[int] = deque()
+        self._references = np.zeros(0, np.int32)
+        self._keys = itertools.count()
+
+    @property
+    def capacity(self) -> int:
+        """In pages."""
+        return len(self._references)
+
+    def lease(self, ids: PageIds) -> Lease:
+        key = next(self._keys)
+        self._references[ids] += 1
+        self.leased[key] = ids
+        return Lease(self, key)
+
+    def is_shared(self, page: int) -> bool:
+        return bool(self._references[page] > 1)
+
+    def free_pages(self, count: int) -> PageIds:
+        """The `count` lowest pages that nobody holds. The pool grows if it must."""
+        free = np.flatnonzero(self._references == 0)
+        if len(free) < count:
+            self._grow(max(count - len(free), self.capacity // 2))
+            free = np.flatnonzero(self._references == 0)
+        return free[:count].astype(np.int32)
+
+    def write(self, slots: NDArray[np.int32], tokens: list[Any]) -> None:
+        """`tokens` has `[H, len(slots), D]` for each plane."""
+        indices = self.p.from_numpy(slots)
+        for i, values in enumerate(tokens):
+            self.planes[i] = self.p.put(self.planes[i], indices, values, 1)
+
+    def read(self, slots: NDArray[np.int32]) -> list[Any]:
+        indices = self.p.from_numpy(slots)
+        return [self.p.take(plane, indices, 1) for plane in self.planes]
+
+    def release_ended(self) -> None:
+        while self.ended:
+            self._references[self.leased.pop(self.ended.popleft())] -= 1
+
+    def tidy(self) -> None:
+        """Give memory back once under a third of the pool is in use."""
+        if not self.ended:
+            return
+        self.release_ended()
+        used = np.flatnonzero(self._references)
+        if 3 * len(used) < self.capacity:
+            # The op that calls this has succeeded, and the pool is as good uncompacted.
+            with contextlib.suppress(MemoryError):
+                self._compact(used.astype(np.int32))
+
+    def _grow(self, pages: int) -> None:
+        slots = (self.capacity + pages) * PAGE_SIZE
+        if slots >= 2**31:
+            raise OutOfMemoryError(f"the cache would need {slots} slots; a pool has under 2**31")
+        planes = []
+        for plane, dim in zip(self.planes, self.dims, strict=True):
+            added = self.p.full(allocatable((self.heads, pages * PAGE_SIZE, dim)), 0, self.dtype)
+            planes.append(self.p.concat([plane, added], 1) if self.capacity else added)
+        references = np.concatenate([self._references, np.zeros(pages, np.int32)])
+        self.planes, self._references = planes, references
+
+    def _compact(self, used: PageIds) -> None:
+        planes = self.read(slots_of(used))
+        renumbered = np.zeros(self.capacity, np.int32)
+        renumbered[used] = np.arange(len(used))
+        leased = {key: renumbered[ids] for key, ids in self.leased.items()}
+        self.planes, self.leased, self._references = planes, leased, self._references[used]
+
+
+def slots_of(pages: PageIds) -> NDArray[np.int32]:
+    """Every slot of some pages, in order."""
+    return (pages[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE, dtype=np.int32)).ravel()
+
+
+def pages_for(slots: int) -> int:
+    return -(-slots // PAGE_SIZE)

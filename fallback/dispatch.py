@@ -1,0 +1,81 @@
+"""Sends a checked call to the first kernel that accepts it, or else to the fallback."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar
+
+from ..backend_api.errors import KernelDeclinedError, OutOfMemoryError
+from ..backend_api.kernels import FALLBACK, Explanation, Kernel
+from ..backend_api.primitives import AllPrimitives
+
+logger = logging.getLogger("anyattn")
+
+Result = TypeVar("Result")
+Fallback = Callable[["Dispatcher", Any], Any]
+
+
+@dataclass(frozen=True)
+class Dispatcher:
+    """Fallbacks are handed this, and run other ops through it so as to gain from their kernels."""
+
+    backend_name: str
+    primitives: AllPrimitives
+    kernels: Mapping[str, tuple[Kernel, ...]]
+    fallbacks: Mapping[str, Fallback]
+    strict: bool = False
+
+    def choose(self, op: str, call: Any) -> tuple[Kernel | None, dict[str, str]]:
+        """The first kernel to accept, if any, and the reasons of those before it."""
+        declined: dict[str, str] = {}
+        for kernel in self.kernels.get(op, ()):
+            reason = kernel.declines(call)
+            if reason is None:
+                return kernel, declined
+            declined[kernel.name] = reason
+        return None, declined
+
+    def run(self, op: str, call: Any) -> Any:
+        """Run an op that can have kernels."""
+        kernel, declined = self.choose(op, call)
+        if kernel is not None:
+            return self._execute(op, kernel.name, kernel.run, call)
+        if declined and self.strict:
+            reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
+            raise KernelDeclinedError(
+                f"no kernel of {self.backend_name} takes this {op} call ({reasons}); "
+                "without strict or using() it would fall back"
+            )
+        return self._execute(op, FALLBACK, self.fallbacks[op], self, call)
+
+    def run_generic(self, op: str, work: Callable[..., Result], *args: Any) -> Result:
+        """Run an op that has only its generic code."""
+        return self._execute(op, FALLBACK, work, *args)
+
+    def _execute(self, op: str, kernel: str, work: Callable[..., Result], *args: Any) -> Result:
+        if logger.isEnabledFor(logging.DEBUG):
+            logger.debug("%s.%s runs on %s", self.backend_name, op, kernel)
+        try:
+            return work(*args)
+        except OutOfMemoryError:
+            raise
+        except MemoryError as error:
+            raise OutOfMemoryError(f"{op} ran out of memory: {error}") from error
+
+
+class Explained(Exception):
+    """Carries the choice out of an op at the moment when it would have run."""
+
+    def __init__(self, explanation: Explanation) -> None:
+        self.explanation = explanation
+
+
+class Explainer(Dispatcher):
+    """Stops each op after its checks."""
+
+    def run(self, op: str, call: Any) -> NoReturn:
+        kernel, declined = self.choose(op, call)
+        raise Explained(Explanation(FALLBACK if kernel is None else kernel.name, declined))
+
+    def run_generic(self, op: str, work: Callable[..., Result], *args: Any) -> NoReturn:
+        raise Explained(Explanation(FALLBACK, {}))

@@ -1,0 +1,112 @@
+"""Linear layers, norms, dropout and rope."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..backend_api.calls import BatchNormCall, LinearCall, NormCall, RopeCall
+from ..backend_api.dtypes import NUMPY_DTYPES, working_dtype
+from .dispatch import Dispatcher
+from .expr import Expr, concat
+
+
+def linear(d: Dispatcher, call: LinearCall) -> Any:
+    x, weight = Expr(d.primitives, call.x), Expr(d.primitives, call.weight)
+    *leading, inputs = x.shape
+    rows = x.reshape(math.prod(leading), inputs)
+    if call.bias is None:
+        y = rows @ weight.swap()
+    else:  # Widened, so that the product isn't rounded before the bias is added.
+        y = rows.widened() @ weight.widened().swap() + x.wrap(call.bias).widened()
+    return y.cast(x.dtype).reshape(*leading, weight.shape[0]).data
+
+
+def _affine(y: Expr, weight: Any, bias: Any, *shape: int) -> Expr:
+    if weight is not None:
+        y = y * y.wrap(weight).widened().reshape(*shape)
+    if bias is not None:
+        y = y + y.wrap(bias).widened().reshape(*shape)
+    return y
+
+
+def _unit_rms(x: Expr, call: NormCall) -> Expr:
+    y = x / ((x * x).mean(-1) + call.eps).sqrt()
+    return _affine(y, call.weight, call.bias, x.shape[-1])
+
+
+def rms_norm(d: Dispatcher, call: NormCall) -> Any:
+    x = Expr(d.primitives, call.x)
+    return _unit_rms(x.widened(), call).cast(x.dtype).data
+
+
+def layer_norm(d: Dispatcher, call: NormCall) -> Any:
+    x = Expr(d.primitives, call.x)
+    wide = x.widened()
+    return _unit_rms(wide - wide.mean(-1), call).cast(x.dtype).data
+
+
+def batch_norm(d: Dispatcher, call: BatchNormCall) -> tuple[Any, Any, Any]:
+    x = Expr(d.primitives, call.x)
+    batch, channels, *rest = x.shape
+    count = batch * math.prod(rest)
+    running = call.running_mean, call.running_var
+    if count == 0:
+        return x.data, *running
+    wide = x.widened().reshape(batch, channels, count // batch)
+
+    def per_channel(vector: Any) -> Expr:
+        return x.wrap(vector).widened().reshape(1, channels, 1)
+
+    def blend(old: Any, new: Expr) -> Any:
+        blended = per_channel(old) * (1 - call.momentum) + new * call.momentum
+        return blended.reshape(channels).cast(x.dtype).data
+
+    if call.training:
+        mean = wide.mean(2).mean(0)
+        centred = wide - mean
+        var = (centred * centred).mean(2).mean(0)
+        if call.running_mean is not None:  # The running variance is the unbiased one.
+            running = blend(running[0], mean), blend(running[1], var * (count / (count - 1)))
+    else:
+        centred, var = wide - per_channel(call.running_mean), per_channel(call.running_var)
+    y = _affine(centred / (var + call.eps).sqrt(), call.weight, call.bias, channels, 1)
+    return y.reshape(*x.shape).cast(x.dtype).data, *running
+
+
+def dropout(x: Expr, prob: float, seed: int | None) -> Any:
+    if prob == 1:
+        return x.full(x.shape, 0).data
+    dropped = x.wrap(x.p.uniform(x.shape, seed)) < prob
+    return (x.widened() / (1 - prob)).fill(dropped, 0).cast(x.dtype).data
+
+
+def rope(d: Dispatcher, call: RopeCall) -> Any:
+    p = d.primitives
+    x = Expr(p, call.x)
+    *leading, dim = x.shape
+    rotated = dim if call.rotary_dim is None else call.rotary_dim
+    pairs = rotated // 2
+
+    # In float32 an angle at position 100,000 is off by 0.004, so use float64 where there is one.
+    angle_dtype = working_dtype(*p.dtypes)
+    if call.inv_freq is None:
+        on_host = call.base ** (np.arange(pairs) * -2 / (rotated or 1))
+        inv_freq = x.wrap(p.from_numpy(on_host.astype(NUMPY_DTYPES[angle_dtype])))
+    else:
+        inv_freq = x.wrap(call.inv_freq).cast(angle_dtype)
+    positions = x.wrap(p.from_numpy(call.positions[:, None, :, None].astype(np.int32)))
+    angles = (positions.cast(angle_dtype) * inv_freq).data
+    wide = x.widened()
+    cos, sin = x.wrap(p.cos(angles)).cast(wide.dtype), x.wrap(p.sin(angles)).cast(wide.dtype)
+
+    if call.interleaved:
+        a, b = (wide.slice(3, range(min(first, rotated), rotated, 2)) for first in (0, 1))
+    else:
+        a, b = wide.slice(3, range(pairs)), wide.slice(3, range(pairs, rotated))
+    parts = [a * cos - b * sin, a * sin + b * cos]
+    if call.interleaved:
+        parts = [concat([z.reshape(*leading, pairs, 1) for z in parts], 4).reshape(*leading, rotated)]
+    if rotated < dim:
+        parts.append(wide.slice(3, range(rotated, dim)))
+    return concat(parts, 3).cast(x.dtype).data

@@ -1,0 +1,1 @@
+"""The public methods, one class a protocol. Each checks its arguments, then dispatches."""

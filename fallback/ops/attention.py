@@ -1,0 +1,144 @@
+"""`AttentionOps`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...backend_api.checks import arrays, values
+from ...backend_api.checks import attention as checks
+from ...backend_api.dtypes import FLOATS
+from ...backend_api.errors import ArgumentError
+from ...backend_api.primitives import Array
+from .. import heads
+from ..attention import attention_weights
+from ..expr import Expr
+from .base import Ops
+
+
+class AttentionMethods(Ops[Array]):
+    def attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        *,
+        scale: float | None = None,
+        causal: bool = False,
+        window: Sequence[int | None] | None = None,
+        mask: Array | None = None,
+        bias: Array | None = None,
+        alibi_slopes: Array | None = None,
+        softcap: float | None = None,
+        sinks: Array | None = None,
+        q_offset: Any = None,
+        q_lengths: Any = None,
+        kv_lengths: Any = None,
+        return_lse: bool = False,
+    ) -> Any:
+        sizes, dtype = checks.operands(self._p, q, k, v)
+        call = checks.call(
+            self._p, q, k, v, sizes, dtype, scale, causal, window, mask, bias, alibi_slopes,
+            softcap, sinks, q_offset, q_lengths, kv_lengths, return_lse,
+        )  # fmt: skip
+        out, lse = self._dispatcher.run("attention", call)
+        return (out, lse) if call.return_lse else out
+
+    def flash_attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        mask: Array | None = None,
+        scale: float | None = None,
+        causal: bool = False,
+        **options: Any,
+    ) -> Any:
+        checks.option_names("flash_attention", options)
+        return self.attention(q, k, v, mask=mask, scale=scale, causal=causal, **options)
+
+    def grouped_query_attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        mask: Array | None = None,
+        scale: float | None = None,
+        causal: bool = False,
+        num_kv_groups: int | None = None,
+        **options: Any,
+    ) -> Any:
+        checks.option_names("grouped_query_attention", options)
+        if num_kv_groups is not None:
+            groups = values.integer("num_kv_groups", num_kv_groups)
+            self._expect_kv_heads(q, k, v, groups, "num_kv_groups")
+        return self.attention(q, k, v, mask=mask, scale=scale, causal=causal, **options)
+
+    def multi_query_attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        mask: Array | None = None,
+        scale: float | None = None,
+        causal: bool = False,
+        **options: Any,
+    ) -> Any:
+        checks.option_names("multi_query_attention", options)
+        self._expect_kv_heads(q, k, v, 1, "multi_query_attention")
+        return self.attention(q, k, v, mask=mask, scale=scale, causal=causal, **options)
+
+    def sliding_window_attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        window_size: int,
+        scale: float | None = None,
+        **options: Any,
+    ) -> Any:
+        checks.option_names("sliding_window_attention", options, without=("window",))
+        if not values.flag("causal", options.pop("causal", True)):
+            raise ArgumentError("causal is False; for a two-sided window use attention(window=...)")
+        window = values.integer("window_size", window_size, 1) - 1, 0
+        return self.attention(q, k, v, scale=scale, causal=True, window=window, **options)
+
+    def merge_attention(
+        self, out_a: Array, lse_a: Array, out_b: Array, lse_b: Array
+    ) -> tuple[Array, Array]:
+        call = checks.merge(self._p, out_a, lse_a, out_b, lse_b)
+        out, lse = self._dispatcher.run("merge_attention", call)
+        return out, lse
+
+    def attention_weights(self, q: Array, k: Array, **options: Any) -> Array:
+        checks.option_names("attention_weights", options, without=("return_lse",))
+        sizes, dtype = checks.operands(self._p, q, k, k)
+        call = checks.call(self._p, q, k, None, sizes._replace(value_dim=1), dtype, **options)
+        return self._run_generic("attention_weights", attention_weights, self._p, call)
+
+    def softmax_scaled_masked(
+        self, scores: Array, scale: float, mask: Array | None = None
+    ) -> Array:
+        call = checks.masked_softmax(self._p, scores, scale, mask)
+        return self._run("softmax_scaled_masked", call)
+
+    def split_heads(self, x: Array, num_heads: int) -> Array:
+        shape, _ = arrays.array(self._p, "x", x, FLOATS, ("B", "L", "H*D"))
+        count = values.integer("num_heads", num_heads, 1)
+        if shape[2] % count:
+            raise ArgumentError(f"num_heads is {count}; it must divide x's last size, {shape[2]}")
+        return self._run_generic("split_heads", heads.split_heads, Expr(self._p, x), count)
+
+    def merge_heads(self, x: Array) -> Array:
+        arrays.array(self._p, "x", x, FLOATS, ("B", "H", "L", "D"))
+        return self._run_generic("merge_heads", heads.merge_heads, Expr(self._p, x))
+
+    def attention_reshape(
+        self, qkv: Array, past_key: Array, past_value: Array
+    ) -> tuple[Array, Array, Array]:
+        call = checks.reshape(self._p, qkv, past_key, past_value)
+        q, k, v = self._dispatcher.run("attention_reshape", call)
+        return q, k, v
+
+    def _expect_kv_heads(self, q: Array, k: Array, v: Array, count: int, asker: str) -> None:
+        actual = checks.operands(self._p, q, k, v)[0].kv_heads
+        if actual != count:
+            raise ArgumentError(f"k has {actual} heads, but {asker} calls for {count}")

@@ -1,0 +1,109 @@
+"""`KVCacheOps`."""
+
+import copy
+from typing import Any
+
+from ...backend_api.calls import HostInts
+from ...backend_api.checks import arrays, values
+from ...backend_api.checks import attention as checks
+from ...backend_api.checks.arrays import MAX_POSITION
+from ...backend_api.dtypes import FLOATS
+from ...backend_api.errors import ArgumentError, ArgumentTypeError
+from ...backend_api.primitives import Array
+from ...backend_api.protocols import KVCache
+from ..cache import edits, reads
+from ..cache.pool import Pool
+from ..cache.state import Cache, empty_rows
+from ..expr import Expr
+from .base import Ops
+
+
+class CacheMethods(Ops[Array]):
+    def create_cache(
+        self,
+        batch_size: int,
+        num_heads: int,
+        max_seq_len: int,
+        head_dim: int,
+        *,
+        dtype: object = "float32",
+        value_dim: int | None = None,
+        window_size: int | None = None,
+    ) -> KVCache:
+        batch = values.integer("batch_size", batch_size, 0, 2**24)
+        heads = values.integer("num_heads", num_heads, 1)
+        limit = values.integer("max_seq_len", max_seq_len, 0)
+        key_dim = values.integer("head_dim", head_dim, 1)
+        dims = key_dim, key_dim if value_dim is None else values.integer("value_dim", value_dim, 1)
+        if window_size is not None:
+            window_size = values.integer("window_size", window_size, 1, MAX_POSITION)
+        pool = Pool(self._p, heads, dims, arrays.supported_dtype(self._p, dtype, FLOATS))
+        return Cache(pool, empty_rows(pool, batch), limit, window_size)
+
+    def update_cache(
+        self, cache: KVCache, key: Array, value: Array, position: Any = None, *, lengths: Any = None
+    ) -> None:
+        p, own = self._p, self._own(cache)
+        key_shape, _ = arrays.array(p, "key", key, FLOATS, ("B", "H", "T", "D"))
+        value_shape, _ = arrays.array(p, "value", value, FLOATS, ("B", "H", "T", "Dv"))
+        leading = batch, _, tokens = len(own.rows), own.pool.heads, key_shape[2]
+        key_dim, value_dim = own.pool.dims
+        arrays.expect_shape("key", key_shape, (*leading, key_dim), "to fit the cache")
+        arrays.expect_shape("value", value_shape, (*leading, value_dim), "to fit key and the cache")
+        if position is not None:
+            position = self._positions(own, position)
+        if lengths is not None:
+            lengths = arrays.per_row(p, "lengths", lengths, batch, 0, tokens)
+        self._dispatcher.run_generic(
+            "update_cache", edits.update, own, Expr(p, key), Expr(p, value), position, lengths
+        )
+
+    def get_cache(self, cache: KVCache) -> tuple[Array, Array]:
+        return self._dispatcher.run_generic("get_cache", reads.contents, self._own(cache))
+
+    def cache_length(self, cache: KVCache) -> int:
+        return self._own(cache).longest
+
+    def clear_cache(self, cache: KVCache) -> None:
+        self._dispatcher.run_generic("clear_cache", edits.clear, self._own(cache))
+
+    def clone_cache(self, cache: KVCache) -> KVCache:
+        return self._dispatcher.run_generic("clone_cache", copy.copy, self._own(cache))
+
+    def truncate_cache(self, cache: KVCache, position: Any) -> None:
+        own = self._own(cache)
+        positions = self._positions(own, position)
+        self._dispatcher.run_generic("truncate_cache", edits.truncate, own, positions)
+
+    def reorder_cache(self, cache: KVCache, rows: Any) -> None:
+        own = self._own(cache)
+        order = arrays.indices(self._p, "rows", rows, len(own.rows))
+        if order.ndim != 1:
+            raise ArgumentError(f"rows has shape {order.shape}; it must be a flat list of rows")
+        self._dispatcher.run_generic("reorder_cache", edits.reorder, own, order)
+
+    def cache_attention(
+        self, q: Array, cache: KVCache, *, causal: bool = True, **options: Any
+    ) -> Any:
+        p, own = self._p, self._own(cache)
+        checks.option_names("cache_attention", options)
+        q_shape, dtype = arrays.array(p, "q", q, FLOATS, checks.Q_LAYOUT)
+        pool = own.pool
+        leading = len(own.rows), pool.heads, own.longest
+        sizes = checks.sizes_of(q_shape, (*leading, pool.dims[0]), (*leading, pool.dims[1]), "cache")
+        with pool.lock:  # A clone's write may consume the planes, or renumber the pages.
+            k, v = pool.planes
+            call = checks.call(p, q, k, v, sizes, dtype, causal=causal, **options)
+            call = reads.paged_call(own, call, default_window=options.get("window") is None)
+            out, lse = self._dispatcher.run("cache_attention", call)
+        return (out, lse) if call.return_lse else out
+
+    def _own(self, cache: KVCache) -> Cache:
+        if not isinstance(cache, Cache):
+            raise ArgumentTypeError(f"cache is {values.describe(cache)}; make one with create_cache")
+        if not self._p.owns(cache.pool.planes[0]):
+            raise ArgumentTypeError("cache belongs to another backend; use the one that created it")
+        return cache
+
+    def _positions(self, cache: Cache, position: Any) -> HostInts:
+        return arrays.per_row(self._p, "position", position, len(cache.rows), 0, MAX_POSITION)
