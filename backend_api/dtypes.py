@@ -1,8 +1,8 @@
 """Dtypes go by name, so that they mean the same in every framework."""
 
+import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from .errors import ArgumentTypeError
@@ -12,12 +12,17 @@ FLOATS = HALVES | {"float32", "float64"}
 INTEGERS = frozenset(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 NUMBERS = FLOATS | INTEGERS
 REQUIRED = frozenset({"float32", "int32", "bool", "uint8"})
-
-NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
-    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
-    for name in NUMBERS | {"bool"}
-}
+DTYPES = NUMBERS | {"bool"}
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes  # It can take seconds to import, so only those who use bfloat16 wait.
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def dtype_name(dtype: object) -> str:
@@ -26,8 +31,8 @@ def dtype_name(dtype: object) -> str:
         name = np.dtype(dtype).name
     else:
         name = str(dtype).rpartition(".")[2]  # As in "torch.float16" and "mlx.core.float16".
-    if name not in NUMPY_DTYPES:
-        raise ArgumentTypeError(f"dtype is {dtype!r}; use one of {', '.join(sorted(NUMPY_DTYPES))}")
+    if name not in DTYPES:
+        raise ArgumentTypeError(f"dtype is {dtype!r}; use one of {', '.join(sorted(DTYPES))}")
     return name
 
 

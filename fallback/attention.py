@@ -79,7 +79,9 @@ class _BlockAttention:
         state = self._initial()
         for keys in self.block.key_tiles:
             tile = _unnormalised(self._scores(keys))
-            weighted = tile.weighted.reshape(*self.stacked, len(keys)) @ self._read(self.call.v, keys)
+            weighted = tile.weighted.reshape(*self.stacked, len(keys)) @ self._read(
+                self.call.v, keys
+            )
             weighted = weighted.reshape(*self.shape, self.call.sizes.value_dim)
             state = state.merged(tile._replace(weighted=weighted))
         return state.result()
@@ -152,7 +154,9 @@ def attention(d: Dispatcher, call: AttentionCall) -> tuple[Any, Any]:
     lse = Expr(p, p.full((count,), -math.inf, lse_dtype))
     for block in blocks(call, TILE_ELEMENTS):
         block_out, block_lse = _BlockAttention(p, call, block).attend()
-        places = np.ravel_multi_index(np.ix_(block.rows, block.q_heads, block.queries), shape).ravel()
+        places = np.ravel_multi_index(
+            np.ix_(block.rows, block.q_heads, block.queries), shape
+        ).ravel()
         out = out.put(places, block_out.reshape(places.size, sizes.value_dim).cast(call.dtype), 0)
         lse = lse.put(places, block_lse.reshape(places.size).cast(lse_dtype), 0)
     return out.reshape(*shape, sizes.value_dim).data, lse.reshape(*shape).data

@@ -82,7 +82,9 @@ class GenericBackend(
         for kernel in kernels:
             earlier = by_op.get(kernel.op, ())
             if any(other.name == kernel.name for other in earlier):
-                raise ArgumentError(f"kernels has {kernel.name!r} twice for {kernel.op}; rename one")
+                raise ArgumentError(
+                    f"kernels has {kernel.name!r} twice for {kernel.op}; rename one"
+                )
             by_op[kernel.op] = (*earlier, kernel)
         self._dispatcher = Dispatcher(name, self._p, by_op, _FALLBACKS)
 
@@ -106,7 +108,10 @@ class GenericBackend(
 
     def using(self, kernel: str) -> Self:
         by_op = self._dispatcher.kernels
-        names = [*dict.fromkeys(each.name for listed in by_op.values() for each in listed), FALLBACK]
+        names = [
+            *dict.fromkeys(each.name for listed in by_op.values() for each in listed),
+            FALLBACK,
+        ]
         if kernel not in names:
             raise ArgumentError(f"kernel is {kernel!r}; {self.name} has {', '.join(names)}")
         only = {op: tuple(k for k in listed if k.name == kernel) for op, listed in by_op.items()}

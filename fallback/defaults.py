@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..backend_api.dtypes import FLOATS, NUMPY_DTYPES, REQUIRED
+from ..backend_api.dtypes import DTYPES, FLOATS, REQUIRED
 from ..backend_api.errors import ArgumentError, ArgumentTypeError
 from ..backend_api.primitives import AllPrimitives, OptionalPrimitives, Primitives, Shape
 from .expr import Expr
@@ -107,11 +107,13 @@ def completed(given: Primitives[Any]) -> AllPrimitives:
     """`given`, checked, with a default for each optional primitive that it leaves out."""
     required = [name for name in vars(Primitives) if not name.startswith("_")]
     if missing := [name for name in required if not _written(given, Primitives, name)]:
-        raise ArgumentTypeError(f"primitives lacks {', '.join(missing)}; a backend must write these")
-    if not REQUIRED <= set(given.dtypes) <= set(NUMPY_DTYPES):
+        raise ArgumentTypeError(
+            f"primitives lacks {', '.join(missing)}; a backend must write these"
+        )
+    if not REQUIRED <= set(given.dtypes) <= set(DTYPES):
         raise ArgumentError(
             f"primitives.dtypes is {sorted(given.dtypes)}; it must include {sorted(REQUIRED)} "
-            f"and lie within {sorted(NUMPY_DTYPES)}"
+            f"and lie within {sorted(DTYPES)}"
         )
     members = SimpleNamespace(**{name: getattr(given, name) for name in required})
     for default in _DEFAULTS:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..backend_api.checks.values import describe
-from ..backend_api.dtypes import INTEGERS, NUMPY_DTYPES
+from ..backend_api.dtypes import INTEGERS, numpy_dtype
 from ..backend_api.errors import ArgumentError, ArgumentTypeError
 from ..backend_api.primitives import AllPrimitives
 
@@ -17,7 +17,7 @@ def as_numpy(x: Any) -> NDArray[Any]:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(x, torch.Tensor) and x.dtype == torch.bfloat16:
         # NumPy's DLPack reader has no bfloat16, so the bits travel as integers.
-        return as_numpy(x.view(torch.int16)).view(NUMPY_DTYPES["bfloat16"])
+        return as_numpy(x.view(torch.int16)).view(numpy_dtype("bfloat16"))
     if isinstance(x, np.ndarray) and np.any(getattr(x, "mask", False)):
         raise ArgumentTypeError("x is a masked array; call its filled() so that no mask is lost")
     try:
@@ -25,7 +25,7 @@ def as_numpy(x: Any) -> NDArray[Any]:
         host = np.from_dlpack(x) if is_foreign else np.asarray(x)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentTypeError(f"x is {describe(x)}, which NumPy can't read: {error}") from error
-    if host.dtype.kind not in "biuf" and host.dtype != NUMPY_DTYPES["bfloat16"]:
+    if host.dtype.kind not in "biuf" and host.dtype.name != "bfloat16":
         raise ArgumentTypeError(
             f"x is {describe(x)}, read as dtype {host.dtype}; it must hold real numbers or bools. "
             "For an array of another backend, call that backend's to_numpy first"
@@ -51,7 +51,7 @@ def upload(p: AllPrimitives, x: Any, dtype: str | None) -> Any:
             if not limits.min - 1 < extreme < limits.max + 1:
                 raise ArgumentError(f"x holds {extreme}, which {dtype} can't; no value may change")
     with np.errstate(all="ignore"):
-        return p.from_numpy(host.astype(NUMPY_DTYPES[dtype], copy=False))
+        return p.from_numpy(host.astype(numpy_dtype(dtype), copy=False))
 
 
 def _is_python_floats(x: Any) -> bool:

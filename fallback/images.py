@@ -24,7 +24,9 @@ def _taps(
         pixels = x
         for i in (0, 1):
             start, step = tap[i] * dilation[i], call.stride[i]
-            pixels = pixels.slice(2 + i, range(start, start + (call.out_size[i] - 1) * step + 1, step))
+            pixels = pixels.slice(
+                2 + i, range(start, start + (call.out_size[i] - 1) * step + 1, step)
+            )
         yield pixels
 
 
@@ -32,7 +34,9 @@ def conv2d(d: Dispatcher, call: ConvCall) -> Any:
     x, weight = Expr(d.primitives, call.x), Expr(d.primitives, call.weight).widened()
     batch, groups, area = x.shape[0], call.groups, math.prod(call.out_size)
     outputs, inputs, *kernel = weight.shape
-    by_tap = weight.reshape(groups, outputs // groups, inputs, math.prod(kernel)).permute(3, 0, 1, 2)
+    by_tap = weight.reshape(groups, outputs // groups, inputs, math.prod(kernel)).permute(
+        3, 0, 1, 2
+    )
     products = (
         by_tap.slice(0, range(tap, tap + 1)) @ pixels.reshape(batch, groups, inputs, area)
         for tap, pixels in enumerate(_taps(x.widened(), 0, tuple(kernel), call, call.dilation))

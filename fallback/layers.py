@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..backend_api.calls import BatchNormCall, LinearCall, NormCall, RopeCall
-from ..backend_api.dtypes import NUMPY_DTYPES, working_dtype
+from ..backend_api.dtypes import numpy_dtype, working_dtype
 from .dispatch import Dispatcher
 from .expr import Expr, concat
 
@@ -92,7 +92,7 @@ def rope(d: Dispatcher, call: RopeCall) -> Any:
     angle_dtype = working_dtype(*p.dtypes)
     if call.inv_freq is None:
         on_host = call.base ** (np.arange(pairs) * -2 / (rotated or 1))
-        inv_freq = x.wrap(p.from_numpy(on_host.astype(NUMPY_DTYPES[angle_dtype])))
+        inv_freq = x.wrap(p.from_numpy(on_host.astype(numpy_dtype(angle_dtype))))
     else:
         inv_freq = x.wrap(call.inv_freq).cast(angle_dtype)
     positions = x.wrap(p.from_numpy(call.positions[:, None, :, None].astype(np.int32)))
@@ -106,7 +106,9 @@ def rope(d: Dispatcher, call: RopeCall) -> Any:
         a, b = wide.slice(3, range(pairs)), wide.slice(3, range(pairs, rotated))
     parts = [a * cos - b * sin, a * sin + b * cos]
     if call.interleaved:
-        parts = [concat([z.reshape(*leading, pairs, 1) for z in parts], 4).reshape(*leading, rotated)]
+        parts = [
+            concat([z.reshape(*leading, pairs, 1) for z in parts], 4).reshape(*leading, rotated)
+        ]
     if rotated < dim:
         parts.append(wide.slice(3, range(rotated, dim)))
     return concat(parts, 3).cast(x.dtype).data

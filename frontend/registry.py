@@ -48,7 +48,9 @@ def register_backend(name: str, factory: Factory) -> None:
             "they must be a string and a function that returns a backend"
         )
     if not name or ":" in name:
-        raise ArgumentError(f"name is {name!r}; it must not be empty or hold ':', which names a device")
+        raise ArgumentError(
+            f"name is {name!r}; it must not be empty or hold ':', which names a device"
+        )
     with _lock:
         _registered[name] = factory
         for key in [key for key in _instances if key[0] == name]:
@@ -67,10 +69,14 @@ def get_backend(
     if name is None:
         name = os.environ.get("ANYATTN_BACKEND") or _best()
     if not isinstance(name, str):
-        raise ArgumentTypeError(f"name is {values.describe(name)}; it must be a string such as 'cpu'")
+        raise ArgumentTypeError(
+            f"name is {values.describe(name)}; it must be a string such as 'cpu'"
+        )
     name, _, suffix = name.partition(":")
     if suffix and device is not None and str(device) != suffix:
-        raise ArgumentError(f"name gives device {suffix!r}, but device is {device!r}; give only one")
+        raise ArgumentError(
+            f"name gives device {suffix!r}, but device is {device!r}; give only one"
+        )
     backend = _instance(name, suffix or (None if device is None else str(device)))
     return backend.as_strict() if strict else backend
 
@@ -141,7 +147,9 @@ def _create(name: str, device: str | None) -> Backend[Any]:
             raise ArgumentError(f"device is {device!r}, but {name} has no choice of device")
         backend = factory() if device is None else factory(device=device)
     except BackendUnavailableError as error:
-        raise BackendUnavailableError(f"{name} is unusable: {error.reason}", error.install) from error
+        raise BackendUnavailableError(
+            f"{name} is unusable: {error.reason}", error.install
+        ) from error
     except AnyAttnError:
         raise
     except Exception as error:  # A broken plug-in must not take the other backends with it.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..calls import HostInts
-from ..dtypes import FLOATS, INTEGERS, NUMPY_DTYPES, dtype_name
+from ..dtypes import DTYPES, FLOATS, INTEGERS, dtype_name
 from ..errors import (
     AnyAttnError,
     ArgumentError,
@@ -56,7 +56,9 @@ def matching(
     """The shape of an array that must share the `dtype` of the argument called `other`."""
     shape, own = array(p, name, x, p.dtypes, layout)
     if own != dtype:
-        raise ArgumentTypeError(f"{name} has dtype {own}, but {other} has {dtype}; cast one of them")
+        raise ArgumentTypeError(
+            f"{name} has dtype {own}, but {other} has {dtype}; cast one of them"
+        )
     return shape
 
 
@@ -86,7 +88,7 @@ def broadcast(**shapes: Shape) -> Shape:
         ) from None
 
 
-def supported_dtype(p: AllPrimitives, dtype: object, among: Collection[str] = NUMPY_DTYPES) -> str:
+def supported_dtype(p: AllPrimitives, dtype: object, among: Collection[str] = DTYPES) -> str:
     name = dtype_name(dtype)
     if name not in p.dtypes or name not in among:
         usable = ", ".join(sorted(set(among) & set(p.dtypes)))

@@ -98,7 +98,9 @@ def batch_norm(
     if training and shape[0] * math.prod(shape[2:]) == 1:
         raise ArgumentError(f"x has shape {shape}; training needs more than one value a channel")
     momentum = values.finite("momentum", momentum, 0, 1)
-    return BatchNormCall(x, mean, var, momentum, values.finite("eps", eps, 0), weight, bias, training)
+    return BatchNormCall(
+        x, mean, var, momentum, values.finite("eps", eps, 0), weight, bias, training
+    )
 
 
 def linear(p: AllPrimitives, x: Any, weight: Any, bias: Any) -> LinearCall:

@@ -25,7 +25,9 @@ def operands(
         for name, x in given.items()
         if name not in numbers
     }
-    checked = [values.element(name, x, dtype) if name in numbers else x for name, x in given.items()]
+    checked = [
+        values.element(name, x, dtype) if name in numbers else x for name, x in given.items()
+    ]
     return checked, shapes, dtype
 
 
@@ -52,7 +54,9 @@ def matmul(p: AllPrimitives, a: Any, b: Any) -> tuple[Shape, Shape, Shape]:
     columns = right[-1:] if len(right) > 1 else ()
     matrix = right if columns else (*right, 1)
     if left[-1] != matrix[-2]:
-        raise ArgumentError(f"a has shape {left} and b {right}; they must be [..., M, K], [..., K, N]")
+        raise ArgumentError(
+            f"a has shape {left} and b {right}; they must be [..., M, K], [..., K, N]"
+        )
     batch = arrays.broadcast(**{"a's batch": left[:-2], "b's batch": matrix[:-2]})
     rank = len(batch) + 2
     result = arrays.allocatable((*batch, *left[-2:-1], *columns))

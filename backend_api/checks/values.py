@@ -6,7 +6,6 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ..calls import Pair
@@ -26,8 +25,6 @@ def unboxed(value: Any) -> Any:
     """The Python value in a NumPy scalar or 0-d array; anything else as it is."""
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
-    if isinstance(value, np.floating | ml_dtypes.bfloat16):
-        return float(value)
     return value.item() if isinstance(value, np.generic) else value
 
 

@@ -45,7 +45,9 @@ class TensorOps(Protocol[Array]):
     def synchronize(self, x: Array) -> None:
         """Wait for `x`. Call this before handing an array to another thread."""
 
-    def full(self, shape: int | Sequence[int], value: float, dtype: object = "float32") -> Array: ...
+    def full(
+        self, shape: int | Sequence[int], value: float, dtype: object = "float32"
+    ) -> Array: ...
 
     def arange(self, start: int, stop: int | None = None, step: int = 1) -> Array:
         """Python's `range`, in int32."""

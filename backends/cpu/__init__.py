@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ...backend_api import ArgumentError, Backend
@@ -14,10 +13,11 @@ from .primitives import NumpyPrimitives
 def create(device: str | None = None) -> Backend[NDArray[Any]]:
     if device not in (None, "cpu", "0"):
         raise ArgumentError(f"device is {device!r}; the cpu backend has only one, so leave it out")
-    simd_kernels, details = fused.load()
+    threads = fused.thread_count()
+    simd_kernels, path = fused.load(threads)
     return GenericBackend(
         NumpyPrimitives(),
         name="cpu",
         kernels=[*simd_kernels, *blas_attention.KERNELS, *numpy_kernels.KERNELS],
-        details={**details, "numpy": np.__version__},
+        details={"attention": path, "threads": str(threads)},
     )

@@ -18,8 +18,21 @@ TILE_ELEMENTS = 2**18
 
 # Spelled out, so that an option added to the record is declined until it is handled here.
 FEATURES = frozenset(
-    "causal window mask bias extra_bias alibi_slopes softcap sinks "
-    "q_offset q_lengths kv_lengths pages return_lse".split()
+    [
+        "causal",
+        "window",
+        "mask",
+        "bias",
+        "extra_bias",
+        "alibi_slopes",
+        "softcap",
+        "sinks",
+        "q_offset",
+        "q_lengths",
+        "kv_lengths",
+        "pages",
+        "return_lse",
+    ]
 )
 
 

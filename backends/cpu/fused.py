@@ -9,30 +9,27 @@ import numpy as np
 
 from ...backend_api import BackendUnavailableError, Kernel
 from ...backend_api.calls import AttentionCall
-from ...backend_api.dtypes import NUMPY_DTYPES
 from .blas_attention import FEATURES, saturated
-from .primitives import Array
+from .primitives import Array, name_of
 
 MAX_THREADS = 1024
 
-# The order of `Dtype` in problem.h.
-_DTYPES = ("float32", "float16", "bfloat16", "float64")
-_CODES = {NUMPY_DTYPES[name]: code for code, name in enumerate(_DTYPES)}
+# `Dtype` in problem.h.
+_CODES = {"float32": 0, "float16": 1, "bfloat16": 2, "float64": 3}
 
 
-def load() -> tuple[list[Kernel], dict[str, str]]:
+def load(threads: int) -> tuple[list[Kernel], str]:
     """The SIMD kernels if there are any, and what `anyattn info` should say of them."""
-    threads = _thread_count()
     try:
         extension = importlib.import_module("._simd", __package__)
     except ImportError as error:
-        return [], {
-            "attention": f"BLAS only, as the SIMD extension is missing ({error}); "
+        return [], (
+            f"BLAS only, as the SIMD extension is missing ({error}); "
             "install a C++17 compiler, then reinstall anyattn"
-        }
+        )
     builds = extension.builds().split()
     if not builds:
-        return [], {"attention": "BLAS only, as this processor has neither AVX2 nor NEON"}
+        return [], "BLAS only, as this processor has neither AVX2 nor NEON"
     build = os.environ.get("ANYATTN_SIMD") or builds[0]
     if build not in builds:
         raise BackendUnavailableError(
@@ -43,10 +40,10 @@ def load() -> tuple[list[Kernel], dict[str, str]]:
         Kernel(name="simd", op=op, run=run, features=FEATURES, check=_declines)
         for op in ("attention", "cache_attention")
     ]
-    return kernels, {"attention": f"SIMD ({build})", "threads": str(threads)}
+    return kernels, f"SIMD ({build})"
 
 
-def _thread_count() -> int:
+def thread_count() -> int:
     setting = os.environ.get("ANYATTN_NUM_THREADS")
     if not setting:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -83,17 +80,17 @@ class _Attention:
             call.v,
             out,
             lse,
-            _CODES[q.dtype],
-            _CODES[call.k.dtype],
+            _CODES[call.dtype],
+            _CODES[pages.dtype if pages else call.dtype],
             call.scale,
             call.softcap or 0.0,
             -1 if left is None else left,
             0 if call.causal else -1 if right is None else right,
             call.mask,
             bias,
-            0 if bias is None else _CODES[bias.dtype],
+            0 if bias is None else _CODES[name_of(bias.dtype)],
             extra_bias,
-            0 if extra_bias is None else _CODES[extra_bias.dtype],
+            0 if extra_bias is None else _CODES[name_of(extra_bias.dtype)],
             None if call.alibi_slopes is None else saturated(call.alibi_slopes, np.float32),
             None if call.sinks is None else saturated(call.sinks, np.float32)[None],
             call.q_offset,

@@ -1,6 +1,7 @@
 """The primitives on NumPy."""
 
 import builtins
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...backend_api.dtypes import NUMPY_DTYPES
+from ...backend_api.dtypes import DTYPES, HALVES, numpy_dtype
 from ...backend_api.primitives import Shape
 
 Array = NDArray[Any]
@@ -16,13 +17,13 @@ Array = NDArray[Any]
 quietly = np.errstate(all="ignore")
 """A decorator. Infinities and NaN are ordinary values here, whatever `np.seterr` says."""
 
-_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
-_HALVES = (NUMPY_DTYPES["float16"], NUMPY_DTYPES["bfloat16"])
+name_of = functools.cache(str)
+"""A dtype's name, which NumPy is slow to make. One that isn't in native byte order has none."""
 
 
 def widened(x: Array) -> Array:
     """Half precision as float32. NumPy has no BLAS for it, and would sum in it."""
-    return x.astype(np.float32) if x.dtype in _HALVES else x
+    return x.astype(np.float32) if name_of(x.dtype) in HALVES else x
 
 
 def _elementwise(ufunc: np.ufunc) -> Callable[..., Array]:
@@ -35,7 +36,7 @@ def _elementwise(ufunc: np.ufunc) -> Callable[..., Array]:
 
 class NumpyPrimitives:
     array_type = np.ndarray
-    dtypes = frozenset(NUMPY_DTYPES)
+    dtypes = DTYPES
 
     def owns(self, x: object) -> bool:
         # Other subclasses, such as matrices and masked arrays, change what NumPy's functions mean.
@@ -48,7 +49,7 @@ class NumpyPrimitives:
         return x
 
     def dtype_of(self, x: Array) -> str:
-        return _NAMES.get(x.dtype) or str(x.dtype)
+        return name_of(x.dtype)
 
     def shape(self, x: Array) -> Shape:
         return x.shape
@@ -61,7 +62,7 @@ class NumpyPrimitives:
 
     @quietly
     def cast(self, x: Array, dtype: str) -> Array:
-        return x.astype(NUMPY_DTYPES[dtype])
+        return x.astype(numpy_dtype(dtype))
 
     def synchronize(self, x: Array) -> None:
         """NumPy is eager."""
@@ -69,10 +70,10 @@ class NumpyPrimitives:
     @quietly
     def full(self, shape: Shape, value: float, dtype: str) -> Array:
         if not shape:
-            return np.array(value, NUMPY_DTYPES[dtype])
+            return np.array(value, numpy_dtype(dtype))
         if value == 0 and math.copysign(1, value) > 0:
-            return np.zeros(shape, NUMPY_DTYPES[dtype])  # Takes no memory until it is written.
-        return np.full(shape, value, NUMPY_DTYPES[dtype])
+            return np.zeros(shape, numpy_dtype(dtype))  # Takes no memory until it is written.
+        return np.full(shape, value, numpy_dtype(dtype))
 
     def arange(self, count: int) -> Array:
         return np.arange(count, dtype=np.int32)

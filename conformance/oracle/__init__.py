@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...backend_api.dtypes import FLOATS, NUMPY_DTYPES
+from ...backend_api.dtypes import DTYPES, FLOATS, numpy_dtype
 from . import activations, attention, cache, modules, tensors
 
 _GIVE_LSE = {*attention.VARIANTS, "merge_attention", "cache_attention"}
@@ -46,9 +46,10 @@ class Oracle:
                 return x.astype(target) if is_float(x) else x
 
         result = function(
-            *(convert(x, work) for x in args), **{key: convert(x, work) for key, x in kwargs.items()}
+            *(convert(x, work) for x in args),
+            **{key: convert(x, work) for key, x in kwargs.items()},
         )
-        rounded = NUMPY_DTYPES["float64"] if self.exact or dtype is None else dtype
+        rounded = numpy_dtype("float64") if self.exact or dtype is None else dtype
         if not isinstance(result, tuple):
             return convert(np.asarray(result), rounded)
         if op in _GIVE_LSE:

@@ -97,7 +97,13 @@ def attention(q: Any, k: Any, v: Any, return_lse: bool = False, **options: Any) 
 
 
 def flash_attention(
-    q: Any, k: Any, v: Any, mask: Any = None, scale: Any = None, causal: bool = False, **options: Any
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    scale: Any = None,
+    causal: bool = False,
+    **options: Any,
 ) -> Any:
     options.pop("num_kv_groups", None)
     return attention(q, k, v, mask=mask, scale=scale, causal=causal, **options)

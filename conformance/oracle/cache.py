@@ -5,12 +5,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...backend_api.dtypes import NUMPY_DTYPES
+from ...backend_api.dtypes import numpy_dtype
 from .attention import attention
 
 EXACT = frozenset(
-    "create_cache update_cache get_cache cache_length clear_cache clone_cache truncate_cache "
-    "reorder_cache".split()
+    [
+        "create_cache",
+        "update_cache",
+        "get_cache",
+        "cache_length",
+        "clear_cache",
+        "clone_cache",
+        "truncate_cache",
+        "reorder_cache",
+    ]
 )
 
 
@@ -52,7 +60,7 @@ def create_cache(
     window_size: int | None = None,
 ) -> ListCache:
     dims, starts = (head_dim, value_dim or head_dim), np.zeros(batch_size, np.int64)
-    return ListCache(num_heads, dims, NUMPY_DTYPES[dtype], window_size, [[]] * batch_size, starts)
+    return ListCache(num_heads, dims, numpy_dtype(dtype), window_size, [[]] * batch_size, starts)
 
 
 def update_cache(
@@ -60,7 +68,9 @@ def update_cache(
 ) -> None:
     if position is not None:
         truncate_cache(cache, position)
-    lengths = np.broadcast_to(key.shape[2] if lengths is None else lengths, len(key)).astype(np.int64)
+    lengths = np.broadcast_to(key.shape[2] if lengths is None else lengths, len(key)).astype(
+        np.int64
+    )
     key, value = key.astype(cache.dtype), value.astype(cache.dtype)
     for b, (start, count) in enumerate(zip(cache.next_positions, lengths, strict=True)):
         oldest = start - cache.window_size + 1 if cache.window_size and count else 0

@@ -6,11 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from ...backend_api.dtypes import NUMPY_DTYPES
+from ...backend_api.dtypes import numpy_dtype
 
 EXACT = frozenset(
-    "asarray from_numpy to_numpy dtype_of shape numel contiguous cast synchronize full arange "
-    "reshape permute transpose expand slice concat take".split()
+    [
+        "asarray",
+        "from_numpy",
+        "to_numpy",
+        "dtype_of",
+        "shape",
+        "numel",
+        "contiguous",
+        "cast",
+        "synchronize",
+        "full",
+        "arange",
+        "reshape",
+        "permute",
+        "transpose",
+        "expand",
+        "slice",
+        "concat",
+        "take",
+    ]
 )
 """Ops that compute nothing, so they keep their dtypes even in the exact oracle."""
 
@@ -33,7 +51,7 @@ def dtype_of(x: Any) -> str:
 
 
 def cast(x: Any, dtype: str) -> Any:
-    return x.astype(NUMPY_DTYPES[dtype])
+    return x.astype(numpy_dtype(dtype))
 
 
 def synchronize(x: Any) -> None:
@@ -41,7 +59,7 @@ def synchronize(x: Any) -> None:
 
 
 def full(shape: Any, value: float, dtype: str = "float32") -> Any:
-    return np.full(shape, value, NUMPY_DTYPES[dtype])
+    return np.full(shape, value, numpy_dtype(dtype))
 
 
 def arange(*bounds: int) -> Any:
@@ -53,7 +71,9 @@ def transpose(x: Any, axis0: int = -2, axis1: int = -1) -> Any:
 
 
 def expand(x: Any, shape: Any) -> Any:
-    return np.broadcast_to(x, [x.shape[i - len(shape)] if n == -1 else n for i, n in enumerate(shape)])
+    return np.broadcast_to(
+        x, [x.shape[i - len(shape)] if n == -1 else n for i, n in enumerate(shape)]
+    )
 
 
 def slice(x: Any, axis: int, start: Any = None, stop: Any = None, step: int = 1) -> Any:

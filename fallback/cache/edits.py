@@ -82,7 +82,9 @@ def _with_room(cache: Cache, kept: list[range], counts: list[int]) -> list[Row]:
         pool.write(slots_of(free[targets]), pool.read(slots_of(sources)))
 
     rows = []
-    for row, span, count, (pages, start, fresh) in zip(cache.rows, kept, counts, plans, strict=True):
+    for row, span, count, (pages, start, fresh) in zip(
+        cache.rows, kept, counts, plans, strict=True
+    ):
         lease = row.pages
         if fresh or pages.stop - pages.start != len(lease.ids):
             lease = pool.lease(np.concatenate([lease.ids[pages], free[:fresh]]))

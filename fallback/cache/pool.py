@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backend_api.checks.arrays import allocatable
-from ...backend_api.dtypes import NUMPY_DTYPES
+from ...backend_api.dtypes import numpy_dtype
 from ...backend_api.errors import OutOfMemoryError
 from ...backend_api.primitives import AllPrimitives
 
@@ -49,7 +49,7 @@ class Pool:
 
     def __init__(self, p: AllPrimitives, heads: int, dims: tuple[int, int], dtype: str) -> None:
         self.p, self.heads, self.dims, self.dtype = p, heads, dims, dtype
-        self.page_bytes = heads * PAGE_SIZE * sum(dims) * NUMPY_DTYPES[dtype].itemsize
+        self.page_bytes = heads * PAGE_SIZE * sum(dims) * numpy_dtype(dtype).itemsize
         self.planes = [p.full(allocatable((heads, 0, dim)), 0, dtype) for dim in dims]
         self.lock = threading.RLock()
         self.leased: dict[int, PageIds] = {}

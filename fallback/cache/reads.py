@@ -61,7 +61,11 @@ def paged_call(cache: Cache, call: AttentionCall, default_window: bool) -> Atten
 def _refuse_dropped(cache: Cache, offsets: HostInts, counts: Any, left: int | None) -> None:
     has_queries = np.broadcast_to(counts, offsets.shape) > 0
     for index, row in enumerate(cache.rows):
-        if row.first_position > 0 and has_queries[index] and (left is None or offsets[index] < left):
+        if (
+            row.first_position > 0
+            and has_queries[index]
+            and (left is None or offsets[index] < left)
+        ):
             raise ArgumentError(
                 f"q needs tokens before position {row.first_position}, which row {index} has "
                 f"dropped; with window_size {cache.window_size}, attend with no more queries than "

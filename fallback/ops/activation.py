@@ -20,7 +20,9 @@ class ActivationMethods(Ops[Array]):
     def gelu(self, x: Array, approximate: str = "none") -> Array:
         arrays.array(self._p, "x", x)
         if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
-            raise ArgumentError(f"approximate is {values.describe(approximate)}; use 'none' or 'tanh'")
+            raise ArgumentError(
+                f"approximate is {values.describe(approximate)}; use 'none' or 'tanh'"
+            )
         return self._run("gelu", GeluCall(x, approximate == "tanh"))
 
     def silu(self, x: Array) -> Array:

@@ -90,7 +90,9 @@ class CacheMethods(Ops[Array]):
         q_shape, dtype = arrays.array(p, "q", q, FLOATS, checks.Q_LAYOUT)
         pool = own.pool
         leading = len(own.rows), pool.heads, own.longest
-        sizes = checks.sizes_of(q_shape, (*leading, pool.dims[0]), (*leading, pool.dims[1]), "cache")
+        sizes = checks.sizes_of(
+            q_shape, (*leading, pool.dims[0]), (*leading, pool.dims[1]), "cache"
+        )
         with pool.lock:  # A clone's write may consume the planes, or renumber the pages.
             k, v = pool.planes
             call = checks.call(p, q, k, v, sizes, dtype, causal=causal, **options)
@@ -100,7 +102,9 @@ class CacheMethods(Ops[Array]):
 
     def _own(self, cache: KVCache) -> Cache:
         if not isinstance(cache, Cache):
-            raise ArgumentTypeError(f"cache is {values.describe(cache)}; make one with create_cache")
+            raise ArgumentTypeError(
+                f"cache is {values.describe(cache)}; make one with create_cache"
+            )
         if not self._p.owns(cache.pool.planes[0]):
             raise ArgumentTypeError("cache belongs to another backend; use the one that created it")
         return cache

@@ -26,7 +26,9 @@ class LayoutMethods(Ops[Array]):
 
     def from_numpy(self, x: NDArray[Any]) -> Array:
         if not isinstance(x, np.ndarray | np.generic):
-            raise ArgumentTypeError(f"x is {values.describe(x)}; give a NumPy array, or use asarray")
+            raise ArgumentTypeError(
+                f"x is {values.describe(x)}; give a NumPy array, or use asarray"
+            )
         return self.asarray(x)
 
     def to_numpy(self, x: Array) -> NDArray[Any]:

@@ -8,24 +8,24 @@ class Decode {
   Decode(const Problem& p, const Task& task, Scratch& scratch)
       : p_(p),
         task_(task),
-        head_dim_(round_up(p.head_dim, kLanes)),
-        value_dim_(round_up(p.value_dim, kLanes)),
-        queries_(scratch.take(task.rows * head_dim_)),
-        weighted_(scratch.take(task.rows * value_dim_)),
+        k_(p.k, p.head_dim),
+        v_(p.v, p.value_dim),
+        groups_(static_cast<int>(ceil_div(task.rows, kGroupRows))),
+        queries_(scratch.take(task.rows * k_.padded)),
+        weighted_(scratch.take(task.rows * v_.padded)),
         scores_(scratch.take(task.rows * kTileKeys)),
         bias_(scratch.take(task.rows * kTileKeys)),
-        packed_(scratch.take(in_place(p.k, p.head_dim) && in_place(p.v, p.value_dim)
-                                 ? 0
-                                 : kTileKeys * std::max(head_dim_, value_dim_))) {}
+        packed_(scratch.take(kTileKeys * std::max(k_.padded, v_.padded))) {}
 
   void run(Pulse& pulse) {
     Row row(p_, task_, 0);
     for (int r = 0; r < task_.rows; ++r, ++row) {
-      read_query(row, queries_ + r * head_dim_);
+      read_query(row, queries_ + r * k_.padded);
       peaks_[r] = kLowestPeak;
       totals_[r] = Vec{};
     }
-    std::memset(weighted_, 0, task_.rows * value_dim_ * sizeof(float));
+    if (k_.in_pairs) reorder_pairs(queries_, task_.rows * k_.padded, false);
+    std::memset(weighted_, 0, task_.rows * v_.padded * sizeof(float));
 
     for (Tile tile = tile_at(p_, task_, task_.first_key); tile.count && !pulse.stopped();) {
       const Tile next = tile_at(p_, task_, tile.stop());
@@ -33,41 +33,62 @@ class Decode {
       tile = next;
     }
 
+    if (v_.in_pairs) reorder_pairs(weighted_, task_.rows * v_.padded, true);
     Row result(p_, task_, 0);
     for (int r = 0; r < task_.rows; ++r, ++result)
-      finish_row(task_, r, result, peaks_[r], sum_of_lanes(totals_[r]), weighted_ + r * value_dim_);
+      finish_row(task_, r, result, peaks_[r], sum_of_lanes(totals_[r]), weighted_ + r * v_.padded);
   }
 
  private:
-  // Register tiles: kRows by 4 keys for scores, and kRows by up to kColumns vectors for values.
-  static constexpr int kRows = kRegisters == 32 ? 4 : 2;
-  static constexpr int kColumns = 4;
+  // Register tiles are up to this many rows, by 4 keys or by 4 vectors of columns.
+  static constexpr int kGroupRows = kRegisters == 32 ? 4 : 2;
 
-  // A tile of K or V in whole vectors. What lies `ahead` bytes on is fetched as it is read.
+  // K or V.
   struct Operand {
-    Dtype dtype;
-    const char* data;
-    int64_t stride;
-    uintptr_t ahead;
+    const View& view;
+    int64_t dim, padded;
+    bool in_place, in_pairs;
+
+    Operand(const View& view, int64_t dim)
+        : view(view),
+          dim(dim),
+          padded(round_up(dim, kLanes)),
+          in_place(view.strides[3] == item_size(view.dtype) && dim == padded),
+          in_pairs(in_place && view.dtype == Dtype::kBFloat16 && dim % (2 * kLanes) == 0) {}
   };
 
-  static bool in_place(const View& view, int64_t dim) {
-    return view.strides[3] == item_size(view.dtype) && dim % kLanes == 0;
+  // Calls f(format, pass), where the pass covers the whole of the tile's K or V.
+  template <class F>
+  ANYATTN_INLINE void read_tile(const Operand& x, const char* data, const char* next, KeySpan keys, F f) {
+    const int64_t stride = x.view.strides[2];
+    const Pass pass{data, stride, keys.first, keys.stop, reinterpret_cast<uintptr_t>(next), stride};
+    if (x.in_pairs) return f(BFloat16Pairs{}, pass);
+    if (x.in_place) return with_dtype(x.view.dtype, [&](auto dtype) { f(Plain<dtype.value>{}, pass); });
+    pack_tile(x.view, data, keys.stop, x.dim, packed_, x.padded);
+    f(Plain<Dtype::kFloat32>{},
+      Pass{reinterpret_cast<char*>(packed_), x.padded * 4, keys.first, keys.stop, pass.ahead, stride});
   }
 
-  Operand operand(const View& view, int64_t dim, const char* data, int count, const char* next) {
-    if (in_place(view, dim))
-      return {view.dtype, data, view.strides[2], static_cast<uintptr_t>(next - data)};
-    const int64_t stride = round_up(dim, kLanes);
-    pack_tile(view, data, count, dim, packed_, stride);
-    return {Dtype::kFloat32, reinterpret_cast<const char*>(packed_), stride * 4, 0};
+  // Where the next tile is one run of memory, the passes fetch it in order, each an equal share.
+  Pass share_of(Pass pass, const Operand& x, int64_t first_column, int64_t columns, int group) const {
+    const int size = item_size(x.view.dtype);
+    if (pass.ahead_stride != x.dim * size) {
+      pass.ahead += first_column * size;
+      return pass;
+    }
+    pass.ahead_stride = columns * size / groups_;
+    pass.ahead += (first_column * size + group * pass.ahead_stride) * kTileKeys;
+    return pass;
   }
 
-  template <Dtype dtype>
-  static ANYATTN_INLINE Vec read(const char* from, uintptr_t ahead) {
-    // Integers, since the next tile may be shorter and the address outside the array.
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + ahead), 0, 2);
-    return load_as_float<dtype>(from);
+  // Calls f(group, first row, constant row count) for each group of rows.
+  template <class F>
+  ANYATTN_INLINE void for_each_group(F f) const {
+    for (int group = 0, first = 0; group < groups_; ++group) {
+      const int rows = (task_.rows - first) / (groups_ - group);
+      with_constant<kGroupRows>(rows, [&](auto constant) { f(group, first, constant); });
+      first += rows;
+    }
   }
 
   void attend_tile(const Tile& tile, const Tile& next) {
@@ -78,49 +99,34 @@ class Decode {
     if (!visible) return;
     const KeySpan keys(visible);
 
-    const Operand k = operand(p_.k, p_.head_dim, tile.k, tile.count, next.k);
-    with_dtype(k.dtype, [&](auto dtype) { score<dtype.value>(k, keys); });
-    Row scored(p_, task_, 0);
-    for (int r = 0; r < task_.rows; ++r, ++scored) exponentiate(r, scored, tile, keys, seen[r]);
-    const Operand v = operand(p_.v, p_.value_dim, tile.v, tile.count, next.v);
-    with_dtype(v.dtype, [&](auto dtype) { add_values<dtype.value>(v, keys); });
-  }
-
-  template <Dtype dtype>
-  void score(const Operand& k, KeySpan keys) {
-    for (int j = keys.first / 4 * 4; j < keys.stop; j += 4) {
-      const char* four[4];  // Past the end, the last key stands in. Those scores get hidden.
-      for (int i = 0; i < 4; ++i) four[i] = k.data + std::min(j + i, keys.stop - 1) * k.stride;
-      for (int r = 0; r < task_.rows; r += kRows)
-        with_constant<kRows>(task_.rows - r, [&](auto rows) {
-          score_four<dtype, rows.value>(four, k.ahead, r, j);
-        });
+    read_tile(k_, tile.k, next.k, keys, [&](auto format, Pass pass) { score(format, pass); });
+    const bool adjusted = p_.softcap || !p_.slopes.empty() || p_.bias;
+    for (int r = 0; r < task_.rows; ++r) {
+      if (adjusted || ~seen[r]) adjust_scores(r, tile, seen[r]);
+      exponentiate(r);
     }
+    read_tile(v_, tile.v, next.v, keys, [&](auto format, Pass pass) { add_values(format, pass); });
   }
 
-  template <Dtype dtype, int R>
-  ANYATTN_INLINE void score_four(const char* const* keys, uintptr_t ahead, int first_row, int j) {
-    const float* queries = queries_ + first_row * head_dim_;
-    Vec sums[R][4] = {};
-    for (int64_t d = 0; d < head_dim_; d += kLanes) {
-      Vec query[R];
-      ANYATTN_UNROLL for (int r = 0; r < R; ++r) query[r] = load(queries + r * head_dim_ + d);
-      ANYATTN_UNROLL for (int i = 0; i < 4; ++i) {
-        const Vec key = read<dtype>(keys[i] + d * item_size(dtype), ahead);
-        ANYATTN_UNROLL for (int r = 0; r < R; ++r) sums[r][i] = fma(query[r], key, sums[r][i]);
+  template <class Format>
+  void score(Format, Pass pass) {
+    for_each_group([&](int group, int first, auto rows) {
+      const Pass share = share_of(pass, k_, 0, k_.dim, group);
+      const float* queries = queries_ + first * k_.padded;
+      float* scores = scores_ + first * kTileKeys;
+      if (pass.stop_key >= 4) return score_keys<Format, rows.value>(share, queries, k_.padded, scores);
+      for (int j = 0; j < pass.stop_key; ++j) {  // Too few: each key stands in for four.
+        const Pass one{pass.data + j * pass.stride, 0, 0, 4, pass.ahead, 0};
+        score_keys<Format, rows.value>(one, queries, k_.padded, scores + j);
       }
-    }
-    float* scores = scores_ + first_row * kTileKeys + j;
-    ANYATTN_UNROLL for (int r = 0; r < R; ++r)
-      store_sums(scores + r * kTileKeys, sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
+    });
   }
 
-  // Turns one row's scores into weights, and sets what its earlier sums must be multiplied by.
-  void exponentiate(int r, const Row& row, const Tile& tile, KeySpan keys, uint64_t seen) {
+  // Also hides the scores that no key was read for.
+  void adjust_scores(int r, const Tile& tile, uint64_t seen) {
+    const Row row(p_, task_, r);
     float* scores = scores_ + r * kTileKeys;
-    const int first = keys.first / kLanes * kLanes;
-    Vec top = splat(peaks_[r]);
-    for (int j = first; j < keys.stop; j += kLanes) {
+    for (int j = 0; j < kTileKeys; j += kLanes) {
       Vec s = load(scores + j);
       if (p_.softcap) s = soft_capped(s, p_.softcap);
       if (!p_.slopes.empty()) {
@@ -129,62 +135,55 @@ class Decode {
       }
       if (p_.bias) s += load(bias_ + r * kTileKeys + j);
       const Bits lane_bits = (Bits)(1 << lane_numbers());
-      s = (lane_bits & static_cast<uint32_t>(seen >> j)) != 0 ? s : splat(-INFINITY);
-      store(scores + j, s);
-      top = max(top, s);
+      store(scores + j, (lane_bits & static_cast<uint32_t>(seen >> j)) != 0 ? s : splat(-INFINITY));
     }
-    const float peak = max_of_lanes(top);
-    const Vec decay = exp(splat(peaks_[r] - peak));
+  }
+
+  // Turns one row's scores into weights, and sets what its earlier sums must be multiplied by.
+  ANYATTN_INLINE void exponentiate(int r) {
+    float* scores = scores_ + r * kTileKeys;
+    Vec top = splat(peaks_[r]);
+    ANYATTN_UNROLL for (int j = 0; j < kTileKeys; j += kLanes) top = max(top, load(scores + j));
+    decays_[r] = 1;
+    if (lanes_unequal(top, splat(peaks_[r]))) {  // A new peak is rare in a long row.
+      const float peak = max_of_lanes(top);
+      decays_[r] = exp(splat(peaks_[r] - peak))[0];
+      peaks_[r] = peak;
+    }
+    const Vec peak = splat(peaks_[r]);
     Vec total = {};
-    for (int j = first; j < keys.stop; j += kLanes) {
+    ANYATTN_UNROLL for (int j = 0; j < kTileKeys; j += kLanes) {
       const Vec weight = exp(load(scores + j) - peak);
       store(scores + j, weight);
       total += weight;
     }
-    totals_[r] = fma(totals_[r], decay, total);
-    peaks_[r] = peak;
-    decays_[r] = decay[0];
+    totals_[r] = fma(totals_[r], splat(decays_[r]), total);
   }
 
-  template <Dtype dtype>
-  void add_values(const Operand& v, KeySpan keys) {
-    for (int64_t d = 0; d < value_dim_; d += kColumns * kLanes)
-      for (int r = 0; r < task_.rows; r += kRows)
-        with_constant<kRows>(task_.rows - r, [&](auto rows) {
-          const int columns = static_cast<int>(std::min<int64_t>((value_dim_ - d) / kLanes, kColumns));
-          with_constant<kColumns>(columns, [&](auto n) {
-            add_columns<dtype, decltype(rows)::value, n.value>(v, keys, r, d);
-          });
+  template <class Format>
+  void add_values(Format, Pass pass) {
+    constexpr int64_t kColumns = 4 * kLanes, kRead = Format::kVectors * kLanes;
+    for (int64_t d = 0; d < v_.padded; d += kColumns) {
+      const int64_t columns = std::min(kColumns, v_.padded - d);
+      for_each_group([&](int group, int first, auto rows) {
+        Pass share = share_of(pass, v_, d, columns, group);
+        share.data += d / kRead * Format::kBytes;
+        with_constant<kColumns / kRead>(static_cast<int>(columns / kRead), [&](auto reads) {
+          weigh_values<Format, decltype(rows)::value, reads.value>(
+              share, scores_ + first * kTileKeys, decays_ + first, v_.padded,
+              weighted_ + first * v_.padded + d);
         });
-  }
-
-  template <Dtype dtype, int R, int C>
-  void add_columns(const Operand& v, KeySpan keys, int first_row, int64_t d) {
-    constexpr int size = item_size(dtype);
-    const float* weights = scores_ + first_row * kTileKeys;
-    Vec sums[R][C] = {};
-    for (int j = keys.first; j < keys.stop; ++j) {
-      const char* value = v.data + j * v.stride + d * size;
-      Vec columns[C];
-      ANYATTN_UNROLL for (int c = 0; c < C; ++c) columns[c] = read<dtype>(value + c * kLanes * size, v.ahead);
-      ANYATTN_UNROLL for (int r = 0; r < R; ++r) {
-        const Vec weight = splat(weights[r * kTileKeys + j]);
-        ANYATTN_UNROLL for (int c = 0; c < C; ++c) sums[r][c] = fma(weight, columns[c], sums[r][c]);
-      }
+      });
     }
-    ANYATTN_UNROLL for (int r = 0; r < R; ++r)
-      ANYATTN_UNROLL for (int c = 0; c < C; ++c) {
-        float* sum = weighted_ + (first_row + r) * value_dim_ + d + c * kLanes;
-        store(sum, fma(load(sum), splat(decays_[first_row + r]), sums[r][c]));
-      }
   }
 
   const Problem& p_;
   const Task& task_;
-  const int64_t head_dim_, value_dim_;       // padded
+  const Operand k_, v_;
+  const int groups_;
   float *const queries_, *const weighted_;  // [row][dim]
   float *const scores_, *const bias_;       // [row][key]
-  float* const packed_;  // for a K or V that can't be read as whole vectors
-  Vec totals_[kMaxRows];  // spread over the lanes
+  float* const packed_;                     // for a K or V that can't be read as whole vectors
+  Vec totals_[kMaxRows];                    // spread over the lanes
   float peaks_[kMaxRows], decays_[kMaxRows];
 };

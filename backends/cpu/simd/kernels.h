@@ -16,6 +16,7 @@
 #include "convert.h"
 #include "rows.h"
 #include "prefill.h"
+#include "decode_products.h"
 #include "decode.h"
 // clang-format on
 

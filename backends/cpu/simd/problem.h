@@ -21,7 +21,7 @@ constexpr int kTileKeys = 64;
 // Further than any key is from any query, yet safe to add to a position.
 constexpr int64_t kUnbounded = int64_t{1} << 56;
 
-// The order of `_DTYPES` in fused.py.
+// The order of `_CODES` in fused.py.
 enum class Dtype { kFloat32, kFloat16, kBFloat16, kFloat64, kBool };
 
 constexpr int item_size(Dtype dtype) {

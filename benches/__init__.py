@@ -1,0 +1,1 @@
+"""Benchmarks of a backend beside its peers. `anyattn bench` runs them."""

@@ -1,0 +1,135 @@
+"""What is measured. A suite turns each of its workloads into times, and ratios of them."""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backend_api import Backend
+from . import peers, workloads
+from .peers import Prepared
+from .timing import race
+from .workloads import Answer, Host, Workload
+
+
+class Measurement(NamedTuple):
+    seconds: dict[str, float]
+    ratios: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Bench:
+    backend: Backend[Any]
+    threads: int
+    rounds: int
+
+    def prefill(self, work: Workload) -> Measurement:
+        return self._beside_peers(work, work.inputs(), {})
+
+    def decode(self, work: Workload) -> Measurement:
+        inputs = work.inputs()
+        with ThreadPoolExecutor(self.threads) as pool:
+            readers = peers.readers(inputs[1], inputs[2], pool, self.threads)
+            seconds, ratios = self._beside_peers(work, inputs, readers)
+        seconds["reading"] = min(seconds.pop(name) for name in readers)
+        ratios["of reading rate"] = seconds["reading"] / seconds["anyattn"]
+        return Measurement(seconds, ratios)
+
+    def bfloat16(self, work: Workload) -> Measurement:
+        return self._pair(
+            {dtype: self._ours(work.inputs(dtype)) for dtype in ("bfloat16", "float32")}
+        )
+
+    def unfused(self, work: Workload) -> Measurement:
+        inputs = work.inputs()
+        unfused = peers.unfused_causal_attention(*inputs)
+        Answer(*inputs, causal=True).check("unfused NumPy", unfused())
+        return self._pair({"anyattn": self._ours(inputs, causal=True), "NumPy": unfused})
+
+    def window(self, work: Workload) -> Measurement:
+        inputs = work.inputs()
+        windowed = self._ours(inputs, causal=True, window=(511, 0))
+        return self._pair({"window 512": windowed, "causal": self._ours(inputs, causal=True)})
+
+    def paged(self, work: Workload) -> Measurement:
+        be, inputs = self.backend, work.inputs()
+        q, k, v = map(be.asarray, inputs)
+        cache = be.create_cache(work.batch, work.kv_heads, work.keys, work.head_dim)
+        for start in range(0, work.keys, 100):  # The pool grows as it would in use.
+            be.update_cache(cache, *(be.slice(x, 2, start, start + 100) for x in (k, v)))
+        paged = self._checked(lambda: be.cache_attention(q, cache), Answer(*inputs, causal=True))
+        return self._pair({"paged": paged, "contiguous": self._ours(inputs, causal=True)})
+
+    def append(self, work: Workload) -> Measurement:
+        """The mean over enough appends to double the cache, so that the pool's growth counts."""
+        be = self.backend
+        _, k, v = map(be.asarray, work._replace(keys=1).inputs())
+
+        def seconds_each(held: int) -> float:
+            cache = be.create_cache(work.batch, work.kv_heads, 2 * held, work.head_dim)
+            be.update_cache(cache, *(be.expand(x, (-1, -1, held, -1)) for x in (k, v)))
+            start = time.perf_counter()
+            for _ in range(held):
+                be.update_cache(cache, k, v)
+            elapsed = time.perf_counter() - start
+            stored = be.to_numpy(be.get_cache(cache)[1])
+            if stored.shape[2] != 2 * held or (stored != be.to_numpy(v)).any():
+                raise AssertionError("the cache doesn't hold what was appended")
+            return elapsed / held
+
+        short = float(np.median([seconds_each(1000) for _ in range(5 * self.rounds)]))
+        long = seconds_each(work.keys)
+        return Measurement({"1000 held": short, f"{work.keys} held": long}, {"cost": long / short})
+
+    def _checked(self, attend: Prepared, answer: Answer) -> Prepared:
+        answer.check("anyattn", self.backend.to_numpy(attend()))
+        return lambda: self.backend.synchronize(attend())
+
+    def _ours(self, inputs: list[Host], **options: Any) -> Prepared:
+        be = self.backend
+        q, k, v = map(be.asarray, inputs)
+        return self._checked(lambda: be.attention(q, k, v, **options), Answer(*inputs, **options))
+
+    def _pair(self, contenders: dict[str, Prepared]) -> Measurement:
+        seconds = race(contenders, self.rounds)
+        first, second = seconds.values()
+        return Measurement(seconds, {"speed": second / first})
+
+    def _beside_peers(
+        self, work: Workload, inputs: list[Host], others: dict[str, Prepared]
+    ) -> Measurement:
+        q, k, v = inputs
+        answer = Answer(q, k, v, causal=work.causal)
+        rivals = {
+            name: peer(q, k, v, work.causal, self.threads)
+            for name, peer in peers.installed().items()
+        }
+        for name, attend in rivals.items():
+            answer.check(name, np.asarray(attend()))
+        ours = self._ours(inputs, causal=work.causal)
+        seconds = race({"anyattn": ours, **rivals, **others}, self.rounds)
+        best = min((seconds[name] for name in rivals), default=None)
+        return Measurement(seconds, {} if best is None else {"speed": best / seconds["anyattn"]})
+
+
+class Suite(NamedTuple):
+    title: str
+    workloads: Sequence[Workload]
+    measure: Callable[[Bench, Workload], Measurement]
+
+
+SUITES = {
+    "prefill": Suite("float32 prefill, against the faster peer", workloads.PREFILL, Bench.prefill),
+    "decode": Suite("float32 GQA decode, against the faster peer", workloads.DECODE, Bench.decode),
+    "bfloat16": Suite("bfloat16 decode, against float32", workloads.DECODE, Bench.bfloat16),
+    "unfused": Suite("Causal prefill, against unfused NumPy", workloads.UNFUSED, Bench.unfused),
+    "window": Suite("A window of 512, against causal", workloads.WINDOWED, Bench.window),
+    "paged": Suite("The paged cache, against contiguous K and V", workloads.PAGED, Bench.paged),
+    "tiny": Suite("A tiny call, against the faster peer", workloads.TINY, Bench.prefill),
+    "append": Suite(
+        "Appending one token", [Workload("SmolLM2-135M", 9, 3, 64, 1, 100_000)], Bench.append
+    ),
+}
