@@ -66,7 +66,7 @@ WINDOWED = (
     Workload("Qwen2.5-1.5B", 12, 2, 128, 8192, 8192, causal=True),
 )
 PAGED = (*DECODE, Workload("Llama-3.2-1B", 32, 8, 64, 2048, 2048, causal=True))
-TINY = (Workload("GPT-2", 12, 12, 64, 1, 16),)
+TINY = (Workload("one head", 1, 1, 64, 1, 16), Workload("GPT-2", 12, 12, 64, 1, 16))
 
 
 class Answer:

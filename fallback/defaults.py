@@ -69,7 +69,9 @@ def erfc(p: AllPrimitives, data: Any) -> Any:
     fit = t.full((), first)
     for coefficient in rest:
         fit = fit * t + coefficient
-    tail = fit / (z * 2 + 1) * (-z * z).exp()
+    # Rounding z * z would cost the tail its accuracy, and a multiple of 1/64 squares exactly.
+    coarse = (z * 64).cast("int32").cast(x.dtype) / 64
+    tail = fit / (z * 2 + 1) * ((coarse - z) * (coarse + z)).exp() * (-coarse * coarse).exp()
     return tail.fill(x < 0, 2 - tail).cast(p.dtype_of(data)).data
 
 

@@ -2,16 +2,25 @@
 
 import json
 import os
+import time
+from contextlib import closing
+from functools import partial
 from importlib.metadata import version
-from typing import Any
+from typing import IO, Any
 
 import click
+from tqdm import tqdm
 
 from . import demo as demonstration
 from .backend_api import AnyAttnError
 from .benches import report as bench_report
 from .benches.suites import SUITES, Bench
+from .conformance import cases
+from .conformance.isolation import IsolatedBackend
+from .conformance.report import Report
+from .conformance.runner import FAILED, PASSED, runs
 from .registry import get_backend, list_backends
+from .targets import load_target
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
 
@@ -90,3 +99,49 @@ def bench(
     threads = int(get_backend("cpu").details["threads"])
     report = bench_report.run(Bench(get_backend(backend), threads, rounds), suites or list(SUITES))
     click.echo(json.dumps(report, indent=2) if as_json else bench_report.text(report))
+
+
+@main.command()
+@click.argument("target")
+@click.option(
+    "-k", "pattern", default="", metavar="TEXT", help="Only the runs whose name has TEXT."
+)
+@click.option("--full", is_flag=True, help="Add the slower cases.")
+@click.option("--large", is_flag=True, help="Add the cases that need 10 GiB of memory.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, 86_400, min_open=True),
+    default=120,
+    show_default=True,
+    help="Seconds after which a run counts as hung.",
+)
+@click.option("--junit", type=click.File("wb", lazy=True), help="Write JUnit XML to this file too.")
+@json_option
+def conformance(
+    target: str,
+    pattern: str,
+    full: bool,
+    large: bool,
+    timeout: float,
+    junit: IO[bytes] | None,
+    as_json: bool,
+) -> None:
+    """Prove a backend against float64. TARGET is its name, or module:factory."""
+    started = time.perf_counter()
+    with closing(IsolatedBackend(partial(load_target, target), timeout)) as backend:
+        every = (
+            run for case in cases(full=full, large=large) for run in runs(backend.profile, case)
+        )
+        chosen = [run for run in every if pattern in str(run)]
+        if not chosen:
+            raise click.UsageError(
+                f"-k {pattern!r} matches nothing; runs have names like ops/relu/tails"
+            )
+        progress = tqdm(chosen, unit="run", leave=False, disable=None)
+        outcomes = {run: backend.outcome(run) for run in progress}
+    report = Report(target, backend.profile, outcomes, time.perf_counter() - started)
+    click.echo(json.dumps(report.data(), indent=2) if as_json else report.text())
+    if junit is not None:
+        junit.write(report.junit())
+    if report.counts[FAILED] or not report.counts[PASSED]:
+        raise SystemExit(1)

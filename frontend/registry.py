@@ -83,13 +83,13 @@ def get_backend(
 
 def list_backends() -> list[BackendStatus]:
     """Every registered backend, with its device or with why it can't be used."""
-    return [_status(name) for name in _names()]
+    return [_status(name) for name in registered_names()]
 
 
 def backend_of(array: object) -> Backend[Any]:
     """The backend whose array this is; never an emulated one."""
     # cpu comes first, so that asking about a NumPy array starts no GPU.
-    for name in sorted(_names(), key=lambda name: name != "cpu"):
+    for name in sorted(registered_names(), key=lambda name: name != "cpu"):
         if _is_real(name) and (backend := _instance(name)).owns(array):
             return backend
     raise ArgumentTypeError(
@@ -105,7 +105,7 @@ def _entry_points() -> dict[str, "EntryPoint"]:
     return {entry.name: entry for entry in entry_points(group="anyattn.backends")}
 
 
-def _names() -> list[str]:
+def registered_names() -> list[str]:
     return sorted({*_entry_points(), *_registered})
 
 
@@ -124,7 +124,9 @@ def _is_real(name: str) -> bool:
 
 def _best() -> str:
     # If not even cpu is usable, asking for it gives the reason.
-    return next((name for name in _BEST_FIRST if name in _names() and _is_real(name)), "cpu")
+    return next(
+        (name for name in _BEST_FIRST if name in registered_names() and _is_real(name)), "cpu"
+    )
 
 
 def _instance(name: str, device: str | None = None) -> Backend[Any]:
@@ -136,9 +138,9 @@ def _instance(name: str, device: str | None = None) -> Backend[Any]:
 
 
 def _create(name: str, device: str | None) -> Backend[Any]:
-    if name not in _names():
+    if name not in registered_names():
         raise ArgumentError(
-            f"there is no backend called {name!r}; those installed are {', '.join(_names())}. "
+            f"there is no backend called {name!r}; those installed are {', '.join(registered_names())}. "
             "Add one with `pip install PACKAGE`, for a package that provides it, or register_backend"
         )
     try:

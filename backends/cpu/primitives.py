@@ -3,6 +3,7 @@
 import builtins
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,6 +38,7 @@ def _elementwise(ufunc: np.ufunc) -> Callable[..., Array]:
 class NumpyPrimitives:
     array_type = np.ndarray
     dtypes = DTYPES
+    shape = staticmethod(operator.attrgetter("shape"))  # No Python frame: every check calls it.
 
     def owns(self, x: object) -> bool:
         # Other subclasses, such as matrices and masked arrays, change what NumPy's functions mean.
@@ -50,9 +52,6 @@ class NumpyPrimitives:
 
     def dtype_of(self, x: Array) -> str:
         return name_of(x.dtype)
-
-    def shape(self, x: Array) -> Shape:
-        return x.shape
 
     def strides(self, x: Array) -> Shape:
         return tuple(stride // x.itemsize for stride in x.strides)

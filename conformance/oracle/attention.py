@@ -103,9 +103,9 @@ def flash_attention(
     mask: Any = None,
     scale: Any = None,
     causal: bool = False,
+    num_kv_groups: Any = None,
     **options: Any,
 ) -> Any:
-    options.pop("num_kv_groups", None)
     return attention(q, k, v, mask=mask, scale=scale, causal=causal, **options)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ...backend_api.calls import AttentionCall, HostInts, Pages
+from ...backend_api.dtypes import working_dtype
 from ...backend_api.errors import ArgumentError
 from ..attention import attention
 from ..dispatch import Dispatcher
@@ -77,9 +78,15 @@ def cache_attention(d: Dispatcher, call: AttentionCall) -> Any:
     """Gathers K and V for an `attention` kernel if there is one, or else works tile by tile."""
     pages, lengths = call.pages, call.kv_lengths
     assert pages is not None and lengths is not None
-    if not d.kernels.get("attention") or pages.dtype != call.dtype:
+    if not d.kernels.get("attention"):
         return attention(d, call)
-    k, v = (gathered(Expr(d.primitives, x), pages, lengths, call.sizes.keys) for x in call[1:3])
-    is_ragged = (lengths != call.sizes.keys).any()
-    plain = call._replace(k=k.data, v=v.data, pages=None, kv_lengths=lengths if is_ragged else None)
-    return d.run("attention", plain)
+    p, keys = d.primitives, call.sizes.keys
+    dtype = call.dtype if pages.dtype == call.dtype else working_dtype(pages.dtype, call.dtype)
+    k, v = (gathered(Expr(p, x), pages, lengths, keys).cast(dtype).data for x in (call.k, call.v))
+    plain = call._replace(q=Expr(p, call.q).cast(dtype).data, k=k, v=v, dtype=dtype, pages=None)
+    if (lengths == keys).all():
+        plain = plain._replace(kv_lengths=None)
+    out, lse = d.run("attention", plain)
+    if call.return_lse:
+        lse = Expr(p, lse).cast(working_dtype(call.dtype)).data
+    return Expr(p, out).cast(call.dtype).data, lse

@@ -1,0 +1,59 @@
+"""A case: a small seeded program, and how its right result is known."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .inputs import Session
+
+Program = Callable[[Session], Any]
+
+FLOAT_DTYPES = ("float32", "float16", "bfloat16", "float64")
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """`program` returns arrays and plain values. By default the oracle's run of it is the truth."""
+
+    op: str
+    label: str
+    program: Program
+    stage: str = "ops"
+    tier: str = "quick"
+    dtypes: tuple[str, ...] = FLOAT_DTYPES
+    expected: Any = None
+    """Stated values that stand in for the oracle's, broadcast to their shapes."""
+    reference: Program | None = None
+    """Another program whose result must be the same: the other side of an invariant."""
+    relative: bool = False
+    """Judge each element against its own size, and not against the largest."""
+    raises: tuple[type[Exception], str] | None = None
+    """The built-in error wanted, and a word that its message must have."""
+    asserts: bool = False
+    """The program judges itself with `require`, and the oracle doesn't run it."""
+
+    def __str__(self) -> str:
+        return f"{self.stage}/{self.op}/{self.label}"
+
+    def but(self, **changes: Any) -> "Case":
+        return replace(self, **changes)
+
+    def gives(self, *expected: Any) -> "Case":
+        return self.but(expected=expected)
+
+    def refused(self, error: type[Exception], word: str) -> "Case":
+        return self.but(stage="errors", dtypes=("float32",), raises=(error, word))
+
+
+def call(op: str, label: str, /, *args: Any, **kwargs: Any) -> Case:
+    """A case of one call. Arguments that are an `Input` become arrays."""
+
+    def program(s: Session) -> Any:
+        return getattr(s.be, op)(*map(s, args), **{name: s(x) for name, x in kwargs.items()})
+
+    return Case(op, label, program)
+
+
+def require(condition: object, fault: str) -> None:
+    if not condition:
+        raise AssertionError(fault)

@@ -1,0 +1,129 @@
+"""Seeded descriptions of arrays, and the session that makes them on a backend or an oracle."""
+
+import zlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backend_api.dtypes import numpy_dtype
+from ..backend_api.primitives import Shape
+
+LAYOUTS = ("packed", "swapped", "transposed", "stepped", "reversed", "broadcast")
+RUN_DTYPE = object()
+"""As an argument: the name of the dtype that the case is being run in."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Input:
+    dtype: str | None = None
+    """By default, the dtype that the case is being run in."""
+    layout: str = "packed"
+
+    def values(self, rng: np.random.Generator, dtype: str) -> Any:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Normal(Input):
+    """Gaussian noise, with a share `holes` of it replaced by -inf."""
+
+    shape: Shape
+    scale: float = 1
+    mean: float = 0
+    holes: float = 0
+
+    def values(self, rng: np.random.Generator, dtype: str) -> Any:
+        noise = rng.normal(self.mean, self.scale, self.shape)
+        return (
+            np.where(rng.random(self.shape) < self.holes, -np.inf, noise) if self.holes else noise
+        )
+
+
+@dataclass(frozen=True)
+class Uniform(Input):
+    shape: Shape
+    low: float
+    high: float
+
+    def values(self, rng: np.random.Generator, dtype: str) -> Any:
+        return rng.uniform(self.low, self.high, self.shape)
+
+
+@dataclass(frozen=True)
+class Mask(Input):
+    """True with probability `share`."""
+
+    shape: Shape
+    share: float = 0.7
+    dtype: str | None = field(default="bool", kw_only=True)
+
+    def values(self, rng: np.random.Generator, dtype: str) -> Any:
+        return rng.random(self.shape) < self.share
+
+
+@dataclass(frozen=True)
+class Given(Input):
+    """Stated values. With `of_max`, they are fractions of the dtype's largest number."""
+
+    data: Any
+    of_max: bool = False
+
+    def values(self, rng: np.random.Generator, dtype: str) -> Any:
+        return np.asarray(self.data) * float(float_info(dtype).max) if self.of_max else self.data
+
+
+def float_info(dtype: str) -> Any:
+    import ml_dtypes  # Slow to import, and `anyattn info` imports this module.
+
+    return ml_dtypes.finfo(numpy_dtype(dtype))
+
+
+class Session:
+    """One run of a case. Sessions of one case draw the same values in the same order."""
+
+    def __init__(self, be: Any, dtype: str, seed: str) -> None:
+        self.be, self.dtype = be, dtype
+        self.rng = np.random.default_rng(zlib.crc32(seed.encode()))
+        self.made: list[tuple[Any, NDArray[Any]]] = []
+        """Each array given to the backend, and what it must still hold at the end."""
+
+    def __call__(self, spec: Any) -> Any:
+        """An `Input` as an array, also within a list; anything else as it is."""
+        if isinstance(spec, list):
+            return [self(item) for item in spec]
+        if not isinstance(spec, Input):
+            return self.dtype if spec is RUN_DTYPE else spec
+        dtype = spec.dtype or self.dtype
+        with np.errstate(all="ignore"):
+            host = np.asarray(spec.values(self.rng, dtype)).astype(numpy_dtype(dtype))
+        if spec.layout == "broadcast" and host.ndim:
+            host = np.broadcast_to(host[:1], host.shape)
+        array = self._laid_out(host, spec.layout if host.ndim else "packed")
+        self.made.append((array, host.copy()))
+        return array
+
+    def normal(self, *shape: int) -> Any:
+        return self(Normal(shape))
+
+    def _upload(self, host: NDArray[Any]) -> Any:
+        host.flags.writeable = False
+        return self.be.asarray(host)
+
+    def _laid_out(self, host: NDArray[Any], layout: str) -> Any:
+        """Views are made with the backend's own ops, since an upload may pack its input."""
+        be, axes = self.be, list(range(host.ndim))
+        if layout == "stepped":
+            return be.slice(self._upload(host.repeat(2, -1)), -1, None, None, 2)
+        if layout == "reversed":
+            return self._upload(np.flip(np.flip(host).copy()))
+        if layout == "broadcast":
+            return be.expand(self._upload(host[:1].copy()), host.shape)
+        if layout == "transposed":
+            axes.reverse()
+        elif layout == "swapped":  # As [B, L, H, D] is to [B, H, L, D].
+            axes[-3:-1] = reversed(axes[-3:-1])
+        else:
+            return self._upload(host)
+        return be.permute(self._upload(host.transpose(axes).copy()), axes)

@@ -1,0 +1,110 @@
+"""The results of a suite, as text, as data for JSON, and as JUnit XML."""
+
+import re
+import shlex
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Any
+from xml.etree import ElementTree
+
+from .runner import DECLINED, FAILED, PASSED, STATUSES, UNSUPPORTED, Outcome, Profile, Run
+
+_FAILURES_SHOWN = 10
+_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+
+
+@dataclass(frozen=True)
+class Report:
+    target: str
+    profile: Profile
+    outcomes: dict[Run, Outcome]
+    seconds: float
+
+    @property
+    def counts(self) -> dict[str, int]:
+        counts = Counter(outcome.status for outcome in self.outcomes.values())
+        return {status: counts[status] for status in STATUSES}
+
+    def command(self, run: Run) -> str:
+        """What repeats one run alone."""
+        tier = [] if run.case.tier == "quick" else [f"--{run.case.tier}"]
+        return shlex.join(["anyattn", "conformance", self.target, *tier, "-k", str(run)])
+
+    def text(self) -> str:
+        profile = self.profile
+        lines = [f"{profile.name} on {profile.device}"]
+        if profile.emulated:
+            lines[0] += " (emulated or software: this proves nothing about real hardware)"
+
+        failures = self._with_status(FAILED)
+        for run, message in failures[:_FAILURES_SHOWN]:
+            indented = message.replace("\n", "\n  ")
+            lines += ["", f"FAILED {run}", f"  {indented}", f"  repeat: {self.command(run)}"]
+        if len(failures) > _FAILURES_SHOWN:
+            lines += [
+                "",
+                f"{len(failures) - _FAILURES_SHOWN} more failed. The first is the likely cause.",
+            ]
+
+        by_kernel: dict[str, Counter[str]] = defaultdict(Counter)
+        for run, outcome in self.outcomes.items():
+            by_kernel[run.kernel][outcome.status] += 1
+        width = max(map(len, ["kernel", *by_kernel]))
+        lines += ["", "kernel".ljust(width) + "".join(f"{status:>13}" for status in STATUSES)]
+        for kernel, counts in by_kernel.items():
+            lines.append(kernel.ljust(width) + "".join(f"{counts[s]:>13}" for s in STATUSES))
+
+        gaps = Counter(
+            text for _, text in self._with_status(DECLINED) + self._with_status(UNSUPPORTED)
+        )
+        if gaps:
+            lines += ["", "Not run, and not counted as passed:"]
+            lines += [f"{count:>6}  {text}" for text, count in gaps.items()]
+        totals = ", ".join(f"{count} {status}" for status, count in self.counts.items())
+        return "\n".join([*lines, "", f"{totals} in {self.seconds:.1f} s"])
+
+    def data(self) -> dict[str, Any]:
+        def entry(run: Run, outcome: Outcome) -> dict[str, Any]:
+            case = run.case
+            facts = {"id": str(run), "stage": case.stage, "op": case.op, "dtype": run.dtype}
+            repeat = {"repeat": self.command(run)} if outcome.status == FAILED else {}
+            return {**facts, "kernel": run.kernel, **outcome._asdict(), **repeat}
+
+        return {
+            "backend": self.profile._asdict(),
+            "counts": self.counts,
+            "seconds": self.seconds,
+            "runs": [entry(*item) for item in self.outcomes.items()],
+        }
+
+    def junit(self) -> bytes:
+        def element(parent: ElementTree.Element, tag: str, /, **attributes: object) -> Any:
+            # ElementTree escapes markup, but lets through characters that no XML file may hold.
+            texts = {name: _NOT_XML.sub("\ufffd", str(x)) for name, x in attributes.items()}
+            return ElementTree.SubElement(parent, tag, texts)
+
+        counts, root = self.counts, ElementTree.Element("testsuites")
+        suite = element(
+            root,
+            "testsuite",
+            name=f"anyattn conformance {self.target}",
+            tests=len(self.outcomes),
+            failures=counts[FAILED],
+            errors=0,
+            skipped=counts[DECLINED] + counts[UNSUPPORTED],
+            time=round(self.seconds, 3),
+        )
+        properties = element(suite, "properties")
+        element(properties, "property", name="device", value=self.profile.device)
+        element(properties, "property", name="emulated", value=self.profile.emulated)
+        for run, (status, message) in self.outcomes.items():
+            test = element(suite, "testcase", classname=f"{run.case.stage}.{run.case.op}", name=run)
+            if status == FAILED:
+                element(test, "failure", message=f"{message}\nrepeat: {self.command(run)}")
+            elif status != PASSED:
+                element(test, "skipped", message=message)
+        document: bytes = ElementTree.tostring(root, "utf-8", xml_declaration=True)
+        return document
+
+    def _with_status(self, status: str) -> list[tuple[Run, str]]:
+        return [(run, text) for run, (own, text) in self.outcomes.items() if own == status]

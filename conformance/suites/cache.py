@@ -1,0 +1,215 @@
+"""The KV cache: each case plays a list of steps on it and on a plain list of tokens."""
+
+from collections.abc import Iterator
+from math import nan
+from typing import Any
+
+import numpy as np
+
+from ..case import Case
+from ..inputs import Given, Normal, Session
+from .attention import Sizes, option_values
+from .hard_attention import column
+
+Step = tuple[Any, ...]
+HEADS, DIM = 2, 16
+
+
+def new_cache(s: Session, batch: int = 2, limit: int = 10_000, **options: Any) -> Any:
+    return s.be.create_cache(batch, HEADS, limit, DIM, **{"dtype": s.dtype, **options})
+
+
+def append(s: Session, cache: Any, tokens: int, value_dim: int = DIM, **options: Any) -> None:
+    shape = len(cache.lengths), HEADS, tokens
+    key, value = s(Normal((*shape, DIM), layout="swapped")), s.normal(*shape, value_dim)
+    s.be.update_cache(cache, key, value, **options)
+
+
+def state(s: Session, cache: Any) -> list[Any]:
+    counts = s.be.cache_length(cache), cache.lengths, cache.next_positions, cache.positions
+    return [*counts, *s.be.get_cache(cache)]
+
+
+def _play(op: str, label: str, *steps: Step, **cache_options: Any) -> Case:
+    """Steps are `(verb, argument[, options])`. Every cache's state counts after every step."""
+    value_dim = cache_options.get("value_dim", DIM)
+
+    def program(s: Session) -> list[Any]:
+        caches, results = [new_cache(s, **cache_options)], []
+        for verb, argument, *rest in steps:
+            cache, options = caches[0], {name: s(x) for name, x in dict(*rest).items()}
+            if verb == "append":
+                append(s, cache, argument, value_dim, **options)
+            elif verb == "attend":
+                q = s(Normal((len(cache.lengths), 2 * HEADS, argument, DIM), 2))
+                results.append(s.be.cache_attention(q, cache, **options))
+            elif verb == "clone":
+                caches.append(s.be.clone_cache(cache))
+            elif verb == "switch":
+                caches.reverse()
+            elif verb == "clear":
+                s.be.clear_cache(cache)
+            else:
+                getattr(s.be, f"{verb}_cache")(cache, argument)
+            if op != "cache_attention":
+                results += [state(s, each) for each in caches]
+        return results
+
+    return Case(op, label, program)
+
+
+CLONE, SWITCH, CLEAR = ("clone", None), ("switch", None), ("clear", None)
+
+
+def _scripts() -> Iterator[tuple[str, str, list[Step], dict[str, Any]]]:
+    """`(op, label, steps, cache options)`. Pages hold 64 tokens, so sizes lie around that."""
+    one: list[Step] = [("append", 1), ("attend", 1)]
+    yield "create_cache", "empty", [("attend", 1), ("append", 0), ("attend", 2)], {}
+    yield "create_cache", "no-rows", [("append", 3), ("attend", 3)], {"batch": 0}
+    yield "create_cache", "value-dim", [("append", 70), ("attend", 70), *one], {"value_dim": 5}
+    yield "cache_length", "filled-to-the-limit", [("append", 4), *one], {"limit": 5}
+    yield (
+        "get_cache",
+        "across-pages",
+        [("append", 63), *one, *one, ("append", 130), ("attend", 130)],
+        {},
+    )
+    ragged: list[Step] = [("append", 70, {"lengths": [70, 3]}), ("attend", 70)]
+    yield (
+        "update_cache",
+        "ragged",
+        [*ragged, *one, ("append", 2, {"lengths": [0, 1]}), ("attend", 2)],
+        {},
+    )
+    for position in (0, 10, 64, [69, 2]):
+        back = ("append", 5, {"position": position})
+        yield (
+            "update_cache",
+            f"back-to-{np.ravel(position)[0]}",
+            [("append", 70), back, ("attend", 5)],
+            {},
+        )
+    for size in (1, 4, 64, 70):
+        steps: list[Step] = [
+            ("append", 100),
+            ("attend", 100),
+            *one,
+            ("append", 66),
+            ("attend", 66),
+            *one,
+        ]
+        yield "update_cache", f"window-{size}", steps, {"window_size": size, "limit": 140}
+    yield "update_cache", "ragged-window", [*ragged, *one, *ragged, *one], {"window_size": 9}
+    for position in (0, 63, 64, 65, [130, 1]):
+        cut = ("truncate", position)
+        yield (
+            "truncate_cache",
+            f"to-{np.ravel(position)[0]}",
+            [("append", 130), cut, ("attend", 1), *one],
+            {},
+        )
+    yield "truncate_cache", "window", [("append", 6), ("truncate", 4), *one], {"window_size": 4}
+    later: list[Step] = [
+        ("append", 70),
+        ("append", 5),
+        ("truncate", 72),
+        *one,
+        ("truncate", 0),
+        *one,
+    ]
+    yield "truncate_cache", "window-after-drops", later, {"window_size": 4}
+    for n in (2, 64, 65):
+        yield (
+            "clone_cache",
+            f"both-append-after-{n}",
+            [("append", n), CLONE, *one, SWITCH, *one, SWITCH, *one],
+            {},
+        )
+    yield "clone_cache", "rollback", [("append", 9), CLONE, ("truncate", 4), *one, SWITCH, *one], {}
+    overwrite = ("append", 2, {"position": 3})
+    yield "clone_cache", "overwrite", [("append", 9), CLONE, overwrite, SWITCH, *one], {}
+    yield "clone_cache", "outlives-original", [("append", 70), CLONE, CLEAR, *one, SWITCH, *one], {}
+    yield (
+        "clone_cache",
+        "window",
+        [("append", 9), *one, CLONE, ("append", 200), *one, SWITCH, *one],
+        {"window_size": 5},
+    )
+    yield (
+        "clear_cache",
+        "as-fresh",
+        [*ragged, *one, CLEAR, ("attend", 1), ("append", 3), ("attend", 3)],
+        {"window_size": 4},
+    )
+    beams: list[Step] = [
+        *ragged,
+        ("reorder", [1, 0, 0]),
+        ("attend", 70),
+        *one,
+        ("reorder", np.array([2, 2])),
+        *one,
+    ]
+    yield "reorder_cache", "beams", beams, {}
+    yield "update_cache", "casts", [("append", 70), ("attend", 70), *one], {"dtype": "float32"}
+
+
+def _tokens(s: Session, cache: Any, *values: float, batch: int = 1, **options: Any) -> None:
+    """Append to a ramp. A NaN has a NaN key too."""
+    v = np.broadcast_to(column(*values), (batch, 1, len(values), 1))
+    s.be.update_cache(cache, s(Given(v * 0)), s(Given(v)), **options)
+
+
+def _unused_slots(s: Session) -> Any:
+    cache = s.be.create_cache(2, 1, 99, 1, dtype=s.dtype)
+    _tokens(s, cache, *range(1, 14), *[nan] * 60, batch=2)
+    s.be.truncate_cache(cache, [13, 5])
+    return [s.be.cache_attention(s(Given(np.zeros((2, n, 1, 1)))), cache) for n in (1, 32)]
+
+
+def _ragged_prefill(s: Session) -> Any:
+    cache = s.be.create_cache(2, 1, 99, 1, dtype=s.dtype)
+    _tokens(s, cache, 1, 2, 3, 4, 5, batch=2, lengths=[5, 3])
+    return s.be.cache_attention(s(Given(np.zeros((2, 1, 5, 1)))), cache)
+
+
+def _clones_part_ways(s: Session) -> Any:
+    cache = s.be.create_cache(1, 1, 99, 1, dtype=s.dtype)
+    _tokens(s, cache, 1, 2)
+    clone = s.be.clone_cache(cache)
+    _tokens(s, cache, 3)
+    _tokens(s, clone, 4)
+    return s.be.get_cache(cache)[1], s.be.get_cache(clone)[1]
+
+
+def cases() -> Iterator[Case]:
+    for op, label, steps, options in _scripts():
+        yield _play(op, label, *steps, **options)
+        yield _play("cache_attention", f"{op}-{label}", *steps, **options)
+    yield Case("clone_cache", "no-aliasing", _clones_part_ways).gives(
+        column(1, 2, 3), column(1, 2, 4)
+    )
+    means = np.array([7, 3]).reshape(2, 1, 1, 1)
+    yield Case("cache_attention", "nan-in-unused-slots", _unused_slots).gives(means, means)
+    ragged = [[column(1, 1.5, 2, 2.5, 3)], [column(1, 1.5, 2, 0, 0)]]
+    yield Case("cache_attention", "ragged-prefill", _ragged_prefill).gives(ragged)
+
+    for queries in (1, 20):
+        values = {**option_values(Sizes(queries, 150)), "causal": [False]}
+        filled = ("append", 150, {"lengths": [150, 140]})
+        for name, choices in values.items():
+            yield _play(
+                "cache_attention",
+                f"{name}-for-{queries}",
+                filled,
+                ("attend", queries, {name: choices[0]}),
+            )
+    for label, options in {
+        "narrower": {"window": (2, 0)},
+        "offset": {"q_offset": 102},
+        "alibi": {"alibi_slopes": Given([0.5, 0.2, 0.1, 0]), "q_offset": 101, "causal": False},
+    }.items():
+        steps = [("append", 100), ("append", 5), ("attend", 2, options)]
+        yield _play("cache_attention", f"after-drops-{label}", *steps, window_size=9)
+    yield _play(
+        "cache_attention", "long", ("append", 5000, {"lengths": [5000, 700]}), ("attend", 1)
+    )

@@ -1,0 +1,159 @@
+"""Convolution, pooling, norms, linear layers, dropout, embeddings and rope."""
+
+from collections.abc import Iterator
+from math import nan
+from typing import Any
+
+import numpy as np
+
+from ..case import Case, call, require
+from ..inputs import LAYOUTS, Given, Normal, Session, Uniform
+from .pairwise import covering
+
+
+def _convolution() -> Iterator[Case]:
+    factors: dict[str, list[Any]] = {
+        "kernel": [(1, 1), (3, 3), (2, 5)],
+        "stride": [1, 2, (3, 1)],
+        "padding": [0, 1, (0, 3)],
+        "dilation": [1, (2, 1)],
+        "groups": [1, 2, 6],
+        "bias": [None, Normal((12,))],
+        "layout": ["packed", "transposed"],
+    }
+    for index, options in enumerate(covering(factors)):
+        x = Normal((2, 6, 9, 11), layout=options.pop("layout"))
+        weight = Normal((12, 6 // options["groups"], *options.pop("kernel")))
+        yield call("conv2d", f"pairwise-{index}", x, weight, **options)
+    yield call("conv2d", "deep", Normal((1, 256, 4, 4)), Normal((8, 256, 3, 3)), padding=1)
+    yield call("conv2d", "no-images", Normal((0, 2, 5, 5)), Normal((3, 2, 3, 3)))
+
+
+def _pooling() -> Iterator[Case]:
+    x = Normal((2, 3, 9, 11), mean=-1, layout="swapped")
+    geometries = {
+        "default-stride": (2,),
+        "overlapping": (3, 2, 1),
+        "pairs": ((2, 5), (3, 1), (1, 2)),
+    }
+    for label, geometry in geometries.items():
+        yield call("max_pool2d", label, x, *geometry)
+        yield call("avg_pool2d", label, x, *geometry)
+        yield call("avg_pool2d", f"{label}-without-pad", x, *geometry, count_include_pad=False)
+    yield call("max_pool2d", "padding-never-wins", Given([[[[-1, -2], [-3, -4]]]]), 3, 1, 1).gives(
+        -1
+    )
+    yield call("max_pool2d", "nan", Given([[[[nan, 1, 2, 3], [0, 0, 4, nan]]]]), 2)
+    yield call("avg_pool2d", "wide-sum", Given(np.full((1, 1, 20, 20), 300)), 20).gives(300)
+    for op in ("max_pool2d", "avg_pool2d"):
+        yield call(op, "no-images", Normal((0, 2, 4, 4)), 2)
+
+
+def _norms() -> Iterator[Case]:
+    mean, var, weight, bias = Normal((6,)), Uniform((6,), 0.5, 2), Normal((6,)), Normal((6,))
+    for shape in ((9, 6), (4, 6, 5), (3, 6, 4, 5)):
+        x, rank = Normal(shape, 2, 1, layout="transposed"), len(shape)
+        yield call("batch_norm", f"rank-{rank}", x, mean, var, weight, bias, eps=0.1)
+        yield call(
+            "batch_norm",
+            f"training-rank-{rank}",
+            x,
+            mean,
+            var,
+            weight,
+            None,
+            True,
+            0.3,
+            return_stats=True,
+        )
+    yield call("batch_norm", "no-running-stats", Normal((9, 6)), None, None, training=True)
+    yield call(
+        "batch_norm", "unbiased-running-variance", Given([[1], [3]]), Given([0]), Given([1]),
+        training=True, eps=0, return_stats=True,
+    ).gives([[-1], [1]], 0.2, 1.1)  # fmt: skip
+
+    for op in ("layer_norm", "rms_norm"):
+        for width in (1, 7, 1025):
+            yield call(op, f"width-{width}", Normal((2, 9, width), 3, 1), Normal((width,)))
+        yield call(op, "eps", Normal((9, 33), 0.01, layout="transposed"), eps=1e-3)
+        yield call(op, "default-eps", Normal((9, 33), 0.002))
+        yield call(op, "squares-overflow-float16", Normal((9, 64), 1000))
+        yield call(op, "zeros", Given(np.zeros((2, 8)))).gives(0)
+        yield call(op, "no-rows", Normal((0, 8)))
+    yield call("layer_norm", "bias", Normal((9, 33)), None, Normal((33,)))
+    yield call("layer_norm", "far-from-zero", Normal((40, 64), 1, 1000))
+
+
+def _linear() -> Iterator[Case]:
+    for shape in ((33,), (1, 33), (9, 33), (2, 3, 4, 33), (0, 33)):
+        label = "x".join(map(str, shape))
+        yield call("linear", label, Normal(shape), Normal((40, 33)))
+        yield call("linear", f"{label}-bias", Normal(shape), Normal((40, 33)), Normal((40,)))
+    for layout in LAYOUTS[1:]:
+        yield call(
+            "linear", layout, Normal((2, 5, 9), layout=layout), Normal((7, 9), layout=layout)
+        )
+    yield call("linear", "long-sum", Normal((3, 4099)), Normal((16, 4099)))
+    yield call("linear", "no-inputs", Normal((3, 0)), Normal((4, 0)), Normal((4,)))
+    indices = {
+        "list": [[2, 0], [4, 4]],
+        "int64": np.array([1, 3]),
+        "scalar": np.uint8(4),
+        "device": Given([3, 0], dtype="int32"),
+        "none": np.zeros((2, 0), np.int32),
+    }
+    for label, chosen in indices.items():
+        yield call("embedding", label, chosen, Normal((5, 7), layout="transposed"))
+
+
+def _dropout(s: Session) -> None:
+    ones = s(Given(np.ones(4096)))
+
+    def drop(prob: float, training: bool = True, seed: int | None = None) -> Any:
+        return s.be.to_numpy(s.be.dropout(ones, prob, training, seed=seed)).astype(np.float64)
+
+    require((drop(0.5, seed=0) == drop(0.5, seed=0)).all(), "one seed gave two results")
+    require((drop(0.5, seed=0) != drop(0.5, seed=1)).any(), "two seeds gave one result")
+    require((drop(0.5) != drop(0.5)).any(), "two calls with no seed gave one result")
+    require(set(drop(0.5, seed=1)) == {0, 2}, "at prob 0.5, ones must become 0 or 2")
+    kept = (drop(0.75, seed=2) == 4).mean()
+    require(abs(kept - 0.25) < 0.04, f"at prob 0.75, {kept:.0%} were kept")  # 6 deviations
+    require((drop(0.5, False) == 1).all() and (drop(0) == 1).all(), "nothing may drop here")
+    require((drop(1) == 0).all(), "at prob 1, all must be 0")
+
+
+def _rope() -> Iterator[Case]:
+    factors: dict[str, list[Any]] = {
+        "positions": [
+            range(5),
+            np.arange(10).reshape(2, 5) * 37,
+            Given([9, 0, 3, 3, 1], dtype="int32"),
+        ],
+        "interleaved": [False, True],
+        "rotary_dim": [None, 6],
+        "base": [10000.0, 500],
+        "inv_freq": [False, True],
+        "layout": ["packed", "swapped"],
+    }
+    for index, options in enumerate(covering(factors)):
+        pairs = (options["rotary_dim"] or 16) // 2
+        options["inv_freq"] = (
+            Uniform((pairs,), 0, 1, dtype="float32") if options["inv_freq"] else None
+        )
+        yield call(
+            "rope",
+            f"pairwise-{index}",
+            Normal((2, 3, 5, 16), layout=options.pop("layout")),
+            **options,
+        )
+    yield call("rope", "far-positions", Normal((1, 2, 9, 64)), np.arange(100_001, 100_010))
+    yield call("rope", "no-tokens", Normal((1, 2, 0, 8)), [])
+    yield call(
+        "rope", "nothing-rotated", Normal((1, 2, 3, 8)), [0, 1, 2], rotary_dim=0, interleaved=True
+    )
+
+
+def cases() -> Iterator[Case]:
+    for group in (_convolution, _pooling, _norms, _linear, _rope):
+        yield from group()
+    yield Case("dropout", "properties", _dropout, asserts=True)

@@ -1,0 +1,35 @@
+"""Each method takes the arguments that its protocol names."""
+
+import inspect
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from ...backend_api import ActivationOps, AttentionOps, Backend, KVCacheOps, ModuleOps, TensorOps
+from ...backend_api.dtypes import REQUIRED
+from ..case import Case, require
+from ..inputs import Session
+
+
+def _plain(function: Any, skip: int = 0) -> inspect.Signature:
+    parameters = list(inspect.signature(function).parameters.values())[skip:]
+    return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+
+
+def _matches(protocol: type, s: Session) -> None:
+    for name, method in vars(protocol).items():
+        if inspect.isfunction(method) and not name.startswith("_"):
+            require(hasattr(s.be, name), f"{name} is missing")
+            own, wanted = _plain(getattr(s.be, name)), _plain(method, skip=1)
+            require(own == wanted, f"{name} takes {own}, but must take {wanted}")
+
+
+def _has_required_dtypes(s: Session) -> None:
+    require(set(s.be.dtypes) >= REQUIRED, f"dtypes must include {sorted(REQUIRED)}")
+
+
+def cases() -> Iterator[Case]:
+    case = partial(Case, stage="signatures", dtypes=("float32",), asserts=True)
+    for protocol in (Backend, TensorOps, ModuleOps, ActivationOps, AttentionOps, KVCacheOps):
+        yield case(protocol.__name__, "methods", partial(_matches, protocol))
+    yield case("Backend", "dtypes", _has_required_dtypes)

@@ -1,0 +1,168 @@
+"""Greedy text generation with a Llama-family model, in float32, on anyattn's public API.
+
+python examples/generate.py "The capital of France is"
+"""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (It lets safetensors read bfloat16 into NumPy.)
+import numpy as np
+from huggingface_hub import snapshot_download
+from safetensors.numpy import load_file
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+import anyattn
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Array = Any  # whatever the backend's arrays are
+
+
+def rope_frequencies(config: dict[str, Any], head_dim: int) -> Any:
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    base = rope.get("rope_theta", config.get("rope_theta", 10000.0))
+    frequencies = base ** -(np.arange(0, head_dim, 2) / head_dim)
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "llama3":  # Slow waves are stretched, fast ones kept, and those between blended.
+        turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
+        kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
+        return frequencies * (kept + (1 - kept) / rope["factor"])
+    if kind != "default":
+        raise ValueError(f"the model's rope type is {kind}; this example knows default and llama3")
+    return frequencies
+
+
+class Llama:
+    def __init__(self, be: anyattn.Backend[Array], folder: Path) -> None:
+        self.be = be
+        self.config = config = json.loads((folder / "config.json").read_text())
+        family = config.get("model_type")
+        if family not in ("llama", "mistral", "qwen2") or config.get("use_sliding_window"):
+            raise ValueError(
+                f"the model's type is {family}; this example runs llama, mistral, "
+                "and qwen2 without a sliding window"
+            )
+        self.heads = config["num_attention_heads"]
+        self.kv_heads = config.get("num_key_value_heads") or self.heads
+        self.head_dim = config.get("head_dim") or config["hidden_size"] // self.heads
+        self.window = config.get("sliding_window") if family == "mistral" else None
+        self.inv_freq = be.asarray(rope_frequencies(config, self.head_dim), "float32")
+        self.weights = {
+            name: be.asarray(weight, "float32")
+            for file in sorted(folder.glob("model*.safetensors"))
+            for name, weight in load_file(file).items()
+        }
+        if not self.weights:
+            raise ValueError(f"{folder} has no model*.safetensors file")
+        self.weights.setdefault("lm_head.weight", self.weights["model.embed_tokens.weight"])
+
+    def new_caches(self) -> list[anyattn.KVCache]:
+        """One for each layer. They take memory only as they fill."""
+        shape = 1, self.kv_heads, self.config["max_position_embeddings"], self.head_dim
+        layers = range(self.config["num_hidden_layers"])
+        return [self.be.create_cache(*shape, window_size=self.window) for _ in layers]
+
+    def linear(self, x: Array, name: str) -> Array:
+        return self.be.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+
+    def norm(self, x: Array, name: str) -> Array:
+        return self.be.rms_norm(x, self.weights[f"{name}.weight"], self.config["rms_norm_eps"])
+
+    def attention(self, x: Array, name: str, cache: anyattn.KVCache, positions: Any) -> Array:
+        be = self.be
+        q = be.split_heads(self.linear(x, f"{name}.q_proj"), self.heads)
+        k = be.split_heads(self.linear(x, f"{name}.k_proj"), self.kv_heads)
+        v = be.split_heads(self.linear(x, f"{name}.v_proj"), self.kv_heads)
+        q, k = (be.rope(each, positions, inv_freq=self.inv_freq) for each in (q, k))
+        be.update_cache(cache, k, v)
+        return self.linear(be.merge_heads(be.cache_attention(q, cache)), f"{name}.o_proj")
+
+    def mlp(self, x: Array, name: str) -> Array:
+        gate = self.be.silu(self.linear(x, f"{name}.gate_proj"))
+        return self.linear(
+            self.be.mul(gate, self.linear(x, f"{name}.up_proj")), f"{name}.down_proj"
+        )
+
+    def forward(self, tokens: list[int], caches: list[anyattn.KVCache]) -> Array:
+        """Add tokens to the caches, and give their hidden states, `[1, len(tokens), width]`."""
+        be = self.be
+        positions = caches[0].next_positions[0] + np.arange(len(tokens))
+        x = be.embedding([tokens], self.weights["model.embed_tokens.weight"])
+        for index, cache in enumerate(caches):
+            layer = f"model.layers.{index}"
+            normed = self.norm(x, f"{layer}.input_layernorm")
+            x = be.add(x, self.attention(normed, f"{layer}.self_attn", cache, positions))
+            normed = self.norm(x, f"{layer}.post_attention_layernorm")
+            x = be.add(x, self.mlp(normed, f"{layer}.mlp"))
+        return x
+
+    def logits(self, hidden: Array) -> Array:
+        return self.linear(self.norm(hidden, "model.norm"), "lm_head")
+
+    def generate(self, tokens: list[int]) -> Iterator[int]:
+        """The likeliest next token, again and again."""
+        be, caches = self.be, self.new_caches()
+        while True:
+            last = be.slice(self.forward(tokens, caches), 1, -1)
+            tokens = [int(be.to_numpy(be.argmax(self.logits(last))))]
+            yield tokens[0]
+
+
+def model_folder(model: str) -> Path:
+    if Path(model).is_dir():
+        return Path(model)
+    return Path(snapshot_download(model, allow_patterns=["*.json", "model*.safetensors"]))
+
+
+def run(args: argparse.Namespace) -> None:
+    be = anyattn.get_backend(args.backend)
+    folder = model_folder(args.model)
+    model = Llama(be, folder)
+    tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+    prompt = tokenizer.encode(args.prompt).ids
+    if not prompt or args.max_tokens < 1:
+        raise ValueError("the prompt must not be empty, and --max-tokens must be at least 1")
+    ends = np.ravel(model.config.get("eos_token_id")).tolist()
+
+    print(args.prompt, end="", flush=True)
+    stream, times = DecodeStream(prompt, skip_special_tokens=True), [time.perf_counter()]
+    for token in islice(model.generate(prompt), args.max_tokens):
+        times.append(time.perf_counter())
+        if token in ends:
+            break
+        print(stream.step(tokenizer, token) or "", end="", flush=True)
+    print()
+
+    query = be.full((1, model.heads, 1, model.head_dim), 0)
+    kernel = be.explain("cache_attention", query, model.new_caches()[0]).kernel
+    report = f"[{be.name}, {kernel} attention] {len(prompt)} prompt tokens in {times[1] - times[0]:.2f} s"
+    if len(times) > 2:
+        report += f", then {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s"
+    print(report, file=sys.stderr)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Continue a text with a Llama-family model.")
+    parser.add_argument("prompt")
+    parser.add_argument("--backend", metavar="NAME", help="default: the best usable one")
+    parser.add_argument(
+        "--model", default=DEFAULT_MODEL, metavar="ID_OR_FOLDER", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--max-tokens", type=int, default=32, metavar="N", help="default: %(default)s"
+    )
+    try:
+        run(parser.parse_args())
+    except (anyattn.AnyAttnError, OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
