@@ -1,5 +1,6 @@
 """Seeded descriptions of arrays, and the session that makes them on a backend or an oracle."""
 
+import functools
 import zlib
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,14 @@ LAYOUTS = ("packed", "swapped", "transposed", "stepped", "reversed", "broadcast"
 RUN_DTYPE = object()
 """As an argument: the name of the dtype that the case is being run in."""
 
+Seed = tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=64)
+def _draws(distribution: str, shape: Shape, seed: Seed) -> Any:
+    """Remembered, since every dtype, kernel and oracle run of a case wants the same ones."""
+    return getattr(np.random.default_rng(seed), distribution)(shape)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Input:
@@ -21,7 +30,7 @@ class Input:
     """By default, the dtype that the case is being run in."""
     layout: str = "packed"
 
-    def values(self, rng: np.random.Generator, dtype: str) -> Any:
+    def values(self, seed: Seed, dtype: str) -> Any:
         raise NotImplementedError
 
 
@@ -34,11 +43,11 @@ class Normal(Input):
     mean: float = 0
     holes: float = 0
 
-    def values(self, rng: np.random.Generator, dtype: str) -> Any:
-        noise = rng.normal(self.mean, self.scale, self.shape)
-        return (
-            np.where(rng.random(self.shape) < self.holes, -np.inf, noise) if self.holes else noise
-        )
+    def values(self, seed: Seed, dtype: str) -> Any:
+        noise = _draws("standard_normal", self.shape, seed) * self.scale + self.mean
+        if not self.holes:
+            return noise
+        return np.where(_draws("random", self.shape, (*seed, 1)) < self.holes, -np.inf, noise)
 
 
 @dataclass(frozen=True)
@@ -47,8 +56,8 @@ class Uniform(Input):
     low: float
     high: float
 
-    def values(self, rng: np.random.Generator, dtype: str) -> Any:
-        return rng.uniform(self.low, self.high, self.shape)
+    def values(self, seed: Seed, dtype: str) -> Any:
+        return self.low + _draws("random", self.shape, seed) * (self.high - self.low)
 
 
 @dataclass(frozen=True)
@@ -59,8 +68,8 @@ class Mask(Input):
     share: float = 0.7
     dtype: str | None = field(default="bool", kw_only=True)
 
-    def values(self, rng: np.random.Generator, dtype: str) -> Any:
-        return rng.random(self.shape) < self.share
+    def values(self, seed: Seed, dtype: str) -> Any:
+        return _draws("random", self.shape, seed) < self.share
 
 
 @dataclass(frozen=True)
@@ -70,14 +79,14 @@ class Given(Input):
     data: Any
     of_max: bool = False
 
-    def values(self, rng: np.random.Generator, dtype: str) -> Any:
+    def values(self, seed: Seed, dtype: str) -> Any:
         return np.asarray(self.data) * float(float_info(dtype).max) if self.of_max else self.data
 
 
 def float_info(dtype: str) -> Any:
     import ml_dtypes  # Slow to import, and `anyattn info` imports this module.
 
-    return ml_dtypes.finfo(numpy_dtype(dtype))
+    return ml_dtypes.finfo(numpy_dtype(dtype))  # type: ignore[no-untyped-call]
 
 
 class Session:
@@ -85,9 +94,13 @@ class Session:
 
     def __init__(self, be: Any, dtype: str, seed: str) -> None:
         self.be, self.dtype = be, dtype
-        self.rng = np.random.default_rng(zlib.crc32(seed.encode()))
+        self._seed = zlib.crc32(seed.encode())
         self.made: list[tuple[Any, NDArray[Any]]] = []
         """Each array given to the backend, and what it must still hold at the end."""
+
+    @functools.cached_property
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng([self._seed, 2**31])
 
     def __call__(self, spec: Any) -> Any:
         """An `Input` as an array, also within a list; anything else as it is."""
@@ -97,7 +110,9 @@ class Session:
             return self.dtype if spec is RUN_DTYPE else spec
         dtype = spec.dtype or self.dtype
         with np.errstate(all="ignore"):
-            host = np.asarray(spec.values(self.rng, dtype)).astype(numpy_dtype(dtype))
+            host = np.asarray(spec.values((self._seed, len(self.made)), dtype)).astype(
+                numpy_dtype(dtype)
+            )
         if spec.layout == "broadcast" and host.ndim:
             host = np.broadcast_to(host[:1], host.shape)
         array = self._laid_out(host, spec.layout if host.ndim else "packed")

@@ -16,10 +16,10 @@ from .inputs import Session, float_info
 from .oracle import Oracle, is_float
 
 MULTIPLE = {"float16": 4, "bfloat16": 4, "float32": 8, "float64": 8}
-"""Half precision's error is mostly the one last rounding. The others' depends on the order of sums."""
+"""In half precision the error is mostly one last rounding; otherwise the order of sums matters."""
 
 _FLOAT64_GAIN = 2.0**-29
-"""Nothing portable is finer than float64, so its plain error is float32's, scaled by the 29 bits."""
+"""Nothing portable is finer than float64, so its plain error is float32's, 29 bits down."""
 
 _LEAST_UNIT = 2.0**-103
 """Near float32's denormals, which devices may flush, there is no relative accuracy to ask for."""

@@ -68,6 +68,8 @@ def outcome(be: Backend[Any], run: Run) -> Outcome:
         _verify(run.case, Session(view, run.dtype, str(run.case)))
     except KernelDeclinedError as error:
         return Outcome(DECLINED, str(error))
+    except AnyAttnError as error:
+        return Outcome(FAILED, f"raised {error!r}")
     except AssertionError as error:
         return Outcome(FAILED, str(error) or traceback.format_exc(-3).strip())
     except Exception:

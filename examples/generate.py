@@ -142,7 +142,8 @@ def run(args: argparse.Namespace) -> None:
 
     query = be.full((1, model.heads, 1, model.head_dim), 0)
     kernel = be.explain("cache_attention", query, model.new_caches()[0]).kernel
-    report = f"[{be.name}, {kernel} attention] {len(prompt)} prompt tokens in {times[1] - times[0]:.2f} s"
+    report = f"[{be.name}, {kernel} attention] {len(prompt)} prompt tokens"
+    report += f" in {times[1] - times[0]:.2f} s"
     if len(times) > 2:
         report += f", then {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s"
     print(report, file=sys.stderr)

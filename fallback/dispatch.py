@@ -39,20 +39,20 @@ class Dispatcher:
         """Run an op that can have kernels."""
         kernel, declined = self.choose(op, call)
         if kernel is not None:
-            return self._execute(op, kernel.name, kernel.run, call)
+            return self._execute(op, kernel.name, kernel.run, (call,))
         if declined and self.strict:
             reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
             raise KernelDeclinedError(
                 f"no kernel of {self.backend_name} takes this {op} call ({reasons}); "
                 "without strict or using() it would fall back"
             )
-        return self._execute(op, FALLBACK, self.fallbacks[op], self, call)
+        return self._execute(op, FALLBACK, self.fallbacks[op], (self, call))
 
     def run_generic(self, op: str, work: Callable[..., Result], *args: Any) -> Result:
         """Run an op that has only its generic code."""
-        return self._execute(op, FALLBACK, work, *args)
+        return self._execute(op, FALLBACK, work, args)
 
-    def _execute(self, op: str, kernel: str, work: Callable[..., Result], *args: Any) -> Result:
+    def _execute(self, op: str, kernel: str, work: Callable[..., Result], args: Any) -> Result:
         if logger.isEnabledFor(logging.DEBUG):
             logger.debug("%s.%s runs on %s", self.backend_name, op, kernel)
         try:

@@ -13,7 +13,7 @@ Operand: TypeAlias = "Expr | float"
 
 
 class Expr:
-    """A backend's array. Each operator is one primitive; a Python number takes the array's dtype."""
+    """A backend's array. Each operator is one primitive; a number takes the array's dtype."""
 
     __slots__ = ("data", "p")
 

@@ -115,7 +115,9 @@ def bench(
     show_default=True,
     help="Seconds after which a run counts as hung.",
 )
-@click.option("--junit", type=click.File("wb", lazy=True), help="Write JUnit XML to this file too.")
+@click.option(
+    "--junit", type=click.File("wb", lazy=False), help="Write JUnit XML to this file too."
+)
 @json_option
 def conformance(
     target: str,

@@ -140,8 +140,8 @@ def _instance(name: str, device: str | None = None) -> Backend[Any]:
 def _create(name: str, device: str | None) -> Backend[Any]:
     if name not in registered_names():
         raise ArgumentError(
-            f"there is no backend called {name!r}; those installed are {', '.join(registered_names())}. "
-            "Add one with `pip install PACKAGE`, for a package that provides it, or register_backend"
+            f"there is no backend called {name!r}; use one of {', '.join(registered_names())}, "
+            "or `pip install` a package that provides it, or call register_backend"
         )
     try:
         factory: Factory = _registered.get(name) or _entry_points()[name].load()

@@ -20,6 +20,7 @@ from .values import describe, is_sequence
 
 MAX_POSITION = 2**48
 """Bounds offsets and positions, so that sums of them are exact in int64 and float64."""
+MAX_ELEMENTS = 2**56
 
 
 def array(
@@ -98,7 +99,7 @@ def supported_dtype(p: AllPrimitives, dtype: object, among: Collection[str] = DT
 
 def allocatable(shape: Shape) -> Shape:
     """Refuse a size that no machine has, before a framework overflows on it."""
-    if math.prod(size or 1 for size in shape) >= 2**56:
+    if math.prod(size or 1 for size in shape) >= MAX_ELEMENTS:
         raise OutOfMemoryError(f"an array of shape {shape} can't be allocated")
     return shape
 
@@ -116,7 +117,7 @@ def host_ints(
         value = p.to_numpy(value)
     elif not isinstance(value, int | float | np.generic | np.ndarray) and not is_sequence(value):
         raise ArgumentTypeError(
-            f"{name} is {describe(value)}; give Python or NumPy integers, or convert it with asarray"
+            f"{name} is {describe(value)}; give Python or NumPy integers, or use asarray"
         )
     try:
         host = np.asarray(value)

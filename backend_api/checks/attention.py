@@ -59,14 +59,25 @@ def sizes_of(q: Shape, k: Shape, v: Shape, keys_name: str = "k") -> AttentionSiz
             f"q has {q_heads} heads and {keys_name} has {kv_heads}; "
             "there must be at least one KV head, and their count must divide q's"
         )
+    if batch * q_heads * queries * v[3] >= arrays.MAX_ELEMENTS:
+        arrays.allocatable((*q[:3], v[3]))
     return AttentionSizes(batch, q_heads, kv_heads, queries, keys, head_dim, v[3])
 
 
 def operands(p: AllPrimitives, q: Any, k: Any, v: Any) -> tuple[AttentionSizes, str]:
-    q_shape, dtype = arrays.array(p, "q", q, FLOATS, Q_LAYOUT)
-    k_shape = arrays.matching(p, "k", k, dtype, "q", _K_LAYOUT)
-    v_shape = arrays.matching(p, "v", v, dtype, "q", _V_LAYOUT)
-    return sizes_of(q_shape, k_shape, v_shape), dtype
+    if p.owns(q) and p.owns(k) and p.owns(v):  # A small call spends much of its time here.
+        dtype, q_shape, k_shape, v_shape = p.dtype_of(q), p.shape(q), p.shape(k), p.shape(v)
+        if (
+            dtype == p.dtype_of(k) == p.dtype_of(v)
+            and dtype in FLOATS
+            and len(q_shape) == len(k_shape) == len(v_shape) == 4
+        ):
+            return sizes_of(q_shape, k_shape, v_shape), dtype
+    # Something is wrong, and these say what.
+    _, dtype = arrays.array(p, "q", q, FLOATS, Q_LAYOUT)
+    arrays.matching(p, "k", k, dtype, "q", _K_LAYOUT)
+    arrays.matching(p, "v", v, dtype, "q", _V_LAYOUT)
+    raise AssertionError("unreachable")
 
 
 def call(

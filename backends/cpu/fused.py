@@ -35,12 +35,15 @@ def load(threads: int) -> tuple[list[Kernel], str]:
         raise BackendUnavailableError(
             f"ANYATTN_SIMD is {build!r}; this processor can run {', '.join(builds)}"
         )
-    run = _Attention(extension.attention, builds.index(build), threads).run
-    kernels = [
+    return kernels(extension.attention, builds.index(build), threads), f"SIMD ({build})"
+
+
+def kernels(extension_call: Any, build: int, threads: int) -> list[Kernel]:
+    run = _Attention(extension_call, build, threads).run
+    return [
         Kernel(name="simd", op=op, run=run, features=FEATURES, check=_declines)
         for op in ("attention", "cache_attention")
     ]
-    return kernels, f"SIMD ({build})"
 
 
 def thread_count() -> int:

@@ -32,7 +32,7 @@ def conv2d(call: ConvCall) -> Array:
     padded = np.pad(widened(call.x), [(0, 0), (0, 0), *((pad, pad) for pad in call.padding)])
     spans = [gap * (size - 1) + 1 for size, gap in zip(kernel, call.dilation, strict=True)]
     steps = (slice(None, None, step) for step in (*call.stride, *call.dilation))
-    patches = sliding_window_view(padded, spans, (2, 3))[:, :, *steps]  # type: ignore[call-overload]
+    patches = sliding_window_view(padded, spans, (2, 3))[:, :, *steps]
     patches = patches.transpose(0, 1, 4, 5, 2, 3)  # [N, C, kH, kW, height, width]
 
     y = np.empty((len(padded), outputs, height, width), call.x.dtype)
@@ -54,7 +54,7 @@ def argmax(call: AxisCall) -> Array:
 
 
 def topk(call: TopkCall) -> tuple[Array, Array]:
-    # A stable ascending sort of the reversed entries, read backward, puts NaN and earlier ties first.
+    # A stable sort of the reversed entries, read backward, puts NaN and earlier ties first.
     axis = call.axis
     order = np.flip(np.argsort(np.flip(widened(call.x), axis), axis, stable=True), axis)
     indices = call.x.shape[axis] - 1 - order.take(np.arange(call.k), axis)

@@ -71,7 +71,9 @@ class NumpyPrimitives:
         if not shape:
             return np.array(value, numpy_dtype(dtype))
         if value == 0 and math.copysign(1, value) > 0:
-            return np.zeros(shape, numpy_dtype(dtype))  # Takes no memory until it is written.
+            return _aligned(
+                np.zeros, shape, numpy_dtype(dtype)
+            )  # Takes no memory until it is written.
         return np.full(shape, value, numpy_dtype(dtype))
 
     def arange(self, count: int) -> Array:
@@ -93,7 +95,9 @@ class NumpyPrimitives:
         # Left to itself, NumPy lays the result out like its inputs, which may not be row-major.
         shape = list(arrays[0].shape)
         shape[axis] = sum(x.shape[axis] for x in arrays)
-        return np.concatenate(arrays, axis, out=np.empty(shape, arrays[0].dtype))
+        joined = _aligned(np.empty, shape, arrays[0].dtype)
+        np.concatenate(arrays, axis, out=joined)
+        return joined
 
     def take(self, x: Array, indices: Array, axis: int) -> Array:
         # `take` is the faster, but first copies the whole of an array that isn't row-major.
@@ -138,6 +142,16 @@ class NumpyPrimitives:
     def matmul(self, a: Array, b: Array) -> Array:
         product: Array = widened(a) @ widened(b)
         return product.astype(a.dtype, copy=False)
+
+
+def _aligned(allocate: Callable[..., Array], shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """Big arrays, such as a cache's pool, start on a cache line, so no vector straddles two."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < 2**16:
+        return allocate(shape, dtype)
+    memory = allocate(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def _along(axis: int, index: Any) -> tuple[Any, ...]:

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ...backend_api.dtypes import DTYPES, FLOATS, numpy_dtype
+from ...backend_api.dtypes import FLOATS, numpy_dtype
 from . import activations, attention, cache, modules, tensors
 
 _GIVE_LSE = {*attention.VARIANTS, "merge_attention", "cache_attention"}
 
 
 def is_float(x: object) -> bool:
-    return isinstance(x, np.ndarray) and x.dtype.name in FLOATS
+    return isinstance(x, np.ndarray) and x.dtype.type.__name__ in FLOATS
 
 
 class Oracle:

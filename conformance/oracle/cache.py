@@ -84,8 +84,9 @@ def get_cache(cache: ListCache) -> tuple[Any, Any]:
     shape = len(cache.rows), cache.heads, cache_length(cache)
     k, v = (np.zeros((*shape, dim), cache.dtype) for dim in cache.dims)
     for b, row in enumerate(cache.rows):
-        for slot, token in enumerate(row):
-            k[b, :, slot], v[b, :, slot] = token.key, token.value
+        if row:
+            k[b, :, : len(row)] = np.array([token.key for token in row]).swapaxes(0, 1)
+            v[b, :, : len(row)] = np.array([token.value for token in row]).swapaxes(0, 1)
     return k, v
 
 

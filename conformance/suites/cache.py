@@ -37,7 +37,10 @@ def _play(op: str, label: str, *steps: Step, **cache_options: Any) -> Case:
     def program(s: Session) -> list[Any]:
         caches, results = [new_cache(s, **cache_options)], []
         for verb, argument, *rest in steps:
-            cache, options = caches[0], {name: s(x) for name, x in dict(*rest).items()}
+            cache, options = (
+                caches[0],
+                {name: s(x) for name, x in (rest[0] if rest else {}).items()},
+            )
             if verb == "append":
                 append(s, cache, argument, value_dim, **options)
             elif verb == "attend":
@@ -203,11 +206,12 @@ def cases() -> Iterator[Case]:
                 filled,
                 ("attend", queries, {name: choices[0]}),
             )
-    for label, options in {
+    after_drops: dict[str, dict[str, Any]] = {
         "narrower": {"window": (2, 0)},
         "offset": {"q_offset": 102},
         "alibi": {"alibi_slopes": Given([0.5, 0.2, 0.1, 0]), "q_offset": 101, "causal": False},
-    }.items():
+    }
+    for label, options in after_drops.items():
         steps = [("append", 100), ("append", 5), ("attend", 2, options)]
         yield _play("cache_attention", f"after-drops-{label}", *steps, window_size=9)
     yield _play(

@@ -125,7 +125,8 @@ class Pool:
 
 def slots_of(pages: PageIds) -> NDArray[np.int32]:
     """Every slot of some pages, in order."""
-    return (pages[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE, dtype=np.int32)).ravel()
+    slots: NDArray[np.int32] = pages[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE, dtype=np.int32)
+    return slots.ravel()
 
 
 def pages_for(slots: int) -> int:

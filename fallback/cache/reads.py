@@ -36,6 +36,13 @@ def contents(cache: Cache) -> tuple[Any, Any]:
 
 def paged_call(cache: Cache, call: AttentionCall, default_window: bool) -> AttentionCall:
     """Restate a caller's options, given in positions, in the held slots that kernels work in."""
+    is_simple = cache.window_size is None and cache.ragged_update is None
+    if (
+        is_simple
+        and call.kv_lengths is None
+        and all(row.length == call.sizes.keys for row in cache.rows)
+    ):
+        return call._replace(pages=cache.page_table())  # Slots are positions, in every row.
     held, queries = cache.lengths, call.sizes.queries
     q_lengths, q_offset, window = call.q_lengths, call.q_offset, call.window
     if q_lengths is None and cache.ragged_update and cache.ragged_update.tokens == queries:
@@ -50,11 +57,12 @@ def paged_call(cache: Cache, call: AttentionCall, default_window: bool) -> Atten
             window = cache.window_size - 1, None
         offsets = held - counts if q_offset is None else q_offset
         _refuse_dropped(cache, offsets, counts, None if window is None else window[0])
+    kv_lengths = held if call.kv_lengths is None else np.minimum(held, call.kv_lengths)
     return call._replace(
         window=window,
         q_offset=q_offset,
         q_lengths=q_lengths,
-        kv_lengths=held if call.kv_lengths is None else np.minimum(held, call.kv_lengths),
+        kv_lengths=kv_lengths,
         pages=cache.page_table(),
     )
 
@@ -76,11 +84,11 @@ def _refuse_dropped(cache: Cache, offsets: HostInts, counts: Any, left: int | No
 
 def cache_attention(d: Dispatcher, call: AttentionCall) -> Any:
     """Gathers K and V for an `attention` kernel if there is one, or else works tile by tile."""
-    pages, lengths = call.pages, call.kv_lengths
-    assert pages is not None and lengths is not None
-    if not d.kernels.get("attention"):
+    pages = call.pages
+    if pages is None or not d.kernels.get("attention"):
         return attention(d, call)
     p, keys = d.primitives, call.sizes.keys
+    lengths = np.full(call.sizes.batch, keys) if call.kv_lengths is None else call.kv_lengths
     dtype = call.dtype if pages.dtype == call.dtype else working_dtype(pages.dtype, call.dtype)
     k, v = (gathered(Expr(p, x), pages, lengths, keys).cast(dtype).data for x in (call.k, call.v))
     plain = call._replace(q=Expr(p, call.q).cast(dtype).data, k=k, v=v, dtype=dtype, pages=None)

@@ -1,12 +1,13 @@
 """What a cache holds: which tokens, at which positions, in which pages."""
 
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...backend_api.calls import HostInts, Pages
-from .pool import PAGE_SIZE, Lease, Pool, pages_for, slots_of
+from .pool import PAGE_SIZE, Lease, PageIds, Pool, pages_for, slots_of
 
 
 class Row(NamedTuple):
@@ -24,6 +25,9 @@ class Row(NamedTuple):
     def slots(self, first: int, stop: int) -> NDArray[np.int32]:
         """The pool slots of tokens `first` to `stop`."""
         page, skipped = divmod(self.start + first, PAGE_SIZE)
+        if 0 < stop - first <= PAGE_SIZE - skipped:  # As in decoding: all in one page.
+            slot = self.pages.ids.item(page) * PAGE_SIZE + skipped
+            return np.arange(slot, slot + stop - first, dtype=np.int32)
         slots = slots_of(self.pages.ids[page : pages_for(self.start + stop)])
         return slots[skipped : skipped + stop - first]
 
@@ -46,6 +50,26 @@ class Update(NamedTuple):
     lengths: HostInts
 
 
+class PageTable:
+    """The rows' pages as arrays. Most appends leave them as they were, so they are kept."""
+
+    def __init__(self) -> None:
+        self._pages: Pages | None = None
+        self._ids: list[PageIds] = []
+        self._starts: list[int] = []
+
+    def of(self, pool: Pool, rows: tuple[Row, ...]) -> Pages:
+        ids, starts = [row.pages.ids for row in rows], [row.start for row in rows]
+        pages = self._pages
+        if pages is None or starts != self._starts or not all(map(operator.is_, ids, self._ids)):
+            table = np.zeros((len(ids), max(map(len, ids), default=0)), np.int32)
+            for i, own in enumerate(ids):
+                table[i, : len(own)] = own
+            pages = Pages(table, np.array(starts, np.int64), PAGE_SIZE, pool.dtype)
+            self._pages, self._ids, self._starts = pages, ids, starts
+        return pages
+
+
 class Cache:
     """Implements `KVCache`.
 
@@ -63,6 +87,7 @@ class Cache:
     ) -> None:
         self.pool, self.rows, self.ragged_update = pool, rows, ragged_update
         self.max_seq_len, self.window_size = max_seq_len, window_size
+        self._table = PageTable()
 
     def commit(self, rows: tuple[Row, ...], ragged_update: Update | None = None) -> None:
         self.rows, self.ragged_update = rows, ragged_update
@@ -98,21 +123,17 @@ class Cache:
 
     def page_table(self) -> Pages:
         """Valid while the pool is locked."""
-        ids = [row.pages.ids for row in self.rows]
-        table = np.zeros((len(ids), max(map(len, ids), default=0)), np.int32)
-        for i, pages in enumerate(ids):
-            table[i, : len(pages)] = pages
-        starts = np.array([row.start for row in self.rows], np.int64)
-        return Pages(table, starts, PAGE_SIZE, self.pool.dtype)
+        return self._table.of(self.pool, self.rows)
 
-    def __copy__(self) -> "Cache":
-        """A clone. A plain copy would have two caches append into one page."""
+    def clone(self) -> "Cache":
         with self.pool.lock:
             rows = tuple(row.shared(self.pool) for row in self.rows)
         return Cache(self.pool, rows, self.max_seq_len, self.window_size, self.ragged_update)
 
+    __copy__ = clone  # A plain copy would have two caches append into one page.
+
     def __deepcopy__(self, memo: Any) -> "Cache":
-        return self.__copy__()
+        return self.clone()
 
     def __repr__(self) -> str:
         return f"<KVCache {self.pool.dtype}, {self.pool.heads} heads, lengths {self.lengths}>"

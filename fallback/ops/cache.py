@@ -1,6 +1,5 @@
 """`KVCacheOps`."""
 
-import copy
 from typing import Any
 
 from ...backend_api.calls import HostInts
@@ -68,7 +67,7 @@ class CacheMethods(Ops[Array]):
         self._dispatcher.run_generic("clear_cache", edits.clear, self._own(cache))
 
     def clone_cache(self, cache: KVCache) -> KVCache:
-        return self._dispatcher.run_generic("clone_cache", copy.copy, self._own(cache))
+        return self._dispatcher.run_generic("clone_cache", self._own(cache).clone)
 
     def truncate_cache(self, cache: KVCache, position: Any) -> None:
         own = self._own(cache)

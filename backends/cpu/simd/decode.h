@@ -3,14 +3,13 @@
 // own dtype, for all the rows.
 class Decode {
  public:
-  static constexpr int kMaxRows = 12;
+  static constexpr int kMaxRows = kLanes == 16 ? 16 : 12;
 
   Decode(const Problem& p, const Task& task, Scratch& scratch)
       : p_(p),
         task_(task),
         k_(p.k, p.head_dim),
         v_(p.v, p.value_dim),
-        groups_(static_cast<int>(ceil_div(task.rows, kGroupRows))),
         queries_(scratch.take(task.rows * k_.padded)),
         weighted_(scratch.take(task.rows * v_.padded)),
         scores_(scratch.take(task.rows * kTileKeys)),
@@ -40,8 +39,9 @@ class Decode {
   }
 
  private:
-  // Register tiles are up to this many rows, by 4 keys or by 4 vectors of columns.
-  static constexpr int kGroupRows = kRegisters == 32 ? 4 : 2;
+  // A register tile has up to this many rows, by 4 keys or 4 vectors of columns; or twice as many
+  // rows by 2 vectors.
+  static constexpr int kTileRows = kRegisters == 32 ? 4 : 2;
 
   // K or V.
   struct Operand {
@@ -69,24 +69,18 @@ class Decode {
       Pass{reinterpret_cast<char*>(packed_), x.padded * 4, keys.first, keys.stop, pass.ahead, stride});
   }
 
+  // Calls f(pass, first row, constant row count) for each group of up to N rows, over some columns.
   // Where the next tile is one run of memory, the passes fetch it in order, each an equal share.
-  Pass share_of(Pass pass, const Operand& x, int64_t first_column, int64_t columns, int group) const {
-    const int size = item_size(x.view.dtype);
-    if (pass.ahead_stride != x.dim * size) {
-      pass.ahead += first_column * size;
-      return pass;
-    }
-    pass.ahead_stride = columns * size / groups_;
-    pass.ahead += (first_column * size + group * pass.ahead_stride) * kTileKeys;
-    return pass;
-  }
-
-  // Calls f(group, first row, constant row count) for each group of rows.
-  template <class F>
-  ANYATTN_INLINE void for_each_group(F f) const {
-    for (int group = 0, first = 0; group < groups_; ++group) {
-      const int rows = (task_.rows - first) / (groups_ - group);
-      with_constant<kGroupRows>(rows, [&](auto constant) { f(group, first, constant); });
+  template <int N, class F>
+  ANYATTN_INLINE void for_each_group(const Operand& x, Pass pass, int64_t first_column, int64_t columns, F f) const {
+    const int size = item_size(x.view.dtype), groups = (task_.rows + N - 1) / N;
+    const bool is_one_run = pass.ahead_stride == x.dim * size;
+    pass.ahead += first_column * size * (is_one_run ? kTileKeys : 1);
+    if (is_one_run) pass.ahead_stride = static_cast<uint32_t>(columns * size) / groups;
+    for (int group = 0, first = 0; group < groups; ++group) {
+      const int rows = (task_.rows - first) / (groups - group);
+      with_constant<N>(rows, [&](auto constant) { f(pass, first, constant); });
+      pass.ahead += pass.ahead_stride * (is_one_run ? kTileKeys : 1);
       first += rows;
     }
   }
@@ -109,16 +103,15 @@ class Decode {
   }
 
   template <class Format>
-  void score(Format, Pass pass) {
-    for_each_group([&](int group, int first, auto rows) {
-      const Pass share = share_of(pass, k_, 0, k_.dim, group);
+  void score(Format, Pass whole) {
+    for_each_group<kTileRows>(k_, whole, 0, k_.dim, [&](Pass pass, int first, auto rows) {
       const float* queries = queries_ + first * k_.padded;
       float* scores = scores_ + first * kTileKeys;
-      if (pass.stop_key >= 4) return score_keys<Format, rows.value>(share, queries, k_.padded, scores);
-      for (int j = 0; j < pass.stop_key; ++j) {  // Too few: each key stands in for four.
-        const Pass one{pass.data + j * pass.stride, 0, 0, 4, pass.ahead, 0};
-        score_keys<Format, rows.value>(one, queries, k_.padded, scores + j);
-      }
+      const auto run = task_.rows > kTileRows ? score_keys<Format, rows.value, true>
+                                              : score_keys<Format, rows.value, false>;
+      if (pass.stop_key >= 4) return run(pass, queries, k_.padded, scores);
+      for (int j = 0; j < pass.stop_key; ++j)  // Too few: each key stands in for four.
+        run({pass.data + j * pass.stride, 0, 0, 4, pass.ahead, 0}, queries, k_.padded, scores + j);
     });
   }
 
@@ -161,16 +154,21 @@ class Decode {
   }
 
   template <class Format>
-  void add_values(Format, Pass pass) {
-    constexpr int64_t kColumns = 4 * kLanes, kRead = Format::kVectors * kLanes;
-    for (int64_t d = 0; d < v_.padded; d += kColumns) {
-      const int64_t columns = std::min(kColumns, v_.padded - d);
-      for_each_group([&](int group, int first, auto rows) {
-        Pass share = share_of(pass, v_, d, columns, group);
-        share.data += d / kRead * Format::kBytes;
-        with_constant<kColumns / kRead>(static_cast<int>(columns / kRead), [&](auto reads) {
+  void add_values(Format, Pass whole) {
+    if (task_.rows <= kTileRows) add_columns<Format, kTileRows, 4 * kLanes>(whole);
+    else add_columns<Format, 2 * kTileRows, 2 * kLanes>(whole);
+  }
+
+  template <class Format, int max_rows, int max_columns>
+  void add_columns(Pass whole) {
+    constexpr int kRead = Format::kVectors * kLanes;
+    for (int64_t d = 0; d < v_.padded; d += max_columns) {
+      const int columns = static_cast<int>(std::min<int64_t>(max_columns, v_.padded - d));
+      for_each_group<max_rows>(v_, whole, d, columns, [&](Pass pass, int first, auto rows) {
+        pass.data += d / kRead * Format::kBytes;
+        with_constant<max_columns / kRead>(columns / kRead, [&](auto reads) {
           weigh_values<Format, decltype(rows)::value, reads.value>(
-              share, scores_ + first * kTileKeys, decays_ + first, v_.padded,
+              pass, scores_ + first * kTileKeys, decays_ + first, v_.padded,
               weighted_ + first * v_.padded + d);
         });
       });
@@ -180,7 +178,6 @@ class Decode {
   const Problem& p_;
   const Task& task_;
   const Operand k_, v_;
-  const int groups_;
   float *const queries_, *const weighted_;  // [row][dim]
   float *const scores_, *const bias_;       // [row][key]
   float* const packed_;                     // for a K or V that can't be read as whole vectors

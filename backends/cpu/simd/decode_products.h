@@ -43,7 +43,8 @@ ANYATTN_INLINE void fetch(uintptr_t address) {
 }
 
 // scores[r][j] = queries[r] . key j, for R rows. There must be at least 4 keys before `stop_key`.
-template <class Format, int R>
+// A pass that shares the tile with others fetches for every second key only.
+template <class Format, int R, bool shared>
 void score_keys(const Pass pass, const float* queries, int64_t dim, float* scores) {
   for (int next = pass.first_key; next < pass.stop_key; next += 4) {
     const int j = std::min(next, pass.stop_key - 4);  // The last four may overlap those before.
@@ -51,7 +52,7 @@ void score_keys(const Pass pass, const float* queries, int64_t dim, float* score
     uintptr_t ahead = pass.ahead + j * pass.ahead_stride;
     Vec sums[R][4] = {};
     for (int64_t d = 0; d < dim; d += Format::kVectors * kLanes) {
-      ANYATTN_UNROLL for (int i = 0; i < 4; ++i) fetch(ahead + i * pass.ahead_stride);
+      ANYATTN_UNROLL for (int i = 0; i < 4; i += shared ? 2 : 1) fetch(ahead + i * pass.ahead_stride);
       ANYATTN_UNROLL for (int part = 0; part < Format::kVectors; ++part) {
         Vec query[R];
         ANYATTN_UNROLL for (int r = 0; r < R; ++r) query[r] = load(queries + r * dim + d + part * kLanes);

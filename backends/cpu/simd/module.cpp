@@ -124,7 +124,7 @@ class ProblemReader {
     require(p_.keys >= 0 && p_.keys <= slots_, "keys", "is out of range");
     require(p_.kv_heads > 0 && q_heads_ % p_.kv_heads == 0, "k", "has the wrong number of heads");
     p_.group = q_heads_ / p_.kv_heads;
-    if (p_.head_dim >= kMaxDim || p_.value_dim >= kMaxDim ||
+    if (p_.head_dim >= kMaxDim || p_.value_dim >= kMaxDim || q_heads_ >= kMaxDim ||
         (p_.batch + 1.0) * (q_heads_ + 1.0) * (p_.queries + 1.0) > kMaxCount)
       throw std::bad_alloc();
 
@@ -183,17 +183,18 @@ class ProblemReader {
   }
 
   void read_pages() {
-    p_.page_size = a_.page_size;
-    require(p_.page_size > 0 && p_.page_size < kMaxDim && p_.page_size % kTileKeys == 0, "page_size",
-            "is not a whole number of tiles");
-    read_field("starts", a_.starts, &Sequence::first_slot, 0, p_.page_size - 1);
+    const int64_t page_size = a_.page_size;
+    require(page_size >= kTileKeys && page_size < kMaxDim && (page_size & (page_size - 1)) == 0,
+            "page_size", "is not a power of two, of at least a tile");
+    p_.page_shift = __builtin_ctzll(page_size);
+    read_field("starts", a_.starts, &Sequence::first_slot, 0, page_size - 1);
     const Py_buffer& buffer = buffers_.get("table", a_.table, 4, {p_.batch, kAny});
     const View table = view_of(buffer, Dtype{});
     p_.table_width = buffer.shape[1];
     p_.table.resize(buffer.len / 4);
-    const int64_t pool_pages = slots_ / p_.page_size;
+    const int64_t pool_pages = slots_ / page_size;
     for (int64_t b = 0; b < p_.batch; ++b) {
-      const int64_t pages = ceil_div(p_.sequences[b].first_slot + p_.sequences[b].keys, p_.page_size);
+      const int64_t pages = ceil_div(p_.sequences[b].first_slot + p_.sequences[b].keys, page_size);
       require(pages <= p_.table_width, "table", "is too short");
       for (int64_t i = 0; i < pages; ++i) {
         const int32_t page = p_.table[b * p_.table_width + i] = item<int32_t>(table, b, i);

@@ -18,6 +18,7 @@ class Prefill {
         value_dim_(round_up(p.value_dim, kPadding)),
         // Not a power of two, or a column of V would fall into a few cache sets.
         value_stride_(value_dim_ | 16),
+        prefetch_step_(static_cast<int>(ceil_div(kTileKeys * kSteps, blocks_ * (kTileKeys + value_dim_)))),
         queries_(scratch.take(blocks_ * head_dim_ * kBlockRows)),
         weighted_(scratch.take(blocks_ * value_dim_ * kBlockRows)),
         peaks_(scratch.take(blocks_ * kBlockRows)),
@@ -234,24 +235,26 @@ class Prefill {
     });
   }
 
-  // Fetches one more key and value of the next tile into L2. Spread between register tiles, the
-  // requests never fill the memory queue and stall the core.
+  // Fetches a few more keys and values of the next tile into L2. Spread between register tiles,
+  // the requests seldom fill the memory queue and stall the core.
   ANYATTN_INLINE void prefetch_ahead() {
-    if (prefetched_ >= ahead_.count) return;
-    const char* k = ahead_.k + prefetched_ * p_.k.strides[2];
-    const char* v = ahead_.v + prefetched_ * p_.v.strides[2];
     const int size = item_size(p_.k.dtype);
-    if (p_.k.strides[3] == size)
-      for (int64_t i = 0; i < p_.head_dim * size; i += 64) __builtin_prefetch(k + i, 0, 2);
-    if (p_.v.strides[3] == size)
-      for (int64_t i = 0; i < p_.value_dim * size; i += 64) __builtin_prefetch(v + i, 0, 2);
-    ++prefetched_;
+    const int stop = std::min(ahead_.count, prefetched_ + prefetch_step_);
+    for (; prefetched_ < stop; ++prefetched_) {
+      const char* k = ahead_.k + prefetched_ * p_.k.strides[2];
+      const char* v = ahead_.v + prefetched_ * p_.v.strides[2];
+      if (p_.k.strides[3] == size)
+        for (int64_t i = 0; i < p_.head_dim * size; i += 64) __builtin_prefetch(k + i, 0, 2);
+      if (p_.v.strides[3] == size)
+        for (int64_t i = 0; i < p_.value_dim * size; i += 64) __builtin_prefetch(v + i, 0, 2);
+    }
   }
 
   const Problem& p_;
   const Task& task_;
   const int blocks_;
   const int64_t head_dim_, value_dim_, value_stride_;  // padded
+  const int prefetch_step_;
   float *const queries_, *const weighted_, *const peaks_, *const totals_;
   float *const keys_, *const values_;  // the tile, [key][dim]
   float* const scores_;

@@ -61,16 +61,17 @@ struct Problem {
   std::vector<Sequence> sequences;
   std::vector<float> slopes;  // [B, Hq], or empty
   std::vector<float> sinks;   // [Hq], or empty
-  int64_t page_size = 0;      // 0 without pages
+  int page_shift = 0;         // log2 of the page size, or 0 without pages
   int64_t table_width = 0;
   std::vector<int32_t> table;
 };
 
-// Some rows of one KV head. Row r is query r / group of the group's head r % group, so rows that
-// are computed together have nearly the same keys in sight.
+// Some rows of one KV head. Rows run through the group's query heads before the next query, so
+// those that are computed together have nearly the same keys in sight.
 struct Task {
   int64_t batch, kv_head;
-  int64_t first_row;
+  int64_t first_query;
+  uint32_t first_member;  // of the group
   int rows;
   int64_t first_key, stop_key;
   // Null if the task has all of its rows' keys. Otherwise it leaves `partial_floats` a row here.

@@ -16,7 +16,9 @@ struct Scratch {
 template <class TaskKernel>
 size_t scratch_floats(const Problem& p, int rows) {
   Scratch scratch{nullptr};
-  TaskKernel(p, Task{0, 0, 0, rows, 0, 0, nullptr}, scratch);
+  Task task{};
+  task.rows = rows;
+  TaskKernel(p, task, scratch);
   return scratch.used;
 }
 
@@ -38,10 +40,10 @@ struct Tile {
 inline Tile tile_at(const Problem& p, const Task& task, int64_t first) {
   if (first >= task.stop_key) return {first, 0, nullptr, nullptr};
   int64_t slot = first, room = kTileKeys;
-  if (p.page_size) {
+  if (p.page_shift) {
     const int64_t along = p.sequences[task.batch].first_slot + first;
-    const int64_t page = p.table[task.batch * p.table_width + along / p.page_size];
-    slot = page * p.page_size + along % p.page_size;
+    const int64_t page = p.table[task.batch * p.table_width + (along >> p.page_shift)];
+    slot = (page << p.page_shift) + (along & ((1 << p.page_shift) - 1));
     room -= slot % kTileKeys;
   }
   const int count = static_cast<int>(std::min(room, task.stop_key - first));
@@ -63,12 +65,13 @@ struct Row {
   const Problem& p;
   int64_t batch, first_head, head, query, position;
 
-  Row(const Problem& p, const Task& task, int row)
+  // In 32 bits, because a 64-bit division takes up to 90 cycles.
+  Row(const Problem& p, const Task& task, uint32_t row)
       : p(p),
         batch(task.batch),
         first_head(task.kv_head * p.group),
-        head(first_head + (task.first_row + row) % p.group),
-        query((task.first_row + row) / p.group),
+        head(first_head + (task.first_member + row) % static_cast<uint32_t>(p.group)),
+        query(task.first_query + (task.first_member + row) / static_cast<uint32_t>(p.group)),
         position(p.sequences[batch].offset + query) {}
 
   void operator++() {

@@ -37,8 +37,10 @@ Plan make_plan(const Problem& p, const Build& build, int threads) {
   if (rows > build.decode_rows) {
     const int64_t blocks = ceil_div(rows, build.block_rows);
     const int64_t fitting = std::min(kMaxTaskRows, kTaskStateBytes / (4 * dims)) / build.block_rows;
-    const int64_t chunks =
-        std::max(ceil_div(blocks, std::max<int64_t>(fitting, 1)), ceil_div(wanted, heads));
+    // Every chunk reads K and V again. So where there are keys enough to split, chunks stay big.
+    const int64_t most = keys >= wanted * kMinSplitKeys ? ceil_div(blocks, 4) : blocks;
+    const int64_t chunks = std::max(ceil_div(blocks, std::max<int64_t>(fitting, 1)),
+                                    std::min(most, ceil_div(wanted, heads)));
     plan.kernel = &build.prefill;
     plan.task_rows = ceil_div(blocks, chunks) * build.block_rows;
     plan.chunks = ceil_div(rows, plan.task_rows);
@@ -52,14 +54,17 @@ Task make_task(const Problem& p, const Plan& plan, int64_t index, float* partial
   const int64_t split = index % plan.splits, head = index / plan.splits / plan.chunks;
   // Under a causal mask the last rows have the most keys, so they start first.
   const int64_t chunk = plan.chunks - 1 - index / plan.splits % plan.chunks;
-  Task task{head / p.kv_heads, head % p.kv_heads, chunk * plan.task_rows, 0, 0, 0, nullptr};
+  const int64_t first_row = chunk * plan.task_rows;
+  Task task{};
+  task.batch = head / p.kv_heads, task.kv_head = head % p.kv_heads;
+  task.first_query = first_row / p.group, task.first_member = first_row % p.group;
   const Sequence& sequence = p.sequences[task.batch];
-  const int64_t stop_row = std::min(task.first_row + plan.task_rows, sequence.queries * p.group);
-  if (stop_row <= task.first_row) return task;
-  task.rows = static_cast<int>(stop_row - task.first_row);
+  const int64_t stop_row = std::min(first_row + plan.task_rows, sequence.queries * p.group);
+  if (stop_row <= first_row) return task;
+  task.rows = static_cast<int>(stop_row - first_row);
 
   const auto key = [&](int64_t j) { return std::clamp<int64_t>(j, 0, sequence.keys); };
-  const int64_t first = key(sequence.offset + task.first_row / p.group - p.left);
+  const int64_t first = key(sequence.offset + task.first_query - p.left);
   const int64_t stop = key(sequence.offset + (stop_row - 1) / p.group + p.right + 1);
   const int64_t share = round_up(ceil_div(stop - first, plan.splits), kTileKeys);
   task.first_key = std::min(stop, first + split * share);

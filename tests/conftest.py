@@ -1,0 +1,71 @@
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import anyattn
+
+ROOT = Path(__file__).parent.parent
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def cpu():
+    return anyattn.get_backend("cpu")
+
+
+@pytest.fixture(scope="session")
+def boxed():
+    return load("examples/plugin/anyattn_boxed.py").create()
+
+
+def load(path):
+    """A script of the repository, as a module."""
+    spec = importlib.util.spec_from_file_location(Path(path).stem, ROOT / path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def python(*args, cwd=None, status=0, **environment):
+    """Run Python in a new process, and require this exit status."""
+    done = subprocess.run(
+        [sys.executable, *map(str, args)],
+        cwd=cwd,
+        env={**os.environ, **{name: str(value) for name, value in environment.items()}},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == status, done.stdout[-3000:] + done.stderr[-5000:]
+    return done
+
+
+def script(source, *args, **options):
+    return python("-c", textwrap.dedent(source), *args, **options).stdout
+
+
+def cli(*args, **options):
+    return python("-m", "anyattn", *args, **options)
+
+
+def need(program, package):
+    """In CI a missing program is a failure."""
+    if shutil.which(program) is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            f"needs {program}: install {package}"
+        )

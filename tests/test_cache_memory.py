@@ -1,0 +1,146 @@
+"""What the cache costs, and what is left when an allocation fails."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import anyattn
+from anyattn.backends.cpu.primitives import NumpyPrimitives
+
+TOKEN_BYTES = 2 * 8 * 2 * 4
+
+
+def tokens(count, value=1.0, batch=1):
+    return [np.broadcast_to(np.float32(value), (batch, 2, count, 8))] * 2
+
+
+def filled(be, count, **options):
+    cache = be.create_cache(1, 2, 2**60, 8, **options)
+    be.update_cache(cache, *tokens(count))
+    return cache
+
+
+class Watched(NumpyPrimitives):
+    """Counts the bytes that primitives write, and can fail at the nth of them."""
+
+    def __init__(self):
+        self.written, self.calls_left = 0, float("inf")
+
+    def __getattribute__(self, name):
+        member = super().__getattribute__(name)
+        if name not in ("full", "concat", "take", "put", "cast", "from_numpy"):
+            return member
+
+        def watched(*args):
+            self.calls_left -= 1
+            if self.calls_left < 0:
+                raise MemoryError("planted")
+            result = member(*args)
+            self.written += (args[2] if name == "put" else result).nbytes
+            return result
+
+        return watched
+
+
+@pytest.fixture
+def watched():
+    primitives = Watched()
+    return primitives, anyattn.GenericBackend(primitives, name="watched")
+
+
+def test_memory_follows_the_tokens_held(cpu):
+    cache = cpu.create_cache(1, 2, 2**40, 8)
+    assert cache.nbytes == cache.reserved_bytes == 0
+    for count in range(100, 5001, 100):
+        cpu.update_cache(cache, *tokens(100))
+        assert count * TOKEN_BYTES <= cache.nbytes < (count + 64) * TOKEN_BYTES
+        assert cache.reserved_bytes <= 1.5 * cache.nbytes
+    cpu.truncate_cache(cache, 64)
+    assert cache.nbytes == cache.reserved_bytes == 64 * TOKEN_BYTES
+    cpu.clear_cache(cache)
+    assert cache.reserved_bytes == 0
+
+
+def test_a_window_bounds_memory(cpu):
+    cache = filled(cpu, 10_000, window_size=100)
+    for _ in range(1000):
+        cpu.update_cache(cache, *tokens(1))
+        assert cache.reserved_bytes <= 6 * 64 * TOKEN_BYTES
+
+
+def test_appending_moves_as_many_bytes_at_any_length(watched):
+    primitives, be = watched
+
+    def bytes_a_token(held):
+        cache = filled(be, held)
+        primitives.written = 0
+        for _ in range(held // 8):
+            be.update_cache(cache, *tokens(8))
+        return primitives.written / held
+
+    short, long = bytes_a_token(1000), bytes_a_token(100_000)
+    assert long < 1.1 * short and long < 8 * TOKEN_BYTES
+
+
+def test_a_clone_copies_nothing_and_its_pages_come_back(watched):
+    primitives, be = watched
+    cache = filled(be, 1000)
+    primitives.written = 0
+    clone = be.clone_cache(cache)
+    assert primitives.written == 0
+    be.update_cache(clone, *tokens(50_000))
+    del clone
+    be.update_cache(cache, *tokens(1))
+    assert cache.reserved_bytes == cache.nbytes
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_pythons_own_copies_are_clones(cpu, duplicate):
+    cache = filled(cpu, 2)
+    twin = duplicate(cache)
+    cpu.update_cache(cache, *tokens(1, 3))
+    cpu.update_cache(twin, *tokens(1, 4))
+    assert [cpu.get_cache(each)[0][0, 0, -1, 0] for each in (cache, twin)] == [3, 4]
+
+
+@pytest.mark.parametrize("count", [2**40, 2**30])
+def test_an_impossible_allocation_leaves_the_cache_as_it_was(cpu, count):
+    cache = cpu.create_cache(1, 2, 2**60, 2**14)
+    one = np.ones((1, 2, 1, 2**14), np.float32)
+    cpu.update_cache(cache, one, one)
+    reserved = cache.reserved_bytes
+    with pytest.raises(anyattn.OutOfMemoryError):
+        cpu.update_cache(cache, *[np.broadcast_to(one, (1, 2, count, 2**14))] * 2)
+    assert cache.reserved_bytes == reserved
+    np.testing.assert_array_equal(cpu.get_cache(cache)[1], one)
+
+
+@pytest.mark.parametrize("position", [None, 0, 30])
+@pytest.mark.parametrize("count", [1, 500])
+def test_an_update_that_fails_at_any_step_changes_nothing(watched, position, count):
+    primitives, be = watched
+    for steps in range(100):
+        primitives.calls_left = float("inf")
+        cache = filled(be, 70)
+        clone = be.clone_cache(cache) if count > 1 else cache
+        primitives.calls_left = steps
+        try:
+            be.update_cache(cache, *tokens(count, 2), position)
+            break
+        except anyattn.OutOfMemoryError:
+            primitives.calls_left = float("inf")
+        for each in (cache, clone):
+            np.testing.assert_array_equal(be.get_cache(each), tokens(70))
+    primitives.calls_left = float("inf")
+    assert 0 < steps < 99
+    kept = 70 if position is None else position
+    assert be.get_cache(cache)[1][0, 0, :, 0].tolist() == [1] * kept + [2] * count
+
+
+def test_what_get_cache_returned_never_changes(cpu):
+    cache = filled(cpu, 5)
+    k, _ = cpu.get_cache(cache)
+    cpu.truncate_cache(cache, 1)
+    cpu.update_cache(cache, *tokens(4, 9))
+    assert (k == 1).all()

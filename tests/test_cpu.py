@@ -1,0 +1,197 @@
+"""The cpu backend as a part of a process: threads, fork, signals, memory and settings."""
+
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+
+import numpy as np
+import pytest
+from conftest import cli, script
+
+import anyattn
+from anyattn.conformance.oracle import Oracle
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+PRELUDE = """
+        import os, signal, sys, threading, time
+        import numpy as np, anyattn
+        be = anyattn.get_backend("cpu")
+        x = np.random.default_rng(0).standard_normal((1, 4, 300, 32), np.float32)
+        # Hours of work, in no memory.
+        endless = np.broadcast_to(x[:, :1, :1], (1, 1, 2**40, 32))
+"""
+
+
+def test_many_threads_at_once(cpu):
+    inputs = np.random.default_rng(0).standard_normal((8, 1, 4, 200, 32), np.float32)
+    expected = [cpu.attention(x, x, x, causal=True) for x in inputs]
+
+    def repeat(x, right):
+        return all((cpu.attention(x, x, x, causal=True) == right).all() for _ in range(100))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(repeat, inputs, expected))
+
+
+@linux
+@pytest.mark.parametrize("threads", [1, 3])
+def test_thread_count_is_honoured(threads):
+    source = """
+        before = len(os.listdir("/proc/self/task"))
+        be.attention(x, x, x)
+        print(len(os.listdir("/proc/self/task")) - before)
+    """
+    assert int(script(PRELUDE + source, ANYATTN_NUM_THREADS=threads)) == threads - 1
+
+
+@linux
+def test_a_child_forked_in_mid_call_gets_threads_of_its_own():
+    source = """
+        right = be.attention(x, x, x)
+        def churn():
+            while True:
+                be.attention(x, x, x)
+        threading.Thread(target=churn, daemon=True).start()
+        for _ in range(20):
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                same = (be.attention(x, x, x) == right).all()
+                os._exit(0 if same and len(os.listdir("/proc/self/task")) == 3 else 1)
+            print(os.waitpid(child, 0)[1])
+    """
+    assert script(PRELUDE + source, ANYATTN_NUM_THREADS=3).split() == ["0"] * 20
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("queries", [1, 300])
+def test_ctrl_c_stops_a_call_while_other_threads_run(threads, queries):
+    """The timer can fire only because the call has released the GIL."""
+    source = f"""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.alarm(60)
+        right = be.attention(x, x, x)
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            be.attention(x[:, :1, :{queries}], endless, endless)
+        except KeyboardInterrupt:
+            print((be.attention(x, x, x) == right).all(), np.float32(1e-38) / np.float32(8) > 0)
+    """
+    assert script(PRELUDE + source, ANYATTN_NUM_THREADS=threads).split() == ["True", "True"]
+
+
+def test_exit_while_a_daemon_thread_is_in_a_call():
+    source = """
+        threading.Thread(target=be.attention, args=(x[:, :1], endless, endless), daemon=True).start()
+        time.sleep(0.3)
+        print("done")
+    """
+    assert script(PRELUDE + source) == "done\n"
+
+
+@linux
+@pytest.mark.parametrize("path", ["simd", "blas", "fallback"])
+@pytest.mark.parametrize("work", ["prefill", "cached decode"])
+def test_extra_memory_at_32k_tokens(path, work):
+    source = """
+        def kibibytes(field):
+            return int(open("/proc/self/status").read().partition(field + ":")[2].split()[0])
+        be, rng = be.using(sys.argv[1]), np.random.default_rng(0)
+        if sys.argv[2] == "prefill":
+            q, k, v = rng.standard_normal((3, 1, 1, 32768, 64), np.float32)
+            attend = lambda: be.attention(q, k, v, causal=True)
+        else:  # A float32 copy of K alone would take 128 MiB.
+            cache = be.create_cache(1, 8, 32768, 128, dtype="float16")
+            be.update_cache(cache, *[np.ones((1, 8, 32768, 128), np.float16)] * 2)
+            attend = lambda: be.cache_attention(np.ones((1, 32, 1, 128), np.float32), cache)
+        with open("/proc/self/clear_refs", "w") as file:
+            file.write("5")  # Resets the peak.
+        before = kibibytes("VmRSS")
+        out = attend()
+        print((kibibytes("VmHWM") - before) / 1024 - out.nbytes / 2**20)
+    """
+    mebibytes = float(script(PRELUDE + source, path, work))
+    print(f"{path} {work}: {mebibytes:.1f} MiB")
+    assert mebibytes < 64
+
+
+@pytest.mark.parametrize(
+    ("path", "by"),
+    [*product(["simd", "blas"], ["window", "mask", "bias"]), ("fallback", "window")],
+)
+def test_hidden_tiles_are_never_read(path, by):
+    """Their K and V lie in memory that it is a crash to touch. No tile has over 2048 keys."""
+    source = """
+        import ctypes, mmap
+        kv = np.frombuffer(mmap.mmap(-1, 8192 * 256), np.float32).reshape(1, 1, 8192, 64)
+        kv[:] = 1
+        first_half = ctypes.c_void_p(kv.ctypes.data), ctypes.c_size_t(4096 * 256)
+        assert ctypes.CDLL(None).mprotect(*first_half, 0) == 0
+        late = np.arange(8192) >= 4096 + 2048
+        hide = {"window": (999, 0), "mask": late, "bias": np.where(late, 0, -np.inf)}
+        for queries in (1, 200):
+            q, (path, by) = np.ones((1, 1, queries, 64), np.float32), sys.argv[1:]
+            print(np.allclose(be.using(path).attention(q, kv, kv, **{by: hide[by]}), 1))
+    """
+    assert script(PRELUDE + source, path, by).split() == ["True", "True"]
+
+
+@pytest.mark.parametrize("path", ["simd", "blas", "fallback"])
+def test_unaligned_mapped_and_mixed_inputs(cpu, path, tmp_path):
+    data = np.random.default_rng(0).standard_normal((1, 2, 70, 16), np.float32)
+    (tmp_path / "k").write_bytes(b"\0" + data.tobytes())
+    k = np.memmap(tmp_path / "k", np.float32, "r", offset=1, shape=data.shape)
+    lowest = np.where(np.arange(70) < 35, np.finfo(np.float64).min, -np.inf)
+    for q in (k, k[:, :, :1]):
+        with np.errstate(all="raise"):
+            out = cpu.using(path).attention(q, k, k, scale=9)
+        np.testing.assert_allclose(out, Oracle().attention(q, k, k, scale=9), atol=2e-4)
+        # float64's lowest number is still a number to float32 scores.
+        out = cpu.using(path).attention(q, k, k, bias=lowest)
+        np.testing.assert_allclose(out[0, :, 0], data[0, :, :35].mean(1), atol=1e-6)
+
+
+@pytest.mark.parametrize("path", ["simd", "blas", "fallback"])
+@pytest.mark.parametrize("queries", [2**38, 2**52])
+def test_an_output_that_cant_be_allocated(cpu, path, queries):
+    q, k = (
+        np.broadcast_to(np.float32(0), (1, 1, queries, 1)),
+        np.zeros((1, 1, 1, 2**12), np.float32),
+    )
+    with pytest.raises(anyattn.OutOfMemoryError):
+        cpu.using(path).attention(q, k[..., :1], k)
+
+
+def test_without_the_extension_blas_serves_and_info_says_so():
+    hide = "import sys; sys.modules['anyattn.backends.cpu._simd'] = None; import anyattn.cli as c; c.main()"
+    assert "BLAS only" in script(hide, "info")
+    assert {stage["kernel"] for stage in json.loads(script(hide, "demo", "--json"))} == {"blas"}
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"ANYATTN_NUM_THREADS": x} for x in ("0", "two", "9999")] + [{"ANYATTN_SIMD": "mmx"}],
+)
+def test_a_bad_setting_is_named(setting):
+    assert next(iter(setting)) in cli("demo", status=1, **setting).stderr
+
+
+def test_bench_checks_and_reports():
+    report = json.loads(cli("bench", "tiny", "--rounds", 1, "--threads", 1, "--json").stdout)
+    assert report["threads"] == 1 and report["backend"]["threads"] == "1"
+    for row in report["suites"]["tiny"]:
+        seconds = row["seconds"]
+        assert (
+            row["ratios"]["speed"]
+            == min(seconds["torch"], seconds["onnxruntime"]) / seconds["anyattn"]
+        )
+
+
+def test_bench_refuses_to_time_a_wrong_result(cpu):
+    from anyattn.benches.suites import Bench
+    from anyattn.benches.workloads import TINY
+
+    wrong = anyattn.Kernel(name="wrong", op="attention", run=lambda call: (call.q, None))
+    be = anyattn.GenericBackend(cpu._p, name="wrong", kernels=[wrong])
+    with pytest.raises(AssertionError, match="anyattn is off by"):
+        Bench(be, threads=1, rounds=1).prefill(TINY[0])

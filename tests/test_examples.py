@@ -1,0 +1,149 @@
+"""The examples run real models, and agree with transformers and torch."""
+
+import logging
+import shutil
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from conftest import ROOT, load, python
+from PIL import Image
+
+generate, classify = load("examples/generate.py"), load("examples/classify.py")
+PROMPT = "The capital of France is"
+
+
+def greedy(model, tokens, count):
+    """With no stop at an end-of-text token, and none of a generation config's extras."""
+    tokens = torch.tensor([tokens])
+    with torch.no_grad():
+        for _ in range(count):
+            tokens = torch.cat([tokens, model(tokens).logits[:, -1:].argmax(-1)], 1)
+    return tokens[0, -count:].tolist()
+
+
+@pytest.fixture(scope="module")
+def smollm():
+    folder = generate.model_folder(generate.DEFAULT_MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    prompt = tokenizer(PROMPT).input_ids
+    return folder, tokenizer, prompt, greedy(model, prompt, 32)
+
+
+def test_32_greedy_tokens_equal_transformers_on_the_simd_kernels(cpu, smollm, caplog):
+    folder, _, prompt, expected = smollm
+    with caplog.at_level(logging.DEBUG, "anyattn"):
+        assert list(islice(generate.Llama(cpu, folder).generate(prompt), 32)) == expected
+    assert {text for text in caplog.messages if "attention" in text} == {
+        "cpu.cache_attention runs on simd"
+    }
+
+
+def test_the_generate_command_needs_no_torch(smollm, tmp_path):
+    _, tokenizer, _, expected = smollm
+    (tmp_path / "torch.py").write_text("raise ImportError('no torch here')")
+    done = python(ROOT / "examples/generate.py", PROMPT, PYTHONPATH=tmp_path)
+    assert done.stdout == PROMPT + tokenizer.decode(expected) + "\n"
+    assert "simd attention" in done.stderr and "tokens/s" in done.stderr
+
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 100.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "extra"),
+    [
+        ("llama", {"rope_parameters": LLAMA3_ROPE}),
+        ("mistral", {"sliding_window": 5}),
+        ("qwen2", {}),
+    ],
+)
+def test_the_rest_of_the_family(cpu, tmp_path, family, extra):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=99, hidden_size=64, intermediate_size=32, num_hidden_layers=2,
+        num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=256, **extra,
+    )  # fmt: skip
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.5)
+    model.save_pretrained(tmp_path)
+    prompt = list(range(3, 20))
+    assert list(islice(generate.Llama(cpu, tmp_path).generate(prompt), 12)) == greedy(
+        model, prompt, 12
+    )
+
+
+@pytest.fixture(scope="module")
+def plugin(tmp_path_factory):
+    """The example plug-in, installed as an outside package."""
+    folder = tmp_path_factory.mktemp("plugin")
+    shutil.copytree(ROOT / "examples/plugin", folder / "source")
+    python("-m", "pip", "install", "--no-deps", "--target", folder / "site", folder / "source")
+    return {"PYTHONPATH": folder / "site"}
+
+
+def test_the_plugin_is_short_and_passes_the_whole_kit(plugin):
+    assert len((ROOT / "examples/plugin/anyattn_boxed.py").read_text().splitlines()) < 150
+    assert " 0 failed" in python("-m", "anyattn", "conformance", "boxed", "--full", **plugin).stdout
+
+
+def test_the_plugin_runs_generate_unchanged(plugin, smollm):
+    _, tokenizer, _, expected = smollm
+    done = python(ROOT / "examples/generate.py", "--backend", "boxed", PROMPT, **plugin)
+    assert done.stdout == PROMPT + tokenizer.decode(expected) + "\n"
+    assert "[boxed, fallback attention]" in done.stderr
+
+
+def torch_resnet18(weights, x):
+    def conv_norm(x, conv, norm, stride, padding):
+        x = F.conv2d(x, weights[f"{conv}.weight"], None, stride, padding)
+        return F.batch_norm(
+            x, *(weights[f"{norm}.{n}"] for n in ("running_mean", "running_var", "weight", "bias"))
+        )
+
+    x = F.max_pool2d(F.relu(conv_norm(x, "conv1", "bn1", 2, 3)), 3, 2, 1)
+    for name in (f"layer{layer}.{block}" for layer in (1, 2, 3, 4) for block in (0, 1)):
+        shrinks = f"{name}.downsample.0.weight" in weights
+        y = F.relu(conv_norm(x, f"{name}.conv1", f"{name}.bn1", 1 + shrinks, 1))
+        y = conv_norm(y, f"{name}.conv2", f"{name}.bn2", 1, 1)
+        x = F.relu(
+            y
+            + (conv_norm(x, f"{name}.downsample.0", f"{name}.downsample.1", 2, 0) if shrinks else x)
+        )
+    return F.linear(x.mean((2, 3)), weights["fc.weight"], weights["fc.bias"])
+
+
+@pytest.fixture
+def picture(tmp_path):
+    Image.effect_mandelbrot((400, 300), (-2, -1, 1, 1), 50).save(tmp_path / "picture.png")
+    return tmp_path / "picture.png"
+
+
+@pytest.mark.parametrize("path", ["blas", "fallback"])
+def test_resnet_logits_match_torch(cpu, picture, path):
+    model = classify.ResNet(cpu.using(path), classify.DEFAULT_MODEL)
+    pixels = model.pixels(picture)
+    weights = {name: torch.from_numpy(x) for name, x in model.weights.items()}
+    expected = torch_resnet18(weights, torch.from_numpy(pixels)).numpy()
+    np.testing.assert_allclose(model.logits(pixels), expected, atol=1e-4)
+
+
+def test_the_classify_command(cpu, picture):
+    model = classify.ResNet(cpu, classify.DEFAULT_MODEL)
+    best = model.labels()[model.logits(model.pixels(picture)).argmax()]
+    lines = python(ROOT / "examples/classify.py", picture).stdout.splitlines()
+    assert len(lines) == 5 and lines[0].endswith(best)
+    error = python(ROOT / "examples/classify.py", picture.with_name("absent.png"), status=1).stderr
+    assert "absent.png" in error and "Traceback" not in error

@@ -1,0 +1,120 @@
+"""The extension, rebuilt: under ASan and UBSan, and for 64-bit Arm under an emulator."""
+
+import ctypes
+import struct
+import subprocess
+import sys
+import sysconfig
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from conftest import ROOT, need, python
+
+import anyattn
+from anyattn.backends.cpu import _simd, fused
+from anyattn.backends.cpu.primitives import NumpyPrimitives
+from anyattn.conformance import cases
+from anyattn.conformance.runner import DECLINED, PASSED, Profile, outcome, runs
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses GCC's tools for Linux")
+SOURCES = sorted((ROOT / "backends/cpu/simd").glob("*.cpp"))
+
+
+def build(compiler, target, *flags):
+    objects = [target.with_name(f"{source.stem}.o") for source in SOURCES]
+    command = [compiler, "-std=c++17", "-pthread", *flags]
+    with ThreadPoolExecutor(2) as pool:
+        list(
+            pool.map(
+                subprocess.check_call,
+                ([*command, "-c", s, "-o", o] for s, o in zip(SOURCES, objects, strict=True)),
+            )
+        )
+    subprocess.check_call([*command, *objects, "-o", target])
+    return target
+
+
+@pytest.fixture(scope="module")
+def sanitized(tmp_path_factory):
+    """Environment variables under which every Python process imports the sanitized build."""
+    need("g++", "g++")
+    folder = tmp_path_factory.mktemp("sanitized")
+    flags = "-O1 -g1 -fPIC -shared -fsanitize=address,undefined -fno-sanitize-recover=all"
+    library = build(
+        "g++", folder / "_simd.so", *flags.split(), f"-I{sysconfig.get_path('include')}"
+    )
+    (folder / "sitecustomize.py").write_text(
+        "import sys, _simd\nsys.modules['anyattn.backends.cpu._simd'] = _simd"
+    )
+    runtimes = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    environment = {
+        "PYTHONPATH": folder,
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0",
+    }
+    where = python(
+        "-c", "from anyattn.backends.cpu import _simd; print(_simd.__file__)", **environment
+    )
+    assert where.stdout.strip() == str(library)
+    return environment
+
+
+@pytest.mark.parametrize("name", _simd.builds().split())
+def test_the_kit_under_sanitizers(sanitized, name):
+    args = "-m", "anyattn", "conformance", "cpu", "--full", "-k", "-simd]"
+    python(*args, ANYATTN_SIMD=name, ANYATTN_NUM_THREADS=3, **sanitized)
+
+
+def test_bad_arguments_under_sanitizers(sanitized):
+    python("-m", "pytest", "-q", "-s", "tests/test_extension_arguments.py", cwd=ROOT, **sanitized)
+
+
+class Emulated:
+    """Calls the extension in another process, in the format that emulation/Python.h reads."""
+
+    def __init__(self, process):
+        self.process, self.lock = process, threading.Lock()
+
+    def __call__(self, *args):
+        with self.lock:
+            self.process.stdin.write(b"".join(map(self.encode, args)))
+            self.process.stdin.flush()
+            for result in args[6:8]:
+                if result is not None:
+                    data = self.process.stdout.read(result.nbytes)
+                    result[...] = np.frombuffer(data, result.dtype).reshape(result.shape)
+
+    @staticmethod
+    def encode(x):
+        if not isinstance(x, np.ndarray):
+            return struct.pack("<d" if isinstance(x, float) else "<q", -1 if x is None else x)
+        low, high = np.lib.array_utils.byte_bounds(x) if x.size else [x.ctypes.data] * 2
+        header = x.ndim, *x.shape, *x.strides, x.itemsize, x.nbytes, x.ctypes.data - low, high - low
+        return struct.pack(f"<{len(header)}q", *header) + ctypes.string_at(low, high - low)
+
+
+def passed_runs(*command):
+    """Run the quick tier's attention cases on the program, and count them."""
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        kernels = fused.kernels(Emulated(process), build=0, threads=2)
+        be = anyattn.GenericBackend(NumpyPrimitives(), name="emulated", kernels=kernels)
+        profile = Profile.of(be)
+        chosen = [run for case in cases() for run in runs(profile, case) if run.kernel == "simd"]
+        outcomes = {str(run): outcome(be, run) for run in chosen}
+    assert not {name: x for name, x in outcomes.items() if x.status not in (PASSED, DECLINED)}
+    assert process.returncode == 0
+    return sum(x.status == PASSED for x in outcomes.values())
+
+
+def test_the_neon_build_under_qemu(tmp_path):
+    need("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
+    need("qemu-aarch64", "qemu-user")
+    program = build(
+        "aarch64-linux-gnu-g++", tmp_path / "neon", "-O2", "-static", f"-I{ROOT}/tests/emulation"
+    )
+    assert passed_runs("qemu-aarch64", program) > 900

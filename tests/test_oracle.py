@@ -1,0 +1,69 @@
+"""The oracle agrees with the stated values, and with torch where the contract follows torch."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from anyattn.conformance import cases
+from anyattn.conformance.inputs import Session
+from anyattn.conformance.judge import flattened
+from anyattn.conformance.oracle import Oracle
+
+
+@pytest.mark.parametrize("case", [case for case in cases() if case.expected], ids=str)
+def test_stated_values(case):
+    """A wrong stated value would otherwise only widen its own tolerance."""
+    results = flattened(case.program(Session(Oracle(), "float64", str(case))))
+    for result, stated in zip(results, case.expected, strict=True):
+        np.testing.assert_allclose(result, np.broadcast_to(stated, result.shape), rtol=1e-12)
+
+
+class Torch:
+    """Runs one op of a case in torch, and the rest on the oracle."""
+
+    def __init__(self, op):
+        self.op = op
+
+    def __getattr__(self, name):
+        return self.run if name == self.op else getattr(Oracle(), name)
+
+    def run(self, *args, return_stats=False, **kwargs):
+        def tensor(x):
+            return torch.from_numpy(x.copy()) if isinstance(x, np.ndarray) else x
+
+        args, kwargs = list(map(tensor, args)), {name: tensor(x) for name, x in kwargs.items()}
+        if self.op in ("layer_norm", "rms_norm"):
+            args.insert(1, args[0].shape[-1:])
+            kwargs.setdefault("eps", 1e-5 if self.op == "layer_norm" else 1e-6)
+        if self.op in ("softmax", "log_softmax") and len(args) == 1:
+            args.append(-1)
+        if self.op == "softplus":
+            kwargs["threshold"] = 50
+        if self.op == "batch_norm":
+            kwargs["eps"] = kwargs.get("eps", 1e-5) or 1e-300
+        y = getattr(F, self.op)(*args, **kwargs)
+        return [x.numpy() for x in (y, args[1], args[2])] if return_stats else y.numpy()
+
+
+TORCH_OPS = {
+    *("conv2d", "max_pool2d", "avg_pool2d", "batch_norm", "linear", "layer_norm", "rms_norm"),
+    *("relu", "leaky_relu", "sigmoid", "gelu", "silu", "mish", "softplus", "elu"),
+    *("softmax", "log_softmax"),
+}
+TORCH_CASES = [
+    case
+    for case in cases()
+    # At the ends of float64 torch's own formulas overflow.
+    if case.op in TORCH_OPS and case.stage == "ops" and not case.label.endswith("ends")
+]
+
+
+@pytest.mark.parametrize("case", TORCH_CASES, ids=str)
+def test_against_torch(case):
+    ours, theirs = (
+        flattened(case.program(Session(be, "float64", str(case))))
+        for be in (Oracle(), Torch(case.op))
+    )
+    for mine, other in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(mine, other, rtol=1e-9, atol=1e-11)

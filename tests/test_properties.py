@@ -1,0 +1,162 @@
+"""Seeded random search: attention against the oracle, and the cache against a plain list."""
+
+import numpy as np
+import pytest
+from conftest import load
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
+
+import anyattn
+from anyattn.conformance import check
+from anyattn.conformance.case import call
+from anyattn.conformance.inputs import LAYOUTS
+from anyattn.conformance.oracle import Oracle
+from anyattn.conformance.suites.attention import Sizes, option_values
+
+CPU = anyattn.get_backend("cpu")
+BOXED = load("examples/plugin/anyattn_boxed.py").create()
+ORACLE = Oracle()
+
+
+@settings(max_examples=150)
+@given(st.data())
+def test_attention(data):
+    kv_heads, group = data.draw(st.integers(1, 3)), data.draw(st.integers(1, 9))
+    dims = st.sampled_from([3, 16, 24, 32, 48, 64, 96])
+    queries = data.draw(st.integers(1, 3) | st.integers(1, 70))
+    sizes = Sizes(
+        queries,
+        data.draw(st.integers(1, 200)),
+        kv_heads * group,
+        kv_heads,
+        data.draw(dims),
+        data.draw(dims),
+    )
+    choices = {name: st.sampled_from(values) for name, values in option_values(sizes).items()}
+    options = data.draw(st.fixed_dictionaries({}, optional=choices))
+    inputs = [sizes.inputs(data.draw(st.sampled_from(LAYOUTS)))[i] for i in range(3)]
+    check(CPU, call("attention", "random", *inputs, **options))
+
+
+which = st.integers(0, 99)
+seeds = st.integers(0, 2**16)
+
+
+class CacheMachine(RuleBasedStateMachine):
+    """Holds clones of one cache, each beside its list. Refused ops must change neither."""
+
+    LIMIT = 300
+
+    def __init__(self, be):
+        super().__init__()
+        self.be = be
+
+    @initialize(window=st.sampled_from([None, None, 1, 5, 64, 70]), batch=st.integers(1, 3))
+    def create(self, window, batch):
+        self.window = window
+        self.pairs = [
+            tuple(
+                be.create_cache(batch, 2, self.LIMIT, 4, window_size=window)
+                for be in (self.be, ORACLE)
+            )
+        ]
+
+    def pick(self, index):
+        return self.pairs[index % len(self.pairs)]
+
+    def both(self, index, op, *args, refused=False, **options):
+        cache, model = self.pick(index)
+        native = [
+            self.be.asarray(x) if getattr(x, "dtype", None) == np.float32 else x for x in args
+        ]
+        if refused:
+            with pytest.raises(anyattn.ArgumentError):
+                getattr(self.be, op)(cache, *native, **options)
+        else:
+            getattr(self.be, op)(cache, *native, **options)
+            getattr(ORACLE, op)(model, *args, **options)
+
+    @rule(
+        index=which,
+        tokens=st.integers(0, 3) | st.integers(0, 140),
+        ragged=st.booleans(),
+        back=st.sampled_from([0, 0, 0, 1, 70, -1]),
+        seed=seeds,
+    )
+    def update(self, index, tokens, ragged, back, seed):
+        model, rng = self.pick(index)[1], np.random.default_rng(seed)
+        batch, ends = len(model.rows), model.next_positions
+        key, value = rng.standard_normal((2, batch, 2, tokens, 4), np.float32)
+        lengths = rng.integers(0, tokens + 1, batch) if ragged else None
+        position = np.maximum(ends - back, 0) if back else None
+        refused = back < 0 or (back > 0 and (model.lengths < ends).any())
+        if not refused:
+            trial = ORACLE.clone_cache(model)
+            ORACLE.update_cache(trial, key, value, position, lengths=lengths)
+            refused = ORACLE.cache_length(trial) > self.LIMIT
+        self.both(index, "update_cache", key, value, position, lengths=lengths, refused=refused)
+
+    @rule(index=which, back=st.sampled_from([0, 1, 2, 64, 100, 999]))
+    def truncate(self, index, back):
+        model = self.pick(index)[1]
+        position = np.maximum(model.next_positions - back, 0)
+        needed = (set(range(max(0, end - (self.window or end + 1) + 1), end)) for end in position)
+        held = ({token.position for token in row} for row in model.rows)
+        refused = not all(map(set.issubset, needed, held))
+        self.both(index, "truncate_cache", position, refused=refused)
+
+    @rule(index=which, rows=st.lists(which, min_size=1, max_size=3))
+    def reorder(self, index, rows):
+        self.both(index, "reorder_cache", [row % len(self.pick(index)[1].rows) for row in rows])
+
+    @rule(index=which)
+    def clear(self, index):
+        self.both(index, "clear_cache")
+
+    @rule(index=which)
+    def clone(self, index):
+        cache, model = self.pick(index)
+        self.pairs = [*self.pairs[-3:], (self.be.clone_cache(cache), ORACLE.clone_cache(model))]
+
+    @rule(index=which)
+    def drop(self, index):
+        if len(self.pairs) > 1:
+            del self.pairs[index % len(self.pairs)]
+
+    @rule(index=which, queries=st.sampled_from([1, 1, 2, 3, 20]), seed=seeds)
+    def attend(self, index, queries, seed):
+        cache, model = self.pick(index)
+        q = np.random.default_rng(seed).standard_normal(
+            (len(model.rows), 4, queries, 4), np.float32
+        )
+        tokens, lengths = model.last_update or (None, None)
+        counts = lengths if tokens == queries else np.full(len(model.rows), queries)
+        oldest_needed = np.maximum(model.next_positions - counts - (self.window or 10**6) + 1, 0)
+        if ((oldest_needed < model.next_positions - model.lengths) & (counts > 0)).any():
+            with pytest.raises(anyattn.ArgumentError, match="dropped"):
+                self.be.cache_attention(self.be.asarray(q), cache)
+        else:
+            out = self.be.to_numpy(self.be.cache_attention(self.be.asarray(q), cache))
+            np.testing.assert_allclose(out, ORACLE.cache_attention(q, model), atol=1e-5)
+
+    @invariant()
+    def agree(self):
+        for cache, model in self.pairs:
+            np.testing.assert_array_equal(cache.positions, model.positions)
+            np.testing.assert_array_equal(cache.next_positions, model.next_positions)
+            for held, listed in zip(self.be.get_cache(cache), ORACLE.get_cache(model), strict=True):
+                np.testing.assert_array_equal(self.be.to_numpy(held), listed)
+
+
+@pytest.mark.parametrize("be", [CPU, CPU.using("blas"), BOXED], ids=["simd", "blas", "boxed"])
+def test_cache_against_a_list(be):
+    run_state_machine_as_test(
+        lambda: CacheMachine(be), settings=settings(max_examples=100, stateful_step_count=40)
+    )
