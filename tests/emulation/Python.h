@@ -34,7 +34,7 @@ struct PyModuleDef {
   const char *name, *doc;
   int size;
   PyMethodDef* methods;
-  int unused[4];
+  int slots, traverse, clear, free;
 };
 enum { PyModuleDef_HEAD_INIT, METH_VARARGS, METH_NOARGS, PyExc_ValueError };
 enum { PyBUF_STRIDES = 1, PyBUF_C_CONTIGUOUS = 2, PyBUF_WRITABLE = 4 };
