@@ -34,13 +34,20 @@ class Pages(NamedTuple):
     table: NDArray[np.int32]  # [B, pages], on the host
     starts: HostInts  # [B]; above 0 where a window has dropped part of the first page
     size: int
-    dtype: str  # of the pool, which need not be q's
+    dtype: str  # of the cache, which need not be q's
 
     def slots(self, row: int, keys: range) -> NDArray[np.int32]:
         """The pool slots of some of a row's keys."""
         page, within = np.divmod(np.arange(keys.start, keys.stop) + self.starts[row], self.size)
         slots: NDArray[np.int32] = (self.table[row, page] * self.size + within).astype(np.int32)
         return slots
+
+
+class Codes(NamedTuple):
+    """Says that a pool holds uint8 codes. An element is its code's value times its scale."""
+
+    codec: str  # "fp8" (e4m3fn) or "int8"
+    scales: tuple[Any, Any]  # of K and of V, each float32 [Hkv, slots, 1]
 
 
 class AttentionCall(NamedTuple):
@@ -68,6 +75,8 @@ class AttentionCall(NamedTuple):
     kv_lengths: HostInts | None = None  # [B]
     pages: Pages | None = None
     return_lse: bool = False
+    codes: Codes | None = None  # only with `pages`
+    key_positions: HostInts | None = None  # [B, S], rising; these replace j, and q_offset is set
 
 
 class ElementwiseCall(NamedTuple):
@@ -175,6 +184,7 @@ class AttentionReshapeCall(NamedTuple):
 RECORDS: dict[str, Any] = {
     "attention": AttentionCall,
     "cache_attention": AttentionCall,
+    "flash_attention_fp8": AttentionCall,
     "softmax_scaled_masked": MaskedSoftmaxCall,
     "merge_attention": MergeCall,
     "attention_reshape": AttentionReshapeCall,

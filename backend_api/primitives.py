@@ -35,7 +35,7 @@ class Primitives(Protocol[Array]):
     def shape(self, x: Array) -> Shape: ...
 
     def cast(self, x: Array, dtype: str) -> Array:
-        """Round to nearest even into floats, and toward zero into integers."""
+        """Round to nearest even into floats, and toward zero into integers, uint8 among them."""
 
     def synchronize(self, x: Array) -> None:
         """Return once `x` is computed and another thread may use it."""
@@ -125,6 +125,18 @@ class OptionalPrimitives(Protocol[Array]):
     def expm1(self, x: Array) -> Array: ...
 
     def log1p(self, x: Array) -> Array: ...
+
+    def encode_fp8(self, x: Array) -> Array:
+        """float32 to e4m3fn in uint8, rounding to nearest even and saturating at ±448."""
+
+    def decode_fp8(self, codes: Array) -> Array:
+        """To float32."""
+
+    def encode_int8(self, x: Array) -> Array:
+        """Finite float32 to two's complement in uint8, to nearest even and saturating at ±127."""
+
+    def decode_int8(self, codes: Array) -> Array:
+        """To float32."""
 
     def uniform(self, shape: Shape, seed: int | None) -> Array:
         """float32 noise in [0, 1). Default: NumPy's generator, uploaded."""

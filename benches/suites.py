@@ -4,11 +4,13 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..backend_api import Backend
+from ..conformance.oracle.quantization import rounded
 from . import peers, workloads
 from .peers import Prepared
 from .timing import race
@@ -62,6 +64,26 @@ class Bench:
             be.update_cache(cache, *(be.slice(x, 2, start, start + 100) for x in (k, v)))
         paged = self._checked(lambda: be.cache_attention(q, cache), Answer(*inputs, causal=True))
         return self._pair({"paged": paged, "contiguous": self._ours(inputs, causal=True)})
+
+    def quantized(self, work: Workload) -> Measurement:
+        be, inputs = self.backend, work.inputs("bfloat16")
+        q, k, v = map(be.asarray, inputs)
+        shape = work.batch, work.kv_heads, work.keys, work.head_dim
+        contenders, sizes = {}, {}
+        for codec in ("bfloat16", "int8", "fp8"):
+            cache = be.create_cache(*shape, dtype="bfloat16")
+            be.update_cache(cache, k, v)
+            held = inputs[1:]
+            if codec != "bfloat16":
+                getattr(be, f"quantize_cache_{codec}")(cache)
+                held = [rounded(x, codec) for x in held]
+            contenders[codec] = self._checked(
+                partial(be.cache_attention, q, cache), Answer(inputs[0], *held)
+            )
+            sizes[codec] = cache.reserved_bytes
+        seconds = race(contenders, self.rounds)
+        ratios = {f"{name} speed": seconds["bfloat16"] / seconds[name] for name in ("int8", "fp8")}
+        return Measurement(seconds, {**ratios, "bytes": sizes["int8"] / sizes["bfloat16"]})
 
     def append(self, work: Workload) -> Measurement:
         """The mean over enough appends to double the cache, so that the pool's growth counts."""
@@ -128,6 +150,9 @@ SUITES = {
     "unfused": Suite("Causal prefill, against unfused NumPy", workloads.UNFUSED, Bench.unfused),
     "window": Suite("A window of 512, against causal", workloads.WINDOWED, Bench.window),
     "paged": Suite("The paged cache, against contiguous K and V", workloads.PAGED, Bench.paged),
+    "quantized": Suite(
+        "Decode on 8-bit caches, against bfloat16", workloads.QUANTIZED, Bench.quantized
+    ),
     "tiny": Suite("A tiny call, against the faster peer", workloads.TINY, Bench.prefill),
     "append": Suite(
         "Appending one token", [Workload("SmolLM2-135M", 9, 3, 64, 1, 100_000)], Bench.append

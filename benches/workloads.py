@@ -57,6 +57,11 @@ DECODE = (
     Workload("Qwen2.5-7B", 28, 4, 128, 1, 20011),
     Workload("Qwen3-32B", 64, 8, 128, 1, 8192),
 )
+QUANTIZED = (
+    Workload("Llama-3.2-1B", 32, 8, 64, 1, 32768),
+    Workload("Llama-3-8B", 32, 8, 128, 1, 32768),
+    Workload("Qwen3-32B", 64, 8, 128, 1, 32768),
+)
 UNFUSED = (
     Workload("Llama-3.2-1B", 32, 8, 64, 2048, 2048, causal=True),
     Workload("Qwen2.5-1.5B", 12, 2, 128, 2048, 2048, causal=True),

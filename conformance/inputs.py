@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..backend_api.codes import LARGEST, code_values
 from ..backend_api.dtypes import numpy_dtype
 from ..backend_api.primitives import Shape
 
@@ -73,6 +74,26 @@ class Mask(Input):
 
 
 @dataclass(frozen=True)
+class NearCodes(Input):
+    """Vectors that lie close to what a codec can hold.
+
+    So every right backend rounds them alike, however its division rounds. Near a tie, it might not.
+    """
+
+    shape: Shape
+    codec: str
+
+    def values(self, seed: Seed, dtype: str) -> Any:
+        picks, jitter, sizes = _draws("random", (3, *self.shape), seed)
+        grid = code_values(self.codec)
+        grid = grid[np.abs(grid) <= LARGEST[self.codec]]
+        codes = grid[(picks * len(grid)).astype(int)].astype(np.float64)
+        codes *= 1 - jitter / (100 if self.codec == "fp8" else 1000)
+        codes[..., 0] = LARGEST[self.codec]
+        return codes * 2.0 ** -(7 + (sizes[..., :1] * 3).astype(int))
+
+
+@dataclass(frozen=True)
 class Given(Input):
     """Stated values. With `of_max`, they are fractions of the dtype's largest number."""
 
@@ -94,7 +115,7 @@ class Session:
 
     def __init__(self, be: Any, dtype: str, seed: str) -> None:
         self.be, self.dtype = be, dtype
-        self._seed = zlib.crc32(seed.encode())
+        self._name, self._seed = seed, zlib.crc32(seed.encode())
         self.made: list[tuple[Any, NDArray[Any]]] = []
         """Each array given to the backend, and what it must still hold at the end."""
 
@@ -118,6 +139,10 @@ class Session:
         array = self._laid_out(host, spec.layout if host.ndim else "packed")
         self.made.append((array, host.copy()))
         return array
+
+    def beside(self, be: Any) -> "Session":
+        """A session that draws the same values from the start, for an oracle."""
+        return Session(be, self.dtype, self._name)
 
     def normal(self, *shape: int) -> Any:
         return self(Normal(shape))

@@ -50,7 +50,7 @@ class Outcome(NamedTuple):
 
 def runs(profile: Profile, case: Case) -> Iterator[Run]:
     kernels = [*profile.kernels.get(case.op, ()), FALLBACK]
-    if case.op == "cache_attention":  # Its fallback hands the gathered tokens to these.
+    if case.op in ("cache_attention", "flash_attention_fp8"):  # Their fallbacks run on these.
         kernels[-1:-1] = profile.kernels["attention"]
     if case.stage in ("signatures", "errors"):
         kernels = [CHECKS]

@@ -7,7 +7,8 @@ import argparse
 import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -63,11 +64,15 @@ class Llama:
             raise ValueError(f"{folder} has no model*.safetensors file")
         self.weights.setdefault("lm_head.weight", self.weights["model.embed_tokens.weight"])
 
-    def new_caches(self) -> list[anyattn.KVCache]:
+    def new_caches(self, codec: str | None = None) -> list[anyattn.KVCache]:
         """One for each layer. They take memory only as they fill."""
+        be = self.be
         shape = 1, self.kv_heads, self.config["max_position_embeddings"], self.head_dim
         layers = range(self.config["num_hidden_layers"])
-        return [self.be.create_cache(*shape, window_size=self.window) for _ in layers]
+        caches = [be.create_cache(*shape, window_size=self.window) for _ in layers]
+        for cache in caches if codec else ():
+            (be.quantize_cache_fp8 if codec == "fp8" else be.quantize_cache_int8)(cache)
+        return caches
 
     def linear(self, x: Array, name: str) -> Array:
         return self.be.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
@@ -106,12 +111,34 @@ class Llama:
     def logits(self, hidden: Array) -> Array:
         return self.linear(self.norm(hidden, "model.norm"), "lm_head")
 
-    def generate(self, tokens: list[int]) -> Iterator[int]:
-        """The likeliest next token, again and again."""
-        be, caches = self.be, self.new_caches()
+    def record_entropy(self, hidden: Array, caches: list[anyattn.KVCache]) -> None:
+        """Each token's logits say how hard the token after it is to predict."""
+        be, count = self.be, self.be.shape(hidden)[1]
+        pieces = (be.slice(hidden, 1, i, i + 64) for i in range(0, count, 64))  # Logits are big.
+        entropy = be.to_numpy(be.concat([be.token_entropy(self.logits(x)) for x in pieces], 1))
+        for cache in caches:
+            be.set_cache_entropy(cache, entropy, cache.next_positions - count + 1)
+
+    def evict(self, caches: list[anyattn.KVCache], budget: int) -> None:
+        """Eviction copies a cache, so it makes room for many tokens at once."""
+        held = self.be.cache_length(caches[0])
+        for cache in caches if held > budget else ():
+            self.be.evict_by_entropy(cache, np.inf, (budget - budget // 8) / held)
+
+    def generate(
+        self,
+        tokens: list[int],
+        caches: list[anyattn.KVCache] | None = None,
+        budget: int | None = None,
+    ) -> Iterator[int]:
+        """The likeliest next token, again and again. Between steps, at most `budget` are held."""
+        be, caches = self.be, caches or self.new_caches()
         while True:
-            last = be.slice(self.forward(tokens, caches), 1, -1)
-            tokens = [int(be.to_numpy(be.argmax(self.logits(last))))]
+            hidden = self.forward(tokens, caches)
+            if budget is not None:
+                self.record_entropy(hidden, caches)
+                self.evict(caches, budget)
+            tokens = [int(be.to_numpy(be.argmax(self.logits(be.slice(hidden, 1, -1)))))]
             yield tokens[0]
 
 
@@ -121,48 +148,76 @@ def model_folder(model: str) -> Path:
     return Path(snapshot_download(model, allow_patterns=["*.json", "model*.safetensors"]))
 
 
-def run(args: argparse.Namespace) -> None:
-    be = anyattn.get_backend(args.backend)
-    folder = model_folder(args.model)
-    model = Llama(be, folder)
-    tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+def load(args: argparse.Namespace) -> tuple[Llama, Tokenizer]:
+    be, folder = anyattn.get_backend(args.backend), model_folder(args.model)
+    return Llama(be, folder), Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+
+
+def stream_text(
+    args: argparse.Namespace,
+    model: Llama,
+    tokenizer: Tokenizer,
+    continuation: Callable[[list[int]], Iterator[int]],
+) -> str:
+    """Print the prompt and what follows it, and give a line on the speed."""
     prompt = tokenizer.encode(args.prompt).ids
     if not prompt or args.max_tokens < 1:
         raise ValueError("the prompt must not be empty, and --max-tokens must be at least 1")
     ends = np.ravel(model.config.get("eos_token_id")).tolist()
-
     print(args.prompt, end="", flush=True)
     stream, times = DecodeStream(prompt, skip_special_tokens=True), [time.perf_counter()]
-    for token in islice(model.generate(prompt), args.max_tokens):
+    for token in islice(continuation(prompt), args.max_tokens):
         times.append(time.perf_counter())
         if token in ends:
             break
         print(stream.step(tokenizer, token) or "", end="", flush=True)
     print()
-
-    query = be.full((1, model.heads, 1, model.head_dim), 0)
-    kernel = be.explain("cache_attention", query, model.new_caches()[0]).kernel
-    report = f"[{be.name}, {kernel} attention] {len(prompt)} prompt tokens"
-    report += f" in {times[1] - times[0]:.2f} s"
+    speed = f"{len(prompt)} prompt tokens in {times[1] - times[0]:.2f} s"
     if len(times) > 2:
-        report += f", then {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s"
-    print(report, file=sys.stderr)
+        speed += f", then {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s"
+    return speed
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Continue a text with a Llama-family model.")
-    parser.add_argument("prompt")
-    parser.add_argument("--backend", metavar="NAME", help="default: the best usable one")
-    parser.add_argument(
-        "--model", default=DEFAULT_MODEL, metavar="ID_OR_FOLDER", help="default: %(default)s"
+def model_arguments(description: str, *, prompt: bool = True) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument(
-        "--max-tokens", type=int, default=32, metavar="N", help="default: %(default)s"
-    )
+    parser.add_argument("--backend", metavar="NAME", help="if none, the best usable one")
+    parser.add_argument("--model", default=DEFAULT_MODEL, metavar="ID_OR_FOLDER", help="the model")
+    if prompt:
+        parser.add_argument("prompt")
+        parser.add_argument("--max-tokens", type=int, default=32, metavar="N", help="stop after N")
+    return parser
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
     try:
-        run(parser.parse_args())
+        yield
     except (anyattn.AnyAttnError, OSError, ValueError) as error:
         sys.exit(f"error: {error}")
+
+
+@plain_errors()
+def main() -> None:
+    parser = model_arguments("Continue a text with a Llama-family model.")
+    parser.add_argument("--kv-cache", choices=["fp8", "int8"], help="store the cache in one byte")
+    parser.add_argument(
+        "--kv-budget", type=int, metavar="N", help="evict by entropy beyond N tokens"
+    )
+    args = parser.parse_args()
+    if args.kv_budget is not None and args.kv_budget < 16:
+        parser.error("--kv-budget must be at least 16: the first and latest tokens always stay")
+    model, tokenizer = load(args)
+    be, caches = model.be, model.new_caches(args.kv_cache)
+    speed = stream_text(
+        args, model, tokenizer, lambda prompt: model.generate(prompt, caches, args.kv_budget)
+    )
+
+    query = be.full((1, model.heads, 1, model.head_dim), 0)
+    kernel = be.explain("cache_attention", query, caches[0]).kernel
+    held = f"{be.cache_length(caches[0])} tokens in {sum(x.nbytes for x in caches) / 2**20:.1f} MiB"
+    print(f"[{be.name}, {kernel} attention] {speed}; the cache holds {held}", file=sys.stderr)
 
 
 if __name__ == "__main__":

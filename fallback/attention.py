@@ -10,6 +10,7 @@ from ..backend_api.dtypes import working_dtype
 from ..backend_api.primitives import AllPrimitives
 from .dispatch import Dispatcher
 from .expr import Expr, concat
+from .quantization import pool_tokens
 from .tiling import Block, band, blocks, row_groups
 
 TILE_ELEMENTS = 2**19
@@ -79,9 +80,7 @@ class _BlockAttention:
         state = self._initial()
         for keys in self.block.key_tiles:
             tile = _unnormalised(self._scores(keys))
-            weighted = tile.weighted.reshape(*self.stacked, len(keys)) @ self._read(
-                self.call.v, keys
-            )
+            weighted = tile.weighted.reshape(*self.stacked, len(keys)) @ self._read(1, keys)
             weighted = weighted.reshape(*self.shape, self.call.sizes.value_dim)
             state = state.merged(tile._replace(weighted=weighted))
         return state.result()
@@ -99,25 +98,26 @@ class _BlockAttention:
         peak = zeros + sinks.reshape(self.shape[1], 1, 1)
         return Partial(weighted, peak, (peak - _base(peak)).exp())
 
-    def _read(self, data: Any, keys: range) -> Expr:
-        """A tile of K or V, `[rows, kv_heads, keys, D]`."""
-        x, block, pages = Expr(self.p, data), self.block, self.call.pages
+    def _read(self, side: int, keys: range) -> Expr:
+        """A tile of K (side 0) or V (side 1), `[rows, kv_heads, keys, D]`."""
+        call, block, pages = self.call, self.block, self.call.pages
+        x = Expr(self.p, call.v if side else call.k)
         if pages is None:
             return _part(x, block.rows, block.kv_heads, keys).cast(self.dtype)
         slots = np.concatenate([pages.slots(row, keys) for row in block.rows])
-        tile = x.slice(0, block.kv_heads).take(slots, 1).cast(self.dtype)
+        tile = pool_tokens(x, call.codes, side, slots, block.kv_heads).cast(self.dtype)
         return tile.reshape(len(block.kv_heads), len(block.rows), len(keys), x.shape[2]).swap(0, 1)
 
     def _scores(self, keys: range) -> Expr:
         """`[rows, q_heads, queries, keys]`, with -inf for each hidden key."""
         call, block = self.call, self.block
         spans = block.rows, block.q_heads, block.queries, keys
-        scores = (self.q @ self._read(call.k, keys).swap()).reshape(*self.shape, len(keys))
+        scores = (self.q @ self._read(0, keys).swap()).reshape(*self.shape, len(keys))
         if call.softcap is not None:
             scores = (scores / call.softcap).tanh() * call.softcap
         if call.alibi_slopes is not None:
             slopes = _part(scores.wrap(call.alibi_slopes), *spans[:2]).saturated(self.dtype)
-            distance = self._steps(keys).cast(self.dtype) + (keys.start - block.position)
+            distance = self._steps(keys).cast(self.dtype) + block.corner(keys)
             scores = scores - slopes.reshape(*slopes.shape, 1, 1) * abs(distance)
         if call.bias is not None:
             bias = _part(scores.wrap(call.bias), *spans).saturated(self.dtype)
@@ -130,12 +130,17 @@ class _BlockAttention:
 
     def _steps(self, keys: range) -> Expr:
         """`[queries, keys]`: j - p less its value in the tile's corner, so it fits int32."""
-        queries = len(self.block.queries)
-        return self.q.arange(len(keys)) - self.q.arange(queries).reshape(queries, 1)
+        queries, positions = len(self.block.queries), self.block.key_positions
+        if positions is None:
+            along = self.q.arange(len(keys))
+        else:
+            offsets = positions[keys.start : keys.stop] - positions[keys.start]
+            along = self.q.wrap(self.p.from_numpy(offsets.astype(np.int32)))
+        return along - self.q.arange(queries).reshape(queries, 1)
 
     def _banded(self, scores: Expr, keys: range) -> Expr:
         left, right = band(self.call)
-        distances, corner = self.block.distances(keys), keys.start - self.block.position
+        distances, corner = self.block.distances(keys), self.block.corner(keys)
         if left is not None and distances[0] < -left:
             bound = min(-left, distances.stop) - corner
             scores = scores.fill(self._steps(keys) < bound, -math.inf)
@@ -160,6 +165,14 @@ def attention(d: Dispatcher, call: AttentionCall) -> tuple[Any, Any]:
         out = out.put(places, block_out.reshape(places.size, sizes.value_dim).cast(call.dtype), 0)
         lse = lse.put(places, block_lse.reshape(places.size).cast(lse_dtype), 0)
     return out.reshape(*shape, sizes.value_dim).data, lse.reshape(*shape).data
+
+
+def in_dtype(p: AllPrimitives, result: tuple[Any, Any], call: AttentionCall) -> tuple[Any, Any]:
+    """The result of attention in another dtype, as `call` should give it."""
+    out, lse = result
+    if call.return_lse:
+        lse = Expr(p, lse).cast(working_dtype(call.dtype)).data
+    return Expr(p, out).cast(call.dtype).data, lse
 
 
 def attention_weights(p: AllPrimitives, call: AttentionCall) -> Any:

@@ -10,7 +10,7 @@ from ..backend_api.errors import ArgumentError
 from ..backend_api.kernels import FALLBACK, Explanation, Kernel
 from ..backend_api.primitives import Array, Primitives
 from ..backend_api.protocols import OPS
-from . import activations, attention, heads, images, layers, selection
+from . import activations, attention, fp8_attention, heads, images, layers, selection
 from .cache import reads
 from .defaults import completed
 from .dispatch import Dispatcher, Explained, Explainer, Fallback
@@ -24,6 +24,7 @@ from .ops.module import ModuleMethods
 _FALLBACKS: dict[str, Fallback] = {
     "attention": attention.attention,
     "cache_attention": reads.cache_attention,
+    "flash_attention_fp8": fp8_attention.flash_attention_fp8,
     "softmax_scaled_masked": attention.softmax_scaled_masked,
     "merge_attention": attention.merge_attention,
     "attention_reshape": heads.attention_reshape,

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from ..backend_api.codes import code_values
 from ..backend_api.dtypes import DTYPES, FLOATS, REQUIRED
 from ..backend_api.errors import ArgumentError, ArgumentTypeError
 from ..backend_api.primitives import AllPrimitives, OptionalPrimitives, Primitives, Shape
@@ -93,11 +94,52 @@ def log1p(p: AllPrimitives, data: Any) -> Any:
     return (series * s).where(abs(s) < 1 / 3, (x + 1).log()).cast(p.dtype_of(data)).data
 
 
+def _nearest_integer(x: Expr) -> Expr:
+    """Ties go to even. At this size, float32 has no bits left for a fraction."""
+    return x + 1.5 * 2**23 - 1.5 * 2**23
+
+
+def encode_fp8(p: AllPrimitives, data: Any) -> Any:
+    x = Expr(p, data)
+    size = abs(x)
+    # Counted in the format's finest step. Halving it into 8 to 16 finds the exponent.
+    steps, code = size.fill(size > 448, 448) * 512, x.full((), 0)
+    for halvings in (8, 4, 2, 1):
+        fits = steps < 8 * 2**halvings
+        steps, code = (
+            steps.where(fits, steps * 2.0**-halvings),
+            code.where(fits, code + 8 * halvings),
+        )
+    code = code + _nearest_integer(steps)
+    return code.fill(x < 0, code + 128).where(x.equals(x), 127).cast("uint8").data
+
+
+def encode_int8(p: AllPrimitives, data: Any) -> Any:
+    x = Expr(p, data)
+    whole = _nearest_integer(x.fill(x > 127, 127).maximum(-127))
+    return whole.fill(whole < 0, whole + 256).cast("uint8").data
+
+
+def _looked_up(p: AllPrimitives, codes: Any, codec: str) -> Any:
+    shape = p.shape(codes)
+    indices = p.reshape(p.cast(codes, "int32"), (math.prod(shape),))
+    return p.reshape(p.take(p.from_numpy(code_values(codec)), indices, 0), shape)
+
+
+def decode_fp8(p: AllPrimitives, codes: Any) -> Any:
+    return _looked_up(p, codes, "fp8")
+
+
+def decode_int8(p: AllPrimitives, codes: Any) -> Any:
+    return _looked_up(p, codes, "int8")
+
+
 def uniform(p: AllPrimitives, shape: Shape, seed: int | None) -> Any:
     return p.from_numpy(np.random.default_rng(seed).random(shape, np.float32))
 
 
-_DEFAULTS = (owns, strides, contiguous, expand, equal, erfc, expm1, log1p, uniform)
+_DEFAULTS: tuple[Any, ...] = (owns, strides, contiguous, expand, equal, erfc, expm1, log1p, uniform)
+_DEFAULTS += (encode_fp8, decode_fp8, encode_int8, decode_int8)
 
 
 def _written(given: object, protocol: type, name: str) -> bool:

@@ -3,11 +3,12 @@
 All of this is host arithmetic, shared with kernels that tile in Python.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..backend_api.calls import AttentionCall, Window
+from ..backend_api.calls import AttentionCall, HostInts, Window
 
 
 class Block(NamedTuple):
@@ -19,10 +20,19 @@ class Block(NamedTuple):
     queries: range
     position: int  # of the first query
     key_tiles: list[range]
+    key_positions: HostInts | None = None  # of its one row, where key j isn't at j
+
+    def corner(self, keys: range) -> int:
+        """j - p for the first query and a tile's first key."""
+        return self._position_of(keys.start) - self.position
 
     def distances(self, keys: range) -> range:
-        """The values that j - p takes within a tile."""
-        return range(keys.start - self.position - len(self.queries) + 1, keys.stop - self.position)
+        """The values between which j - p lies within a tile."""
+        furthest = self._position_of(keys[-1]) - self.position
+        return range(self.corner(keys) - len(self.queries) + 1, furthest + 1)
+
+    def _position_of(self, key: int) -> int:
+        return key if self.key_positions is None else int(self.key_positions[key])
 
 
 def band(call: AttentionCall) -> Window:
@@ -46,7 +56,9 @@ def row_groups(call: AttentionCall) -> Iterator[tuple[range, int, int, int]]:
 
     for shared, run in groupby(range(sizes.batch), geometry):
         rows = list(run)
-        yield range(rows[0], rows[-1] + 1), *shared
+        at_once = len(rows) if call.key_positions is None else 1
+        for some in pieces(range(rows[0], rows[-1] + 1), at_once):
+            yield some, *shared
 
 
 def blocks(call: AttentionCall, budget: int) -> Iterator[Block]:
@@ -60,6 +72,10 @@ def blocks(call: AttentionCall, budget: int) -> Iterator[Block]:
         return
     left, right = band(call)
     for rows, query_count, key_count, offset in row_groups(call):
+        positions = (
+            None if call.key_positions is None else call.key_positions[rows.start, :key_count]
+        )
+        searched: Any = range(key_count) if positions is None else positions
         queries_each = max(1, min(query_count, 256, 512 // group))
         per_key = max(group * queries_each, sizes.head_dim + sizes.value_dim)
         keys_each = max(1, min(key_count, 2048, budget // per_key))
@@ -69,7 +85,8 @@ def blocks(call: AttentionCall, budget: int) -> Iterator[Block]:
                 q_heads = range(heads.start * group, heads.stop * group)
                 for queries in pieces(range(query_count), queries_each):
                     position = queries.start + offset
-                    first = 0 if left is None else max(0, position - left)
-                    stop = key_count if right is None else position + len(queries) + right
-                    tiles = pieces(range(first, min(stop, key_count)), keys_each)
-                    yield Block(some_rows, heads, q_heads, queries, position, tiles)
+                    last = position + len(queries) - 1
+                    first = 0 if left is None else bisect_left(searched, position - left)
+                    stop = key_count if right is None else bisect_left(searched, last + right + 1)
+                    tiles = pieces(range(first, stop), keys_each)
+                    yield Block(some_rows, heads, q_heads, queries, position, tiles, positions)

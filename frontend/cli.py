@@ -116,6 +116,9 @@ def bench(
     help="Seconds after which a run counts as hung.",
 )
 @click.option(
+    "--jobs", type=click.IntRange(1, 64), default=2, show_default=True, help="Processes at once."
+)
+@click.option(
     "--junit", type=click.File("wb", lazy=False), help="Write JUnit XML to this file too."
 )
 @json_option
@@ -125,12 +128,13 @@ def conformance(
     full: bool,
     large: bool,
     timeout: float,
+    jobs: int,
     junit: IO[bytes] | None,
     as_json: bool,
 ) -> None:
     """Prove a backend against float64. TARGET is its name, or module:factory."""
     started = time.perf_counter()
-    with closing(IsolatedBackend(partial(load_target, target), timeout)) as backend:
+    with closing(IsolatedBackend(partial(load_target, target), timeout, jobs)) as backend:
         every = (
             run for case in cases(full=full, large=large) for run in runs(backend.profile, case)
         )
@@ -139,8 +143,9 @@ def conformance(
             raise click.UsageError(
                 f"-k {pattern!r} matches nothing; runs have names like ops/relu/tails"
             )
-        progress = tqdm(chosen, unit="run", leave=False, disable=None)
-        outcomes = {run: backend.outcome(run) for run in progress}
+        outcomes = dict(
+            tqdm(backend.outcomes(chosen), total=len(chosen), unit="run", leave=False, disable=None)
+        )
     report = Report(target, backend.profile, outcomes, time.perf_counter() - started)
     click.echo(json.dumps(report.data(), indent=2) if as_json else report.text())
     if junit is not None:

@@ -1,6 +1,8 @@
 """What the cache costs, and what is left when an allocation fails."""
 
 import copy
+import random
+import weakref
 
 import numpy as np
 import pytest
@@ -144,3 +146,76 @@ def test_what_get_cache_returned_never_changes(cpu):
     cpu.truncate_cache(cache, 1)
     cpu.update_cache(cache, *tokens(4, 9))
     assert (k == 1).all()
+
+
+@pytest.mark.parametrize("codec", ["fp8", "int8"])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_an_8_bit_cache_takes_little_over_half_of_bfloat16(cpu, codec, dim):
+    cache = cpu.create_cache(1, 2, 4096, dim, dtype="bfloat16")
+    cpu.update_cache(cache, *[np.ones((1, 2, 4096, dim), np.float32)] * 2)
+    before, old_pages = cache.reserved_bytes, weakref.ref(cache.pool.planes[0])
+    getattr(cpu, f"quantize_cache_{codec}")(cache)
+    assert cache.nbytes == cache.reserved_bytes <= 0.55 * before
+    assert old_pages() is None
+
+
+def test_16_clones_of_32k_tokens_share_their_pages(watched):
+    primitives, be = watched
+    cache = filled(be, 32_767)  # The worst length: each clone must copy an almost full page.
+    primitives.written = 0
+    clones = [be.clone_cache(cache) for _ in range(16)]
+    assert primitives.written == 0
+    for clone in clones:
+        be.update_cache(clone, *tokens(100))
+    assert pages_in_use(cache) * 64 * TOKEN_BYTES < 1.1 * cache.nbytes
+
+
+def pages_in_use(cache):
+    with cache.pool.editing():
+        return np.count_nonzero(cache.pool._references)
+
+
+def test_eviction_returns_memory_and_beams_go_on_sharing(cpu):
+    cache = filled(cpu, 6400)
+    cpu.reorder_cache(cache, [0, 0, 0])
+    assert cpu.evict_cache(cache, np.tile(np.arange(6400) % 7, (3, 1)), 1600) == 3 * 4800
+    assert cache.nbytes == cache.reserved_bytes == 1600 * TOKEN_BYTES
+
+
+@pytest.mark.parametrize("op", ["quantize_cache_int8", "evict_by_entropy"])
+def test_a_rebuild_that_fails_at_any_step_changes_nothing(watched, op):
+    primitives, be = watched
+    cache = filled(be, 200)
+    before = cache.reserved_bytes
+    for steps in range(200):
+        primitives.calls_left = steps
+        try:
+            getattr(be, op)(cache, *([9, 0.25] if op == "evict_by_entropy" else []))
+            break
+        except anyattn.OutOfMemoryError:
+            primitives.calls_left = float("inf")
+        np.testing.assert_array_equal(be.get_cache(cache), tokens(200))
+        assert cache.reserved_bytes == before
+    assert steps > 0 and cache.reserved_bytes < before
+
+
+def test_100_000_steps_leak_no_page(cpu):
+    rng, caches = random.Random(0), [filled(cpu, 1)]
+    for step in range(100_000):
+        cache, action = rng.choice(caches), rng.random()
+        held = cpu.cache_length(cache)
+        if action < 0.55:
+            cpu.update_cache(cache, *tokens(rng.randrange(70)))
+        elif action < 0.7:
+            cpu.evict_cache(cache, np.zeros((1, held)), 4 + held // 4)
+        elif action < 0.85 and len(caches) < 8:
+            caches.append(cpu.clone_cache(cache))
+        elif len(caches) > 1:
+            caches.remove(cache)
+        if step % 500 == 0:
+            del cache
+            for each in caches:
+                sharers = (other for other in caches if other.pool is each.pool)
+                referred = {page for other in sharers for page in other.rows[0].pages.ids.tolist()}
+                count = len(referred)
+                assert pages_in_use(each) == count and each.pool.capacity <= 3 * count

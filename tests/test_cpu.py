@@ -82,7 +82,8 @@ def test_ctrl_c_stops_a_call_while_other_threads_run(threads, queries):
 
 def test_exit_while_a_daemon_thread_is_in_a_call():
     source = """
-        threading.Thread(target=be.attention, args=(x[:, :1], endless, endless), daemon=True).start()
+        args = x[:, :1], endless, endless
+        threading.Thread(target=be.attention, args=args, daemon=True).start()
         time.sleep(0.3)
         print("done")
     """
@@ -163,7 +164,11 @@ def test_an_output_that_cant_be_allocated(cpu, path, queries):
 
 
 def test_without_the_extension_blas_serves_and_info_says_so():
-    hide = "import sys; sys.modules['anyattn.backends.cpu._simd'] = None; import anyattn.cli as c; c.main()"
+    hide = """
+        import sys, anyattn.cli
+        sys.modules["anyattn.backends.cpu._simd"] = None
+        anyattn.cli.main()
+    """
     assert "BLAS only" in script(hide, "info")
     assert {stage["kernel"] for stage in json.loads(script(hide, "demo", "--json"))} == {"blas"}
 

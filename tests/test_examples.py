@@ -1,7 +1,9 @@
 """The examples run real models, and agree with transformers and torch."""
 
 import logging
+import re
 import shutil
+import sys
 from itertools import islice
 
 import numpy as np
@@ -49,6 +51,40 @@ def test_the_generate_command_needs_no_torch(smollm, tmp_path):
     done = python(ROOT / "examples/generate.py", PROMPT, PYTHONPATH=tmp_path)
     assert done.stdout == PROMPT + tokenizer.decode(expected) + "\n"
     assert "simd attention" in done.stderr and "tokens/s" in done.stderr
+
+
+@pytest.mark.parametrize("codec", ["fp8", "int8"])
+def test_generating_on_a_quantized_cache_within_a_budget(smollm, codec):
+    _, tokenizer, _, expected = smollm
+    done = python(ROOT / "examples/generate.py", "--kv-cache", codec, "--kv-budget", 24, PROMPT)
+    assert done.stdout.startswith(PROMPT + tokenizer.decode(expected[:3]))
+    assert "simd attention" in done.stderr
+    assert 21 <= int(re.search(r"holds (\d+) tokens in 0.7 MiB", done.stderr)[1]) <= 24
+
+
+def test_speculative_decoding_gives_the_greedy_tokens(cpu, smollm, monkeypatch):
+    folder, tokenizer, _, _ = smollm
+    monkeypatch.setitem(sys.modules, "generate", generate)
+    model = generate.Llama(cpu, folder)
+    speculator = load("examples/speculative.py").Speculator(model)
+    prompt = tokenizer("def add(a, b):\n    return a + b\n\ndef subtract(a, b):").input_ids
+    assert list(islice(speculator.generate(prompt), 48)) == list(islice(model.generate(prompt), 48))
+    assert speculator.accepted > 8 and speculator.passes < 40
+
+
+def test_the_speculative_command(smollm):
+    _, tokenizer, _, expected = smollm
+    done = python(ROOT / "examples/speculative.py", PROMPT)
+    assert done.stdout == PROMPT + tokenizer.decode(expected) + "\n"
+
+
+def test_the_quality_benchmark_runs():
+    table = python(ROOT / "examples/cache_quality.py", "--trials", 1).stdout
+    full, recent = (
+        re.search(rf"{name} \|.*?\| ([\d, ]+) \|", table)[1]
+        for name in ("full cache", "keep recent, 25%")
+    )
+    assert full.startswith("1, 1") and recent.startswith("0, 0, 0")
 
 
 LLAMA3_ROPE = {

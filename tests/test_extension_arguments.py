@@ -14,18 +14,23 @@ def floats(*shape):
     return np.ones(shape, np.float32)
 
 
-def arguments(paged, queries=3):
+def arguments(paged, queries=3, codes=False):
     kv = floats(2, 192, 16) if paged else floats(2, 2, 100, 16)
+    kv = kv.astype(np.uint8) if codes else kv
     return {
         "build": 0, "threads": 2, "interruptible": True,
         "q": floats(2, 4, queries, 16), "k": kv, "v": kv,
         "out": floats(2, 4, queries, 16) * 0, "lse": floats(2, 4, queries),
-        "q_dtype": 0, "kv_dtype": 0, "scale": 1.0, "softcap": 0.0, "left": -1, "right": -1,
+        "q_dtype": 0, "kv_dtype": 5 if codes else 0,
+        "scale": 1.0, "softcap": 0.0, "left": -1, "right": -1,
         "mask": np.ones((2, 1, queries, 100), bool), "bias": floats(1, 4, 1, 100), "bias_dtype": 0,
         "extra_bias": None, "extra_bias_dtype": 0, "slopes": floats(2, 4), "sinks": None,
-        "q_offset": np.array([0, 9]), "q_lengths": np.array([queries] * 2), "kv_lengths": np.array([100, 70]),
+        "q_offset": np.array([0, 9]), "q_lengths": np.array([queries] * 2),
+        "kv_lengths": np.array([100, 70]),
         "table": np.array([[2, 0], [1, 2]], np.int32) if paged else None,
         "starts": np.array([28, 0]) if paged else None, "page_size": 64, "keys": 100,
+        "k_scales": floats(2, 192, 1), "v_scales": floats(2, 192, 1),
+        "key_positions": np.arange(200).reshape(2, 100) * 3 if paged else None,
     }  # fmt: skip
 
 
@@ -59,6 +64,8 @@ def test_the_unspoilt_arguments_work(paged):
         ("table", np.array([[2, 0], [-1, 2]], np.int32)),
         ("table", np.array([[2], [1]], np.int32)),
         ("page_size", 96),
+        ("key_positions", np.zeros((2, 100), np.int64)),
+        ("key_positions", np.arange(198).reshape(2, 99)),
     ],
 )
 def test_an_argument_that_points_outside_is_refused(name, value):
@@ -66,8 +73,14 @@ def test_an_argument_that_points_outside_is_refused(name, value):
         _simd.attention(*(arguments(paged=True) | {name: value}).values())
 
 
+@pytest.mark.parametrize("name", ["k_scales", "v_scales"])
+def test_codes_need_a_scale_for_every_slot(name):
+    with pytest.raises(ValueError, match=name):
+        _simd.attention(*(arguments(True, codes=True) | {name: floats(2, 191, 1)}).values())
+
+
 EXTREMES = st.sampled_from(
-    [-(2**63), -(2**31), -1, 0, 1, 2, 3, 63, 64, 101, 128, 2**31 - 1, 2**63 - 1]
+    [-(2**63), -(2**31), -1, 0, 1, 2, 3, 4, 5, 6, 63, 64, 101, 128, 2**31 - 1, 2**63 - 1]
 )
 
 
@@ -92,7 +105,9 @@ def spoilt(data, value):
 @settings(max_examples=1500)
 @given(st.data())
 def test_spoilt_arguments_are_refused_or_harmless(data):
-    given = arguments(data.draw(st.booleans()), data.draw(st.sampled_from([1, 30])))
+    given = arguments(
+        data.draw(st.booleans()), data.draw(st.sampled_from([1, 30])), data.draw(st.booleans())
+    )
     for name in data.draw(st.sets(st.sampled_from(list(given)), min_size=1, max_size=2)):
         given[name] = spoilt(data, given[name])
     inputs = {

@@ -117,4 +117,4 @@ def test_the_neon_build_under_qemu(tmp_path):
     program = build(
         "aarch64-linux-gnu-g++", tmp_path / "neon", "-O2", "-static", f"-I{ROOT}/tests/emulation"
     )
-    assert passed_runs("qemu-aarch64", program) > 900
+    assert passed_runs("qemu-aarch64", program) > 1000

@@ -82,7 +82,8 @@ def tiled_heads(call):
 
 def half_precision_sums(call):
     out, lse = attend(call)
-    if call.q.itemsize == 2 and all(x is None for x in call[7:-1]) and not call.causal:
+    options = (getattr(call, name) for name in call._field_defaults if name != "return_lse")
+    if call.q.itemsize == 2 and all(x is None or x is False for x in options):
         weights, v = (
             good.attention_weights(call.q, call.k, scale=call.scale),
             repeated(call, call.v),
@@ -127,9 +128,7 @@ def aliased_clone(self, cache):
 
 
 def clear_that_keeps_positions(self, cache):
-    cache.rows = tuple(
-        row.keeping(cache.pool, row.next_position, row.next_position) for row in cache.rows
-    )
+    cache.rows = tuple(row.between(cache.pool, *[row.next_position] * 2) for row in cache.rows)
 
 
 def biased_running_variance(call):
@@ -215,6 +214,17 @@ MUTANTS = {
     ),
     "pages assumed in order": changing(
         "cache_attention", pages=lambda c: c.pages._replace(table=np.sort(c.pages.table, 1))
+    ),
+    "positions lost in eviction": changing("cache_attention", key_positions=lambda c: None),
+    "K's scales used for V": changing(
+        "cache_attention",
+        when="codes",
+        codes=lambda c: c.codes._replace(scales=(c.codes.scales[0],) * 2),
+    ),
+    "FP8 in name only": kernel("flash_attention_fp8", attend),
+    "int8 truncated": (
+        "quantize_cache_int8",
+        primitive("encode_int8", lambda x: x.astype(np.int8).view(np.uint8))[1],
     ),
     "aliased clone": method("clone_cache", aliased_clone),
     "incomplete clear": method("clear_cache", clear_that_keeps_positions),

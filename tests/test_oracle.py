@@ -16,7 +16,9 @@ def test_stated_values(case):
     """A wrong stated value would otherwise only widen its own tolerance."""
     results = flattened(case.program(Session(Oracle(), "float64", str(case))))
     for result, stated in zip(results, case.expected, strict=True):
-        np.testing.assert_allclose(result, np.broadcast_to(stated, result.shape), rtol=1e-12)
+        result = np.asarray(result)
+        stated = np.broadcast_to(stated, result.shape).astype(result.dtype)
+        np.testing.assert_allclose(result, stated, rtol=1e-12)
 
 
 class Torch:

@@ -1,5 +1,7 @@
 """Seeded random search: attention against the oracle, and the cache against a plain list."""
 
+import tempfile
+
 import numpy as np
 import pytest
 from conftest import load
@@ -60,7 +62,7 @@ class CacheMachine(RuleBasedStateMachine):
 
     @initialize(window=st.sampled_from([None, None, 1, 5, 64, 70]), batch=st.integers(1, 3))
     def create(self, window, batch):
-        self.window = window
+        self.reach = (window or 10**6) - 1
         self.pairs = [
             tuple(
                 be.create_cache(batch, 2, self.LIMIT, 4, window_size=window)
@@ -101,15 +103,23 @@ class CacheMachine(RuleBasedStateMachine):
             trial = ORACLE.clone_cache(model)
             ORACLE.update_cache(trial, key, value, position, lengths=lengths)
             refused = ORACLE.cache_length(trial) > self.LIMIT
-        self.both(index, "update_cache", key, value, position, lengths=lengths, refused=refused)
+        entropy = rng.integers(0, 32, (batch, tokens)) / 8 if seed % 4 == 1 else None
+        self.both(
+            index,
+            "update_cache",
+            key,
+            value,
+            position,
+            lengths=lengths,
+            entropy=entropy,
+            refused=refused,
+        )
 
     @rule(index=which, back=st.sampled_from([0, 1, 2, 64, 100, 999]))
     def truncate(self, index, back):
         model = self.pick(index)[1]
         position = np.maximum(model.next_positions - back, 0)
-        needed = (set(range(max(0, end - (self.window or end + 1) + 1), end)) for end in position)
-        held = ({token.position for token in row} for row in model.rows)
-        refused = not all(map(set.issubset, needed, held))
+        refused = (np.maximum(position - self.reach, 0) < np.minimum(model.floors, position)).any()
         self.both(index, "truncate_cache", position, refused=refused)
 
     @rule(index=which, rows=st.lists(which, min_size=1, max_size=3))
@@ -138,19 +148,66 @@ class CacheMachine(RuleBasedStateMachine):
         )
         tokens, lengths = model.last_update or (None, None)
         counts = lengths if tokens == queries else np.full(len(model.rows), queries)
-        oldest_needed = np.maximum(model.next_positions - counts - (self.window or 10**6) + 1, 0)
-        if ((oldest_needed < model.next_positions - model.lengths) & (counts > 0)).any():
+        oldest_needed = np.maximum(model.next_positions - counts - self.reach, 0)
+        if ((oldest_needed < model.floors) & (counts > 0)).any():
             with pytest.raises(anyattn.ArgumentError, match="dropped"):
                 self.be.cache_attention(self.be.asarray(q), cache)
         else:
             out = self.be.to_numpy(self.be.cache_attention(self.be.asarray(q), cache))
             np.testing.assert_allclose(out, ORACLE.cache_attention(q, model), atol=1e-5)
 
+    @rule(index=which, codec=st.sampled_from(["fp8", "int8"]))
+    def quantize(self, index, codec):
+        self.both(index, f"quantize_cache_{codec}")
+
+    @rule(
+        index=which,
+        budget=st.sampled_from([0, 3, 5, 64, 100]),
+        recent=st.integers(0, 2),
+        seed=seeds,
+    )
+    def evict(self, index, budget, recent, seed):
+        model = self.pick(index)[1]
+        scores = np.random.default_rng(seed).integers(0, 9, model.positions.shape)
+        refused = budget < min(4 + recent, ORACLE.cache_length(model))
+        self.both(index, "evict_cache", scores, budget, keep_recent=recent, refused=refused)
+
+    @rule(
+        index=which,
+        threshold=st.sampled_from([2, 9]),
+        share=st.sampled_from([0, 0.3, 0.7, 2]),
+        span=st.integers(1, 9),
+    )
+    def evict_by_entropy(self, index, threshold, share, span):
+        cache, model = self.pick(index)
+        if not model.has_entropy:  # Near ties in computed scores may fall either way.
+            np.testing.assert_allclose(cache.entropy, model.entropy, rtol=1e-2, atol=1e-5)
+            self.set_entropy(index, 0, 0, span)
+        self.both(index, "evict_by_entropy", threshold, share, span=span, refused=share > 1)
+
+    @rule(index=which, back=st.sampled_from([0, 1, 50, 999]), beyond=st.integers(0, 2), seed=seeds)
+    def set_entropy(self, index, back, beyond, seed):
+        ends = self.pick(index)[1].next_positions
+        position = np.maximum(ends - back, 0) if back else 0 * ends
+        count = (ends - position).max() + beyond
+        entropy = np.random.default_rng(seed).integers(0, 32, (len(ends), count)) / 8
+        self.both(index, "set_cache_entropy", entropy, position, refused=beyond > 1)
+
+    @rule(index=which)
+    def save_and_load(self, index):
+        cache, model = self.pick(index)
+        with tempfile.TemporaryDirectory() as folder:
+            self.be.save_cache(cache, f"{folder}/cache")
+            self.pairs[index % len(self.pairs)] = self.be.load_cache(f"{folder}/cache"), model
+
     @invariant()
     def agree(self):
         for cache, model in self.pairs:
             np.testing.assert_array_equal(cache.positions, model.positions)
             np.testing.assert_array_equal(cache.next_positions, model.next_positions)
+            assert self.be.cache_length(cache) == ORACLE.cache_length(model)
+            if model.has_entropy:
+                np.testing.assert_array_equal(cache.entropy, model.entropy)
             for held, listed in zip(self.be.get_cache(cache), ORACLE.get_cache(model), strict=True):
                 np.testing.assert_array_equal(self.be.to_numpy(held), listed)
 
@@ -158,5 +215,5 @@ class CacheMachine(RuleBasedStateMachine):
 @pytest.mark.parametrize("be", [CPU, CPU.using("blas"), BOXED], ids=["simd", "blas", "boxed"])
 def test_cache_against_a_list(be):
     run_state_machine_as_test(
-        lambda: CacheMachine(be), settings=settings(max_examples=100, stateful_step_count=40)
+        lambda: CacheMachine(be), settings=settings(max_examples=150, stateful_step_count=50)
     )

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..calls import HostInts
 from ..dtypes import DTYPES, FLOATS, INTEGERS, dtype_name
@@ -104,6 +105,20 @@ def allocatable(shape: Shape) -> Shape:
     return shape
 
 
+def on_host(p: AllPrimitives, name: str, value: Any) -> NDArray[Any]:
+    """A small argument given as Python or NumPy values, or read back from the device."""
+    if p.owns(value):
+        value = p.to_numpy(value)
+    elif not isinstance(value, int | float | np.generic | np.ndarray) and not is_sequence(value):
+        raise ArgumentTypeError(
+            f"{name} is {describe(value)}; give Python or NumPy values, or use asarray"
+        )
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise ArgumentError(f"{name} is {describe(value)}; its rows must be equally long") from None
+
+
 def host_ints(
     p: AllPrimitives,
     name: str,
@@ -113,16 +128,7 @@ def host_ints(
     error: type[AnyAttnError] = ArgumentError,
 ) -> HostInts:
     """A private copy of Python, NumPy or device integers, each from `low` to `high`."""
-    if p.owns(value):
-        value = p.to_numpy(value)
-    elif not isinstance(value, int | float | np.generic | np.ndarray) and not is_sequence(value):
-        raise ArgumentTypeError(
-            f"{name} is {describe(value)}; give Python or NumPy integers, or use asarray"
-        )
-    try:
-        host = np.asarray(value)
-    except ValueError:
-        raise ArgumentError(f"{name} is {describe(value)}; its rows must be equally long") from None
+    host = on_host(p, name, value)
     if host.size:
         beyond_int64 = host.dtype == object and all(type(item) is int for item in host.flat)
         if host.dtype.kind not in "iu" and not beyond_int64:

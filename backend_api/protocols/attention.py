@@ -55,6 +55,18 @@ class AttentionOps(Protocol[Array]):
     ) -> Any:
         """`attention`, which is always tiled."""
 
+    def flash_attention_fp8(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        mask: Array | None = None,
+        scale: float | None = None,
+        causal: bool = False,
+        **options: Any,
+    ) -> Any:
+        """`attention` on Q, K and V rounded to e4m3, after a Hadamard rotation of Q and K."""
+
     def grouped_query_attention(
         self,
         q: Array,

@@ -1,4 +1,8 @@
+from os import PathLike
 from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..calls import HostInts
 from ..primitives import Array
@@ -18,6 +22,13 @@ class KVCache(Protocol):
     @property
     def positions(self) -> HostInts:
         """`[B, cache_length]`: each held token's original position, padded with -1."""
+
+    @property
+    def entropy(self) -> NDArray[np.float32]:
+        """`[B, cache_length]`: the scores that `evict_by_entropy` goes by, with NaN for none.
+
+        For a cache that was given no entropy, they say how unlike the mean key each key is.
+        """
 
     @property
     def nbytes(self) -> int:
@@ -49,11 +60,19 @@ class KVCacheOps(Protocol[Array]):
         """
 
     def update_cache(
-        self, cache: KVCache, key: Array, value: Array, position: Any = None, *, lengths: Any = None
+        self,
+        cache: KVCache,
+        key: Array,
+        value: Array,
+        position: Any = None,
+        *,
+        lengths: Any = None,
+        entropy: Any = None,
     ) -> None:
         """Append key `[B, H, T, D]` and value `[B, H, T, Dv]`, or each row's first `lengths`.
 
-        An earlier `position` first drops everything from there on.
+        An earlier `position` first drops everything from there on. `entropy` `[B, T]` is, for
+        each token, that of the distribution which predicted it, in nats.
         """
 
     def get_cache(self, cache: KVCache) -> tuple[Array, Array]:
@@ -81,3 +100,44 @@ class KVCacheOps(Protocol[Array]):
         When L is the last update's T, `q_lengths` defaults to that update's `lengths`. Masks,
         biases and `kv_lengths` go by held slot; `q_offset` is an original position.
         """
+
+    def quantize_cache_fp8(self, cache: KVCache) -> None:
+        """Store tokens, later ones too, as e4m3 with a scale for each token and head."""
+
+    def quantize_cache_int8(self, cache: KVCache) -> None:
+        """Store tokens, later ones too, as int8 with a scale for each token and head."""
+
+    def evict_by_entropy(
+        self,
+        cache: KVCache,
+        entropy_threshold: float,
+        min_retention: float,
+        *,
+        keep_first: int = 4,
+        keep_recent: int | None = None,
+        span: int = 9,
+    ) -> int:
+        """Evict predictable tokens, and count them over all rows.
+
+        Candidates have an entropy below the threshold, and aren't among a row's first `keep_first`
+        or last `keep_recent` (by default half of what must stay). They go in order of their mean
+        entropy over `span` neighbours, lowest and then oldest first, while at least
+        `ceil(min_retention * held)` tokens stay.
+        """
+
+    def evict_cache(
+        self, cache: KVCache, scores: Any, budget: int, *, keep_first: int = 4, keep_recent: int = 0
+    ) -> int:
+        """Keep `budget` tokens a row: the protected ones, then the highest of scores `[B, S]`."""
+
+    def set_cache_entropy(self, cache: KVCache, entropy: Any, position: Any) -> None:
+        """Give entropy `[B, T]` to the tokens from `position` on, and at most the one to come."""
+
+    def token_entropy(self, logits: Array) -> Array:
+        """The entropy of the softmax over the last axis, in nats and in at least float32."""
+
+    def save_cache(self, cache: KVCache, path: str | PathLike[str]) -> None:
+        """Write one safetensors file, atomically."""
+
+    def load_cache(self, path: str | PathLike[str]) -> KVCache:
+        """Open a file that any backend saved."""

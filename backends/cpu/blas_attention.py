@@ -10,6 +10,7 @@ import numpy as np
 
 from ...backend_api import Kernel
 from ...backend_api.calls import AttentionCall
+from ...backend_api.codes import code_values
 from ...backend_api.dtypes import working_dtype
 from ...fallback.tiling import Block, band, blocks
 from .primitives import Array, quietly
@@ -32,6 +33,8 @@ FEATURES = frozenset(
         "kv_lengths",
         "pages",
         "return_lse",
+        "codes",
+        "key_positions",
     ]
 )
 
@@ -50,16 +53,24 @@ def saturated(x: Array, dtype: Any) -> Array:
     return x.astype(dtype, copy=False)
 
 
-def _read(call: AttentionCall, x: Array, block: Block, keys: range, dtype: Any) -> Array:
-    """A tile of K or V, `[rows, kv_heads, keys, D]`."""
+def _read(call: AttentionCall, side: int, block: Block, keys: range, dtype: Any) -> Array:
+    """A tile of K (side 0) or V (side 1), `[rows, kv_heads, keys, D]`."""
+    x = call.v if side else call.k
     if call.pages is None:
         return _part(x, block.rows, block.kv_heads, keys).astype(dtype, copy=False)
     slots = np.stack([call.pages.slots(row, keys) for row in block.rows])
-    return _part(x, block.kv_heads).take(slots, 1).swapaxes(0, 1).astype(dtype, copy=False)
+    tile = _part(x, block.kv_heads).take(slots, 1)
+    if call.codes is not None:
+        tile = code_values(call.codes.codec).take(tile)
+        tile *= _part(call.codes.scales[side], block.kv_heads).take(slots, 1)
+    return tile.swapaxes(0, 1).astype(dtype, copy=False)
 
 
 def _distances(block: Block, keys: range, dtype: Any) -> Array:
-    """j - p, `[queries, keys]`, as a view of one short vector."""
+    """j - p, `[queries, keys]`; without gaps in the keys, as a view of one short vector."""
+    if block.key_positions is not None:
+        queries = block.position + np.arange(len(block.queries))[:, None]
+        return np.asarray(block.key_positions[keys.start : keys.stop] - queries, dtype)
     span = block.distances(keys)
     line = np.arange(span.start, span.stop).astype(dtype)
     return np.lib.stride_tricks.sliding_window_view(line, len(keys))[::-1]
@@ -106,7 +117,7 @@ def _attend(call: AttentionCall, block: Block, dtype: Any) -> tuple[Array, Array
         bias, hidden = _bias_and_hidden(call, block, keys, dtype)
         if hidden is not None and hidden.all():
             continue
-        scores = (q @ _read(call, call.k, block, keys, dtype).mT).reshape(*shape, len(keys))
+        scores = (q @ _read(call, 0, block, keys, dtype).mT).reshape(*shape, len(keys))
         if call.softcap is not None:
             scores /= call.softcap
             np.tanh(scores, out=scores)
@@ -124,7 +135,7 @@ def _attend(call: AttentionCall, block: Block, dtype: Any) -> tuple[Array, Array
         np.exp(scores, out=scores)
         decay, peak = np.exp(peak - new_peak), new_peak
         total = total * decay + scores.sum(-1, keepdims=True)
-        values = _read(call, call.v, block, keys, dtype)
+        values = _read(call, 1, block, keys, dtype)
         weighted *= decay
         weighted += (scores.reshape(*stacked, len(keys)) @ values).reshape(weighted.shape)
     return np.where(total == 0, 0, weighted / total), (peak + np.log(total))[..., 0]

@@ -15,7 +15,7 @@ from .primitives import Array, name_of
 MAX_THREADS = 1024
 
 # `Dtype` in problem.h.
-_CODES = {"float32": 0, "float16": 1, "bfloat16": 2, "float64": 3}
+_CODES = {"float32": 0, "float16": 1, "bfloat16": 2, "float64": 3, "int8": 5, "fp8": 6}
 
 
 def load(threads: int) -> tuple[list[Kernel], str]:
@@ -69,7 +69,8 @@ class _Attention:
         self._call, self._build, self._threads = extension_call, build, threads
 
     def run(self, call: AttentionCall) -> tuple[Array, Array | None]:
-        q, bias, extra_bias, pages = call.q, call.bias, call.extra_bias, call.pages
+        q, bias, extra_bias = call.q, call.bias, call.extra_bias
+        pages, codes = call.pages, call.codes
         batch, heads, _, queries, keys, _, value_dim = call.sizes
         out = np.empty((batch, heads, queries, value_dim), q.dtype)
         lse = np.empty((batch, heads, queries), np.float32) if call.return_lse else None
@@ -84,7 +85,7 @@ class _Attention:
             out,
             lse,
             _CODES[call.dtype],
-            _CODES[pages.dtype if pages else call.dtype],
+            _CODES[codes.codec if codes else pages.dtype if pages else call.dtype],
             call.scale,
             call.softcap or 0.0,
             -1 if left is None else left,
@@ -103,5 +104,7 @@ class _Attention:
             pages and pages.starts,
             pages.size if pages else 0,
             keys,
+            *(codes.scales if codes else (None, None)),
+            call.key_positions,
         )
         return out, lse

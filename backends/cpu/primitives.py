@@ -89,11 +89,12 @@ class NumpyPrimitives:
         return np.broadcast_to(x, shape)
 
     def slice(self, x: Array, axis: int, start: int, stop: int, step: int) -> Array:
-        return x[_along(axis, builtins.slice(start, stop, step))]
+        view: Array = x[_along(axis, builtins.slice(start, stop, step))]
+        return view
 
     def concat(self, arrays: Sequence[Array], axis: int) -> Array:
         # Left to itself, NumPy lays the result out like its inputs, which may not be row-major.
-        shape = list(arrays[0].shape)
+        shape: list[int] = list(arrays[0].shape)
         shape[axis] = sum(x.shape[axis] for x in arrays)
         joined = _aligned(np.empty, shape, arrays[0].dtype)
         np.concatenate(arrays, axis, out=joined)
@@ -122,6 +123,18 @@ class NumpyPrimitives:
     tanh = _elementwise(np.tanh)
     sin = _elementwise(np.sin)
     cos = _elementwise(np.cos)
+
+    def encode_fp8(self, x: Array) -> Array:
+        import ml_dtypes  # Slow to import.
+
+        # Beyond 464 the cast alone would give NaN.
+        return np.asarray(np.clip(x, -448, 448)).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+
+    def encode_int8(self, x: Array) -> Array:
+        return np.asarray(np.rint(np.clip(x, -127, 127))).astype(np.int8).view(np.uint8)
+
+    def decode_int8(self, codes: Array) -> Array:
+        return codes.view(np.int8).astype(np.float32)
 
     def where(self, condition: Array, a: Array, b: Array) -> Array:
         return np.where(condition, a, b)

@@ -11,7 +11,7 @@ import numpy as np
 from ...backend_api.dtypes import FLOATS, numpy_dtype
 from . import activations, attention, cache, modules, tensors
 
-_GIVE_LSE = {*attention.VARIANTS, "merge_attention", "cache_attention"}
+_GIVE_LSE = {*attention.VARIANTS, "merge_attention", "cache_attention", "flash_attention_fp8"}
 
 
 def is_float(x: object) -> bool:
@@ -32,7 +32,7 @@ class Oracle:
         for module in (tensors, activations, modules, attention, cache):
             if op in vars(module):
                 function = np.errstate(all="ignore")(vars(module)[op])
-                if op in tensors.EXACT or op in cache.EXACT:
+                if op in tensors.EXACT or (module is cache and op not in cache.COMPUTING):
                     return function  # type: ignore[no-any-return]
                 return lambda *args, **kwargs: self._compute(op, function, args, kwargs)
         raise AttributeError(op)
@@ -50,6 +50,8 @@ class Oracle:
             **{key: convert(x, work) for key, x in kwargs.items()},
         )
         rounded = numpy_dtype("float64") if self.exact or dtype is None else dtype
+        if op == "token_entropy":
+            return np.asarray(result)
         if not isinstance(result, tuple):
             return convert(np.asarray(result), rounded)
         if op in _GIVE_LSE:

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from .quantization import rotated, rounded
+
 VARIANTS = (
     "attention",
     "flash_attention",
@@ -110,6 +112,12 @@ def flash_attention(
 
 
 grouped_query_attention = multi_query_attention = flash_attention
+
+
+def flash_attention_fp8(q: Any, k: Any, v: Any, scale: Any = None, **options: Any) -> Any:
+    scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale
+    q, k, v = (rounded(x, "fp8").astype(q.dtype) for x in (rotated(q), rotated(k), v))
+    return attention(q, k, v, scale=scale, **options)
 
 
 def sliding_window_attention(

@@ -1,31 +1,26 @@
 """`KVCacheOps`, on a plain list of tokens for each row."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...backend_api.dtypes import numpy_dtype
+from .activations import log_softmax
 from .attention import attention
+from .quantization import rounded
 
-EXACT = frozenset(
-    [
-        "create_cache",
-        "update_cache",
-        "get_cache",
-        "cache_length",
-        "clear_cache",
-        "clone_cache",
-        "truncate_cache",
-        "reorder_cache",
-    ]
-)
+COMPUTING = frozenset({"cache_attention", "token_entropy"})
+"""The other ops only move tokens, so they keep their dtypes even in the exact oracle."""
 
 
 class Token(NamedTuple):
     position: int
     key: Any  # [H, D]
     value: Any  # [H, Dv]
+    entropy: float = math.nan
 
 
 @dataclass
@@ -36,7 +31,28 @@ class ListCache:
     window_size: int | None
     rows: list[list[Token]]
     next_positions: Any
+    floors: Any  # each row's window has dropped what lay before this position
     last_update: tuple[int, Any] | None = None  # its T and lengths
+    codec: str | None = None
+    has_entropy: bool = False
+    next_entropy: dict[int, float] = field(default_factory=dict)  # by row
+
+    def stored(self, x: Any) -> Any:
+        return rounded(x, self.codec) if self.codec else x
+
+    @property
+    def entropy(self) -> Any:
+        entropy = np.full((len(self.rows), cache_length(self)), np.nan, np.float32)
+        for b, row in enumerate(self.rows):
+            if self.has_entropy:
+                entropy[b, : len(row)] = [token.entropy for token in row]
+            elif row:
+                keys = np.array([token.key for token in row]).astype(np.float64)
+                mean = keys.mean(0)
+                norms = np.linalg.norm(keys, axis=2) * np.linalg.norm(mean, axis=1)
+                cosines = (keys * mean).sum(2) / np.where(norms == 0, 1, norms)
+                entropy[b, : len(row)] = -np.log((1 + cosines) / 2).mean(1)
+        return entropy
 
     @property
     def lengths(self) -> Any:
@@ -60,29 +76,45 @@ def create_cache(
     window_size: int | None = None,
 ) -> ListCache:
     dims, starts = (head_dim, value_dim or head_dim), np.zeros(batch_size, np.int64)
-    return ListCache(num_heads, dims, numpy_dtype(dtype), window_size, [[]] * batch_size, starts)
+    return ListCache(
+        num_heads, dims, numpy_dtype(dtype), window_size, [[]] * batch_size, starts, starts
+    )
 
 
 def update_cache(
-    cache: ListCache, key: Any, value: Any, position: Any = None, lengths: Any = None
+    cache: ListCache,
+    key: Any,
+    value: Any,
+    position: Any = None,
+    lengths: Any = None,
+    entropy: Any = None,
 ) -> None:
     if position is not None:
         truncate_cache(cache, position)
     lengths = np.broadcast_to(key.shape[2] if lengths is None else lengths, len(key)).astype(
         np.int64
     )
-    key, value = key.astype(cache.dtype), value.astype(cache.dtype)
+    key, value = (cache.stored(x.astype(cache.dtype)) for x in (key, value))
+    cache.has_entropy |= entropy is not None
     for b, (start, count) in enumerate(zip(cache.next_positions, lengths, strict=True)):
         oldest = start - cache.window_size + 1 if cache.window_size and count else 0
         cache.rows[b] = [token for token in cache.rows[b] if token.position >= oldest]
-        cache.rows[b] += [Token(start + t, key[b, :, t], value[b, :, t]) for t in range(count)]
+        cache.floors = np.maximum(cache.floors, oldest * (np.arange(len(key)) == b))
+        for t in range(count):
+            waiting = cache.next_entropy.pop(b, math.nan)
+            own = waiting if entropy is None else float(np.float32(entropy[b][t]))
+            cache.rows[b].append(Token(start + t, key[b, :, t], value[b, :, t], own))
     cache.next_positions = cache.next_positions + lengths
     cache.last_update = key.shape[2], lengths
 
 
 def get_cache(cache: ListCache) -> tuple[Any, Any]:
+    return _held(cache, cache.dtype)
+
+
+def _held(cache: ListCache, dtype: Any) -> tuple[Any, Any]:
     shape = len(cache.rows), cache.heads, cache_length(cache)
-    k, v = (np.zeros((*shape, dim), cache.dtype) for dim in cache.dims)
+    k, v = (np.zeros((*shape, dim), dtype) for dim in cache.dims)
     for b, row in enumerate(cache.rows):
         if row:
             k[b, :, : len(row)] = np.array([token.key for token in row]).swapaxes(0, 1)
@@ -96,11 +128,13 @@ def cache_length(cache: ListCache) -> int:
 
 def clear_cache(cache: ListCache) -> None:
     truncate_cache(cache, 0)
-    cache.last_update = None
+    cache.last_update, cache.has_entropy, cache.next_entropy = None, False, {}
 
 
 def clone_cache(cache: ListCache) -> ListCache:
-    return replace(cache, rows=[list(row) for row in cache.rows])
+    return replace(
+        cache, rows=[list(row) for row in cache.rows], next_entropy=dict(cache.next_entropy)
+    )
 
 
 def truncate_cache(cache: ListCache, position: Any) -> None:
@@ -108,13 +142,17 @@ def truncate_cache(cache: ListCache, position: Any) -> None:
     if (ends != cache.next_positions).any():
         cache.last_update = None
     cache.rows = [[t for t in row if t.position < ends[b]] for b, row in enumerate(cache.rows)]
-    cache.next_positions = ends
+    cache.next_entropy = {
+        b: x for b, x in cache.next_entropy.items() if ends[b] == cache.next_positions[b]
+    }
+    cache.next_positions, cache.floors = ends, np.minimum(cache.floors, ends)
 
 
 def reorder_cache(cache: ListCache, rows: Any) -> None:
     order = np.asarray(rows, np.int64)
     cache.rows = [cache.rows[b] for b in order]
-    cache.next_positions = cache.next_positions[order]
+    cache.next_positions, cache.floors = cache.next_positions[order], cache.floors[order]
+    cache.next_entropy = {i: cache.next_entropy.get(b, math.nan) for i, b in enumerate(order)}
     if cache.last_update:
         cache.last_update = cache.last_update[0], cache.last_update[1][order]
 
@@ -126,5 +164,98 @@ def cache_attention(q: Any, cache: ListCache, causal: bool = True, **options: An
     options["kv_lengths"] = np.minimum(cache.lengths, options.get("kv_lengths", cache.lengths))
     if cache.window_size:
         options.setdefault("window", (cache.window_size - 1, None))
-    k, v = (x.astype(q.dtype) for x in get_cache(cache))
+    k, v = _held(cache, q.dtype)
     return attention(q, k, v, causal=causal, key_positions=cache.positions, **options)
+
+
+def _quantize(cache: ListCache, codec: str) -> None:
+    if cache.codec != codec:
+        cache.codec = codec
+        cache.rows = [
+            [
+                t._replace(
+                    key=cache.stored(t.key.astype(cache.dtype)),
+                    value=cache.stored(t.value.astype(cache.dtype)),
+                )
+                for t in row
+            ]
+            for row in cache.rows
+        ]
+
+
+def quantize_cache_fp8(cache: ListCache) -> None:
+    _quantize(cache, "fp8")
+
+
+def quantize_cache_int8(cache: ListCache) -> None:
+    _quantize(cache, "int8")
+
+
+def _evict(cache: ListCache, b: int, ranks: dict[int, Any], count: int) -> int:
+    """Drop the `count` lowest of the slots that have a rank."""
+    gone = set(sorted(ranks, key=lambda slot: (ranks[slot], slot))[: max(count, 0)])
+    cache.rows[b] = [token for slot, token in enumerate(cache.rows[b]) if slot not in gone]
+    return len(gone)
+
+
+def evict_cache(
+    cache: ListCache, scores: Any, budget: int, keep_first: int = 4, keep_recent: int = 0
+) -> int:
+    return sum(
+        _evict(
+            cache,
+            b,
+            {j: scores[b][j] for j in range(keep_first, held - keep_recent)},
+            held - budget,
+        )
+        for b, held in enumerate(cache.lengths)
+    )
+
+
+def evict_by_entropy(
+    cache: ListCache,
+    entropy_threshold: float,
+    min_retention: float,
+    keep_first: int = 4,
+    keep_recent: int | None = None,
+    span: int = 9,
+) -> int:
+    evicted = 0
+    for b, (entropy, held) in enumerate(zip(cache.entropy, cache.lengths.tolist(), strict=True)):
+        least = math.ceil(Fraction(str(min_retention)) * held)
+        recent = least // 2 if keep_recent is None else keep_recent
+        ranks = {}
+        for j in range(keep_first, held - recent):
+            if entropy[j] < entropy_threshold:
+                around = entropy[max(j - span // 2, 0) : j - span // 2 + span].tolist()
+                known = [x for x in around if not math.isnan(x)]
+                ranks[j] = math.fsum(known) / len(known)
+        evicted += _evict(cache, b, ranks, held - least)
+    return evicted
+
+
+def set_cache_entropy(cache: ListCache, entropy: Any, position: Any) -> None:
+    cache.has_entropy = True
+    for b, start in enumerate(np.broadcast_to(position, len(cache.rows))):
+        given = dict(enumerate(np.asarray(entropy, np.float32)[b].tolist(), start))
+        cache.rows[b] = [
+            t._replace(entropy=given.get(t.position, t.entropy)) for t in cache.rows[b]
+        ]
+        if cache.next_positions[b] in given:
+            cache.next_entropy[b] = given[cache.next_positions[b]]
+
+
+def token_entropy(logits: Any) -> Any:
+    log_p = log_softmax(logits)
+    return -np.where(log_p == -np.inf, 0, np.exp(log_p) * log_p).sum(-1)
+
+
+def save_cache(cache: ListCache, path: Any) -> None:
+    _saved[str(path)] = clone_cache(cache)
+
+
+def load_cache(path: Any) -> ListCache:
+    return _saved.pop(str(path))
+
+
+_saved: dict[str, ListCache] = {}

@@ -173,6 +173,12 @@ def _on_cache(op: str, label: str, attempt: Callable[[Session, Any], Any], **opt
     return Case(op, label, program)
 
 
+def _back_after_eviction(s: Session, cache: Any) -> None:
+    clone = s.be.clone_cache(cache)
+    s.be.evict_cache(clone, np.zeros((2, 7)), 5)
+    append(s, clone, 1, position=s.be.cache_length(clone))
+
+
 def _cache() -> Iterator[Refusal]:
     def update(label: str, tokens: int, window_size: int | None = None, **options: Any) -> Case:
         def attempt(s: Session, cache: Any) -> None:
@@ -180,9 +186,9 @@ def _cache() -> Iterator[Refusal]:
 
         return _on_cache("update_cache", label, attempt, window_size=window_size)
 
-    def other(op: str, label: str, argument: Any, window_size: int | None = None) -> Case:
+    def other(op: str, label: str, *args: Any, window_size: int | None = None) -> Case:
         def attempt(s: Session, cache: Any) -> None:
-            getattr(s.be, op)(cache, argument)
+            getattr(s.be, op)(cache, *args)
 
         return _on_cache(op, label, attempt, window_size=window_size)
 
@@ -201,11 +207,32 @@ def _cache() -> Iterator[Refusal]:
     yield update("later-position", 1, position=[2, 8]), ValueError, "position"
     yield update("negative-position", 1, position=-1), ValueError, "position"
     yield update("lengths", 2, lengths=[1, 3]), ValueError, "lengths"
-    yield update("value-size", 1, value_dim=3), ValueError, "value"
+    yield update("value-size", 1, dims=(DIM, 3)), ValueError, "value"
     yield update("back-after-drops", 1, 4, position=4), ValueError, "truncate_cache"
     yield other("truncate_cache", "later-position", [3, 8]), ValueError, "position"
-    yield other("truncate_cache", "needs-dropped-token", [7, 5], 4), ValueError, "dropped"
+    yield (
+        other("truncate_cache", "needs-dropped-token", [7, 5], window_size=4),
+        ValueError,
+        "dropped",
+    )
     yield other("reorder_cache", "no-such-row", [0, 2]), IndexError, "rows"
+    yield update("entropy-shape", 2, entropy=[[1.0], [1.0]]), ValueError, "entropy"
+    yield update("infinite-entropy", 1, entropy=[[1.0], [inf]]), ValueError, "entropy"
+    level = np.zeros((2, 7))
+    yield other("evict_cache", "scores-shape", level[:, :6], 5), ValueError, "scores"
+    yield other("evict_cache", "nan-scores", level + nan, 5), ValueError, "scores"
+    yield other("evict_cache", "budget-below-protected", level, 3), ValueError, "keep_first"
+    yield other("evict_by_entropy", "retention", 1, 25), ValueError, "min_retention"
+    yield other("evict_by_entropy", "nan-threshold", nan, 0.5), ValueError, "entropy_threshold"
+    yield other("set_cache_entropy", "past-the-end", level, 2), ValueError, "entropy"
+    yield other("save_cache", "no-path", 3), TypeError, "path"
+    yield call("load_cache", "foreign-file", __file__), ValueError, "safetensors"
+    yield call("token_entropy", "no-logits", Normal((3, 0))), ValueError, "logits"
+    yield (
+        _on_cache("update_cache", "back-after-eviction", _back_after_eviction),
+        ValueError,
+        "truncate_cache",
+    )
     yield attend("head-size", (2, HEADS, 1, 3)), ValueError, "head size"
     yield attend("too-many-queries", (2, HEADS, 2, DIM)), ValueError, "dropped"
     yield attend("too-wide-a-window", (2, HEADS, 1, DIM), window=(4, 0)), ValueError, "dropped"

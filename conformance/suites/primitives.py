@@ -53,6 +53,13 @@ def _creation() -> Iterator[Case]:
         yield call("cast", f"to-{target}", Uniform((4, 9), -100, 100), target).but(
             dtypes=FLOAT_DTYPES[:3]
         )
+    every_byte = np.arange(256)
+    yield call("cast", "from-uint8", Given(every_byte, dtype="uint8"), "int32").but(
+        dtypes=("uint8",)
+    )
+    yield call("cast", "to-uint8", Given(every_byte, dtype="float32"), "uint8").but(
+        dtypes=("uint8",)
+    )
     for dtype, step in (("float16", 2), ("bfloat16", 16)):
         ties = Given(2048 + step * np.array([0.5, 0.75, 1.5]), dtype="float32")
 

@@ -4,15 +4,19 @@ import contextlib
 import itertools
 import threading
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...backend_api.calls import Codes
 from ...backend_api.checks.arrays import allocatable
 from ...backend_api.dtypes import numpy_dtype
 from ...backend_api.errors import OutOfMemoryError
 from ...backend_api.primitives import AllPrimitives
+from ..expr import Expr
+from ..quantization import pool_tokens, quantized
 
 PAGE_SIZE = 64
 """Tokens in a page: a whole tile for a kernel, yet cheap to copy on write."""
@@ -42,15 +46,26 @@ class Lease:
 
 
 class Pool:
-    """Planes `[H, slots, D]`, one for K and one for V, shared by a cache and its clones.
+    """Planes `[H, slots, D]` for K and V, shared by a cache and its clones.
 
-    Page n is slots `n * PAGE_SIZE` onward. Hold `lock` around every use.
+    With a codec those hold codes, and two more planes `[H, slots, 1]` hold their scales. Page n is
+    slots `n * PAGE_SIZE` onward. Hold `lock` around every use.
     """
 
-    def __init__(self, p: AllPrimitives, heads: int, dims: tuple[int, int], dtype: str) -> None:
-        self.p, self.heads, self.dims, self.dtype = p, heads, dims, dtype
-        self.page_bytes = heads * PAGE_SIZE * sum(dims) * numpy_dtype(dtype).itemsize
-        self.planes = [p.full(allocatable((heads, 0, dim)), 0, dtype) for dim in dims]
+    def __init__(
+        self,
+        p: AllPrimitives,
+        heads: int,
+        dims: tuple[int, int],
+        dtype: str,
+        codec: str | None = None,
+    ) -> None:
+        self.p, self.heads, self.dims, self.dtype, self.codec = p, heads, dims, dtype, codec
+        self._formats = [(dim, "uint8" if codec else dtype) for dim in dims]
+        self._formats += [(1, "float32")] * 2 if codec else []
+        token_bytes = sum(dim * numpy_dtype(name).itemsize for dim, name in self._formats)
+        self.page_bytes = heads * PAGE_SIZE * token_bytes
+        self.planes = [p.full(allocatable((heads, 0, dim)), 0, name) for dim, name in self._formats]
         self.lock = threading.RLock()
         self.leased: dict[int, PageIds] = {}
         self.ended: deque[int] = deque()
@@ -68,8 +83,25 @@ class Pool:
         self.leased[key] = ids
         return Lease(self, key)
 
-    def is_shared(self, page: int) -> bool:
-        return bool(self._references[page] > 1)
+    def holders(self, page: int) -> int:
+        return int(self._references[page])
+
+    @property
+    def codes(self) -> Codes | None:
+        return Codes(self.codec, (self.planes[2], self.planes[3])) if self.codec else None
+
+    def encoded(self, key: Expr, value: Expr) -> list[Any]:
+        """Tokens `[H, n, D]` as what `write` takes."""
+        if self.codec is None:
+            return [key.cast(self.dtype).data, value.cast(self.dtype).data]
+        (k, k_scales), (v, v_scales) = (
+            quantized(x.cast(self.dtype), self.codec) for x in (key, value)
+        )
+        return [k.data, v.data, k_scales.data, v_scales.data]
+
+    def tokens(self, side: int, slots: NDArray[np.int32]) -> Expr:
+        """K (side 0) or V (side 1) as floats, `[H, len(slots), D]`."""
+        return pool_tokens(Expr(self.p, self.planes[side]), self.codes, side, slots)
 
     def free_pages(self, count: int) -> PageIds:
         """The `count` lowest pages that nobody holds. The pool grows if it must."""
@@ -89,18 +121,23 @@ class Pool:
         indices = self.p.from_numpy(slots)
         return [self.p.take(plane, indices, 1) for plane in self.planes]
 
-    def release_ended(self) -> None:
-        while self.ended:
-            self._references[self.leased.pop(self.ended.popleft())] -= 1
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[None]:
+        """Locks the pool, and takes back the pages of rows dropped before or during the edit."""
+        with self.lock:
+            self._tidy()
+            yield
+            self._tidy()
 
-    def tidy(self) -> None:
-        """Give memory back once under a third of the pool is in use."""
+    def _tidy(self) -> None:
+        """Gives memory back once under a third of the pool is in use."""
         if not self.ended:
             return
-        self.release_ended()
+        while self.ended:
+            self._references[self.leased.pop(self.ended.popleft())] -= 1
         used = np.flatnonzero(self._references)
         if 3 * len(used) < self.capacity:
-            # The op that calls this has succeeded, and the pool is as good uncompacted.
+            # The edit may have succeeded already, and the pool is as good uncompacted.
             with contextlib.suppress(MemoryError):
                 self._compact(used.astype(np.int32))
 
@@ -109,8 +146,8 @@ class Pool:
         if slots >= 2**31:
             raise OutOfMemoryError(f"the cache would need {slots} slots; a pool has under 2**31")
         planes = []
-        for plane, dim in zip(self.planes, self.dims, strict=True):
-            added = self.p.full(allocatable((self.heads, pages * PAGE_SIZE, dim)), 0, self.dtype)
+        for plane, (dim, dtype) in zip(self.planes, self._formats, strict=True):
+            added = self.p.full(allocatable((self.heads, pages * PAGE_SIZE, dim)), 0, dtype)
             planes.append(self.p.concat([plane, added], 1) if self.capacity else added)
         references = np.concatenate([self._references, np.zeros(pages, np.int32)])
         self.planes, self._references = planes, references
@@ -125,8 +162,7 @@ class Pool:
 
 def slots_of(pages: PageIds) -> NDArray[np.int32]:
     """Every slot of some pages, in order."""
-    slots: NDArray[np.int32] = pages[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE, dtype=np.int32)
-    return slots.ravel()
+    return np.asarray(pages[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE), np.int32).ravel()
 
 
 def pages_for(slots: int) -> int:

@@ -4,79 +4,92 @@ from typing import Any
 
 import numpy as np
 
-from ...backend_api.calls import AttentionCall, HostInts, Pages
+from ...backend_api.calls import AttentionCall, Codes, HostInts, Pages
 from ...backend_api.dtypes import working_dtype
 from ...backend_api.errors import ArgumentError
-from ..attention import attention
+from ...backend_api.primitives import AllPrimitives
+from ..attention import attention, in_dtype
 from ..dispatch import Dispatcher
 from ..expr import Expr
+from ..quantization import pool_tokens
 from .state import Cache
 
 
-def gathered(pool: Expr, pages: Pages, lengths: HostInts, keys: int) -> Expr:
-    """A pool's tokens as `[B, H, keys, D]`, with zeros past each row's length."""
-    heads, _, dim = pool.shape
+def _gathered(
+    p: AllPrimitives, planes: Any, codes: Codes | None, pages: Pages, lengths: HostInts, keys: int
+) -> list[Expr]:
+    """K and V as `[B, H, keys, D]`, with zeros past each row's length."""
     slots = np.zeros((len(lengths), keys), np.int32)
     for row, length in enumerate(lengths.tolist()):
         slots[row, :length] = pages.slots(row, range(length))
-    tokens = pool.take(slots.ravel(), 1).reshape(heads, len(lengths), keys, dim).swap(0, 1)
     held = np.arange(keys) < lengths[:, None]
-    if held.all():
-        return tokens
-    return tokens.where(pool.wrap(pool.p.from_numpy(held[:, None, :, None])), 0)
+    results = []
+    for side in (0, 1):
+        tokens = pool_tokens(Expr(p, planes[side]), codes, side, slots.ravel())
+        tokens = tokens.reshape(tokens.shape[0], *slots.shape, tokens.shape[2]).swap(0, 1)
+        if not held.all():
+            tokens = tokens.where(Expr(p, p.from_numpy(held[:, None, :, None])), 0)
+        results.append(tokens)
+    return results
 
 
 def contents(cache: Cache) -> tuple[Any, Any]:
     pool = cache.pool
     with pool.lock:
-        pages, lengths = cache.page_table(), cache.lengths
-        k, v = (gathered(Expr(pool.p, x), pages, lengths, cache.longest).data for x in pool.planes)
-    return k, v
+        k, v = _gathered(
+            pool.p, pool.planes, pool.codes, cache.page_table(), cache.lengths, cache.longest
+        )
+    return k.cast(pool.dtype).data, v.cast(pool.dtype).data
 
 
 def paged_call(cache: Cache, call: AttentionCall, default_window: bool) -> AttentionCall:
-    """Restate a caller's options, given in positions, in the held slots that kernels work in."""
+    """Add what a kernel must know of the cache, using as few features as will do."""
+    pages, codes, keys = cache.page_table(), cache.pool.codes, call.sizes.keys
     is_simple = cache.window_size is None and cache.ragged_update is None
     if (
         is_simple
         and call.kv_lengths is None
-        and all(row.length == call.sizes.keys for row in cache.rows)
+        and all(row.length == row.next_position == keys for row in cache.rows)
     ):
-        return call._replace(pages=cache.page_table())  # Slots are positions, in every row.
-    held, queries = cache.lengths, call.sizes.queries
-    q_lengths, q_offset, window = call.q_lengths, call.q_offset, call.window
+        return call._replace(pages=pages, codes=codes)  # Slots are positions, in every row.
+
+    held, ends, queries = cache.lengths, cache.next_positions, call.sizes.queries
+    q_lengths, window = call.q_lengths, call.window
     if q_lengths is None and cache.ragged_update and cache.ragged_update.tokens == queries:
         q_lengths = cache.ragged_update.lengths
-    counts = queries if q_lengths is None else q_lengths
-    if q_offset is not None:
-        q_offset = q_offset - (cache.next_positions - held)
-    elif call.kv_lengths is not None:  # Hiding keys doesn't move the queries.
-        q_offset = held - counts
+    counts = np.full(len(held), queries) if q_lengths is None else q_lengths
+    offsets = ends - counts if call.q_offset is None else call.q_offset
     if cache.window_size is not None:
-        if default_window:
-            window = cache.window_size - 1, None
-        offsets = held - counts if q_offset is None else q_offset
+        window = (cache.window_size - 1, None) if default_window else window
         _refuse_dropped(cache, offsets, counts, None if window is None else window[0])
-    kv_lengths = held if call.kv_lengths is None else np.minimum(held, call.kv_lengths)
+
+    # Gaps that lie behind all the queries matter only to a window or to ALiBi.
+    measures_distance = window is not None or call.alibi_slopes is not None
+    needs_positions = any(
+        len(row.scattered)
+        and (measures_distance or offset < row.next_position - row.length + len(row.scattered))
+        for row, offset in zip(cache.rows, offsets.tolist(), strict=True)
+    )
+    q_offset: HostInts | None = offsets if needs_positions else offsets - (ends - held)
+    if not needs_positions and call.q_offset is None and call.kv_lengths is None:
+        q_offset = None  # It is the default.
     return call._replace(
         window=window,
         q_offset=q_offset,
         q_lengths=q_lengths,
-        kv_lengths=kv_lengths,
-        pages=cache.page_table(),
+        kv_lengths=held if call.kv_lengths is None else np.minimum(held, call.kv_lengths),
+        pages=pages,
+        codes=codes,
+        key_positions=cache.positions if needs_positions else None,
     )
 
 
-def _refuse_dropped(cache: Cache, offsets: HostInts, counts: Any, left: int | None) -> None:
-    has_queries = np.broadcast_to(counts, offsets.shape) > 0
+def _refuse_dropped(cache: Cache, offsets: HostInts, counts: HostInts, left: int | None) -> None:
     for index, row in enumerate(cache.rows):
-        if (
-            row.first_position > 0
-            and has_queries[index]
-            and (left is None or offsets[index] < left)
-        ):
+        oldest_needed = 0 if left is None else max(0, offsets[index] - left)
+        if counts[index] and oldest_needed < row.window_floor:
             raise ArgumentError(
-                f"q needs tokens before position {row.first_position}, which row {index} has "
+                f"q needs tokens before position {row.window_floor}, which row {index} has "
                 f"dropped; with window_size {cache.window_size}, attend with no more queries than "
                 "the last update had, and no wider a window"
             )
@@ -89,12 +102,10 @@ def cache_attention(d: Dispatcher, call: AttentionCall) -> Any:
         return attention(d, call)
     p, keys = d.primitives, call.sizes.keys
     lengths = np.full(call.sizes.batch, keys) if call.kv_lengths is None else call.kv_lengths
-    dtype = call.dtype if pages.dtype == call.dtype else working_dtype(pages.dtype, call.dtype)
-    k, v = (gathered(Expr(p, x), pages, lengths, keys).cast(dtype).data for x in (call.k, call.v))
-    plain = call._replace(q=Expr(p, call.q).cast(dtype).data, k=k, v=v, dtype=dtype, pages=None)
+    k, v = _gathered(p, (call.k, call.v), call.codes, pages, lengths, keys)
+    dtype = call.dtype if k.dtype == call.dtype else working_dtype(k.dtype, call.dtype)
+    q, k, v = (x.cast(dtype).data for x in (Expr(p, call.q), k, v))
+    plain = call._replace(q=q, k=k, v=v, dtype=dtype, pages=None, codes=None)
     if (lengths == keys).all():
         plain = plain._replace(kv_lengths=None)
-    out, lse = d.run("attention", plain)
-    if call.return_lse:
-        lse = Expr(p, lse).cast(working_dtype(call.dtype)).data
-    return Expr(p, out).cast(call.dtype).data, lse
+    return in_dtype(p, d.run("attention", plain), call)

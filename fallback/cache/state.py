@@ -1,46 +1,16 @@
-"""What a cache holds: which tokens, at which positions, in which pages."""
+"""The cache object."""
 
 import operator
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...backend_api.calls import HostInts, Pages
-from .pool import PAGE_SIZE, Lease, PageIds, Pool, pages_for, slots_of
-
-
-class Row(NamedTuple):
-    """One sequence. Its token j lies `start + j` slots into its pages."""
-
-    pages: Lease
-    start: int = 0
-    length: int = 0
-    first_position: int = 0
-
-    @property
-    def next_position(self) -> int:
-        return self.first_position + self.length
-
-    def slots(self, first: int, stop: int) -> NDArray[np.int32]:
-        """The pool slots of tokens `first` to `stop`."""
-        page, skipped = divmod(self.start + first, PAGE_SIZE)
-        if 0 < stop - first <= PAGE_SIZE - skipped:  # As in decoding: all in one page.
-            slot = self.pages.ids.item(page) * PAGE_SIZE + skipped
-            return np.arange(slot, slot + stop - first, dtype=np.int32)
-        slots = slots_of(self.pages.ids[page : pages_for(self.start + stop)])
-        return slots[skipped : skipped + stop - first]
-
-    def keeping(self, pool: Pool, first: int, stop: int) -> "Row":
-        """The tokens at positions `first` to `stop`, under a lease of their own."""
-        if first >= stop:
-            return Row(pool.lease(self.pages.ids[:0]), first_position=stop)
-        page, start = divmod(self.start + first - self.first_position, PAGE_SIZE)
-        ids = self.pages.ids[page : page + pages_for(start + stop - first)]
-        return Row(pool.lease(ids), start, stop - first, first)
-
-    def shared(self, pool: Pool) -> "Row":
-        return self._replace(pages=pool.lease(self.pages.ids))
+from .pool import PAGE_SIZE, PageIds, Pool
+from .row import Entropies, Row
+from .scores import key_dissimilarity
 
 
 class Update(NamedTuple):
@@ -70,6 +40,7 @@ class PageTable:
         return pages
 
 
+@dataclass(eq=False, repr=False)
 class Cache:
     """Implements `KVCache`.
 
@@ -77,17 +48,14 @@ class Cache:
     `commit`, so one that fails has changed nothing.
     """
 
-    def __init__(
-        self,
-        pool: Pool,
-        rows: tuple[Row, ...],
-        max_seq_len: int,
-        window_size: int | None,
-        ragged_update: Update | None = None,
-    ) -> None:
-        self.pool, self.rows, self.ragged_update = pool, rows, ragged_update
-        self.max_seq_len, self.window_size = max_seq_len, window_size
-        self._table = PageTable()
+    pool: Pool
+    rows: tuple[Row, ...]
+    max_seq_len: int
+    window_size: int | None
+    ragged_update: Update | None = None
+    was_given_entropy: bool = False
+    """It stays set when those tokens go, so that a threshold never changes scale unasked."""
+    _table: PageTable = field(init=False, default_factory=PageTable)
 
     def commit(self, rows: tuple[Row, ...], ragged_update: Update | None = None) -> None:
         self.rows, self.ragged_update = rows, ragged_update
@@ -106,10 +74,16 @@ class Cache:
 
     @property
     def positions(self) -> HostInts:
-        positions = np.full((len(self.rows), self.longest), -1, np.int64)
-        for held, row in zip(positions, self.rows, strict=True):
-            held[: row.length] = np.arange(row.first_position, row.next_position)
-        return positions
+        return self._padded([row.positions for row in self.rows], np.int64(-1))
+
+    @property
+    def entropy(self) -> Entropies:
+        if self.was_given_entropy:
+            scores = [row.entropy for row in self.rows]
+        else:
+            with self.pool.lock:
+                scores = [key_dissimilarity(self.pool, row) for row in self.rows]
+        return self._padded(scores, np.float32(np.nan))
 
     @property
     def nbytes(self) -> int:
@@ -127,8 +101,7 @@ class Cache:
 
     def clone(self) -> "Cache":
         with self.pool.lock:
-            rows = tuple(row.shared(self.pool) for row in self.rows)
-        return Cache(self.pool, rows, self.max_seq_len, self.window_size, self.ragged_update)
+            return replace(self, rows=tuple(row.shared(self.pool) for row in self.rows))
 
     __copy__ = clone  # A plain copy would have two caches append into one page.
 
@@ -136,9 +109,11 @@ class Cache:
         return self.clone()
 
     def __repr__(self) -> str:
-        return f"<KVCache {self.pool.dtype}, {self.pool.heads} heads, lengths {self.lengths}>"
+        pool = self.pool
+        return f"<KVCache {pool.codec or pool.dtype}, {pool.heads} heads, lengths {self.lengths}>"
 
-
-def empty_rows(pool: Pool, count: int) -> tuple[Row, ...]:
-    # A lease of no pages can be shared: nothing is ever written through it.
-    return (Row(pool.lease(np.zeros(0, np.int32))),) * count
+    def _padded(self, rows: list[NDArray[Any]], padding: np.generic) -> NDArray[Any]:
+        table = np.full((len(rows), self.longest), padding)
+        for line, row in zip(table, rows, strict=True):
+            line[: len(row)] = row
+        return table

@@ -55,6 +55,22 @@ class AttentionMethods(Ops[Array]):
         checks.option_names("flash_attention", options)
         return self.attention(q, k, v, mask=mask, scale=scale, causal=causal, **options)
 
+    def flash_attention_fp8(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        mask: Array | None = None,
+        scale: float | None = None,
+        causal: bool = False,
+        **options: Any,
+    ) -> Any:
+        checks.option_names("flash_attention_fp8", options)
+        sizes, dtype = checks.operands(self._p, q, k, v)
+        call = checks.call(self._p, q, k, v, sizes, dtype, scale, causal, mask=mask, **options)
+        out, lse = self._dispatcher.run("flash_attention_fp8", call)
+        return (out, lse) if call.return_lse else out
+
     def grouped_query_attention(
         self,
         q: Array,

@@ -1,18 +1,23 @@
 """`KVCacheOps`."""
 
+import math
+from os import PathLike
 from typing import Any
 
 from ...backend_api.calls import HostInts
 from ...backend_api.checks import arrays, values
 from ...backend_api.checks import attention as checks
+from ...backend_api.checks import cache as cache_checks
 from ...backend_api.checks.arrays import MAX_POSITION
 from ...backend_api.dtypes import FLOATS
 from ...backend_api.errors import ArgumentError, ArgumentTypeError
 from ...backend_api.primitives import Array
 from ...backend_api.protocols import KVCache
-from ..cache import edits, reads
+from ..cache import edits, reads, rebuilds
+from ..cache import scores as policy
 from ..cache.pool import Pool
-from ..cache.state import Cache, empty_rows
+from ..cache.row import empty_rows
+from ..cache.state import Cache
 from ..expr import Expr
 from .base import Ops
 
@@ -40,7 +45,14 @@ class CacheMethods(Ops[Array]):
         return Cache(pool, empty_rows(pool, batch), limit, window_size)
 
     def update_cache(
-        self, cache: KVCache, key: Array, value: Array, position: Any = None, *, lengths: Any = None
+        self,
+        cache: KVCache,
+        key: Array,
+        value: Array,
+        position: Any = None,
+        *,
+        lengths: Any = None,
+        entropy: Any = None,
     ) -> None:
         p, own = self._p, self._own(cache)
         key_shape, _ = arrays.array(p, "key", key, FLOATS, ("B", "H", "T", "D"))
@@ -53,8 +65,17 @@ class CacheMethods(Ops[Array]):
             position = self._positions(own, position)
         if lengths is not None:
             lengths = arrays.per_row(p, "lengths", lengths, batch, 0, tokens)
+        if entropy is not None:
+            entropy = cache_checks.entropy(p, entropy, batch, tokens)
         self._dispatcher.run_generic(
-            "update_cache", edits.update, own, Expr(p, key), Expr(p, value), position, lengths
+            "update_cache",
+            edits.update,
+            own,
+            Expr(p, key),
+            Expr(p, value),
+            position,
+            lengths,
+            entropy,
         )
 
     def get_cache(self, cache: KVCache) -> tuple[Array, Array]:
@@ -93,11 +114,86 @@ class CacheMethods(Ops[Array]):
             q_shape, (*leading, pool.dims[0]), (*leading, pool.dims[1]), "cache"
         )
         with pool.lock:  # A clone's write may consume the planes, or renumber the pages.
-            k, v = pool.planes
+            k, v = pool.planes[:2]
             call = checks.call(p, q, k, v, sizes, dtype, causal=causal, **options)
             call = reads.paged_call(own, call, default_window=options.get("window") is None)
             out, lse = self._dispatcher.run("cache_attention", call)
         return (out, lse) if call.return_lse else out
+
+    def quantize_cache_fp8(self, cache: KVCache) -> None:
+        self._dispatcher.run_generic(
+            "quantize_cache_fp8", rebuilds.quantize, self._own(cache), "fp8"
+        )
+
+    def quantize_cache_int8(self, cache: KVCache) -> None:
+        self._dispatcher.run_generic(
+            "quantize_cache_int8", rebuilds.quantize, self._own(cache), "int8"
+        )
+
+    def evict_by_entropy(
+        self,
+        cache: KVCache,
+        entropy_threshold: float,
+        min_retention: float,
+        *,
+        keep_first: int = 4,
+        keep_recent: int | None = None,
+        span: int = 9,
+    ) -> int:
+        own = self._own(cache)
+        threshold = values.number("entropy_threshold", entropy_threshold)
+        if math.isnan(threshold):
+            raise ArgumentError("entropy_threshold is nan; give a number, or inf for no threshold")
+        rule = (
+            threshold,
+            values.finite("min_retention", min_retention, 0, 1),
+            values.integer("keep_first", keep_first, 0),
+            None if keep_recent is None else values.integer("keep_recent", keep_recent, 0),
+            values.integer("span", span, 1),
+        )
+
+        def evict() -> int:
+            rows = zip(own.entropy, own.lengths, strict=True)
+            return rebuilds.evict(own, [policy.kept_by_entropy(x[:n], *rule) for x, n in rows])
+
+        return self._dispatcher.run_generic("evict_by_entropy", evict)
+
+    def evict_cache(
+        self, cache: KVCache, scores: Any, budget: int, *, keep_first: int = 4, keep_recent: int = 0
+    ) -> int:
+        own = self._own(cache)
+        rule = cache_checks.budget(budget, keep_first, keep_recent, own.longest)
+        kept = [
+            policy.kept_by_score(x, *rule)
+            for x in cache_checks.scores(self._p, scores, own.lengths)
+        ]
+        return self._dispatcher.run_generic("evict_cache", rebuilds.evict, own, kept)
+
+    def set_cache_entropy(self, cache: KVCache, entropy: Any, position: Any) -> None:
+        own = self._own(cache)
+        given = cache_checks.entropy(self._p, entropy, len(own.rows))
+        positions = self._positions(own, position)
+        self._dispatcher.run_generic("set_cache_entropy", edits.set_entropy, own, given, positions)
+
+    def token_entropy(self, logits: Array) -> Array:
+        shape, _ = arrays.array(self._p, "logits", logits)
+        if not shape or shape[-1] == 0:
+            raise ArgumentError(f"logits has shape {shape}; its last axis must not be empty")
+        return self._run_generic("token_entropy", policy.token_entropy, Expr(self._p, logits))
+
+    def save_cache(self, cache: KVCache, path: str | PathLike[str]) -> None:
+        from ..cache import files  # Its imports would slow down every `import anyattn`.
+
+        self._dispatcher.run_generic(
+            "save_cache", files.save, self._own(cache), cache_checks.path(path)
+        )
+
+    def load_cache(self, path: str | PathLike[str]) -> KVCache:
+        from ..cache import files
+
+        return self._dispatcher.run_generic(
+            "load_cache", files.load, self._p, cache_checks.path(path)
+        )
 
     def _own(self, cache: KVCache) -> Cache:
         if not isinstance(cache, Cache):

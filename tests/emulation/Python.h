@@ -59,8 +59,10 @@ inline PyObject* receive_array() {
   for (int i = 0; i < 2 * rank; ++i) array.axes.push_back(receive());
   const int64_t item_size = receive(), length = receive(), first = receive();
   array.bytes.resize(receive());
-  if (std::fread(array.bytes.data(), 1, array.bytes.size(), stdin) != array.bytes.size()) std::abort();
-  array.buffer = {array.bytes.data() + first, length, item_size, rank, &array.axes[0], &array.axes[rank]};
+  if (std::fread(array.bytes.data(), 1, array.bytes.size(), stdin) != array.bytes.size())
+    std::abort();
+  array.buffer = {array.bytes.data() + first, length, item_size, rank, &array.axes[0],
+                  &array.axes[rank]};
   return &array;
 }
 
@@ -68,10 +70,14 @@ inline int PyArg_ParseTuple(PyObject*, const char* format, ...) {
   va_list targets;
   va_start(targets, format);
   for (; *format; ++format) {
-    if (*format == 'O') *va_arg(targets, PyObject**) = receive_array();
-    else if (*format == 'f') *va_arg(targets, float*) = receive<double>();
-    else if (*format == 'L') *va_arg(targets, long long*) = receive();
-    else *va_arg(targets, int*) = receive();
+    if (*format == 'O')
+      *va_arg(targets, PyObject**) = receive_array();
+    else if (*format == 'f')
+      *va_arg(targets, float*) = receive<double>();
+    else if (*format == 'L')
+      *va_arg(targets, long long*) = receive();
+    else
+      *va_arg(targets, int*) = receive();
   }
   va_end(targets);
   return 1;

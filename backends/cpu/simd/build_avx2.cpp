@@ -31,9 +31,18 @@ ANYATTN_INLINE Vec times_two_to_floor(Vec a, Vec x) {
 ANYATTN_INLINE __m128i load_shorts(const char* from) {
   return _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
 }
-ANYATTN_INLINE Vec load_float16(const char* from) { return _mm256_cvtph_ps(load_shorts(from)); }
+ANYATTN_INLINE Vec from_float16(Shorts bits) { return _mm256_cvtph_ps((__m128i)bits); }
 ANYATTN_INLINE Vec load_bfloat16(const char* from) {
   return (Vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_shorts(from)), 16);
+}
+ANYATTN_INLINE __m128i load_bytes(const char* from) {
+  return _mm_cvtsi64_si128(load<int64_t>(from));
+}
+ANYATTN_INLINE Vec load_int8(const char* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_bytes(from)));
+}
+ANYATTN_INLINE Shorts load_signed_bytes(const char* from) {
+  return (Shorts)_mm_cvtepi8_epi16(load_bytes(from));
 }
 ANYATTN_INLINE Shorts to_float16(Vec x) {
   return (Shorts)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);

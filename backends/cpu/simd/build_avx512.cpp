@@ -25,15 +25,26 @@ ANYATTN_INLINE Vec times_two_to_floor(Vec a, Vec x) { return _mm512_scalef_ps(a,
 ANYATTN_INLINE __m256i load_shorts(const char* from) {
   return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
 }
-ANYATTN_INLINE Vec load_float16(const char* from) { return _mm512_cvtph_ps(load_shorts(from)); }
+ANYATTN_INLINE Vec from_float16(Shorts bits) { return _mm512_cvtph_ps((__m256i)bits); }
 ANYATTN_INLINE Vec load_bfloat16(const char* from) {
   return (Vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_shorts(from)), 16);
+}
+ANYATTN_INLINE __m128i load_bytes(const char* from) {
+  return _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+}
+ANYATTN_INLINE Vec load_int8(const char* from) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_bytes(from)));
+}
+ANYATTN_INLINE Shorts load_signed_bytes(const char* from) {
+  return (Shorts)_mm256_cvtepi8_epi16(load_bytes(from));
 }
 ANYATTN_INLINE Shorts to_float16(Vec x) {
   return (Shorts)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
 }
 
-ANYATTN_INLINE uint64_t lanes_unequal(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_NEQ_UQ); }
+ANYATTN_INLINE uint64_t lanes_unequal(Vec a, Vec b) {
+  return _mm512_cmp_ps_mask(a, b, _CMP_NEQ_UQ);
+}
 ANYATTN_INLINE uint64_t nonzero_bytes(const char* from) {
   const __m512i bytes = _mm512_loadu_si512(from);
   return _mm512_test_epi8_mask(bytes, bytes);

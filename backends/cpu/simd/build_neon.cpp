@@ -26,11 +26,15 @@ ANYATTN_INLINE Vec times_two_to_floor(Vec a, Vec x) {
 ANYATTN_INLINE uint8x8_t load_shorts(const char* from) {
   return vld1_u8(reinterpret_cast<const uint8_t*>(from));
 }
-ANYATTN_INLINE Vec load_float16(const char* from) {
-  return vcvt_f32_f16(vreinterpret_f16_u8(load_shorts(from)));
-}
+ANYATTN_INLINE Vec from_float16(Shorts bits) { return vcvt_f32_f16((float16x4_t)bits); }
 ANYATTN_INLINE Vec load_bfloat16(const char* from) {
   return (Vec)vshll_n_u16(vreinterpret_u16_u8(load_shorts(from)), 16);
+}
+ANYATTN_INLINE Shorts load_signed_bytes(const char* from) {
+  return (Shorts)vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from))));
+}
+ANYATTN_INLINE Vec load_int8(const char* from) {
+  return vcvtq_f32_s32(vmovl_s16((int16x4_t)load_signed_bytes(from)));
 }
 ANYATTN_INLINE Shorts to_float16(Vec x) { return (Shorts)vcvt_f16_f32(x); }
 

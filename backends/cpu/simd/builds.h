@@ -16,13 +16,19 @@
 
 #define ANYATTN_INLINE inline __attribute__((always_inline))
 // For loops over arrays of vectors that must live in registers.
-#define ANYATTN_UNROLL ANYATTN_PRAGMA(GCC unroll 16)
+#define UNROLLED_FOR ANYATTN_PRAGMA(GCC unroll 16) for
 
 namespace anyattn {
 
-namespace avx512 { extern const Build build; }
-namespace avx2 { extern const Build build; }
-namespace neon { extern const Build build; }
+namespace avx512 {
+extern const Build build;
+}
+namespace avx2 {
+extern const Build build;
+}
+namespace neon {
+extern const Build build;
+}
 
 // The fastest first.
 inline std::vector<const Build*> usable_builds() {

@@ -8,11 +8,22 @@ ANYATTN_INLINE void with_dtype(Dtype dtype, F f) {
   f(std::integral_constant<Dtype, Dtype::kFloat32>{});
 }
 
+// Likewise for a dtype of K or V, which may be codes.
+template <class F>
+ANYATTN_INLINE void with_stored_dtype(Dtype dtype, F f) {
+  if (dtype == Dtype::kInt8) return f(std::integral_constant<Dtype, Dtype::kInt8>{});
+  if (dtype == Dtype::kFloat8) return f(std::integral_constant<Dtype, Dtype::kFloat8>{});
+  with_dtype(dtype, f);
+}
+
 template <Dtype dtype>
 ANYATTN_INLINE Vec load_as_float(const char* from) {
-  if constexpr (dtype == Dtype::kFloat16) return load_float16(from);
+  if constexpr (dtype == Dtype::kFloat16) return from_float16(load<Shorts>(from));
   if constexpr (dtype == Dtype::kBFloat16) return load_bfloat16(from);
   if constexpr (dtype == Dtype::kFloat32) return load(from);
+  if constexpr (dtype == Dtype::kInt8) return load_int8(from);
+  // Moved into float16's fields, e4m3 reads as 1/256 of its value, subnormals included.
+  if constexpr (dtype == Dtype::kFloat8) return from_float16(load_signed_bytes(from) << 7 & 0xbfff);
 }
 
 // Rounds to nearest even. NaN is set apart, since the carry could turn it into something else.

@@ -53,26 +53,30 @@ class Decode {
         : view(view),
           dim(dim),
           padded(round_up(dim, kLanes)),
-          in_place(view.strides[3] == item_size(view.dtype) && dim == padded),
+          in_place(view.strides[3] == item_size(view.dtype) &&
+                   dim % (item_size(view.dtype) == 1 ? 2 * kLanes : kLanes) == 0),
           in_pairs(in_place && view.dtype == Dtype::kBFloat16 && dim % (2 * kLanes) == 0) {}
   };
 
   // Calls f(format, pass), where the pass covers the whole of the tile's K or V.
   template <class F>
-  ANYATTN_INLINE void read_tile(const Operand& x, const char* data, const char* next, KeySpan keys, F f) {
+  ANYATTN_INLINE void read_tile(const Operand& x, const char* data, const char* next, KeySpan keys,
+                                F f) {
     const int64_t stride = x.view.strides[2];
     const Pass pass{data, stride, keys.first, keys.stop, reinterpret_cast<uintptr_t>(next), stride};
     if (x.in_pairs) return f(BFloat16Pairs{}, pass);
-    if (x.in_place) return with_dtype(x.view.dtype, [&](auto dtype) { f(Plain<dtype.value>{}, pass); });
+    if (x.in_place)
+      return with_stored_dtype(x.view.dtype, [&](auto dtype) { f(Plain<dtype.value>{}, pass); });
     pack_tile(x.view, data, keys.stop, x.dim, packed_, x.padded);
-    f(Plain<Dtype::kFloat32>{},
-      Pass{reinterpret_cast<char*>(packed_), x.padded * 4, keys.first, keys.stop, pass.ahead, stride});
+    f(Plain<Dtype::kFloat32>{}, Pass{reinterpret_cast<char*>(packed_), x.padded * 4, keys.first,
+                                     keys.stop, pass.ahead, stride});
   }
 
   // Calls f(pass, first row, constant row count) for each group of up to N rows, over some columns.
   // Where the next tile is one run of memory, the passes fetch it in order, each an equal share.
   template <int N, class F>
-  ANYATTN_INLINE void for_each_group(const Operand& x, Pass pass, int64_t first_column, int64_t columns, F f) const {
+  ANYATTN_INLINE void for_each_group(const Operand& x, Pass pass, int64_t first_column,
+                                     int64_t columns, F f) const {
     const int size = item_size(x.view.dtype), groups = (task_.rows + N - 1) / N;
     const bool is_one_run = pass.ahead_stride == x.dim * size;
     pass.ahead += first_column * size * (is_one_run ? kTileKeys : 1);
@@ -94,11 +98,14 @@ class Decode {
     const KeySpan keys(visible);
 
     read_tile(k_, tile.k, next.k, keys, [&](auto format, Pass pass) { score(format, pass); });
+    if (p_.k_scales) scale_scores(p_.k_scales, tile);
+    if (!p_.slopes.empty()) tile.offsets(key_offsets_);
     const bool adjusted = p_.softcap || !p_.slopes.empty() || p_.bias;
     for (int r = 0; r < task_.rows; ++r) {
       if (adjusted || ~seen[r]) adjust_scores(r, tile, seen[r]);
       exponentiate(r);
     }
+    if (p_.v_scales) scale_scores(p_.v_scales, tile);
     read_tile(v_, tile.v, next.v, keys, [&](auto format, Pass pass) { add_values(format, pass); });
   }
 
@@ -115,6 +122,14 @@ class Decode {
     });
   }
 
+  // A token's scale can be applied to its score or weight, and not to each of its codes.
+  void scale_scores(const View& view, const Tile& tile) {
+    float scales[kTileKeys];
+    read_scales(p_, view, task_, tile, scales);
+    for (float* row = scores_; row < scores_ + task_.rows * kTileKeys; row += kTileKeys)
+      for (int j = 0; j < tile.count; j += kLanes) store(row + j, load(row + j) * load(scales + j));
+  }
+
   // Also hides the scores that no key was read for.
   void adjust_scores(int r, const Tile& tile, uint64_t seen) {
     const Row row(p_, task_, r);
@@ -123,8 +138,8 @@ class Decode {
       Vec s = load(scores + j);
       if (p_.softcap) s = soft_capped(s, p_.softcap);
       if (!p_.slopes.empty()) {
-        const float own = static_cast<float>(row.position - tile.first - j);
-        s = fma(splat(-row.slope()), abs(own - __builtin_convertvector(lane_numbers(), Vec)), s);
+        const float own = static_cast<float>(row.position - tile.position(0));
+        s = fma(splat(-row.slope()), abs(own - load(key_offsets_ + j)), s);
       }
       if (p_.bias) s += load(bias_ + r * kTileKeys + j);
       const Bits lane_bits = (Bits)(1 << lane_numbers());
@@ -136,7 +151,7 @@ class Decode {
   ANYATTN_INLINE void exponentiate(int r) {
     float* scores = scores_ + r * kTileKeys;
     Vec top = splat(peaks_[r]);
-    ANYATTN_UNROLL for (int j = 0; j < kTileKeys; j += kLanes) top = max(top, load(scores + j));
+    UNROLLED_FOR (int j = 0; j < kTileKeys; j += kLanes) top = max(top, load(scores + j));
     decays_[r] = 1;
     if (lanes_unequal(top, splat(peaks_[r]))) {  // A new peak is rare in a long row.
       const float peak = max_of_lanes(top);
@@ -145,7 +160,7 @@ class Decode {
     }
     const Vec peak = splat(peaks_[r]);
     Vec total = {};
-    ANYATTN_UNROLL for (int j = 0; j < kTileKeys; j += kLanes) {
+    UNROLLED_FOR (int j = 0; j < kTileKeys; j += kLanes) {
       const Vec weight = exp(load(scores + j) - peak);
       store(scores + j, weight);
       total += weight;
@@ -155,8 +170,10 @@ class Decode {
 
   template <class Format>
   void add_values(Format, Pass whole) {
-    if (task_.rows <= kTileRows) add_columns<Format, kTileRows, 4 * kLanes>(whole);
-    else add_columns<Format, 2 * kTileRows, 2 * kLanes>(whole);
+    if (task_.rows <= kTileRows)
+      add_columns<Format, kTileRows, 4 * kLanes>(whole);
+    else
+      add_columns<Format, 2 * kTileRows, 2 * kLanes>(whole);
   }
 
   template <class Format, int max_rows, int max_columns>
@@ -183,4 +200,5 @@ class Decode {
   float* const packed_;                     // for a K or V that can't be read as whole vectors
   Vec totals_[kMaxRows];                    // spread over the lanes
   float peaks_[kMaxRows], decays_[kMaxRows];
+  float key_offsets_[kTileKeys];  // for ALiBi
 };

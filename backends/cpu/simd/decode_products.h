@@ -3,8 +3,12 @@
 // How a row of K or V comes into registers: kVectors vectors for each kBytes.
 template <Dtype dtype>
 struct Plain {
-  static constexpr int kVectors = 1, kBytes = kLanes * item_size(dtype);
-  static ANYATTN_INLINE Vec vector(const char* from, int) { return load_as_float<dtype>(from); }
+  // Codes come two vectors at a time, or fetching ahead would take as long as reading.
+  static constexpr int kVectors = item_size(dtype) == 1 ? 2 : 1;
+  static constexpr int kBytes = kVectors * kLanes * item_size(dtype);
+  static ANYATTN_INLINE Vec vector(const char* from, int part) {
+    return load_as_float<dtype>(from + part * (kBytes / kVectors));
+  }
 };
 
 // The even items, then the odd ones. That takes half the instructions of widening them in order,
@@ -52,19 +56,19 @@ void score_keys(const Pass pass, const float* queries, int64_t dim, float* score
     uintptr_t ahead = pass.ahead + j * pass.ahead_stride;
     Vec sums[R][4] = {};
     for (int64_t d = 0; d < dim; d += Format::kVectors * kLanes) {
-      ANYATTN_UNROLL for (int i = 0; i < 4; i += shared ? 2 : 1) fetch(ahead + i * pass.ahead_stride);
-      ANYATTN_UNROLL for (int part = 0; part < Format::kVectors; ++part) {
+      UNROLLED_FOR (int i = 0; i < 4; i += shared ? 2 : 1) fetch(ahead + i * pass.ahead_stride);
+      UNROLLED_FOR (int part = 0; part < Format::kVectors; ++part) {
         Vec query[R];
-        ANYATTN_UNROLL for (int r = 0; r < R; ++r) query[r] = load(queries + r * dim + d + part * kLanes);
-        ANYATTN_UNROLL for (int i = 0; i < 4; ++i) {
+        UNROLLED_FOR (int r = 0; r < R; ++r) query[r] = load(queries + r * dim + d + part * kLanes);
+        UNROLLED_FOR (int i = 0; i < 4; ++i) {
           const Vec key = Format::vector(keys + i * pass.stride, part);
-          ANYATTN_UNROLL for (int r = 0; r < R; ++r) sums[r][i] = fma(query[r], key, sums[r][i]);
+          UNROLLED_FOR (int r = 0; r < R; ++r) sums[r][i] = fma(query[r], key, sums[r][i]);
         }
       }
       keys += Format::kBytes;
       ahead += Format::kBytes;
     }
-    ANYATTN_UNROLL for (int r = 0; r < R; ++r)
+    UNROLLED_FOR (int r = 0; r < R; ++r)
       store_sums(scores + r * kTileKeys + j, sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
   }
 }
@@ -78,20 +82,20 @@ void weigh_values(const Pass pass, const float* weights, const float* decays, in
   const char* value = pass.data + pass.first_key * pass.stride;
   uintptr_t ahead = pass.ahead + pass.first_key * pass.ahead_stride;
   for (int j = pass.first_key; j < pass.stop_key; ++j) {
-    ANYATTN_UNROLL for (int i = 0; i < N * Format::kBytes; i += 64) fetch(ahead + i);
+    UNROLLED_FOR (int i = 0; i < N * Format::kBytes; i += 64) fetch(ahead + i);
     Vec columns[C];
-    ANYATTN_UNROLL for (int c = 0; c < C; ++c)
-      columns[c] = Format::vector(value + c / Format::kVectors * Format::kBytes, c % Format::kVectors);
-    ANYATTN_UNROLL for (int r = 0; r < R; ++r) {
+    UNROLLED_FOR (int c = 0; c < C; ++c)
+      columns[c] =
+          Format::vector(value + c / Format::kVectors * Format::kBytes, c % Format::kVectors);
+    UNROLLED_FOR (int r = 0; r < R; ++r) {
       const Vec weight = splat(weights[r * kTileKeys + j]);
-      ANYATTN_UNROLL for (int c = 0; c < C; ++c) sums[r][c] = fma(weight, columns[c], sums[r][c]);
+      UNROLLED_FOR (int c = 0; c < C; ++c) sums[r][c] = fma(weight, columns[c], sums[r][c]);
     }
     value += pass.stride;
     ahead += pass.ahead_stride;
   }
-  ANYATTN_UNROLL for (int r = 0; r < R; ++r)
-    ANYATTN_UNROLL for (int c = 0; c < C; ++c) {
-      float* sum = weighted + r * dim + c * kLanes;
-      store(sum, fma(load(sum), splat(decays[r]), sums[r][c]));
-    }
+  UNROLLED_FOR (int r = 0; r < R; ++r) UNROLLED_FOR (int c = 0; c < C; ++c) {
+    float* sum = weighted + r * dim + c * kLanes;
+    store(sum, fma(load(sum), splat(decays[r]), sums[r][c]));
+  }
 }

@@ -5,20 +5,20 @@
 //   max(a, b), max_of_lanes(x)    either operand may come out if one is NaN
 //   fraction(x)                   x - floor(x); 0 for -inf and NaN for NaN
 //   times_two_to_floor(a, x)      a * 2^floor(x), for x <= 0
-//   load_float16, load_bfloat16, to_float16
+//   from_float16, to_float16, load_bfloat16, load_int8
+//   load_signed_bytes(from)       kLanes bytes, each extended to 16 bits
 //   lanes_unequal(a, b)           a bit for each lane
 //   nonzero_bytes(from)           a bit for each of 64 bytes
 //   store_sums(to, a, b, c, d)    the sum of each vector's lanes, as four floats
 //   zip(a, b, low, high)          a0 b0 a1 b1 ..., over two vectors
 
-// clang-format off: each header builds on those before it.
+// Each header builds on those before it.
 #include "vec_math.h"
 #include "convert.h"
 #include "rows.h"
 #include "prefill.h"
 #include "decode_products.h"
 #include "decode.h"
-// clang-format on
 
 const Build build = {
     kName,

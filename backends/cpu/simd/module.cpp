@@ -37,10 +37,12 @@ class Buffers {
     if (PyObject_GetBuffer(object, &buffer, flags) < 0) throw PythonError{};
     ++count_;
     require(buffer.itemsize == item_bytes, name, "has the wrong item size");
-    require(buffer.ndim == static_cast<int>(shape.size()) && buffer.strides, name, "has the wrong rank");
+    require(buffer.ndim == static_cast<int>(shape.size()) && buffer.strides, name,
+            "has the wrong rank");
     const Py_ssize_t* size = buffer.shape;
     for (const int64_t expected : shape) {
-      require(expected == kAny || *size == expected || (broadcasts && *size == 1), name, "has the wrong shape");
+      require(expected == kAny || *size == expected || (broadcasts && *size == 1), name,
+              "has the wrong shape");
       require(*size++ <= kMaxCount, name, "is too long");
     }
     return buffer;
@@ -51,7 +53,7 @@ class Buffers {
   }
 
  private:
-  std::array<Py_buffer, 16> held_;
+  std::array<Py_buffer, 20> held_;
   size_t count_ = 0;
 };
 
@@ -85,6 +87,7 @@ struct Arguments {
   int bias_dtype, extra_bias_dtype;
   PyObject *slopes, *sinks, *q_offset, *q_lengths, *kv_lengths, *table, *starts;
   long long page_size, keys;
+  PyObject *k_scales, *v_scales, *key_positions;
 };
 
 class ProblemReader {
@@ -96,6 +99,7 @@ class ProblemReader {
     read_score_options();
     read_sequences();
     if (is_paged()) read_pages();
+    if (a_.key_positions != Py_None) read_key_positions();
     return std::move(p_);
   }
 
@@ -108,7 +112,9 @@ class ProblemReader {
     p_.q = view_of(q, dtype);
     p_.batch = q.shape[0], q_heads_ = q.shape[1], p_.queries = q.shape[2], p_.head_dim = q.shape[3];
 
-    const Dtype kv_dtype = float_dtype(a_.kv_dtype, Dtype::kBFloat16);
+    const bool has_codes = a_.kv_dtype == static_cast<int>(Dtype::kInt8) ||
+                           a_.kv_dtype == static_cast<int>(Dtype::kFloat8);
+    const Dtype kv_dtype = float_dtype(a_.kv_dtype, has_codes ? Dtype::kFloat8 : Dtype::kBFloat16);
     const auto get = [&](const char* name, PyObject* x, int64_t heads, int64_t slots, int64_t dim) {
       const int size = item_size(kv_dtype);
       return is_paged() ? &buffers_.get(name, x, size, {heads, slots, dim})
@@ -120,6 +126,14 @@ class ProblemReader {
     p_.k = view_of(k, kv_dtype, is_paged());
     p_.v = view_of(v, kv_dtype, is_paged());
     p_.value_dim = v.shape[v.ndim - 1];
+    if (has_codes) {
+      require(is_paged(), "k", "holds codes, but is no pool");
+      const auto scales = [&](const char* name, PyObject* x) {
+        return view_of(buffers_.get(name, x, 4, {p_.kv_heads, slots_, 1}), Dtype::kFloat32, 1);
+      };
+      p_.k_scales = scales("k_scales", a_.k_scales);
+      p_.v_scales = scales("v_scales", a_.v_scales);
+    }
     p_.keys = a_.keys;
     require(p_.keys >= 0 && p_.keys <= slots_, "keys", "is out of range");
     require(p_.kv_heads > 0 && q_heads_ % p_.kv_heads == 0, "k", "has the wrong number of heads");
@@ -133,8 +147,9 @@ class ProblemReader {
                                   {p_.batch, q_heads_, p_.queries, p_.value_dim}, false, writable),
                      dtype);
     if (a_.lse != Py_None)
-      p_.lse = view_of(buffers_.get("lse", a_.lse, 4, {p_.batch, q_heads_, p_.queries}, false, writable),
-                       Dtype::kFloat32);
+      p_.lse =
+          view_of(buffers_.get("lse", a_.lse, 4, {p_.batch, q_heads_, p_.queries}, false, writable),
+                  Dtype::kFloat32);
   }
 
   View over_scores(const char* name, PyObject* object, Dtype dtype) {
@@ -145,9 +160,11 @@ class ProblemReader {
 
   std::vector<float> per_head(const char* name, PyObject* object, int64_t rows) {
     if (object == Py_None) return {};
-    const View view = view_of(buffers_.get(name, object, 4, {rows, q_heads_}, true), Dtype::kFloat32);
+    const View view =
+        view_of(buffers_.get(name, object, 4, {rows, q_heads_}, true), Dtype::kFloat32);
     std::vector<float> values(rows * q_heads_);
-    for (size_t i = 0; i < values.size(); ++i) values[i] = item<float>(view, i / q_heads_, i % q_heads_);
+    for (size_t i = 0; i < values.size(); ++i)
+      values[i] = item<float>(view, i / q_heads_, i % q_heads_);
     return values;
   }
 
@@ -165,7 +182,8 @@ class ProblemReader {
   }
 
   // Sets one field of every sequence, if the argument is given.
-  void read_field(const char* name, PyObject* object, int64_t Sequence::*field, int64_t low, int64_t high) {
+  void read_field(const char* name, PyObject* object, int64_t Sequence::* field, int64_t low,
+                  int64_t high) {
     if (object == Py_None) return;
     const View view = view_of(buffers_.get(name, object, 8, {p_.batch}), Dtype{});
     for (int64_t b = 0; b < p_.batch; ++b) {
@@ -180,6 +198,19 @@ class ProblemReader {
     read_field("kv_lengths", a_.kv_lengths, &Sequence::keys, 0, p_.keys);
     for (Sequence& sequence : p_.sequences) sequence.offset = sequence.keys - sequence.queries;
     read_field("q_offset", a_.q_offset, &Sequence::offset, -kMaxCount, kMaxCount);
+  }
+
+  void read_key_positions() {
+    const Py_buffer& buffer =
+        buffers_.get("key_positions", a_.key_positions, 8, {p_.batch, p_.keys});
+    const View view = view_of(buffer, Dtype{});
+    p_.key_positions.resize(buffer.len / 8);
+    for (int64_t b = 0; b < p_.batch; ++b)
+      for (int64_t j = 0, last = -1; j < p_.sequences[b].keys; ++j) {
+        const int64_t position = p_.key_positions[b * p_.keys + j] = item<int64_t>(view, b, j);
+        require(position > last && position <= kMaxCount, "key_positions", "must rise from 0");
+        last = position;
+      }
   }
 
   void read_pages() {
@@ -231,15 +262,17 @@ void attend_without_gil(const Problem& problem, const Arguments& a) {
 
 PyObject* attention(PyObject*, PyObject* args) {
   Arguments a;
-  if (!PyArg_ParseTuple(args, "iipOOOOOiiffLLOOiOiOOOOOOOLL", &a.build, &a.threads, &a.interruptible,
-                        &a.q, &a.k, &a.v, &a.out, &a.lse, &a.q_dtype, &a.kv_dtype, &a.scale,
-                        &a.softcap, &a.left, &a.right, &a.mask, &a.bias, &a.bias_dtype,
+  if (!PyArg_ParseTuple(args, "iipOOOOOiiffLLOOiOiOOOOOOOLLOOO", &a.build, &a.threads,
+                        &a.interruptible, &a.q, &a.k, &a.v, &a.out, &a.lse, &a.q_dtype, &a.kv_dtype,
+                        &a.scale, &a.softcap, &a.left, &a.right, &a.mask, &a.bias, &a.bias_dtype,
                         &a.extra_bias, &a.extra_bias_dtype, &a.slopes, &a.sinks, &a.q_offset,
-                        &a.q_lengths, &a.kv_lengths, &a.table, &a.starts, &a.page_size, &a.keys))
+                        &a.q_lengths, &a.kv_lengths, &a.table, &a.starts, &a.page_size, &a.keys,
+                        &a.k_scales, &a.v_scales, &a.key_positions))
     return nullptr;
   Buffers buffers;
   try {
-    require(a.build >= 0 && static_cast<size_t>(a.build) < builds.size(), "build", "is out of range");
+    require(a.build >= 0 && static_cast<size_t>(a.build) < builds.size(), "build",
+            "is out of range");
     require(a.threads >= 1 && a.threads <= 1024, "threads", "is out of range");
     attend_without_gil(ProblemReader(a, buffers).read(), a);
   } catch (const std::invalid_argument& error) {

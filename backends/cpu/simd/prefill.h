@@ -18,7 +18,8 @@ class Prefill {
         value_dim_(round_up(p.value_dim, kPadding)),
         // Not a power of two, or a column of V would fall into a few cache sets.
         value_stride_(value_dim_ | 16),
-        prefetch_step_(static_cast<int>(ceil_div(kTileKeys * kSteps, blocks_ * (kTileKeys + value_dim_)))),
+        prefetch_step_(
+            static_cast<int>(ceil_div(kTileKeys * kSteps, blocks_ * (kTileKeys + value_dim_)))),
         queries_(scratch.take(blocks_ * head_dim_ * kBlockRows)),
         weighted_(scratch.take(blocks_ * value_dim_ * kBlockRows)),
         peaks_(scratch.take(blocks_ * kBlockRows)),
@@ -39,11 +40,8 @@ class Prefill {
       for (int block = 0; block < blocks_; ++block) {
         const uint64_t visible = find_visible(block, tile);
         if (!visible) continue;
-        if (!packed) {
-          pack_tile(p_.k, tile.k, tile.count, p_.head_dim, keys_, head_dim_);
-          pack_tile(p_.v, tile.v, tile.count, p_.value_dim, values_, value_stride_);
-          packed = true;
-        }
+        if (!packed) pack(tile);
+        packed = true;
         with_constant<kVectors>(static_cast<int>(ceil_div(rows_of(block), kLanes)), [&](auto n) {
           attend_tile<n.value>(block, tile, KeySpan(visible));
         });
@@ -68,8 +66,10 @@ class Prefill {
     for (int first = 0; first < task_.rows; first += kLanes) {
       for (int lane = 0; lane < kLanes; ++lane, ++row) {
         float* query = staging_ + lane * head_dim_;
-        if (first + lane < task_.rows) read_query(row, query);
-        else std::memset(query, 0, head_dim_ * sizeof(float));
+        if (first + lane < task_.rows)
+          read_query(row, query);
+        else
+          std::memset(query, 0, head_dim_ * sizeof(float));
       }
       float* lanes = lane_of(queries_, first, head_dim_);
       for (int64_t d = 0; d < p_.head_dim; d += kLanes)
@@ -91,15 +91,30 @@ class Prefill {
     }
   }
 
+  void pack(const Tile& tile) {
+    pack_tile(p_.k, tile.k, tile.count, p_.head_dim, keys_, head_dim_);
+    pack_tile(p_.v, tile.v, tile.count, p_.value_dim, values_, value_stride_);
+    if (!p_.slopes.empty()) tile.offsets(key_offsets_);
+    if (!p_.k_scales) return;
+    scale_tile(p_.k_scales, tile, p_.head_dim, keys_, head_dim_);
+    scale_tile(p_.v_scales, tile, p_.value_dim, values_, value_stride_);
+  }
+
+  void scale_tile(const View& view, const Tile& tile, int64_t dim, float* rows, int64_t stride) {
+    float scales[kTileKeys];
+    read_scales(p_, view, task_, tile, scales);
+    for (int j = 0; j < tile.count; ++j, rows += stride)
+      for (int64_t d = 0; d < dim; d += kLanes) store(rows + d, load(rows + d) * scales[j]);
+  }
+
   // The keys that any of the block's rows sees. Sets `seen_by_all_`, and `seen_` where rows differ.
   uint64_t find_visible(int block, const Tile& tile) {
     const int rows = rows_of(block);
     Row row(p_, task_, block * kBlockRows);
-    // These bound the rows' positions, counted from the tile's first key.
-    const int64_t earliest = row.position - tile.first;
-    const int64_t latest = Row(p_, task_, block * kBlockRows + rows - 1).position - tile.first;
-    const uint64_t in_band = bit_range(earliest - p_.left, latest + p_.right + 1, tile.count);
-    seen_by_all_ = bit_range(latest - p_.left, earliest + p_.right + 1, tile.count);
+    const int64_t earliest = row.position;
+    const int64_t latest = Row(p_, task_, block * kBlockRows + rows - 1).position;
+    const uint64_t in_band = tile.keys_between(earliest - p_.left, latest + p_.right);
+    seen_by_all_ = tile.keys_between(latest - p_.left, earliest + p_.right);
     if (!in_band || (in_band == seen_by_all_ && !p_.mask && !p_.bias)) return in_band;
 
     uint64_t any = 0, all = ~uint64_t{0};
@@ -129,16 +144,16 @@ class Prefill {
 
   // sums[s][n] = the sum over i of scalars[s * step_stride + i * depth_stride] * vectors[i][n].
   template <int N>
-  static ANYATTN_INLINE void multiply(const float* vectors, const float* scalars, int64_t step_stride,
-                                      int64_t depth_stride, int64_t depth, Vec (&sums)[kSteps][N]) {
-    ANYATTN_UNROLL for (int s = 0; s < kSteps; ++s)
-      ANYATTN_UNROLL for (int n = 0; n < N; ++n) sums[s][n] = Vec{};
+  static ANYATTN_INLINE void multiply(const float* vectors, const float* scalars,
+                                      int64_t step_stride, int64_t depth_stride, int64_t depth,
+                                      Vec (&sums)[kSteps][N]) {
+    UNROLLED_FOR (int s = 0; s < kSteps; ++s) UNROLLED_FOR (int n = 0; n < N; ++n) sums[s][n] = Vec{};
     for (int64_t i = 0; i < depth; ++i, vectors += kBlockRows, scalars += depth_stride) {
       Vec operands[N];
-      ANYATTN_UNROLL for (int n = 0; n < N; ++n) operands[n] = load(vectors + n * kLanes);
-      ANYATTN_UNROLL for (int s = 0; s < kSteps; ++s) {
+      UNROLLED_FOR (int n = 0; n < N; ++n) operands[n] = load(vectors + n * kLanes);
+      UNROLLED_FOR (int s = 0; s < kSteps; ++s) {
         const Vec scalar = splat(scalars[s * step_stride]);
-        ANYATTN_UNROLL for (int n = 0; n < N; ++n) sums[s][n] = fma(scalar, operands[n], sums[s][n]);
+        UNROLLED_FOR (int n = 0; n < N; ++n) sums[s][n] = fma(scalar, operands[n], sums[s][n]);
       }
     }
   }
@@ -151,8 +166,7 @@ class Prefill {
       Vec sums[kSteps][N];
       multiply<N>(queries, keys_ + j * head_dim_, head_dim_, 1, p_.head_dim, sums);
       float* scores = scores_ + j * kBlockRows;
-      ANYATTN_UNROLL for (int s = 0; s < kSteps; ++s)
-        ANYATTN_UNROLL for (int n = 0; n < N; ++n) store(scores + s * kBlockRows + n * kLanes, sums[s][n]);
+      UNROLLED_FOR (int s = 0; s < kSteps; ++s) UNROLLED_FOR (int n = 0; n < N; ++n) store(scores + s * kBlockRows + n * kLanes, sums[s][n]);
     }
   }
 
@@ -164,11 +178,10 @@ class Prefill {
       prefetch_ahead();
       Vec sums[kSteps][N];
       multiply<N>(weights, values + d, 1, value_stride_, keys.stop - keys.first, sums);
-      ANYATTN_UNROLL for (int s = 0; s < kSteps; ++s)
-        ANYATTN_UNROLL for (int n = 0; n < N; ++n) {
-          float* sum = weighted + (d + s) * kBlockRows + n * kLanes;
-          store(sum, fma(load(sum), decay[n], sums[s][n]));
-        }
+      UNROLLED_FOR (int s = 0; s < kSteps; ++s) UNROLLED_FOR (int n = 0; n < N; ++n) {
+        float* sum = weighted + (d + s) * kBlockRows + n * kLanes;
+        store(sum, fma(load(sum), decay[n], sums[s][n]));
+      }
     }
   }
 
@@ -178,16 +191,14 @@ class Prefill {
     float *peaks = peaks_ + block * kBlockRows, *totals = totals_ + block * kBlockRows;
     float *first = scores_ + keys.first * kBlockRows, *stop = scores_ + keys.stop * kBlockRows;
     Vec peak[N], total[N] = {};
-    ANYATTN_UNROLL for (int n = 0; n < N; ++n) peak[n] = load(peaks + n * kLanes);
-    for (const float* scores = first; scores < stop; scores += kBlockRows)
-      ANYATTN_UNROLL for (int n = 0; n < N; ++n) peak[n] = max(peak[n], load(scores + n * kLanes));
-    for (float* scores = first; scores < stop; scores += kBlockRows)
-      ANYATTN_UNROLL for (int n = 0; n < N; ++n) {
-        const Vec weight = exp(load(scores + n * kLanes) - peak[n]);
-        store(scores + n * kLanes, weight);
-        total[n] += weight;
-      }
-    ANYATTN_UNROLL for (int n = 0; n < N; ++n) {
+    UNROLLED_FOR (int n = 0; n < N; ++n) peak[n] = load(peaks + n * kLanes);
+    for (const float* scores = first; scores < stop; scores += kBlockRows) UNROLLED_FOR (int n = 0; n < N; ++n) peak[n] = max(peak[n], load(scores + n * kLanes));
+    for (float* scores = first; scores < stop; scores += kBlockRows) UNROLLED_FOR (int n = 0; n < N; ++n) {
+      const Vec weight = exp(load(scores + n * kLanes) - peak[n]);
+      store(scores + n * kLanes, weight);
+      total[n] += weight;
+    }
+    UNROLLED_FOR (int n = 0; n < N; ++n) {
       decay[n] = exp(load(peaks + n * kLanes) - peak[n]);
       store(peaks + n * kLanes, peak[n]);
       store(totals + n * kLanes, fma(load(totals + n * kLanes), decay[n], total[n]));
@@ -212,10 +223,10 @@ class Prefill {
     Row row(p_, task_, block * kBlockRows);
     for (int lane = 0; lane < rows_of(block); ++lane, ++row) {
       slopes[lane] = -row.slope();
-      positions[lane] = static_cast<float>(row.position - tile.first);
+      positions[lane] = static_cast<float>(row.position - tile.position(0));
     }
     map_scores(vectors, keys, [&](Vec s, int j, int lane) {
-      return fma(load(slopes + lane), abs(load(positions + lane) - static_cast<float>(j)), s);
+      return fma(load(slopes + lane), abs(load(positions + lane) - key_offsets_[j]), s);
     });
   }
 
@@ -224,7 +235,8 @@ class Prefill {
     float by_key[kTileKeys * kBlockRows];
     for (int lane = 0; lane < vectors * kLanes; lane += kLanes)
       for (int j = keys.first / kLanes * kLanes; j < keys.stop; j += kLanes)
-        transpose(bias_ + lane * kTileKeys + j, kTileKeys, by_key + j * kBlockRows + lane, kBlockRows);
+        transpose(bias_ + lane * kTileKeys + j, kTileKeys, by_key + j * kBlockRows + lane,
+                  kBlockRows);
     map_scores(vectors, keys,
                [&](Vec s, int j, int lane) { return s + load(by_key + j * kBlockRows + lane); });
   }
@@ -258,10 +270,11 @@ class Prefill {
   float *const queries_, *const weighted_, *const peaks_, *const totals_;
   float *const keys_, *const values_;  // the tile, [key][dim]
   float* const scores_;
-  float* const staging_;  // kLanes rows, on their way into or out of the lanes
-  float* const bias_;     // [row][key]
+  float* const staging_;               // kLanes rows, on their way into or out of the lanes
+  float* const bias_;                  // [row][key]
   uint32_t seen_[2][kBlockRows] = {};  // the low and high halves of each row's visible keys
   uint64_t seen_by_all_ = 0;
+  float key_offsets_[kTileKeys];  // for ALiBi
   Tile ahead_{};
   int prefetched_ = 0;
 };

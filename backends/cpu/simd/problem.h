@@ -22,10 +22,10 @@ constexpr int kTileKeys = 64;
 constexpr int64_t kUnbounded = int64_t{1} << 56;
 
 // The order of `_CODES` in fused.py.
-enum class Dtype { kFloat32, kFloat16, kBFloat16, kFloat64, kBool };
+enum class Dtype { kFloat32, kFloat16, kBFloat16, kFloat64, kBool, kInt8, kFloat8 };
 
 constexpr int item_size(Dtype dtype) {
-  constexpr int sizes[] = {4, 2, 2, 8, 1};
+  constexpr int sizes[] = {4, 2, 2, 8, 1, 1, 1};
   return sizes[static_cast<int>(dtype)];
 }
 
@@ -51,9 +51,17 @@ struct Sequence {
   int64_t first_slot;  // how far into the first page key 0 lies
 };
 
+// How many of `count` rising positions lie before `position`.
+inline int64_t count_before(const int64_t* positions, int64_t count, int64_t position) {
+  if (count == 0 || positions[count - 1] < position) return count;
+  if (positions[0] >= position) return 0;
+  return std::lower_bound(positions, positions + count, position) - positions;
+}
+
 struct Problem {
   int64_t batch, kv_heads, group, queries, keys, head_dim, value_dim;
-  View q, k, v;  // with pages, k and v are [1, Hkv, slots, D]
+  View q, k, v;             // with pages, k and v are [1, Hkv, slots, D]
+  View k_scales, v_scales;  // [1, Hkv, slots, 1], where k and v hold codes
   View out, lse;
   View mask, bias, extra_bias;
   float scale, softcap;  // a softcap of 0 is none
@@ -64,6 +72,11 @@ struct Problem {
   int page_shift = 0;         // log2 of the page size, or 0 without pages
   int64_t table_width = 0;
   std::vector<int32_t> table;
+  std::vector<int64_t> key_positions;  // [B, keys], rising; empty where key j is at j
+
+  const int64_t* positions_of(int64_t row) const {
+    return key_positions.empty() ? nullptr : key_positions.data() + row * keys;
+  }
 };
 
 // Some rows of one KV head. Rows run through the group's query heads before the next query, so

@@ -28,17 +28,39 @@ void run_task(const Problem& p, const Task& task, float* memory, Pulse& pulse) {
   TaskKernel(p, task, scratch).run(pulse);
 }
 
+// Bits `first` to `stop`, of those below `count`.
+ANYATTN_INLINE uint64_t bit_range(int64_t first, int64_t stop, int count) {
+  first = std::max<int64_t>(first, 0);
+  stop = std::min<int64_t>(stop, count);
+  return first < stop ? ~uint64_t{0} >> (64 - (stop - first)) << first : 0;
+}
+
 // Consecutive keys within one page.
 struct Tile {
   int64_t first;
   int count;  // 0 past the task's last key
   const char *k, *v;
+  int64_t slot;
+  const int64_t* positions;  // null where key j is at j
 
   int64_t stop() const { return first + count; }
+  int64_t position(int j) const { return positions ? positions[j] : first + j; }
+
+  // A bit for each key whose position is from `low` to `high`, both included.
+  uint64_t keys_between(int64_t low, int64_t high) const {
+    if (!positions) return bit_range(low - first, high + 1 - first, count);
+    return bit_range(count_before(positions, count, low), count_before(positions, count, high + 1),
+                     count);
+  }
+
+  // Each key's position less the first key's, padded with zeros to a whole tile.
+  void offsets(float* to) const {
+    for (int j = 0; j < kTileKeys; ++j) to[j] = j < count ? position(j) - position(0) : 0;
+  }
 };
 
 inline Tile tile_at(const Problem& p, const Task& task, int64_t first) {
-  if (first >= task.stop_key) return {first, 0, nullptr, nullptr};
+  if (first >= task.stop_key) return {first, 0, nullptr, nullptr, 0, nullptr};
   int64_t slot = first, room = kTileKeys;
   if (p.page_shift) {
     const int64_t along = p.sequences[task.batch].first_slot + first;
@@ -47,17 +69,32 @@ inline Tile tile_at(const Problem& p, const Task& task, int64_t first) {
     room -= slot % kTileKeys;
   }
   const int count = static_cast<int>(std::min(room, task.stop_key - first));
-  return {first, count, p.k.at(task.batch, task.kv_head, slot), p.v.at(task.batch, task.kv_head, slot)};
+  const int64_t* positions = p.positions_of(task.batch);
+  return {first,
+          count,
+          p.k.at(task.batch, task.kv_head, slot),
+          p.v.at(task.batch, task.kv_head, slot),
+          slot,
+          positions ? positions + first : nullptr};
 }
 
 // Converts a tile's K or V into rows of `stride` floats.
 inline void pack_tile(const View& view, const char* from, int count, int64_t dim, float* to,
                       int64_t stride) {
   const int64_t row_stride = view.strides[2], item_stride = view.strides[3];
-  with_dtype(view.dtype, [&](auto dtype) {
+  with_stored_dtype(view.dtype, [&](auto dtype) {
     for (int j = 0; j < count; ++j)
       widen_items<dtype.value>(from + j * row_stride, item_stride, dim, to + j * stride);
   });
+}
+
+// What each token's codes must be multiplied by, once read. Padded with zeros to whole vectors.
+inline void read_scales(const Problem& p, const View& scales, const Task& task, const Tile& tile,
+                        float* to) {
+  const char* from = scales.at(0, task.kv_head, tile.slot);
+  widen_items<Dtype::kFloat32>(from, scales.strides[2], tile.count, to);
+  if (p.k.dtype == Dtype::kFloat8)
+    for (int j = 0; j < tile.count; j += kLanes) store(to + j, load(to + j) * 256.f);
 }
 
 // One query of one head. ++ steps to the task's next row.
@@ -92,13 +129,6 @@ inline void read_query(const Row& row, float* to) {
   for (int64_t d = 0; d < p.head_dim; d += kLanes) store(to + d, load(to + d) * p.scale);
 }
 
-// Bits `first` to `stop`, of those below `count`.
-ANYATTN_INLINE uint64_t bit_range(int64_t first, int64_t stop, int count) {
-  first = std::max<int64_t>(first, 0);
-  stop = std::min<int64_t>(stop, count);
-  return first < stop ? ~uint64_t{0} >> (64 - (stop - first)) << first : 0;
-}
-
 inline uint64_t mask_bits(const char* from, int64_t stride, int count) {
   if (stride == 1 && count == kTileKeys) return nonzero_bytes(from);
   uint64_t bits = 0;
@@ -110,8 +140,7 @@ inline uint64_t mask_bits(const char* from, int64_t stride, int count) {
 // If there is a bias and any key is visible, the row's part of it is left in `bias`.
 ANYATTN_INLINE uint64_t visible_keys(const Row& row, const Tile& tile, float* bias) {
   const Problem& p = row.p;
-  const int64_t own = row.position - tile.first;
-  uint64_t visible = bit_range(own - p.left, own + p.right + 1, tile.count);
+  uint64_t visible = tile.keys_between(row.position - p.left, row.position + p.right);
   if (p.mask && visible)
     visible &= mask_bits(row.in(p.mask, tile.first), p.mask.strides[3], tile.count);
   if (!p.bias || !visible) return visible;

@@ -63,7 +63,10 @@ Task make_task(const Problem& p, const Plan& plan, int64_t index, float* partial
   if (stop_row <= first_row) return task;
   task.rows = static_cast<int>(stop_row - first_row);
 
-  const auto key = [&](int64_t j) { return std::clamp<int64_t>(j, 0, sequence.keys); };
+  const auto key = [&, positions = p.positions_of(task.batch)](int64_t position) {
+    return positions ? count_before(positions, sequence.keys, position)
+                     : std::clamp<int64_t>(position, 0, sequence.keys);
+  };
   const int64_t first = key(sequence.offset + task.first_query - p.left);
   const int64_t stop = key(sequence.offset + (stop_row - 1) / p.group + p.right + 1);
   const int64_t share = round_up(ceil_div(stop - first, plan.splits), kTileKeys);
@@ -97,7 +100,8 @@ bool attend(const Problem& p, const Build& build, int threads, InterruptCheck in
   const size_t task_floats = plan.splits > 1 ? plan.task_rows * partial_floats(p.value_dim) : 0;
   const std::unique_ptr<float[]> memory(
       new float[kLineFloats + seats * seat_floats + count * task_floats]);
-  float* const scratch = memory.get() + -(reinterpret_cast<uintptr_t>(memory.get()) / 4) % kLineFloats;
+  float* const scratch =
+      memory.get() + -(reinterpret_cast<uintptr_t>(memory.get()) / 4) % kLineFloats;
   float* const partials = task_floats ? scratch + seats * seat_floats : nullptr;
 
   const auto run_task = [&](int64_t index, int seat, Pulse& pulse) {

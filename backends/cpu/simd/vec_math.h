@@ -49,11 +49,11 @@ ANYATTN_INLINE Vec tanh(Vec x) {
 // Transposes kLanes by kLanes floats. Strides are in floats.
 inline void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
   Vec rows[kLanes], zipped[kLanes];
-  ANYATTN_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = load(from + i * from_stride);
-  ANYATTN_UNROLL for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
-    ANYATTN_UNROLL for (int i = 0; i < kLanes / 2; ++i)
+  UNROLLED_FOR (int i = 0; i < kLanes; ++i) rows[i] = load(from + i * from_stride);
+  UNROLLED_FOR (int round = 0; round < __builtin_ctz(kLanes); ++round) {
+    UNROLLED_FOR (int i = 0; i < kLanes / 2; ++i)
       zip(rows[i], rows[i + kLanes / 2], zipped[2 * i], zipped[2 * i + 1]);
-    ANYATTN_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
+    UNROLLED_FOR (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
   }
-  ANYATTN_UNROLL for (int i = 0; i < kLanes; ++i) store(to + i * to_stride, rows[i]);
+  UNROLLED_FOR (int i = 0; i < kLanes; ++i) store(to + i * to_stride, rows[i]);
 }

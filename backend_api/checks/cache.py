@@ -1,0 +1,66 @@
+"""Checks of the cache ops' scores, budgets and paths."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..calls import HostInts
+from ..dtypes import FLOAT32_MAX, NUMBERS
+from ..errors import ArgumentError, ArgumentTypeError
+from ..primitives import AllPrimitives
+from . import arrays, values
+
+
+def _host_floats(p: AllPrimitives, name: str, value: Any) -> NDArray[np.float64]:
+    host = arrays.on_host(p, name, value)
+    if host.dtype.name not in NUMBERS:
+        raise ArgumentTypeError(f"{name} has dtype {host.dtype}; it must hold numbers")
+    return host.astype(np.float64)
+
+
+def entropy(
+    p: AllPrimitives, value: Any, batch: int, tokens: int | None = None
+) -> NDArray[np.float32]:
+    host = _host_floats(p, "entropy", value)
+    if tokens is None:
+        tokens = host.shape[-1] if host.ndim else 1
+    arrays.expect_shape("entropy", host.shape, (batch, tokens), "one number a row and token")
+    if (np.abs(host) > FLOAT32_MAX).any():
+        raise ArgumentError("entropy is infinite somewhere; it must be finite, or NaN for none")
+    return host.astype(np.float32)
+
+
+def scores(p: AllPrimitives, value: Any, lengths: HostInts) -> list[NDArray[np.float64]]:
+    """Each row's scores, without its padding."""
+    host = _host_floats(p, "scores", value)
+    shape = len(lengths), int(lengths.max(initial=0))
+    arrays.expect_shape("scores", host.shape, shape, "one number a row and held slot")
+    rows = [row[:length] for row, length in zip(host, lengths, strict=True)]
+    if any(np.isnan(row).any() for row in rows):
+        raise ArgumentError(
+            "scores is NaN for a held token; give inf to keep it, or -inf to drop it"
+        )
+    return rows
+
+
+def budget(value: Any, keep_first: Any, keep_recent: Any, longest: int) -> tuple[int, int, int]:
+    count = values.integer("budget", value, 0)
+    first, recent = (
+        values.integer("keep_first", keep_first, 0),
+        values.integer("keep_recent", keep_recent, 0),
+    )
+    if count < min(first + recent, longest):
+        raise ArgumentError(
+            f"budget is {count}, but keep_first and keep_recent protect {first} + {recent} tokens; "
+            "raise it or lower them"
+        )
+    return count, first, recent
+
+
+def path(value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise ArgumentTypeError(f"path is {values.describe(value)}; it must be a string or a Path")
+    return Path(value)

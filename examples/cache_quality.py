@@ -1,0 +1,185 @@
+"""Measures what eviction and quantisation cost a real model, and prints Markdown tables.
+
+python examples/cache_quality.py
+
+Each trial is a passage with facts planted in it. The model reads it in full, and the cache is then
+cut or quantised. The model next reads the text that follows, and is asked for each fact.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
+
+import numpy as np
+from generate import Llama, load, model_arguments, plain_errors
+from tokenizers import Tokenizer
+from tqdm import tqdm
+
+import anyattn
+
+CONTEXT, CONTINUATION = 512, 64
+DEPTHS = (0.1, 0.35, 0.6, 0.85)
+NAMES = [
+    "Amber",
+    "Birch",
+    "Cedar",
+    "Delta",
+    "Ember",
+    "Falcon",
+    "Garnet",
+    "Harbor",
+    "Indigo",
+    "Juniper",
+    "Kestrel",
+    "Lotus",
+]
+Caches = list[anyattn.KVCache]
+
+
+class Trial(NamedTuple):
+    context: list[int]
+    continuation: list[int]
+    quiz: list[int]
+    answers: list[slice]  # where each fact's number lies in the quiz
+
+
+def make_trial(tokenizer: Tokenizer, text: list[int], rng: np.random.Generator) -> Trial:
+    def encode(words: str) -> list[int]:
+        return list(tokenizer.encode(words, add_special_tokens=False).ids)
+
+    names, numbers = (
+        rng.choice(NAMES, len(DEPTHS), replace=False),
+        rng.integers(1000, 10_000, len(DEPTHS)),
+    )
+    questions = [encode(f"\nThe access code of project {name} is") for name in names]
+    replies = [encode(f" {number}") for number in numbers]
+    facts = [
+        question + reply + encode(".\n") for question, reply in zip(questions, replies, strict=True)
+    ]
+    length = CONTEXT - sum(map(len, facts))
+    context = text[:length]
+    for depth, fact in reversed(list(zip(DEPTHS, facts, strict=True))):
+        at = int(depth * length)
+        context[at:at] = fact
+
+    quiz: list[int] = []
+    answers = [slice(0)] * len(facts)
+    for i in rng.permutation(len(facts)):
+        quiz += questions[i]
+        answers[i] = slice(len(quiz), len(quiz) + len(replies[i]))
+        quiz += replies[i] + encode(".")
+    return Trial(context, text[length : length + CONTINUATION + 1], quiz, answers)
+
+
+def treatments(
+    be: anyattn.Backend[Any], rng: np.random.Generator
+) -> dict[str, Callable[[Any], object]]:
+    """By name. Those that begin with "entropy" get caches that have it. All keep the first 4."""
+
+    def by_entropy(share: float, cache: anyattn.KVCache, **options: Any) -> None:
+        be.evict_by_entropy(cache, np.inf, share, **options)
+
+    def by_score(share: float, scores: Any, cache: anyattn.KVCache, recent: bool = False) -> None:
+        budget = round(share * CONTEXT)
+        be.evict_cache(cache, scores[None], budget, keep_recent=budget // 2 if recent else 0)
+
+    table: dict[str, Callable[[Any], object]] = {"full cache": lambda cache: None}
+    for share in (0.5, 0.25):
+        table[f"entropy, {share:.0%}"] = partial(by_entropy, share)
+        table[f"key dissimilarity, {share:.0%}"] = partial(by_entropy, share)
+        table[f"keep recent, {share:.0%}"] = partial(by_score, share, np.arange(CONTEXT))
+        table[f"random, {share:.0%}"] = partial(by_score, share, rng.random(CONTEXT), recent=True)
+    variants: list[tuple[str, Any]] = [("span", 1), ("span", 17), ("keep_recent", 16)]
+    for option, value in variants:
+        table[f"entropy, 25%, {option}={value}"] = partial(by_entropy, 0.25, **{option: value})
+    return {**table, "int8": be.quantize_cache_int8, "fp8": be.quantize_cache_fp8}
+
+
+def run_trial(model: Llama, trial: Trial, rng: np.random.Generator) -> dict[str, dict[str, Any]]:
+    be = model.be
+
+    def cloned(caches: Caches) -> Caches:
+        return [be.clone_cache(cache) for cache in caches]
+
+    def logits(tokens: list[int], caches: Caches) -> Any:
+        return model.logits(model.forward(tokens[:-1], cloned(caches)))
+
+    plain = model.new_caches()
+    hidden = model.forward(trial.context, plain)
+    with_entropy = cloned(plain)
+    model.record_entropy(hidden, with_entropy)
+
+    results, full = {}, None
+    for name, treat in treatments(be, rng).items():
+        caches = cloned(with_entropy if name.startswith("entropy") else plain)
+        for cache in caches:
+            treat(cache)
+        log_p = be.to_numpy(be.log_softmax(logits(trial.continuation, caches)))[0]
+        full = log_p if full is None else full
+        # The right tokens are fed in, so an answer is all correct just when greedy decoding's is.
+        replies = [-1, *be.to_numpy(be.argmax(logits(trial.quiz, caches), -1))[0].tolist()]
+        results[name] = {
+            "loss": -log_p[np.arange(CONTINUATION), trial.continuation[1:]].mean(),
+            "kl": (np.exp(full) * (full - log_p)).sum(-1, np.float64).mean(),
+            "top-1": (log_p.argmax(-1) == full.argmax(-1)).mean(),
+            "recalled": [replies[answer] == trial.quiz[answer] for answer in trial.answers],
+        }
+    return results
+
+
+def interval(values: Any, spec: str, transform: Callable[[Any], Any] = float) -> str:
+    """The mean over trials, and a 95% bootstrap interval."""
+    means = np.random.default_rng(0).choice(values, (10_000, len(values))).mean(1)
+    mean, low, high = map(transform, (np.mean(values), *np.percentile(means, [2.5, 97.5])))
+    return f"{mean:{spec}} ({low:{spec}} to {high:{spec}})"
+
+
+def report(results: dict[str, dict[str, list[Any]]]) -> None:
+    full_loss = np.array(results["full cache"]["loss"])
+    facts, perplexity = len(full_loss) * len(DEPTHS), np.exp(full_loss.mean())
+    print(f"{facts} facts. The full cache's perplexity is {perplexity:.2f}.\n")
+    depths = ", ".join(f"{depth:.0%}" for depth in DEPTHS)
+    print(f"| cache | facts recalled | at depths {depths} | perplexity over the full cache's |")
+    print("|---|---|---|---|")
+    for name, figures in results.items():
+        recalled = np.array(figures["recalled"])
+        by_depth = ", ".join(map(str, recalled.sum(0)))
+        ratio = interval(figures["loss"] - full_loss, ".3f", np.exp)
+        print(f"| {name} | {interval(recalled.mean(1), '.0%')} | {by_depth} | {ratio} |")
+    print("\n| codec | KL divergence, nats | top-1 agreement |\n|---|---|---|")
+    for name in ("int8", "fp8"):
+        kl, agreement = results[name]["kl"], results[name]["top-1"]
+        print(f"| {name} | {interval(kl, '.4f')} | {interval(agreement, '.1%')} |")
+
+
+@plain_errors()
+def main() -> None:
+    parser = model_arguments("Measure what eviction and quantisation cost.", prompt=False)
+    parser.add_argument(
+        "--trials", type=int, default=30, help=f"passages, of {len(DEPTHS)} facts each"
+    )
+    parser.add_argument(
+        "--text", type=Path, help="a UTF-8 file; if none, Python's own reference manual"
+    )
+    args = parser.parse_args()
+    model, tokenizer = load(args)
+    words = args.text.read_text("utf-8-sig") if args.text else "\n".join(topics.values())
+    text = tokenizer.encode(" ".join(words.split()), add_special_tokens=False).ids
+    if not 0 < args.trials <= len(text) // (CONTEXT + CONTINUATION):
+        parser.error(f"the text is enough for 1 to {len(text) // (CONTEXT + CONTINUATION)} trials")
+
+    rng = np.random.default_rng(0)
+    results: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    for index in tqdm(range(args.trials), unit="trial", leave=False, disable=None):
+        trial = make_trial(tokenizer, text[index * (len(text) // args.trials) :], rng)
+        for name, figures in run_trial(model, trial, rng).items():
+            for measure, value in figures.items():
+                results[name][measure].append(value)
+    report(results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""Prompt-lookup speculative decoding, on clones and rollback. It gives greedy decoding's tokens.
+
+python examples/speculative.py "One fish, two fish, red fish, blue fish. One fish,"
+"""
+
+import sys
+from collections.abc import Iterator
+
+from generate import Llama, load, model_arguments, plain_errors, stream_text
+
+import anyattn
+
+DRAFT_TOKENS = 8
+
+
+def draft(tokens: list[int]) -> list[int]:
+    """What followed the last time that the text ended as it does now."""
+    for length in (3, 2):
+        for end in range(len(tokens) - 1, length - 1, -1):
+            if tokens[end - length : end] == tokens[-length:]:
+                return tokens[end : end + DRAFT_TOKENS]
+    return []
+
+
+class Speculator:
+    def __init__(self, model: Llama) -> None:
+        self.model = model
+        self.passes = self.accepted = 0
+
+    def step(
+        self, unseen: list[int], guess: list[int], caches: list[anyattn.KVCache]
+    ) -> tuple[list[int], list[anyattn.KVCache]]:
+        """Check a whole guess in one pass. Gives the right tokens, and caches that hold only those.
+
+        The pass runs on clones, which copy no K or V, so `caches` is still good if it is given up.
+        """
+        model, be = self.model, self.model.be
+        trials = [be.clone_cache(cache) for cache in caches]
+        hidden = be.slice(model.forward(unseen + guess, trials), 1, len(unseen) - 1)
+        choices = be.to_numpy(be.argmax(model.logits(hidden), -1))[0].tolist()
+        right = next((i for i, token in enumerate(guess) if token != choices[i]), len(guess))
+        for trial in trials:
+            be.truncate_cache(trial, trial.next_positions - (len(guess) - right))
+        self.passes, self.accepted = self.passes + 1, self.accepted + right
+        return choices[: right + 1], trials
+
+    def generate(self, prompt: list[int]) -> Iterator[int]:
+        caches, tokens, unseen = self.model.new_caches(), list(prompt), prompt
+        limit = self.model.config["max_position_embeddings"]
+        while True:
+            guess = draft(tokens)[: max(limit - len(tokens), 0)]
+            new, caches = self.step(unseen, guess, caches)
+            tokens, unseen = tokens + new, new[-1:]
+            yield from new
+
+
+@plain_errors()
+def main() -> None:
+    args = model_arguments("Continue a text, guessing ahead from the text so far.").parse_args()
+    model, tokenizer = load(args)
+    speculator = Speculator(model)
+    speed = stream_text(args, model, tokenizer, speculator.generate)
+    print(
+        f"{speed}; {speculator.accepted} right guesses in {speculator.passes} passes",
+        file=sys.stderr,
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""One sequence of a cache: which tokens, at which positions, in which pages. Rows never change."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...backend_api.calls import HostInts
+from .pool import PAGE_SIZE, Lease, Pool, pages_for, slots_of
+
+Entropies = NDArray[np.float32]
+_MAX_ENTROPY_PIECES = 256
+
+
+class Row(NamedTuple):
+    """Token j lies `start + j` slots into the pages. Appending touches nothing that is long."""
+
+    pages: Lease
+    start: int = 0
+    length: int = 0
+    next_position: int = 0
+    scattered: HostInts = np.zeros(0, np.int64)
+    """The positions of the tokens before the last gap. The rest run up to `next_position`."""
+    window_floor: int = 0
+    """The window has dropped whatever lay before this position."""
+    entropy_pieces: tuple[Entropies, ...] = ()
+    """Together one entry a token, with NaN for none; or no pieces, if no token has any."""
+    next_entropy: float = math.nan
+    """That of the token to come, which the last one's logits already give."""
+
+    @property
+    def positions(self) -> HostInts:
+        run = np.arange(self.next_position - self.length + len(self.scattered), self.next_position)
+        return np.concatenate([self.scattered, run])
+
+    @property
+    def entropy(self) -> Entropies:
+        """A new array."""
+        return np.concatenate(self.entropy_pieces or [np.full(self.length, np.nan, np.float32)])
+
+    def index_of(self, position: int) -> int:
+        """How many of the held tokens lie before `position`, which is at most `next_position`."""
+        index = self.length - (self.next_position - position)
+        return index if index >= len(self.scattered) else int(self.scattered.searchsorted(position))
+
+    def slots(self, first: int, stop: int) -> NDArray[np.int32]:
+        """The pool slots of tokens `first` to `stop`."""
+        page, skipped = divmod(self.start + first, PAGE_SIZE)
+        if 0 < stop - first <= PAGE_SIZE - skipped:  # As in decoding: all in one page.
+            slot = self.pages.ids.item(page) * PAGE_SIZE + skipped
+            return np.arange(slot, slot + stop - first, dtype=np.int32)
+        slots = slots_of(self.pages.ids[page : pages_for(self.start + stop)])
+        return slots[skipped : skipped + stop - first]
+
+    def between(self, pool: Pool, low: int, high: int) -> "Row":
+        """Only the tokens at positions `low` to `high`, in only the pages that they need."""
+        if low <= self.window_floor and high == self.next_position:
+            return self
+        first, stop = self.index_of(low), self.index_of(high)
+        page, start = divmod(self.start + first, PAGE_SIZE) if stop > first else (0, 0)
+        ids = self.pages.ids[page : page + pages_for(start + stop - first)]
+        return Row(
+            self.pages if len(ids) == len(self.pages.ids) else pool.lease(ids),
+            start,
+            stop - first,
+            high,
+            self.scattered[first:stop],
+            min(max(low, self.window_floor), high),
+            (self.entropy[first:stop],) if self.entropy_pieces else (),
+            self.next_entropy if high == self.next_position else math.nan,
+        )
+
+    def extended(self, pages: Lease, count: int, entropy: Entropies | None) -> "Row":
+        """With `count` more tokens, for which `pages` has room."""
+        if count == 0:
+            return self
+        pieces = self.entropy_pieces
+        if entropy is None and (pieces or not math.isnan(self.next_entropy)):
+            entropy = np.full(count, np.nan, np.float32)
+            entropy[0] = self.next_entropy
+        if entropy is not None:
+            earlier = pieces if 0 < len(pieces) < _MAX_ENTROPY_PIECES else (self.entropy,)
+            pieces = (*earlier, entropy)
+        length, end = self.length + count, self.next_position + count
+        return Row(pages, self.start, length, end, self.scattered, self.window_floor, pieces)
+
+    def holding(self, pages: Lease, positions: HostInts, entropy: Entropies | None) -> "Row":
+        """With other tokens, from the start of `pages`."""
+        run = np.arange(self.next_position - len(positions), self.next_position)
+        return self._replace(
+            pages=pages,
+            start=0,
+            length=len(positions),
+            scattered=positions[positions != run],
+            entropy_pieces=() if entropy is None else (entropy,),
+        )
+
+    def shared(self, pool: Pool) -> "Row":
+        return self._replace(pages=pool.lease(self.pages.ids))
+
+
+def empty_rows(pool: Pool, count: int) -> tuple[Row, ...]:
+    # A lease of no pages can be shared: nothing is ever written through it.
+    return (Row(pool.lease(np.zeros(0, np.int32))),) * count

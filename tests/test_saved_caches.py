@@ -1,0 +1,162 @@
+"""Saved caches open whole on any backend and in any later release, and bad files are refused."""
+
+import json
+import os
+import struct
+
+import numpy as np
+import pytest
+from conftest import ROOT
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+import anyattn
+from anyattn.fallback.cache import files
+
+# Written by format 1's first release, from `history` below. Never write these files again.
+FIXTURES = {
+    codec: ROOT / f"tests/data/format-1-{codec}.safetensors" for codec in ("plain", "fp8", "int8")
+}
+TOKENS = np.arange(2 * 2 * 12 * 4, dtype=np.float32).reshape(2, 2, 12, 4) - 90
+
+
+def history(be, codec):
+    """A ragged, windowed, evicted bfloat16 cache, with entropies and one more waiting."""
+    cache = be.create_cache(2, 2, 50, 4, dtype="bfloat16", value_dim=3, window_size=8)
+    k, v = be.asarray(TOKENS), be.asarray(-TOKENS[..., :3])
+    be.update_cache(cache, be.slice(k, 2, 0, 10), be.slice(v, 2, 0, 10), lengths=[10, 4])
+    be.update_cache(cache, be.slice(k, 2, 10), be.slice(v, 2, 10), lengths=[2, 1])
+    be.set_cache_entropy(cache, np.tile(np.arange(8) / 4, (2, 1)), [5, 1])
+    be.evict_cache(cache, np.tile(np.arange(9) % 2, (2, 1)), 6, keep_first=1, keep_recent=2)
+    if codec != "plain":
+        getattr(be, f"quantize_cache_{codec}")(cache)
+    return cache
+
+
+@pytest.mark.parametrize("backend", ["cpu", "boxed"])
+@pytest.mark.parametrize(("codec", "error"), [("plain", 0), ("fp8", 2**-4), ("int8", 2**-6)])
+def test_format_1_opens_whole(request, backend, codec, error):
+    be = request.getfixturevalue(backend)
+    cache = be.load_cache(FIXTURES[codec])
+    assert cache.positions.tolist() == [[3, 4, 6, 8, 10, 11], [0, 1, 2, 3, 4, -1]]
+    assert cache.next_positions.tolist() == [12, 5]
+    expected = np.zeros((2, 2, 6, 4))
+    expected[0], expected[1, :, :5] = (
+        TOKENS[0][:, cache.positions[0]],
+        TOKENS[1][:, [0, 1, 2, 3, 10]],
+    )
+    k, v = (be.to_numpy(x).astype(float) for x in be.get_cache(cache))
+    np.testing.assert_allclose(k, expected, rtol=error)
+    np.testing.assert_allclose(v, -expected[..., :3], rtol=error)
+
+    out = be.to_numpy(be.cache_attention(be.full((2, 2, 2, 4), 0), cache))
+    np.testing.assert_allclose(out[0, :, 1], v[0, :, 1:].mean(1), rtol=1e-2)  # The window hides 3.
+    assert (out[1, :, 1] == 0).all()  # The last update was ragged.
+    with pytest.raises(ValueError, match="dropped"):
+        be.truncate_cache(cache, [9, 5])
+    be.update_cache(cache, be.full((2, 2, 1, 4), 1), be.full((2, 2, 1, 3), 1))
+    np.testing.assert_array_equal(
+        cache.entropy, [[0.25, 0.75, 1.25, 1.5, 1.75, np.nan], [np.nan, 0, 0.25, 0.5, 0.75, 1]]
+    )
+    with pytest.raises(ValueError, match="max_seq_len is 50"):
+        be.update_cache(cache, be.full((2, 2, 50, 4), 1), be.full((2, 2, 50, 3), 1))
+
+
+@pytest.mark.parametrize("codec", FIXTURES)
+def test_today_writes_format_1(cpu, codec, tmp_path):
+    cpu.save_cache(history(cpu, codec), tmp_path / "new")
+    with safe_open(tmp_path / "new", "numpy") as new, safe_open(FIXTURES[codec], "numpy") as old:
+        assert new.metadata() == old.metadata()  # The checksum in it covers every tensor.
+
+
+def test_float64_is_not_silently_rounded(cpu, boxed, tmp_path):
+    cpu.save_cache(cpu.create_cache(1, 1, 9, 4, dtype="float64"), tmp_path / "wide")
+    with pytest.raises(ValueError, match="float64"):
+        boxed.load_cache(tmp_path / "wide")
+
+
+def test_a_failed_save_leaves_the_old_file_and_no_litter(cpu, tmp_path, monkeypatch):
+    target = tmp_path / "cache"
+    target.write_bytes(b"old")
+
+    def disk_full(descriptor):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(os, "fsync", disk_full)
+        cpu.save_cache(history(cpu, "fp8"), target)
+    assert list(tmp_path.iterdir()) == [target] and target.read_bytes() == b"old"
+    with pytest.raises(FileNotFoundError, match="absent"):
+        cpu.save_cache(history(cpu, "fp8"), tmp_path / "absent/cache")
+    with pytest.raises(FileNotFoundError, match="absent"):
+        cpu.load_cache(tmp_path / "absent")
+
+
+def test_a_saved_file_has_the_permissions_of_any_other(cpu, tmp_path):
+    (tmp_path / "other").touch()
+    (tmp_path / "private").touch(0o600)
+    for name in ("new", "private"):
+        cpu.save_cache(history(cpu, "plain"), tmp_path / name)
+    modes = {path.name: path.stat().st_mode & 0o777 for path in tmp_path.iterdir()}
+    assert modes["new"] == modes["other"] and modes["private"] == 0o600
+
+
+def test_every_truncation_and_every_flipped_byte_is_refused_or_harmless(cpu, tmp_path):
+    whole, path = FIXTURES["int8"].read_bytes(), tmp_path / "cache"
+    right = cpu.get_cache(cpu.load_cache(FIXTURES["int8"]))[0]
+    for place in range(len(whole)):
+        path.write_bytes(whole[:place])
+        with pytest.raises(anyattn.ArgumentError, match="truncated"):
+            cpu.load_cache(path)
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        try:
+            cache = cpu.load_cache(path)
+        except anyattn.ArgumentError:
+            continue
+        np.testing.assert_array_equal(cpu.get_cache(cache)[0], right)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"format": "pt"}, "no cache that save_cache wrote"),
+        ({"version": "2"}, "needs a newer anyattn"),
+        ({"codec": "int4"}, "codec is 'int4'"),
+        ({"codec": None}, "key_scales"),
+        ({"dtype": ["float32"]}, "dtype"),
+        ({"max_seq_len": 5}, "max_seq_len"),
+        ({"window_size": None}, "window_floors"),
+        ({"last_tokens": 1}, "last_lengths"),
+        ({"lengths": np.array([2**62, 5])}, "lengths"),
+        ({"lengths": np.array([6, 4])}, "add up"),
+        ({"next_positions": np.array([11, 5])}, "positions"),
+        ({"positions": np.zeros(11, np.int64)}, "must rise"),
+        ({"entropy": np.zeros(10, np.float32)}, "entropy"),
+        ({"values": np.zeros((2, 11, 3), np.float32)}, "values"),
+        ({"keys": np.zeros(3, np.uint8)}, "rank"),
+        ({"extra": np.zeros(1)}, "extra"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else next(iter(x)),
+)
+def test_a_wrong_file_is_refused_with_the_cause_even_if_its_checksum_fits(
+    cpu, tmp_path, change, words
+):
+    with safe_open(FIXTURES["int8"], "numpy") as file:
+        metadata, tensors = file.metadata(), load_file(FIXTURES["int8"])
+    settings = json.loads(metadata["settings"])
+    ((name, value),) = change.items()
+    next(part for part in (metadata, settings, {**tensors, name: 0}) if name in part)[name] = value
+    if isinstance(value, np.ndarray):
+        tensors[name] = value
+    metadata["settings"] = json.dumps(settings)
+    metadata["crc32"] = files._checksum(metadata["settings"], tensors)
+    save_file(tensors, tmp_path / "cache", metadata)
+    with pytest.raises(anyattn.ArgumentError, match=words):
+        cpu.load_cache(tmp_path / "cache")
+
+
+def test_a_header_that_claims_terabytes_allocates_nothing(cpu, tmp_path):
+    header = json.dumps({"keys": {"dtype": "U8", "shape": [2**44], "data_offsets": [0, 2**44]}})
+    (tmp_path / "cache").write_bytes(struct.pack("<Q", len(header)) + header.encode())
+    with pytest.raises(anyattn.ArgumentError, match="truncated"):
+        cpu.load_cache(tmp_path / "cache")
