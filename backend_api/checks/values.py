@@ -12,11 +12,14 @@ from ..calls import Pair
 from ..dtypes import FLOATS
 from ..errors import ArgumentError, ArgumentTypeError, AxisError
 
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlevel = 1
+
 
 def describe(value: object) -> str:
     """A short account of a wrong argument."""
     if value is None or isinstance(value, str | numbers.Number | tuple | list):
-        return reprlib.repr(value)
+        return _BRIEF.repr(value)
     kind = type(value)
     return f"a {kind.__module__}.{kind.__qualname__}".replace("builtins.", "")
 
@@ -108,6 +111,11 @@ def axes(name: str, value: object, rank: int) -> tuple[int, ...]:
 
 def element(name: str, value: object, dtype: str) -> float:
     """A number that an array of `dtype` can hold."""
+    value = unboxed(value)
+    if isinstance(value, bool) or (
+        dtype not in FLOATS and type(value) is float and value.is_integer()
+    ):
+        value = int(value)
     if dtype == "bool":
         return flag(name, value)
     if dtype in FLOATS:

@@ -39,6 +39,7 @@ def cases() -> Iterator[Case]:
     yield call("take", "matrix-of-uint8", x, np.array([[1, 3], [0, 0]], np.uint8), 1)
     yield call("take", "device-indices", x, Given([2, 1], dtype="int32"), -1)
 
+    yield call("full", "whole-float", 3, 1.0, RUN_DTYPE).but(dtypes=("int32", "bool", "uint8"))
     yield call("mul", "tiny-number", Normal((40,), 1000), 1e-8).but(relative=True)
     yield call("sub", "number-first", 3, x).but(dtypes=NUMBERS)
     yield call("where", "number", Mask((4, 5)), x, -inf)

@@ -94,8 +94,9 @@ void weigh_values(const Pass pass, const float* weights, const float* decays, in
     value += pass.stride;
     ahead += pass.ahead_stride;
   }
-  UNROLLED_FOR (int r = 0; r < R; ++r) UNROLLED_FOR (int c = 0; c < C; ++c) {
-    float* sum = weighted + r * dim + c * kLanes;
-    store(sum, fma(load(sum), splat(decays[r]), sums[r][c]));
-  }
+  UNROLLED_FOR (int r = 0; r < R; ++r)
+    UNROLLED_FOR (int c = 0; c < C; ++c) {
+      float* sum = weighted + r * dim + c * kLanes;
+      store(sum, fma(load(sum), splat(decays[r]), sums[r][c]));
+    }
 }

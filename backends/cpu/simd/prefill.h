@@ -147,7 +147,8 @@ class Prefill {
   static ANYATTN_INLINE void multiply(const float* vectors, const float* scalars,
                                       int64_t step_stride, int64_t depth_stride, int64_t depth,
                                       Vec (&sums)[kSteps][N]) {
-    UNROLLED_FOR (int s = 0; s < kSteps; ++s) UNROLLED_FOR (int n = 0; n < N; ++n) sums[s][n] = Vec{};
+    UNROLLED_FOR (int s = 0; s < kSteps; ++s)
+      UNROLLED_FOR (int n = 0; n < N; ++n) sums[s][n] = Vec{};
     for (int64_t i = 0; i < depth; ++i, vectors += kBlockRows, scalars += depth_stride) {
       Vec operands[N];
       UNROLLED_FOR (int n = 0; n < N; ++n) operands[n] = load(vectors + n * kLanes);
@@ -166,7 +167,9 @@ class Prefill {
       Vec sums[kSteps][N];
       multiply<N>(queries, keys_ + j * head_dim_, head_dim_, 1, p_.head_dim, sums);
       float* scores = scores_ + j * kBlockRows;
-      UNROLLED_FOR (int s = 0; s < kSteps; ++s) UNROLLED_FOR (int n = 0; n < N; ++n) store(scores + s * kBlockRows + n * kLanes, sums[s][n]);
+      UNROLLED_FOR (int s = 0; s < kSteps; ++s)
+        UNROLLED_FOR (int n = 0; n < N; ++n)
+          store(scores + s * kBlockRows + n * kLanes, sums[s][n]);
     }
   }
 
@@ -178,10 +181,11 @@ class Prefill {
       prefetch_ahead();
       Vec sums[kSteps][N];
       multiply<N>(weights, values + d, 1, value_stride_, keys.stop - keys.first, sums);
-      UNROLLED_FOR (int s = 0; s < kSteps; ++s) UNROLLED_FOR (int n = 0; n < N; ++n) {
-        float* sum = weighted + (d + s) * kBlockRows + n * kLanes;
-        store(sum, fma(load(sum), decay[n], sums[s][n]));
-      }
+      UNROLLED_FOR (int s = 0; s < kSteps; ++s)
+        UNROLLED_FOR (int n = 0; n < N; ++n) {
+          float* sum = weighted + (d + s) * kBlockRows + n * kLanes;
+          store(sum, fma(load(sum), decay[n], sums[s][n]));
+        }
     }
   }
 
@@ -192,12 +196,14 @@ class Prefill {
     float *first = scores_ + keys.first * kBlockRows, *stop = scores_ + keys.stop * kBlockRows;
     Vec peak[N], total[N] = {};
     UNROLLED_FOR (int n = 0; n < N; ++n) peak[n] = load(peaks + n * kLanes);
-    for (const float* scores = first; scores < stop; scores += kBlockRows) UNROLLED_FOR (int n = 0; n < N; ++n) peak[n] = max(peak[n], load(scores + n * kLanes));
-    for (float* scores = first; scores < stop; scores += kBlockRows) UNROLLED_FOR (int n = 0; n < N; ++n) {
-      const Vec weight = exp(load(scores + n * kLanes) - peak[n]);
-      store(scores + n * kLanes, weight);
-      total[n] += weight;
-    }
+    for (const float* scores = first; scores < stop; scores += kBlockRows)
+      UNROLLED_FOR (int n = 0; n < N; ++n) peak[n] = max(peak[n], load(scores + n * kLanes));
+    for (float* scores = first; scores < stop; scores += kBlockRows)
+      UNROLLED_FOR (int n = 0; n < N; ++n) {
+        const Vec weight = exp(load(scores + n * kLanes) - peak[n]);
+        store(scores + n * kLanes, weight);
+        total[n] += weight;
+      }
     UNROLLED_FOR (int n = 0; n < N; ++n) {
       decay[n] = exp(load(peaks + n * kLanes) - peak[n]);
       store(peaks + n * kLanes, peak[n]);
