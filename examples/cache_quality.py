@@ -36,6 +36,12 @@ NAMES = [
     "Kestrel",
     "Lotus",
 ]
+WORDINGS = (
+    "The access code of project {} is",
+    "Room {} has the extension",
+    "A ticket for the {} ferry costs",
+    "Mount {} rises to a height of",
+)
 Caches = list[anyattn.KVCache]
 
 
@@ -46,7 +52,9 @@ class Trial(NamedTuple):
     answers: list[slice]  # where each fact's number lies in the quiz
 
 
-def make_trial(tokenizer: Tokenizer, text: list[int], rng: np.random.Generator) -> Trial:
+def make_trial(
+    tokenizer: Tokenizer, text: list[int], rng: np.random.Generator, same_wording: bool
+) -> Trial:
     def encode(words: str) -> list[int]:
         return list(tokenizer.encode(words, add_special_tokens=False).ids)
 
@@ -54,7 +62,8 @@ def make_trial(tokenizer: Tokenizer, text: list[int], rng: np.random.Generator) 
         rng.choice(NAMES, len(DEPTHS), replace=False),
         rng.integers(1000, 10_000, len(DEPTHS)),
     )
-    questions = [encode(f"\nThe access code of project {name} is") for name in names]
+    wordings = [WORDINGS[0]] * len(names) if same_wording else rng.permutation(WORDINGS).tolist()
+    questions = [encode("\n" + x.format(name)) for x, name in zip(wordings, names, strict=True)]
     replies = [encode(f" {number}") for number in numbers]
     facts = [
         question + reply + encode(".\n") for question, reply in zip(questions, replies, strict=True)
@@ -164,6 +173,7 @@ def main() -> None:
     parser.add_argument(
         "--text", type=Path, help="a UTF-8 file; if none, Python's own reference manual"
     )
+    parser.add_argument("--same-wording", action="store_true", help="word all facts alike")
     args = parser.parse_args()
     model, tokenizer = load(args)
     words = args.text.read_text("utf-8-sig") if args.text else "\n".join(topics.values())
@@ -174,7 +184,9 @@ def main() -> None:
     rng = np.random.default_rng(0)
     results: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for index in tqdm(range(args.trials), unit="trial", leave=False, disable=None):
-        trial = make_trial(tokenizer, text[index * (len(text) // args.trials) :], rng)
+        trial = make_trial(
+            tokenizer, text[index * (len(text) // args.trials) :], rng, args.same_wording
+        )
         for name, figures in run_trial(model, trial, rng).items():
             for measure, value in figures.items():
                 results[name][measure].append(value)

@@ -25,22 +25,21 @@ class Dispatcher:
     fallbacks: Mapping[str, Fallback]
     strict: bool = False
 
-    def choose(self, op: str, call: Any) -> tuple[Kernel | None, dict[str, str]]:
-        """The first kernel to accept, if any, and the reasons of those before it."""
+    def explain(self, op: str, call: Any) -> Explanation:
         declined: dict[str, str] = {}
         for kernel in self.kernels.get(op, ()):
             reason = kernel.declines(call)
             if reason is None:
-                return kernel, declined
+                return Explanation(kernel.name, declined)
             declined[kernel.name] = reason
-        return None, declined
+        return Explanation(FALLBACK, declined)
 
     def run(self, op: str, call: Any) -> Any:
         """Run an op that can have kernels."""
-        kernel, declined = self.choose(op, call)
-        if kernel is not None:
-            return self._execute(op, kernel.name, kernel.run, (call,))
-        if declined and self.strict:
+        for kernel in self.kernels.get(op, ()):
+            if kernel.declines(call) is None:
+                return self._execute(op, kernel.name, kernel.run, (call,))
+        if self.strict and (declined := self.explain(op, call).declined):
             reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
             raise KernelDeclinedError(
                 f"no kernel of {self.backend_name} takes this {op} call ({reasons}); "
@@ -74,8 +73,7 @@ class Explainer(Dispatcher):
     """Stops each op after its checks."""
 
     def run(self, op: str, call: Any) -> NoReturn:
-        kernel, declined = self.choose(op, call)
-        raise Explained(Explanation(FALLBACK if kernel is None else kernel.name, declined))
+        raise Explained(self.explain(op, call))
 
     def run_generic(self, op: str, work: Callable[..., Result], *args: Any) -> NoReturn:
         raise Explained(Explanation(FALLBACK, {}))

@@ -79,7 +79,7 @@ def test_the_speculative_command(smollm):
 
 
 def test_the_quality_benchmark_runs():
-    table = python(ROOT / "examples/cache_quality.py", "--trials", 1).stdout
+    table = python(ROOT / "examples/cache_quality.py", "--trials", 1, "--same-wording").stdout
     full, recent = (
         re.search(rf"{name} \|.*?\| ([\d, ]+) \|", table)[1]
         for name in ("full cache", "keep recent, 25%")

@@ -34,6 +34,7 @@ OPTIONS = (
 Q_LAYOUT = ("B", "Hq", "L", "D")
 _K_LAYOUT = ("B", "Hkv", "S", "D")
 _V_LAYOUT = ("B", "Hkv", "S", "Dv")
+_record = tuple.__new__  # From all fields in order. A small call would notice the constructor.
 
 
 def option_names(op: str, options: Mapping[str, object], without: Collection[str] = ()) -> None:
@@ -61,7 +62,7 @@ def sizes_of(q: Shape, k: Shape, v: Shape, keys_name: str = "k") -> AttentionSiz
         )
     if batch * q_heads * queries * v[3] >= arrays.MAX_ELEMENTS:
         arrays.allocatable((*q[:3], v[3]))
-    return AttentionSizes(batch, q_heads, kv_heads, queries, keys, head_dim, v[3])
+    return _record(AttentionSizes, (batch, q_heads, kv_heads, queries, keys, head_dim, v[3]))
 
 
 def operands(p: AllPrimitives, q: Any, k: Any, v: Any) -> tuple[AttentionSizes, str]:
@@ -137,13 +138,12 @@ def call(
         q_lengths = arrays.per_row(p, "q_lengths", q_lengths, batch, 0, queries)
     if kv_lengths is not None:
         kv_lengths = arrays.per_row(p, "kv_lengths", kv_lengths, batch, 0, keys)
-    causal = values.flag("causal", causal)
-    return_lse = values.flag("return_lse", return_lse)
-    # Positional, because keywords would add a tenth to the time of a small call.
-    return AttentionCall(
+    if type(causal) is not bool or type(return_lse) is not bool:
+        causal, return_lse = values.flag("causal", causal), values.flag("return_lse", return_lse)
+    return _record(AttentionCall, (
         q, k, v, sizes, dtype, scale, causal, window, mask, bias, extra_bias, alibi_slopes,
-        softcap, sinks, q_offset, q_lengths, kv_lengths, None, return_lse,
-    )  # fmt: skip
+        softcap, sinks, q_offset, q_lengths, kv_lengths, None, return_lse, None, None,
+    ))  # fmt: skip
 
 
 def _window(window: Any) -> Window | None:

@@ -75,10 +75,11 @@ class _Attention:
         out = np.empty((batch, heads, queries, value_dim), q.dtype)
         lse = np.empty((batch, heads, queries), np.float32) if call.return_lse else None
         left, right = call.window or (None, None)
+        is_long = batch * heads * queries * keys > 2**12
         self._call(
             self._build,
             self._threads,
-            threading.get_ident() == threading.main_thread().ident,  # Only it hears Ctrl-C.
+            is_long and threading.current_thread() is threading.main_thread(),  # It hears Ctrl-C.
             q,
             call.k,
             call.v,

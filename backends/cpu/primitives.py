@@ -18,6 +18,8 @@ Array = NDArray[Any]
 quietly = np.errstate(all="ignore")
 """A decorator. Infinities and NaN are ordinary values here, whatever `np.seterr` says."""
 
+_ARRAY_TYPES = (np.ndarray, np.memmap)
+
 name_of = functools.cache(str)
 """A dtype's name, which NumPy is slow to make. One that isn't in native byte order has none."""
 
@@ -42,7 +44,7 @@ class NumpyPrimitives:
 
     def owns(self, x: object) -> bool:
         # Other subclasses, such as matrices and masked arrays, change what NumPy's functions mean.
-        return type(x) is np.ndarray or isinstance(x, np.memmap)
+        return type(x) in _ARRAY_TYPES
 
     def from_numpy(self, x: Array) -> Array:
         return x
