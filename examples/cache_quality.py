@@ -97,13 +97,15 @@ def treatments(
 
     table: dict[str, Callable[[Any], object]] = {"full cache": lambda cache: None}
     for share in (0.5, 0.25):
-        table[f"entropy, {share:.0%}"] = partial(by_entropy, share)
-        table[f"key dissimilarity, {share:.0%}"] = partial(by_entropy, share)
+        table[f"entropy, {share:.0%}, span=9"] = partial(by_entropy, share, span=9)
+        table[f"key dissimilarity, {share:.0%}, span=9"] = partial(by_entropy, share, span=9)
         table[f"keep recent, {share:.0%}"] = partial(by_score, share, np.arange(CONTEXT))
         table[f"random, {share:.0%}"] = partial(by_score, share, rng.random(CONTEXT), recent=True)
-    variants: list[tuple[str, Any]] = [("span", 1), ("span", 17), ("keep_recent", 16)]
-    for option, value in variants:
-        table[f"entropy, 25%, {option}={value}"] = partial(by_entropy, 0.25, **{option: value})
+    table["entropy, 25%, span=1"] = partial(by_entropy, 0.25, span=1)
+    table["entropy, 25%, span=17"] = partial(by_entropy, 0.25, span=17)
+    table["entropy, 25%, span=9, keep_recent=16"] = partial(
+        by_entropy, 0.25, span=9, keep_recent=16
+    )
     return {**table, "int8": be.quantize_cache_int8, "fp8": be.quantize_cache_fp8}
 
 

@@ -115,7 +115,7 @@ class KVCacheOps(Protocol[Array]):
         *,
         keep_first: int = 4,
         keep_recent: int | None = None,
-        span: int = 9,
+        span: int = 17,
     ) -> int:
         """Evict predictable tokens, and count them over all rows.
 

@@ -218,7 +218,7 @@ def evict_by_entropy(
     min_retention: float,
     keep_first: int = 4,
     keep_recent: int | None = None,
-    span: int = 9,
+    span: int = 17,
 ) -> int:
     evicted = 0
     for b, (entropy, held) in enumerate(zip(cache.entropy, cache.lengths.tolist(), strict=True)):

@@ -44,6 +44,7 @@ def cases() -> Iterator[Case]:
             case = _case(name, sizes.inputs(), **{"causal": name == "q_offset", name: values[0]})
             yield case.but(dtypes=("float32",))
 
+    # A channel that is large in every key errs quite differently if the rotation is left out.
     q, k, v = np.random.default_rng(0).normal(size=(3, 1, 2, 70, 64))
     k[..., 0], q[..., 0] = 30, 0
     yield _case("outlier-channel", (Given(q), Given(k), Given(v)))

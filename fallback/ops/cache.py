@@ -138,7 +138,7 @@ class CacheMethods(Ops[Array]):
         *,
         keep_first: int = 4,
         keep_recent: int | None = None,
-        span: int = 9,
+        span: int = 17,
     ) -> int:
         own = self._own(cache)
         threshold = values.number("entropy_threshold", entropy_threshold)
