@@ -138,8 +138,10 @@ def uniform(p: AllPrimitives, shape: Shape, seed: int | None) -> Any:
     return p.from_numpy(np.random.default_rng(seed).random(shape, np.float32))
 
 
-_DEFAULTS: tuple[Any, ...] = (owns, strides, contiguous, expand, equal, erfc, expm1, log1p, uniform)
-_DEFAULTS += (encode_fp8, decode_fp8, encode_int8, decode_int8)
+_DEFAULTS = (
+    owns, strides, contiguous, expand, equal, erfc, expm1, log1p,
+    encode_fp8, decode_fp8, encode_int8, decode_int8, uniform,
+)  # fmt: skip
 
 
 def _written(given: object, protocol: type, name: str) -> bool:

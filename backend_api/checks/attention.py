@@ -74,11 +74,11 @@ def operands(p: AllPrimitives, q: Any, k: Any, v: Any) -> tuple[AttentionSizes, 
             and len(q_shape) == len(k_shape) == len(v_shape) == 4
         ):
             return sizes_of(q_shape, k_shape, v_shape), dtype
-    # Something is wrong, and these say what.
-    _, dtype = arrays.array(p, "q", q, FLOATS, Q_LAYOUT)
-    arrays.matching(p, "k", k, dtype, "q", _K_LAYOUT)
-    arrays.matching(p, "v", v, dtype, "q", _V_LAYOUT)
-    raise AssertionError("unreachable")
+    # The same checks one by one, which name what is wrong.
+    q_shape, dtype = arrays.array(p, "q", q, FLOATS, Q_LAYOUT)
+    k_shape = arrays.matching(p, "k", k, dtype, "q", _K_LAYOUT)
+    v_shape = arrays.matching(p, "v", v, dtype, "q", _V_LAYOUT)
+    return sizes_of(q_shape, k_shape, v_shape), dtype
 
 
 def call(
