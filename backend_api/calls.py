@@ -79,6 +79,63 @@ class AttentionCall(NamedTuple):
     key_positions: HostInts | None = None  # [B, S], rising; these replace j, and q_offset is set
 
 
+COARSE_LSE = 256.0
+"""From this size on, either way, an lse is rounded too coarsely to hold its row's sum."""
+
+
+class AttentionVjpCall(NamedTuple):
+    """A kernel returns `AttentionGradients`. Its features are this record's and `forward`'s.
+
+    A key's weight is `exp(score - lse)`. A row whose lse is finite and at least `COARSE_LSE` in
+    size must be normalised afresh, from its scores and sink. Any other row must not be: these keys
+    may be only some of those that its `out` and `lse` came from. A row whose lse is -inf, or that
+    lies past `q_lengths`, gets and gives no gradient, whatever its q and `d_out` hold.
+    """
+
+    forward: AttentionCall  # never paged
+    out: Any  # [B, Hq, L, Dv]
+    lse: Any  # [B, Hq, L]
+    d_out: Any  # like out
+    wants_dbias: bool = False
+
+
+class AttentionGradients(NamedTuple):
+    """Each has the shape and dtype of what it belongs to."""
+
+    dq: Any
+    dk: Any
+    dv: Any
+    dbias: Any = None
+    dsinks: Any = None
+
+
+class AttentionJvpCall(NamedTuple):
+    """A kernel returns `(out, d_out)`. Its features are this record's and `forward`'s."""
+
+    forward: AttentionCall  # never paged
+    dq: Any  # like q
+    dk: Any
+    dv: Any
+    dbias: Any = None  # with the shape of `forward.bias`, in any float dtype
+    dsinks: Any = None  # [Hq]
+
+
+class CacheWriteCall(NamedTuple):
+    """A kernel stores the tokens and returns the planes to use from then on, as `put` would.
+
+    Tokens are cast to `dtype` first. With a codec, each vector of D values then becomes a float32
+    scale, `max(abs(x)) / codes.LARGEST[codec]`, and the codes of `x / scale`, rounded to even. A
+    vector of zeros has scale 0, and one that isn't all finite scale NaN; their codes are 0.
+    """
+
+    planes: list[Any]  # K and V, `[H, slots, D]`; with a codec, then their scales `[H, slots, 1]`
+    key: Any  # [B, H, T, D], in any float dtype
+    value: Any  # [B, H, T, Dv]
+    dtype: str  # of the cache
+    slots: NDArray[np.int32]  # [B, T], on the host; -1 for padding. `check` sees them empty
+    codec: str | None = None
+
+
 class ElementwiseCall(NamedTuple):
     x: Any
 
@@ -185,6 +242,9 @@ RECORDS: dict[str, Any] = {
     "attention": AttentionCall,
     "cache_attention": AttentionCall,
     "flash_attention_fp8": AttentionCall,
+    "attention_vjp": AttentionVjpCall,
+    "attention_jvp": AttentionJvpCall,
+    "update_cache": CacheWriteCall,
     "softmax_scaled_masked": MaskedSoftmaxCall,
     "merge_attention": MergeCall,
     "attention_reshape": AttentionReshapeCall,
@@ -217,6 +277,7 @@ ATTENTION_VARIANTS = frozenset(
         "grouped_query_attention",
         "multi_query_attention",
         "sliding_window_attention",
+        "ring_attention",
     }
 )
 """Ops that run on the kernels of `attention`."""

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-from .calls import RECORDS
+from .calls import RECORDS, AttentionCall
 from .errors import ArgumentError
 
 FALLBACK = "fallback"
@@ -24,23 +25,31 @@ class Kernel:
     run: Callable[[Any], Any]
     features: Collection[str] = ()
     check: Callable[[Any], str | None] | None = None
-    _unhandled: tuple[tuple[str, object], ...] = field(init=False, repr=False, compare=False)
+    _unhandled: tuple[tuple[str, Callable[[Any], Any], object], ...] = field(
+        init=False, repr=False, compare=False
+    )
 
     def __post_init__(self) -> None:
         if self.name == FALLBACK:
             raise ArgumentError(f"name is {FALLBACK!r}, which is the generic code's; pick another")
         if self.op not in RECORDS:
             raise ArgumentError(f"op is {self.op!r}; kernels can serve {', '.join(RECORDS)}")
-        defaults = RECORDS[self.op]._field_defaults
+        record = RECORDS[self.op]
+        inner = AttentionCall._field_defaults if "forward" in record._fields else {}
+        defaults = {**inner, **record._field_defaults}
         if unknown := sorted(set(self.features) - set(defaults)):
             raise ArgumentError(f"features has {unknown}; those of {self.op} are {list(defaults)}")
-        unhandled = tuple(item for item in defaults.items() if item[0] not in self.features)
+        unhandled = tuple(
+            (name, attrgetter(f"forward.{name}" if name in inner else name), default)
+            for name, default in defaults.items()
+            if name not in self.features
+        )
         object.__setattr__(self, "_unhandled", unhandled)
 
     def declines(self, call: Any) -> str | None:
         """Why this kernel won't run `call`, or None if it will."""
-        for feature, default in self._unhandled:
-            value = getattr(call, feature)
+        for feature, read, default in self._unhandled:
+            value = read(call)
             if value is not None and (default is None or value != default):
                 return f"does not handle {feature}"
         return None if self.check is None else self.check(call)

@@ -141,6 +141,11 @@ class OptionalPrimitives(Protocol[Array]):
     def uniform(self, shape: Shape, seed: int | None) -> Array:
         """float32 noise in [0, 1). Default: NumPy's generator, uploaded."""
 
+    def schedule(self, planes: Sequence[Array], readers: Sequence[Array]) -> None:
+        """For a lazy framework: start computing a cache's planes, and what was just read from
+        them. Any thread may use the planes next. Default: nothing.
+        """
+
 
 class AllPrimitives(Primitives[Any], OptionalPrimitives[Any], Protocol):
     """A backend's primitives with the defaults filled in."""

@@ -28,7 +28,7 @@ class Partial(NamedTuple):
 
     def merged(self, other: "Partial") -> "Partial":
         peak = self.peak.maximum(other.peak)
-        base = _base(peak)
+        base = safe_peak(peak)
         mine, theirs = (self.peak - base).exp(), (other.peak - base).exp()
         weighted = self.weighted * mine + other.weighted * theirs
         return Partial(weighted, peak, self.total * mine + other.total * theirs)
@@ -39,14 +39,14 @@ class Partial(NamedTuple):
         return out, self.peak + self.total.log()
 
 
-def _base(peak: Expr) -> Expr:
+def safe_peak(peak: Expr) -> Expr:
     """What to subtract before exp. In an empty row, -inf less -inf would be NaN."""
     return peak.fill(peak.equals(-math.inf), 0)
 
 
-def _unnormalised(scores: Expr) -> Partial:
+def unnormalised(scores: Expr) -> Partial:
     peak = scores.max(-1)
-    weights = (scores - _base(peak)).exp()
+    weights = (scores - safe_peak(peak)).exp()
     return Partial(weights, peak, weights.sum(-1))
 
 
@@ -55,7 +55,7 @@ def _biased(scores: Expr, bias: Expr) -> Expr:
     return (scores + bias).fill(bias.equals(-math.inf), -math.inf)
 
 
-def _part(x: Expr, *spans: range) -> Expr:
+def part(x: Expr, *spans: range) -> Expr:
     """Slice the leading axes, except those of size 1, which broadcast."""
     for axis, span in enumerate(spans):
         if x.shape[axis] != 1:
@@ -63,70 +63,92 @@ def _part(x: Expr, *spans: range) -> Expr:
     return x
 
 
-class _BlockAttention:
+class BlockAttention:
     """Attention for one block, shaped `[rows, q_heads, queries, ...]`."""
 
     def __init__(self, p: AllPrimitives, call: AttentionCall, block: Block) -> None:
         self.p, self.call, self.block = p, call, block
-        self.dtype = working_dtype(call.dtype, p.dtype_of(call.k))
+        stored = p.dtype_of(call.k) if call.pages else call.dtype
+        self.dtype = working_dtype(call.dtype, stored)
         self.shape = len(block.rows), len(block.q_heads), len(block.queries)
-        # A group's query heads stack as extra rows of one matmul, so K and V aren't repeated.
-        heads = len(block.kv_heads)
-        self.stacked = len(block.rows), heads, len(block.q_heads) // heads * len(block.queries)
-        q = _part(Expr(p, call.q), block.rows, block.q_heads, block.queries).cast(self.dtype)
-        self.q = (q * call.scale).reshape(*self.stacked, call.sizes.head_dim)
+        self.q = self.stacked(self.rows_of(call.q) * call.scale)
 
     def attend(self) -> tuple[Expr, Expr]:
-        state = self._initial()
+        state = self.sink()
+        state = state._replace(weighted=self.q.full((*self.shape, self.call.sizes.value_dim), 0))
         for keys in self.block.key_tiles:
-            tile = _unnormalised(self._scores(keys))
-            weighted = tile.weighted.reshape(*self.stacked, len(keys)) @ self._read(1, keys)
-            weighted = weighted.reshape(*self.shape, self.call.sizes.value_dim)
+            tile = unnormalised(self.scores(self.read(0, keys), keys)[0])
+            weighted = self.unstacked(self.stacked(tile.weighted) @ self.read(1, keys))
             state = state.merged(tile._replace(weighted=weighted))
         return state.result()
 
     def weights(self, keys: range) -> Expr:
-        return self._initial().merged(_unnormalised(self._scores(keys))).result()[0]
+        scores, _ = self.scores(self.read(0, keys), keys)
+        return self.sink().merged(unnormalised(scores)).result()[0]
 
-    def _initial(self) -> Partial:
+    def sink(self) -> Partial:
         """No keys yet. A sink is one that has a score and no value."""
         zeros = self.q.full((*self.shape, 1), 0)
-        weighted = self.q.full((*self.shape, self.call.sizes.value_dim), 0)
         if self.call.sinks is None:
-            return Partial(weighted, zeros - math.inf, zeros)
-        sinks = _part(Expr(self.p, self.call.sinks), self.block.q_heads).saturated(self.dtype)
-        peak = zeros + sinks.reshape(self.shape[1], 1, 1)
-        return Partial(weighted, peak, (peak - _base(peak)).exp())
+            return Partial(zeros, zeros - math.inf, zeros)
+        peak = zeros + self.per_head(self.call.sinks)
+        return Partial(zeros, peak, (peak - safe_peak(peak)).exp())
 
-    def _read(self, side: int, keys: range) -> Expr:
+    def stacked(self, x: Expr) -> Expr:
+        """A group's query heads as extra rows of one matmul, so K and V aren't repeated."""
+        rows, q_heads, queries, width = x.shape
+        heads = len(self.block.kv_heads)
+        return x.reshape(rows, heads, q_heads // heads * queries, width)
+
+    def unstacked(self, x: Expr) -> Expr:
+        return x.reshape(*self.shape, x.shape[3])
+
+    def rows_of(self, x: Any) -> Expr:
+        """The block's part of an array `[B, Hq, L, ...]`."""
+        block = self.block
+        return part(Expr(self.p, x), block.rows, block.q_heads, block.queries).cast(self.dtype)
+
+    def per_head(self, x: Any) -> Expr:
+        """The block's part of an array `[Hq]`, as `[q_heads, 1, 1]`."""
+        some = part(Expr(self.p, x), self.block.q_heads).saturated(self.dtype)
+        return some.reshape(self.shape[1], 1, 1)
+
+    def per_score(self, x: Any, keys: range) -> Expr:
+        """A tile of a float array that broadcasts to `[B, Hq, L, S]`."""
+        block = self.block
+        tile = part(Expr(self.p, x), block.rows, block.q_heads, block.queries, keys)
+        return tile.saturated(self.dtype)
+
+    def read(self, side: int, keys: range) -> Expr:
         """A tile of K (side 0) or V (side 1), `[rows, kv_heads, keys, D]`."""
         call, block, pages = self.call, self.block, self.call.pages
         x = Expr(self.p, call.v if side else call.k)
         if pages is None:
-            return _part(x, block.rows, block.kv_heads, keys).cast(self.dtype)
+            return part(x, block.rows, block.kv_heads, keys).cast(self.dtype)
         slots = np.concatenate([pages.slots(row, keys) for row in block.rows])
         tile = pool_tokens(x, call.codes, side, slots, block.kv_heads).cast(self.dtype)
         return tile.reshape(len(block.kv_heads), len(block.rows), len(keys), x.shape[2]).swap(0, 1)
 
-    def _scores(self, keys: range) -> Expr:
-        """`[rows, q_heads, queries, keys]`, with -inf for each hidden key."""
+    def scores(self, k: Expr, keys: range) -> tuple[Expr, Expr | None]:
+        """`[rows, q_heads, queries, keys]`, with -inf for each hidden key; and softcap's tanh."""
         call, block = self.call, self.block
         spans = block.rows, block.q_heads, block.queries, keys
-        scores = (self.q @ self._read(0, keys).swap()).reshape(*self.shape, len(keys))
+        scores, ratios = self.unstacked(self.q @ k.swap()), None
         if call.softcap is not None:
-            scores = (scores / call.softcap).tanh() * call.softcap
+            ratios = (scores / call.softcap).tanh()
+            scores = ratios * call.softcap
         if call.alibi_slopes is not None:
-            slopes = _part(scores.wrap(call.alibi_slopes), *spans[:2]).saturated(self.dtype)
+            slopes = part(scores.wrap(call.alibi_slopes), *spans[:2]).saturated(self.dtype)
             distance = self._steps(keys).cast(self.dtype) + block.corner(keys)
             scores = scores - slopes.reshape(*slopes.shape, 1, 1) * abs(distance)
         if call.bias is not None:
-            bias = _part(scores.wrap(call.bias), *spans).saturated(self.dtype)
+            bias = self.per_score(call.bias, keys)
             if call.extra_bias is not None:
-                bias = bias + _part(scores.wrap(call.extra_bias), *spans).saturated(self.dtype)
+                bias = bias + self.per_score(call.extra_bias, keys)
             scores = _biased(scores, bias)
         if call.mask is not None:
-            scores = scores.where(_part(scores.wrap(call.mask), *spans), -math.inf)
-        return self._banded(scores, keys)
+            scores = scores.where(part(scores.wrap(call.mask), *spans), -math.inf)
+        return self._banded(scores, keys), ratios
 
     def _steps(self, keys: range) -> Expr:
         """`[queries, keys]`: j - p less its value in the tile's corner, so it fits int32."""
@@ -151,14 +173,18 @@ class _BlockAttention:
 
 
 def attention(d: Dispatcher, call: AttentionCall) -> tuple[Any, Any]:
-    p, sizes = d.primitives, call.sizes
+    return tiled(d.primitives, call, BlockAttention)
+
+
+def tiled(p: AllPrimitives, call: AttentionCall, kind: type[BlockAttention]) -> tuple[Any, Any]:
+    sizes = call.sizes
     shape = sizes.batch, sizes.q_heads, sizes.queries
     count, lse_dtype = math.prod(shape), working_dtype(call.dtype)
     # Blocks are put into place, since joining them at the end would hold the output twice.
     out = Expr(p, p.full((count, sizes.value_dim), 0, call.dtype))
     lse = Expr(p, p.full((count,), -math.inf, lse_dtype))
     for block in blocks(call, TILE_ELEMENTS):
-        block_out, block_lse = _BlockAttention(p, call, block).attend()
+        block_out, block_lse = kind(p, call, block).attend()
         places = np.ravel_multi_index(
             np.ix_(block.rows, block.q_heads, block.queries), shape
         ).ravel()
@@ -184,7 +210,7 @@ def attention_weights(p: AllPrimitives, call: AttentionCall) -> Any:
         if queries and keys and sizes.q_heads:
             heads = range(sizes.kv_heads), range(sizes.q_heads)
             block = Block(rows, *heads, range(queries), offset, [])
-            weights = _BlockAttention(p, call, block).weights(range(keys)).cast(call.dtype)
+            weights = BlockAttention(p, call, block).weights(range(keys)).cast(call.dtype)
         else:
             weights = q.full((*shape, queries, keys), 0)
         weights = concat([weights, q.full((*shape, queries, sizes.keys - keys), 0)], 3)
@@ -201,7 +227,7 @@ def softmax_scaled_masked(d: Dispatcher, call: MaskedSoftmaxCall) -> Any:
         scores = _biased(scores, given.wrap(call.bias).saturated(scores.dtype))
     if call.mask is not None:
         scores = scores.where(given.wrap(call.mask), -math.inf)
-    return _unnormalised(scores).result()[0].cast(given.dtype).data
+    return unnormalised(scores).result()[0].cast(given.dtype).data
 
 
 def merge_attention(d: Dispatcher, call: MergeCall) -> tuple[Any, Any]:

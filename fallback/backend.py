@@ -10,8 +10,8 @@ from ..backend_api.errors import ArgumentError
 from ..backend_api.kernels import FALLBACK, Explanation, Kernel
 from ..backend_api.primitives import Array, Primitives
 from ..backend_api.protocols import OPS
-from . import activations, attention, fp8_attention, heads, images, layers, selection
-from .cache import reads
+from . import activations, attention, derivatives, fp8_attention, heads, images, layers, selection
+from .cache import edits, reads
 from .defaults import completed
 from .dispatch import Dispatcher, Explained, Explainer, Fallback
 from .ops.activation import ActivationMethods
@@ -24,6 +24,9 @@ from .ops.module import ModuleMethods
 _FALLBACKS: dict[str, Fallback] = {
     "attention": attention.attention,
     "cache_attention": reads.cache_attention,
+    "attention_vjp": derivatives.attention_vjp,
+    "attention_jvp": derivatives.attention_jvp,
+    "update_cache": edits.write_tokens,
     "flash_attention_fp8": fp8_attention.flash_attention_fp8,
     "softmax_scaled_masked": attention.softmax_scaled_masked,
     "merge_attention": attention.merge_attention,

@@ -138,9 +138,13 @@ def uniform(p: AllPrimitives, shape: Shape, seed: int | None) -> Any:
     return p.from_numpy(np.random.default_rng(seed).random(shape, np.float32))
 
 
+def schedule(p: AllPrimitives, planes: Any, readers: Any) -> None:
+    """An eager framework has started already."""
+
+
 _DEFAULTS = (
     owns, strides, contiguous, expand, equal, erfc, expm1, log1p,
-    encode_fp8, decode_fp8, encode_int8, decode_int8, uniform,
+    encode_fp8, decode_fp8, encode_int8, decode_int8, uniform, schedule,
 )  # fmt: skip
 
 

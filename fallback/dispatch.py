@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from ..backend_api.errors import KernelDeclinedError, OutOfMemoryError
@@ -39,17 +40,31 @@ class Dispatcher:
         for kernel in self.kernels.get(op, ()):
             if kernel.declines(call) is None:
                 return self._execute(op, kernel.name, kernel.run, (call,))
-        if self.strict and (declined := self.explain(op, call).declined):
-            reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
-            raise KernelDeclinedError(
-                f"no kernel of {self.backend_name} takes this {op} call ({reasons}); "
-                "without strict or using() it would fall back"
-            )
+        self._refuse_if_strict(op, call)
         return self._execute(op, FALLBACK, self.fallbacks[op], (self, call))
+
+    def run_within(self, op: str, call: Any, work: Callable[..., Result], *args: Any) -> Result:
+        """Run an op whose kernel does only a step of it, as `work(step, call, *args)`.
+
+        The kernel is chosen first, so a refusal comes before `work` has changed anything.
+        """
+        for kernel in self.kernels.get(op, ()):
+            if kernel.declines(call) is None:
+                return self._execute(op, kernel.name, work, (kernel.run, call, *args))
+        self._refuse_if_strict(op, call)
+        return self._execute(op, FALLBACK, work, (partial(self.fallbacks[op], self), call, *args))
 
     def run_generic(self, op: str, work: Callable[..., Result], *args: Any) -> Result:
         """Run an op that has only its generic code."""
         return self._execute(op, FALLBACK, work, args)
+
+    def _refuse_if_strict(self, op: str, call: Any) -> None:
+        if self.strict and (declined := self.explain(op, call).declined):
+            reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
+            raise KernelDeclinedError(
+                f"{self.backend_name} declined this {op} call ({reasons}); "
+                "without strict or using() it would still run"
+            )
 
     def _execute(self, op: str, kernel: str, work: Callable[..., Result], args: Any) -> Result:
         if logger.isEnabledFor(logging.DEBUG):
@@ -74,6 +89,9 @@ class Explainer(Dispatcher):
 
     def run(self, op: str, call: Any) -> NoReturn:
         raise Explained(self.explain(op, call))
+
+    def run_within(self, op: str, call: Any, work: Callable[..., Result], *args: Any) -> NoReturn:
+        self.run(op, call)
 
     def run_generic(self, op: str, work: Callable[..., Result], *args: Any) -> NoReturn:
         raise Explained(Explanation(FALLBACK, {}))

@@ -1,4 +1,5 @@
 import importlib.util
+import json
 import os
 import shutil
 import subprocess
@@ -42,7 +43,7 @@ def load(path):
 
 
 def python(*args, cwd=None, status=0, **environment):
-    """Run Python in a new process, and require this exit status."""
+    """Run Python in a new process, and require this exit status unless it is None."""
     done = subprocess.run(
         [sys.executable, *map(str, args)],
         cwd=cwd,
@@ -51,7 +52,7 @@ def python(*args, cwd=None, status=0, **environment):
         text=True,
         timeout=900,
     )
-    assert done.returncode == status, done.stdout[-3000:] + done.stderr[-5000:]
+    assert status in (None, done.returncode), done.stdout[-3000:] + done.stderr[-5000:]
     return done
 
 
@@ -61,6 +62,17 @@ def script(source, *args, **options):
 
 def cli(*args, **options):
     return python("-m", "anyattn", *args, **options)
+
+
+def kit_report(name, *args, **environment):
+    """Run the quick tier on a backend. It must pass, as docs/support.md says that it does."""
+    done = cli("conformance", name, "--json", *args, status=None, **environment)
+    assert done.stdout, done.stderr[-5000:]
+    report = json.loads(done.stdout)
+    assert not [run for run in report["runs"] if run["status"] == "failed"][:5]
+    page = (ROOT / "docs/support.md").read_text()
+    assert page == load("tools/support_table.py").updated(page, report), "run `make support`"
+    return report
 
 
 def need(program, package):

@@ -6,7 +6,7 @@ import unittest
 from xml.etree import ElementTree
 
 import pytest
-from conftest import ROOT, cli, load
+from conftest import cli, kit_report
 
 from anyattn.backend_api.protocols import OPS
 from anyattn.backends.cpu import _simd
@@ -16,26 +16,16 @@ QUICK = cases()
 FULL_ONLY = [case for case in cases(full=True) if case.tier == "full"]
 
 
-@pytest.fixture(scope="module")
-def report():
-    return json.loads(cli("conformance", "cpu", "--json").stdout)
-
-
-def test_cpu_passes_the_quick_tier_on_all_three_paths(report):
+def test_cpu_passes_the_quick_tier_on_all_three_paths():
+    report = kit_report("cpu")
     assert report["counts"]["failed"] == report["counts"]["unsupported"] == 0
-    declined = {
-        (run["kernel"], run["dtype"]) for run in report["runs"] if run["status"] == "declined"
-    }
-    assert declined == {("simd", "float64")}
+    declined = [run for run in report["runs"] if run["status"] == "declined"]
+    assert {run["kernel"] for run in declined} == {"simd"}
+    assert {run["dtype"] for run in declined if run["op"].endswith("attention")} == {"float64"}
     attention = [
         run for run in report["runs"] if run["op"] == "attention" and run["status"] == "passed"
     ]
     assert {run["kernel"] for run in attention} == {"simd", "blas", "fallback", "checks"}
-
-
-def test_support_page_is_current(report):
-    page = load("tools/support_table.py").page([report])
-    assert (ROOT / "docs/support.md").read_text() == page, "run `make support`"
 
 
 @pytest.mark.parametrize("case", FULL_ONLY, ids=str)

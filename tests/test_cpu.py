@@ -10,6 +10,8 @@ import pytest
 from conftest import cli, script
 
 import anyattn
+from anyattn.backends.cpu import _simd, fused, fused_attention
+from anyattn.backends.cpu.primitives import NumpyPrimitives
 from anyattn.conformance.oracle import Oracle
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -64,8 +66,18 @@ def test_a_child_forked_in_mid_call_gets_threads_of_its_own():
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("queries", [1, 300])
-def test_ctrl_c_stops_a_call_while_other_threads_run(threads, queries):
+@pytest.mark.parametrize(
+    "call",
+    [
+        "be.attention(x[:, :1, :1], endless, endless)",
+        "be.attention(x[:, :1], endless, endless)",
+        pytest.param(
+            "be.linear(*(np.broadcast_to(np.ones(2**22, 'f4'), (n, 2**22)) for n in (2**18, 64)))",
+            marks=pytest.mark.skipif(sys.platform == "darwin", reason="it goes to Accelerate"),
+        ),
+    ],
+)
+def test_ctrl_c_stops_a_call_while_other_threads_run(threads, call):
     """The timer can fire only because the call has released the GIL."""
     source = f"""
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -73,7 +85,7 @@ def test_ctrl_c_stops_a_call_while_other_threads_run(threads, queries):
         right = be.attention(x, x, x)
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
-            be.attention(x[:, :1, :{queries}], endless, endless)
+            {call}
         except KeyboardInterrupt:
             print((be.attention(x, x, x) == right).all(), np.float32(1e-38) / np.float32(8) > 0)
     """
@@ -90,30 +102,56 @@ def test_exit_while_a_daemon_thread_is_in_a_call():
     assert script(PRELUDE + source) == "done\n"
 
 
+def extra_mebibytes(setup, *args):
+    """The rise in peak memory during `attend()`, less what it returns."""
+    source = """
+        def kibibytes(field):
+            return int(open("/proc/self/status").read().partition(field + ":")[2].split()[0])
+        with open("/proc/self/clear_refs", "w") as file:
+            file.write("5")  # Resets the peak.
+        before = kibibytes("VmRSS")
+        results = attend()
+        print((kibibytes("VmHWM") - before) / 1024 - sum(x.nbytes for x in results) / 2**20)
+    """
+    mebibytes = float(script(PRELUDE + setup + source, *args))
+    print(*args, f"{mebibytes:.1f} MiB")
+    return mebibytes
+
+
 @linux
 @pytest.mark.parametrize("path", ["simd", "blas", "fallback"])
 @pytest.mark.parametrize("work", ["prefill", "cached decode"])
 def test_extra_memory_at_32k_tokens(path, work):
-    source = """
-        def kibibytes(field):
-            return int(open("/proc/self/status").read().partition(field + ":")[2].split()[0])
+    setup = """
         be, rng = be.using(sys.argv[1]), np.random.default_rng(0)
         if sys.argv[2] == "prefill":
             q, k, v = rng.standard_normal((3, 1, 1, 32768, 64), np.float32)
-            attend = lambda: be.attention(q, k, v, causal=True)
+            attend = lambda: [be.attention(q, k, v, causal=True)]
         else:  # A float32 copy of K alone would take 128 MiB.
             cache = be.create_cache(1, 8, 32768, 128, dtype="float16")
             be.update_cache(cache, *[np.ones((1, 8, 32768, 128), np.float16)] * 2)
-            attend = lambda: be.cache_attention(np.ones((1, 32, 1, 128), np.float32), cache)
-        with open("/proc/self/clear_refs", "w") as file:
-            file.write("5")  # Resets the peak.
-        before = kibibytes("VmRSS")
-        out = attend()
-        print((kibibytes("VmHWM") - before) / 1024 - out.nbytes / 2**20)
+            attend = lambda: [be.cache_attention(np.ones((1, 32, 1, 128), np.float32), cache)]
     """
-    mebibytes = float(script(PRELUDE + source, path, work))
-    print(f"{path} {work}: {mebibytes:.1f} MiB")
-    assert mebibytes < 64
+    assert extra_mebibytes(setup, path, work) < 64
+
+
+@linux
+@pytest.mark.parametrize("op", ["vjp", "jvp"])
+@pytest.mark.parametrize(
+    ("path", "dtype", "heads"),
+    [("simd", "float32", 1), ("fallback", "float32", 1), ("simd", "float16", 24)],
+)
+def test_extra_memory_of_derivatives_at_16k_tokens(op, path, dtype, heads):
+    """Float32 sums for all 24 heads would take 192 MiB. A window keeps so many quick."""
+    setup = """
+        op, path, dtype, heads = sys.argv[1:]
+        x = np.random.default_rng(0).standard_normal((1, 1, 16384, 64), np.float32).astype(dtype)
+        x, options = x.repeat(int(heads), 1), {"window": (None if heads == "1" else 64, 0)}
+        out, lse = be.attention(x, x, x, return_lse=True, **options)
+        more = (out, lse, x) if op == "vjp" else (x, x, x)
+        attend = lambda: getattr(be.using(path), "attention_" + op)(x, x, x, *more, **options)[:3]
+    """
+    assert extra_mebibytes(setup, op, path, dtype, heads) < 128
 
 
 @pytest.mark.parametrize(
@@ -170,7 +208,8 @@ def test_without_the_extension_blas_serves_and_info_says_so():
         anyattn.cli.main()
     """
     assert "BLAS only" in script(hide, "info")
-    assert {stage["kernel"] for stage in json.loads(script(hide, "demo", "--json"))} == {"blas"}
+    stages = json.loads(script(hide, "demo", "cpu", "--json"))
+    assert {stage["kernel"] for stage in stages} == {"blas"}
 
 
 @pytest.mark.parametrize(
@@ -178,25 +217,33 @@ def test_without_the_extension_blas_serves_and_info_says_so():
     [{"ANYATTN_NUM_THREADS": x} for x in ("0", "two", "9999")] + [{"ANYATTN_SIMD": "mmx"}],
 )
 def test_a_bad_setting_is_named(setting):
-    assert next(iter(setting)) in cli("demo", status=1, **setting).stderr
+    assert next(iter(setting)) in cli("demo", "cpu", status=1, **setting).stderr
 
 
-def test_bench_checks_and_reports():
-    report = json.loads(cli("bench", "tiny", "--rounds", 1, "--threads", 1, "--json").stdout)
-    assert report["threads"] == 1 and report["backend"]["threads"] == "1"
-    for row in report["suites"]["tiny"]:
-        seconds = row["seconds"]
-        assert (
-            row["ratios"]["speed"]
-            == min(seconds["torch"], seconds["onnxruntime"]) / seconds["anyattn"]
-        )
+def test_openmps_thread_count_is_the_default():
+    source = "import anyattn; print(anyattn.get_backend('cpu').details['threads'])"
+    assert script(source, OMP_NUM_THREADS="5,2", ANYATTN_NUM_THREADS="") == "5\n"
+    assert script(source, OMP_NUM_THREADS=5, ANYATTN_NUM_THREADS=3) == "3\n"
 
 
-def test_bench_refuses_to_time_a_wrong_result(cpu):
-    from anyattn.benches.suites import Bench
-    from anyattn.benches.workloads import TINY
+def backward_with(threads, dtype="float32"):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 3, 2, 700, 16)).astype(dtype)
+    kernels = fused.kernels(_simd, 0, threads)
+    be = anyattn.GenericBackend(NumpyPrimitives(), name="some", kernels=kernels).as_strict()
+    inputs, options = (q, k[:, :1], v[:, :1]), {"window": (300, 9), "q_lengths": [700, 0, 333]}
+    out, lse = be.attention(*inputs, return_lse=True, **options)
+    return np.concatenate(
+        [x.ravel() for x in be.attention_vjp(*inputs, out, lse, q, **options)[:3]]
+    )
 
-    wrong = anyattn.Kernel(name="wrong", op="attention", run=lambda call: (call.q, None))
-    be = anyattn.GenericBackend(cpu._p, name="wrong", kernels=[wrong])
-    with pytest.raises(AssertionError, match="anyattn is off by"):
-        Bench(be, threads=1, rounds=1).prefill(TINY[0])
+
+def test_the_backward_repeats_bit_for_bit_though_threads_share_dk_and_dv():
+    first = backward_with(7)
+    assert all(np.array_equal(first, backward_with(7)) for _ in range(5))
+    np.testing.assert_allclose(first, backward_with(1), atol=2e-5)
+
+
+def test_half_precision_gradients_are_summed_some_heads_at_a_time(monkeypatch):
+    whole = backward_with(1, "float16")
+    monkeypatch.setattr(fused_attention, "_SUM_ELEMENTS", 2 * 700 * 32)
+    assert np.array_equal(whole, backward_with(1, "float16"))

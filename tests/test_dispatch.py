@@ -55,8 +55,9 @@ def test_a_kernel_never_gets_an_option_that_it_didnt_list(option):
     reason = f"does not handle {next(iter(option))}"
     assert be.explain("attention", X, X, X, **option) == ("fallback", {"mine": reason})
     for view in (be.as_strict(), be.using("mine")):
-        with pytest.raises(anyattn.KernelDeclinedError, match=reason):
+        with pytest.raises(anyattn.KernelDeclinedError, match=reason) as refusal:
             view.attention(X, X, X, **option)
+        assert f"declined this attention call (mine: {reason})" in str(refusal.value)
 
 
 def test_strict_allows_later_kernels_and_ops_that_have_none():

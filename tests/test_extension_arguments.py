@@ -102,20 +102,64 @@ def spoilt(data, value):
     }[how]
 
 
+def derivative_arguments(function):
+    given = arguments(paged=False, queries=30) | {"sinks": floats(1, 4)}
+    kv = (4, 100, 16) if function == "vjp" else (2, 2, 100, 16)
+    return given | {
+        "dq": floats(2, 4, 30, 16), "dk": floats(*kv), "dv": floats(*kv),
+        "d_out": floats(2, 4, 30, 16), "d_sinks": floats(2, 4, 30), "first_head": 0,
+    }  # fmt: skip
+
+
+def linear_arguments(rows):
+    return RUNNER | {
+        "dtype": 0, "x": floats(rows, 37), "weight": floats(70, 37), "bias": floats(70),
+        "y": floats(rows, 70),
+    }  # fmt: skip
+
+
+RUNNER = {"build": 0, "threads": 2, "interruptible": False}
+OTHER_FUNCTIONS = {  # Good arguments, and those of them that are written.
+    "jvp": (lambda: derivative_arguments("jvp"), {"out", "d_out"}),
+    "vjp": (lambda: derivative_arguments("vjp"), {"dq", "dk", "dv", "d_sinks"}),
+    "linear": (lambda: linear_arguments(5), {"y"}),
+    "linear of many rows": (lambda: linear_arguments(21), {"y"}),
+    "rows": (
+        lambda: RUNNER | {
+            "kind": 2, "dtype": 0, "x": floats(2, 2, 3, 300), "first": floats(1, 1, 1, 300),
+            "second": floats(1, 1, 1, 300) * 2, "eps": 0.1, "y": floats(2, 2, 3, 300),
+        },
+        {"y"},
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", OTHER_FUNCTIONS)
+@settings(max_examples=200)
+@given(st.data())
+def test_the_other_functions_refuse_spoilt_arguments_or_are_unharmed(name, data):
+    good, written = OTHER_FUNCTIONS[name]
+    function = getattr(_simd, name.split()[0])
+    function(*good().values())
+    call_spoilt(data, function, good(), written)
+
+
 @settings(max_examples=1500)
 @given(st.data())
 def test_spoilt_arguments_are_refused_or_harmless(data):
     given = arguments(
         data.draw(st.booleans()), data.draw(st.sampled_from([1, 30])), data.draw(st.booleans())
     )
+    call_spoilt(data, _simd.attention, given, {"out", "lse"})
+
+
+def call_spoilt(data, function, given, written):
     for name in data.draw(st.sets(st.sampled_from(list(given)), min_size=1, max_size=2)):
         given[name] = spoilt(data, given[name])
     inputs = {
-        name: x
-        for name, x in given.items()
-        if isinstance(x, np.ndarray) and name not in ("out", "lse")
+        name: x for name, x in given.items() if isinstance(x, np.ndarray) and name not in written
     }
     before = [x.tobytes() for x in inputs.values()]
     with contextlib.suppress(ValueError, TypeError, OverflowError):
-        _simd.attention(*given.values())
+        function(*given.values())
     assert [x.tobytes() for x in inputs.values()] == before

@@ -1,6 +1,7 @@
 """The extension, rebuilt: under ASan and UBSan, and for 64-bit Arm under an emulator."""
 
 import ctypes
+import functools
 import struct
 import subprocess
 import sys
@@ -55,7 +56,7 @@ def sanitized(tmp_path_factory):
     environment = {
         "PYTHONPATH": folder,
         "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0",
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
     }
     where = python(
         "-c", "from anyattn.backends.cpu import _simd; print(_simd.__file__)", **environment
@@ -66,7 +67,9 @@ def sanitized(tmp_path_factory):
 
 @pytest.mark.parametrize("name", _simd.builds().split())
 def test_the_kit_under_sanitizers(sanitized, name):
-    args = "-m", "anyattn", "conformance", "cpu", "--full", "-k", "-simd]"
+    # The full tier's long sequences try the scheduler, which the builds share.
+    tier = ["--full"] if name == _simd.builds().split()[0] else []
+    args = "-m", "anyattn", "conformance", "cpu", *tier, "--jobs", 1, "-k", "-simd]"
     python(*args, ANYATTN_SIMD=name, ANYATTN_NUM_THREADS=3, **sanitized)
 
 
@@ -80,14 +83,19 @@ class Emulated:
     def __init__(self, process):
         self.process, self.lock = process, threading.Lock()
 
-    def __call__(self, *args):
+    def __getattr__(self, name):
+        return functools.partial(
+            self.call, ["attention", "jvp", "vjp", "linear", "rows"].index(name)
+        )
+
+    def call(self, *args):
         with self.lock:
             self.process.stdin.write(b"".join(map(self.encode, args)))
             self.process.stdin.flush()
-            for result in args[6:8]:
-                if result is not None:
-                    data = self.process.stdout.read(result.nbytes)
-                    result[...] = np.frombuffer(data, result.dtype).reshape(result.shape)
+            for array in (x for x in args if isinstance(x, np.ndarray)):
+                if self.process.stdout.read(1) == b"\1":  # It was written to.
+                    data = self.process.stdout.read(array.nbytes)
+                    array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
 
     @staticmethod
     def encode(x):
@@ -99,7 +107,7 @@ class Emulated:
 
 
 def passed_runs(*command):
-    """Run the quick tier's attention cases on the program, and count them."""
+    """Run the quick tier's SIMD cases on the program, and count them."""
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         kernels = fused.kernels(Emulated(process), build=0, threads=2)
         be = anyattn.GenericBackend(NumpyPrimitives(), name="emulated", kernels=kernels)

@@ -18,7 +18,9 @@ quietly = np.errstate(all="ignore")
 
 
 def kernel(op, run):
-    features = RECORDS[op]._field_defaults
+    record = RECORDS[op]
+    inner = RECORDS["attention"] if "forward" in record._fields else record
+    features = {*record._field_defaults, *inner._field_defaults}
     faulty = anyattn.Kernel(name="mutant", op=op, run=quietly(run), features=features)
     return op, anyattn.GenericBackend(NumpyPrimitives(), name="mutant", kernels=[faulty])
 
@@ -43,6 +45,27 @@ def changing(op="attention", when=None, **fields):
         return attend(call)
 
     return kernel(op, run)
+
+
+def derivative(op, change):
+    """The right derivative of a changed call."""
+    return kernel(op, lambda call: good.using("fallback")._dispatcher.run(op, change(call)))
+
+
+def forward_without(option):
+    return lambda call: call._replace(forward=call.forward._replace(**{option: None}))
+
+
+def with_own_lse(call):
+    return call._replace(lse=attend(call.forward._replace(return_lse=True))[1])
+
+
+def ring_by_lse(self, q, k, v, *args, chunk_size=None, progress=None, **options):
+    if k.shape[2] != 4 or "bias" not in options:
+        return good.ring_attention(q, k, v, chunk_size=chunk_size, progress=progress, **options)
+    parts = (np.s_[:, :, :chunk_size], np.s_[:, :, chunk_size:])
+    results = (good.attention(q, k[x], v[x], return_lse=True, **options) for x in parts)
+    return good.merge_attention(*next(results), *next(results))[0]
 
 
 def afterward(change):
@@ -248,6 +271,14 @@ MUTANTS = {
             np.exp(c.x.astype(float)) / np.exp(c.x.astype(float)).sum(c.axis, keepdims=True)
         ).astype(c.x.dtype),
     ),
+    "vjp without softcap": derivative("attention_vjp", forward_without("softcap")),
+    "vjp without the window": derivative("attention_vjp", forward_without("window")),
+    "vjp normalises every row afresh": derivative("attention_vjp", with_own_lse),
+    "vjp leaves out the mean": derivative("attention_vjp", lambda c: c._replace(out=c.out * 0)),
+    "jvp without sinks": derivative("attention_jvp", forward_without("sinks")),
+    "jvp without dk": derivative("attention_jvp", lambda c: c._replace(dk=c.dk * 0)),
+    "jvp without dbias": derivative("attention_jvp", lambda c: c._replace(dbias=None)),
+    "ring merges by lse alone": method("ring_attention", ring_by_lse),
     "wrapping embedding": method("embedding", wrapping_embedding),
     "fixed dropout seed": method("dropout", fixed_seed_dropout),
     "maximum drops NaN": primitive("maximum", lambda a, b: np.asarray(np.fmax(a, b))),

@@ -40,11 +40,16 @@ def array(
     if dtype not in dtypes:
         usable = ", ".join(sorted(set(dtypes) & set(p.dtypes)))
         raise ArgumentTypeError(f"{name} has dtype {dtype}; it must be one of {usable}")
-    if layout is not None and len(shape) != len(layout):
+    if layout is not None:
+        expect_layout(name, shape, layout)
+    return shape, dtype
+
+
+def expect_layout(name: str, shape: Shape, layout: tuple[str, ...]) -> None:
+    if len(shape) != len(layout):
         raise ArgumentError(
             f"{name} has shape {shape}; it must have {len(layout)} axes, [{', '.join(layout)}]"
         )
-    return shape, dtype
 
 
 def matching(
@@ -81,6 +86,8 @@ def expect_broadcast(name: str, shape: Shape, target: Shape) -> None:
 
 
 def broadcast(**shapes: Shape) -> Shape:
+    if len(distinct := set(shapes.values())) == 1:  # The usual case, and NumPy is slow at it.
+        return distinct.pop()
     try:
         return np.broadcast_shapes(*shapes.values())
     except ValueError:

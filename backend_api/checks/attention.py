@@ -5,8 +5,10 @@ from typing import Any
 
 from ..calls import (
     AttentionCall,
+    AttentionJvpCall,
     AttentionReshapeCall,
     AttentionSizes,
+    AttentionVjpCall,
     MaskedSoftmaxCall,
     MergeCall,
     Window,
@@ -110,7 +112,7 @@ def call(
     else:
         scale = values.finite("scale", scale, -FLOAT32_MAX, FLOAT32_MAX)
     if window is not None:
-        window = _window(window)
+        window = window_of(window)
     if bias is not None:
         arrays.expect_broadcast("bias", arrays.array(p, "bias", bias)[0], scores)
         bias = _with_rank(p, bias, 4)
@@ -146,7 +148,7 @@ def call(
     ))  # fmt: skip
 
 
-def _window(window: Any) -> Window | None:
+def window_of(window: Any) -> Window | None:
     if not values.is_sequence(window) or len(window) != 2:
         kind = ArgumentError if values.is_sequence(window) else ArgumentTypeError
         raise kind(
@@ -163,6 +165,59 @@ def _window(window: Any) -> Window | None:
 def _with_rank(p: AllPrimitives, x: Any, rank: int) -> Any:
     shape = p.shape(x)
     return x if len(shape) == rank else p.reshape(x, (1,) * (rank - len(shape)) + shape)
+
+
+def _differentiated(
+    p: AllPrimitives, op: str, q: Any, k: Any, v: Any, options: Mapping[str, Any]
+) -> AttentionCall:
+    option_names(op, options, without=("return_lse",))
+    return call(p, q, k, v, *operands(p, q, k, v), **options)
+
+
+def vjp(
+    p: AllPrimitives,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    d_out: Any,
+    options: Mapping[str, Any],
+) -> AttentionVjpCall:
+    forward = _differentiated(p, "attention_vjp", q, k, v, options)
+    rows, why = p.shape(q)[:3], "as attention gives it"
+    for name, x in (("out", out), ("d_out", d_out)):
+        shape = arrays.matching(p, name, x, forward.dtype, "q")
+        arrays.expect_shape(name, shape, (*rows, forward.sizes.value_dim), why)
+    shape, _ = arrays.array(p, "lse", lse, (working_dtype(forward.dtype),))
+    arrays.expect_shape("lse", shape, rows, why)
+    return AttentionVjpCall(forward, out, lse, d_out, options.get("bias") is not None)
+
+
+def jvp(
+    p: AllPrimitives,
+    q: Any,
+    k: Any,
+    v: Any,
+    dq: Any,
+    dk: Any,
+    dv: Any,
+    dbias: Any,
+    dsinks: Any,
+    options: Mapping[str, Any],
+) -> AttentionJvpCall:
+    forward = _differentiated(p, "attention_jvp", q, k, v, options)
+    for name, x, tangent in (("q", q, dq), ("k", k, dk), ("v", v, dv)):
+        shape = arrays.matching(p, f"d{name}", tangent, forward.dtype, name)
+        arrays.expect_shape(f"d{name}", shape, p.shape(x), f"like {name}")
+    for name, tangent in (("bias", dbias), ("sinks", dsinks)):
+        if tangent is not None:
+            if options.get(name) is None:
+                raise ArgumentError(f"d{name} is given without {name}; give both or neither")
+            shape, _ = arrays.array(p, f"d{name}", tangent)
+            arrays.expect_shape(f"d{name}", shape, p.shape(options[name]), f"like {name}")
+    dbias = None if dbias is None else _with_rank(p, dbias, 4)
+    return AttentionJvpCall(forward, dq, dk, dv, dbias, dsinks)
 
 
 def masked_softmax(p: AllPrimitives, scores: Any, scale: Any, mask: Any) -> MaskedSoftmaxCall:

@@ -1,6 +1,7 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
+from ..calls import AttentionGradients
 from ..primitives import Array
 
 
@@ -103,6 +104,26 @@ class AttentionOps(Protocol[Array]):
     ) -> Any:
         """Causal attention over `window_size` tokens, the query's own among them."""
 
+    def ring_attention(
+        self,
+        q: Array,
+        k: Any,
+        v: Any,
+        mask: Array | None = None,
+        scale: float | None = None,
+        causal: bool = False,
+        chunk_size: int | None = None,
+        *,
+        progress: Callable[[int, int], object] | None = None,
+        **options: Any,
+    ) -> Any:
+        """`attention`, over `chunk_size` keys at a time.
+
+        k and v may be NumPy arrays or memory maps on any backend; only a chunk of them is on the
+        device at once. Keys before and after all that the queries can see aren't read. After each
+        chunk comes `progress(keys done, keys to do in all)`.
+        """
+
     def merge_attention(
         self, out_a: Array, lse_a: Array, out_b: Array, lse_b: Array
     ) -> tuple[Array, Array]:
@@ -111,6 +132,34 @@ class AttentionOps(Protocol[Array]):
         Give `sinks` to one part only. Where every score of a row carries a huge bias such as -1e9,
         its lse is too coarse to hold the row's sum, and the parts are weighed wrongly.
         """
+
+    def attention_vjp(
+        self, q: Array, k: Array, v: Array, out: Array, lse: Array, d_out: Array, **options: Any
+    ) -> AttentionGradients:
+        """Gradients `.dq`, `.dk`, `.dv`, and `.dbias` and `.dsinks` where those were given.
+
+        `out` and `lse` are what `attention` returned for the same options. A float `mask` gets no
+        gradient, so give a constant bias as that.
+
+        k and v may be a part of the keys, with the whole's `out` and `lse`; the parts' dq then add
+        up. That holds for rows whose lse is under 256 in size. A larger one is too coarse, so such
+        a row is normalised afresh over the keys given.
+        """
+
+    def attention_jvp(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        dq: Array,
+        dk: Array,
+        dv: Array,
+        *,
+        dbias: Array | None = None,
+        dsinks: Array | None = None,
+        **options: Any,
+    ) -> tuple[Array, Array]:
+        """`(out, d_out)`: attention, and its derivative along the tangents given."""
 
     def attention_weights(self, q: Array, k: Array, **options: Any) -> Array:
         """The probabilities, `[B, Hq, L, S]`."""

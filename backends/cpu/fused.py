@@ -1,21 +1,13 @@
-"""Hands attention calls to the SIMD extension, whose source is in `simd/`."""
+"""Loads the SIMD extension, whose source is in `simd/`."""
 
 import importlib
 import os
-import threading
 from typing import Any
 
-import numpy as np
-
 from ...backend_api import BackendUnavailableError, Kernel
-from ...backend_api.calls import AttentionCall
-from .blas_attention import FEATURES, saturated
-from .primitives import Array, name_of
+from . import fused_attention, fused_layers
 
 MAX_THREADS = 1024
-
-# `Dtype` in problem.h.
-_CODES = {"float32": 0, "float16": 1, "bfloat16": 2, "float64": 3, "int8": 5, "fp8": 6}
 
 
 def load(threads: int) -> tuple[list[Kernel], str]:
@@ -35,77 +27,23 @@ def load(threads: int) -> tuple[list[Kernel], str]:
         raise BackendUnavailableError(
             f"ANYATTN_SIMD is {build!r}; this processor can run {', '.join(builds)}"
         )
-    return kernels(extension.attention, builds.index(build), threads), f"SIMD ({build})"
+    return kernels(extension, builds.index(build), threads), f"SIMD ({build})"
 
 
-def kernels(extension_call: Any, build: int, threads: int) -> list[Kernel]:
-    run = _Attention(extension_call, build, threads).run
-    return [
-        Kernel(name="simd", op=op, run=run, features=FEATURES, check=_declines)
-        for op in ("attention", "cache_attention")
-    ]
+def kernels(extension: Any, build: int, threads: int) -> list[Kernel]:
+    modules = fused_attention, fused_layers
+    return [kernel for module in modules for kernel in module.kernels(extension, build, threads)]
 
 
 def thread_count() -> int:
     setting = os.environ.get("ANYATTN_NUM_THREADS")
     if not setting:
+        # torchrun and job schedulers set OpenMP's variable to share the cores between processes.
+        shared = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return min(cores or 1, MAX_THREADS)
+        return min((shared.isdecimal() and int(shared)) or cores or 1, MAX_THREADS)
     if not setting.strip().isdecimal() or not 1 <= int(setting) <= MAX_THREADS:
         raise BackendUnavailableError(
             f"ANYATTN_NUM_THREADS is {setting!r}; it must be a whole number from 1 to {MAX_THREADS}"
         )
     return int(setting)
-
-
-def _declines(call: AttentionCall) -> str | None:
-    if call.q.itemsize == 8 or call.k.itemsize == 8:
-        return "computes in float32, so float64 would lose precision"
-    return None
-
-
-class _Attention:
-    def __init__(self, extension_call: Any, build: int, threads: int) -> None:
-        self._call, self._build, self._threads = extension_call, build, threads
-
-    def run(self, call: AttentionCall) -> tuple[Array, Array | None]:
-        q, bias, extra_bias = call.q, call.bias, call.extra_bias
-        pages, codes = call.pages, call.codes
-        batch, heads, _, queries, keys, _, value_dim = call.sizes
-        out = np.empty((batch, heads, queries, value_dim), q.dtype)
-        lse = np.empty((batch, heads, queries), np.float32) if call.return_lse else None
-        left, right = call.window or (None, None)
-        is_long = batch * heads * queries * keys > 2**12
-        self._call(
-            self._build,
-            self._threads,
-            is_long and threading.current_thread() is threading.main_thread(),  # It hears Ctrl-C.
-            q,
-            call.k,
-            call.v,
-            out,
-            lse,
-            _CODES[call.dtype],
-            _CODES[codes.codec if codes else pages.dtype if pages else call.dtype],
-            call.scale,
-            call.softcap or 0.0,
-            -1 if left is None else left,
-            0 if call.causal else -1 if right is None else right,
-            call.mask,
-            bias,
-            0 if bias is None else _CODES[name_of(bias.dtype)],
-            extra_bias,
-            0 if extra_bias is None else _CODES[name_of(extra_bias.dtype)],
-            None if call.alibi_slopes is None else saturated(call.alibi_slopes, np.float32),
-            None if call.sinks is None else saturated(call.sinks, np.float32)[None],
-            call.q_offset,
-            call.q_lengths,
-            call.kv_lengths,
-            pages and pages.table,
-            pages and pages.starts,
-            pages.size if pages else 0,
-            keys,
-            *(codes.scales if codes else (None, None)),
-            call.key_positions,
-        )
-        return out, lse

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...backend_api.dtypes import FLOATS, numpy_dtype
-from . import activations, attention, cache, modules, tensors
+from . import activations, attention, cache, derivatives, modules, tensors
 
 _GIVE_LSE = {*attention.VARIANTS, "merge_attention", "cache_attention", "flash_attention_fp8"}
 
@@ -29,7 +29,7 @@ class Oracle:
         self.exact = exact
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
-        for module in (tensors, activations, modules, attention, cache):
+        for module in (tensors, activations, modules, attention, derivatives, cache):
             if op in vars(module):
                 function = np.errstate(all="ignore")(vars(module)[op])
                 if op in tensors.EXACT or (module is cache and op not in cache.COMPUTING):
@@ -54,6 +54,12 @@ class Oracle:
             return np.asarray(result)
         if not isinstance(result, tuple):
             return convert(np.asarray(result), rounded)
+        if op == "attention_vjp" and not self.exact:
+            likes = (*args[:3], kwargs.get("bias"), kwargs.get("sinks"))
+            return tuple(
+                None if like is None else convert(x, like.dtype)
+                for x, like in zip(result, likes, strict=True)
+            )
         if op in _GIVE_LSE:
             return convert(result[0], rounded), result[1]
         return tuple(convert(x, rounded) for x in result)

@@ -13,6 +13,7 @@ VARIANTS = (
     "grouped_query_attention",
     "multi_query_attention",
     "sliding_window_attention",
+    "ring_attention",
 )
 
 
@@ -38,7 +39,17 @@ def _softmax(scores: Any) -> tuple[Any, Any]:
     return np.where(total == 0, 0, weights / total), (peak + np.log(total))[..., 0]
 
 
-def _weights(
+def scale_of(q: Any, scale: Any) -> float:
+    return 1 / math.sqrt(q.shape[3] or 1) if scale is None else float(scale)
+
+
+def within(v: Any, kv_lengths: Any) -> Any:
+    """Zeros past each row's length."""
+    lengths = _per_row(kv_lengths, v.shape[2], len(v))
+    return np.where(np.arange(v.shape[2])[:, None] < lengths[:, None, None, None], v, 0)
+
+
+def weights_and_lse(
     q: Any,
     k: Any,
     scale: Any = None,
@@ -54,8 +65,8 @@ def _weights(
     kv_lengths: Any = None,
     key_positions: Any = None,
 ) -> tuple[Any, Any]:
-    """`key_positions` `[B, S]` is for caches; by default key j is at j."""
-    batch, heads, queries, dim = q.shape
+    """The last weight is the sink's. `key_positions` `[B, S]` is for caches, and replaces j."""
+    batch, heads, queries, _ = q.shape
     keys = k.shape[2]
     q_lengths, kv_lengths = _per_row(q_lengths, queries, batch), _per_row(kv_lengths, keys, batch)
     q_offset = _per_row(q_offset, kv_lengths - q_lengths, batch)
@@ -64,7 +75,7 @@ def _weights(
     j = slot if key_positions is None else key_positions[:, None, None, :]
 
     scores = q @ np.repeat(k, heads // k.shape[1], 1).mT
-    scores = scores * (1 / math.sqrt(dim or 1) if scale is None else float(scale))
+    scores = scores * scale_of(q, scale)
     if softcap is not None:
         scores = float(softcap) * np.tanh(scores / float(softcap))
     if alibi_slopes is not None:
@@ -81,19 +92,17 @@ def _weights(
     )
     sink = np.full((batch, heads, queries, 1), -np.inf if sinks is None else sinks[:, None, None])
     scores = np.concatenate([scores, sink.astype(q.dtype)], -1)
-    weights, lse = _softmax(_masked(scores, i < q_lengths[:, None, None, None]))
-    return weights[..., :-1], lse
+    return _softmax(_masked(scores, i < q_lengths[:, None, None, None]))
 
 
 def attention_weights(q: Any, k: Any, **options: Any) -> Any:
-    return _weights(q, k, **options)[0]
+    return weights_and_lse(q, k, **options)[0][..., :-1]
 
 
 def attention(q: Any, k: Any, v: Any, return_lse: bool = False, **options: Any) -> Any:
-    weights, lse = _weights(q, k, **options)
-    lengths = _per_row(options.get("kv_lengths"), k.shape[2], len(q))
-    v = np.where(np.arange(k.shape[2])[:, None] < lengths[:, None, None, None], v, 0)
-    out = weights @ np.repeat(v, q.shape[1] // k.shape[1], 1)
+    weights, lse = weights_and_lse(q, k, **options)
+    v = within(v, options.get("kv_lengths"))
+    out = weights[..., :-1] @ np.repeat(v, q.shape[1] // k.shape[1], 1)
     out[lse == -np.inf] = 0
     return (out, lse) if return_lse else out
 
@@ -115,7 +124,7 @@ grouped_query_attention = multi_query_attention = flash_attention
 
 
 def flash_attention_fp8(q: Any, k: Any, v: Any, scale: Any = None, **options: Any) -> Any:
-    scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale
+    scale = scale_of(q, scale)
     q, k, v = (rounded(x, "fp8").astype(q.dtype) for x in (rotated(q), rotated(k), v))
     return attention(q, k, v, scale=scale, **options)
 
@@ -124,6 +133,10 @@ def sliding_window_attention(
     q: Any, k: Any, v: Any, window_size: int, scale: Any = None, **options: Any
 ) -> Any:
     return attention(q, k, v, scale=scale, window=(window_size - 1, 0), **options)
+
+
+def ring_attention(q: Any, k: Any, v: Any, chunk_size: Any = None, **options: Any) -> Any:
+    return attention(q, k, v, **options)
 
 
 def merge_attention(out_a: Any, lse_a: Any, out_b: Any, lse_b: Any) -> Any:

@@ -77,7 +77,8 @@ def _options() -> Iterator[Case]:
             )
 
 
-def _pairwise(label: str, lengths: list[tuple[int, int]], tier: str) -> Iterator[Case]:
+def pairwise_rows(lengths: list[tuple[int, int]]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Inputs and options, among which every two choices meet."""
     options = {name: [None, *range(len(x))] for name, x in option_values(PREFILL).items()}
     factors: dict[str, Any] = {
         "lengths": lengths,
@@ -86,29 +87,34 @@ def _pairwise(label: str, lengths: list[tuple[int, int]], tier: str) -> Iterator
         "layout": LAYOUTS,
         **options,
     }
-    for index, row in enumerate(covering(factors)):
+    for row in covering(factors):
         sizes = Sizes(*row["lengths"], *row["heads"], *row["dims"])
         values = option_values(sizes)
         chosen = {name: values[name][row[name]] for name in values if row[name] is not None}
-        yield call("attention", f"{label}-{index}", *sizes.inputs(row["layout"]), **chosen).but(
-            tier=tier
-        )
+        yield sizes.inputs(row["layout"]), chosen
 
 
-def _around(*edges: int) -> list[int]:
+def _pairwise(label: str, lengths: list[tuple[int, int]], tier: str) -> Iterator[Case]:
+    for index, (inputs, options) in enumerate(pairwise_rows(lengths)):
+        yield call("attention", f"{label}-{index}", *inputs, **options).but(tier=tier)
+
+
+def around(*edges: int) -> list[int]:
     return [edge + step for edge in edges for step in (-1, 0, 1)]
 
 
 def _sizes() -> Iterator[Case]:
     def sized(label: str, sizes: Sizes, tier: str = "quick", **options: Any) -> Case:
-        inputs = sizes._replace(batch=1).inputs()
+        # Over only a few outputs, the plain run's worst error, which sets the tolerance, is luck.
+        outputs = sizes.q_heads * sizes.queries * sizes.value_dim
+        inputs = sizes._replace(batch=max(1, 32 // outputs)).inputs()
         return call("attention", label, *inputs, return_lse=True, **options).but(tier=tier)
 
-    for n in sorted({*range(1, 14), *_around(16, 24, 32, 48, 64, 128)}):
+    for n in sorted({*range(1, 14), *around(16, 24, 32, 48, 64, 128)}):
         yield sized(f"causal-{n}", Sizes(n, n, 1, 1), causal=True)
-    for n in _around(256, 512, 768, 1024):
+    for n in around(256, 512, 768, 1024):
         yield sized(f"causal-{n}", Sizes(n, n, 1, 1), "quick" if n == 257 else "full", causal=True)
-    for n in (1, 3, 5, *_around(64, 128, 2048), 9001):
+    for n in (1, 3, 5, *around(64, 128, 2048), 9001):
         yield sized(f"decode-on-{n}", Sizes(1, n, 8, 2))
     for group in (1, 2, 3, 5, 6, 7, 8, 12, 13, 16, 33):
         yield sized(f"decode-group-{group}", Sizes(1, 70, group, 1, 64, 64))
@@ -121,7 +127,7 @@ def _sizes() -> Iterator[Case]:
         yield sized(
             f"head-{dim}-{value_dim}-for-{queries}", Sizes(queries, 67, 2, 1, dim, value_dim)
         )
-    for left in (0, *_around(64)):
+    for left in (0, *around(64)):
         yield sized(f"window-{left}", Sizes(150, 150, 1, 1), window=(left, 0))
     yield sized("few-queries-many-keys", Sizes(20, 5000, 1, 1), causal=True, softcap=3)
     yield sized("long-window", Sizes(2100, 2300, 2, 1), "full", window=(700, 300))

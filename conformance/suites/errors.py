@@ -65,6 +65,30 @@ def _attention() -> Iterator[Refusal]:
         ValueError,
         "num_kv_groups",
     )
+    yield call("ring_attention", "chunk", q, k, k, chunk_size=0), ValueError, "chunk_size"
+    yield call("ring_attention", "progress", q, k, k, progress=True), TypeError, "progress"
+    for label, host, error in (
+        ("host-dtype", np.zeros((2, 2, 4, 8)), TypeError),
+        ("host-rank", np.zeros((2, 4, 8), np.float32), ValueError),
+    ):
+        yield call("ring_attention", label, q, k, host), error, "v has"
+    lse = Normal((2, 4, 3))
+    derivatives: dict[str, tuple[Case, type[Exception]]] = {
+        "out has": (call("attention_vjp", "out", q, k, k, k, lse, q), ValueError),
+        "lse has": (call("attention_vjp", "lse", q, k, k, q, q, q), ValueError),
+        "d_out has": (
+            call("attention_vjp", "d_out", q, k, k, q, lse, _ints(2, 4, 3, 8)),
+            TypeError,
+        ),
+        "return_lse": (
+            call("attention_vjp", "option", q, k, k, q, lse, q, return_lse=True),
+            TypeError,
+        ),
+        "dk has": (call("attention_jvp", "dk", q, k, k, q, q, k), ValueError),
+        "without bias": (call("attention_jvp", "dbias", q, k, k, q, k, k, dbias=lse), ValueError),
+    }
+    for word, (case, error) in derivatives.items():
+        yield case, error, word
     yield call("multi_query_attention", "heads", q, k, k), ValueError, "heads"
     yield call("sliding_window_attention", "zero", q, k, k, 0), ValueError, "window_size"
     yield (

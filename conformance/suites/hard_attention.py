@@ -151,6 +151,27 @@ def _sizes() -> Iterator[Case]:
         yield call("attention", f"no-{what}", *inputs, causal=True, return_lse=True)
 
 
+def _usual_heads() -> Iterator[Case]:
+    """With D = Dv = 64 and no lse, since a framework's own attention may take nothing else."""
+    variants: dict[str, dict[str, Any]] = {
+        "causal": {"causal": True},
+        "negative-scale": {"causal": True, "scale": -0.2},
+        "causal-window": {"causal": True, "window": (2, None)},
+        "two-sided-window": {"window": (1, 1)},
+    }
+    k = np.zeros((1, 1, 45, 64))
+    k[:, :, -1] = nan  # Only the last queries see it.
+    for queries in (4, 40):
+        q, v = Normal((1, 2, queries, 64)), Normal(k.shape)
+        for label, options in variants.items():
+            yield call("attention", f"usual-{label}-{queries}", q, v, v, **options)
+            yield call("attention", f"usual-{label}-nan-{queries}", q, Given(k), v, **options)
+        big = (Given(np.full(shape, 100)) for shape in (q.shape, k.shape))
+        yield call("attention", f"usual-scores-overflow-{queries}", *big, v)
+        few = Normal((1, 1, 3, 64))
+        yield call("attention", f"usual-more-queries-{queries}", q, few, few, causal=True)
+
+
 def cases() -> Iterator[Case]:
-    for group in (_hidden_keys, _nans, _sizes):
+    for group in (_hidden_keys, _nans, _sizes, _usual_heads):
         yield from group()

@@ -93,6 +93,16 @@ def _linear() -> Iterator[Case]:
         yield call(
             "linear", layout, Normal((2, 5, 9), layout=layout), Normal((7, 9), layout=layout)
         )
+    for rows in (1, 7, 16, 17):  # Kernels for a few rows read the weight in strips.
+        yield call(
+            "linear", f"{rows}-rows", Normal((rows, 530)), Normal((259, 530)), Normal((259,))
+        )
+    # Kernels for many rows cut each of the three axes into blocks.
+    yield call("linear", "many-rows", Normal((261, 531)), Normal((50, 531)), Normal((50,)))
+    yield call("linear", "many-outputs", Normal((19, 49)), Normal((401, 49)))
+    for layout in LAYOUTS[1:]:
+        x, bias = Normal((2, 11, 50), layout=layout), Normal((53,), layout=layout)
+        yield call("linear", f"many-rows-{layout}", x, Normal((53, 50)), bias)
     yield call("linear", "long-sum", Normal((3, 4099)), Normal((16, 4099)))
     yield call("linear", "no-inputs", Normal((3, 0)), Normal((4, 0)), Normal((4,)))
     indices = {

@@ -1,11 +1,15 @@
 """The ops that change a cache within its pool. Their arguments have the right shapes."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
-from ...backend_api.calls import HostInts
+from ...backend_api.calls import CacheWriteCall, HostInts
 from ...backend_api.errors import ArgumentError
+from ..dispatch import Dispatcher
 from ..expr import Expr
-from .pool import PAGE_SIZE, Lease, Pool, pages_for, slots_of
+from .pool import PAGE_SIZE, Lease, Pool, encoded, pages_for, slots_of
 from .row import Entropies, Row, empty_rows
 from .state import Cache, Update
 
@@ -59,7 +63,8 @@ def _with_room(cache: Cache, kept: list[Row], counts: list[int]) -> list[Lease]:
     if not needed:
         return [row.pages for row in kept]
 
-    free = pool.free_pages(needed)
+    # With none to spare, the first tokens after a long prompt would copy the whole pool.
+    free = pool.free_pages(needed, spare=needed // 16)
     if copies:
         sources, targets = np.array(copies, np.int32).T
         pool.write(slots_of(free[targets]), pool.read(slots_of(sources)))
@@ -69,44 +74,53 @@ def _with_room(cache: Cache, kept: list[Row], counts: list[int]) -> list[Lease]:
     ]
 
 
+def write_tokens(d: Dispatcher, call: CacheWriteCall) -> list[Any]:
+    """The fallback of `update_cache`'s kernels."""
+    p, slots = d.primitives, call.slots.ravel()
+    key, value = (Expr(p, x).swap(0, 1) for x in (call.key, call.value))
+    key, value = (x.reshape(x.shape[0], slots.size, x.shape[3]) for x in (key, value))
+    if slots.min() < 0:
+        taken = np.flatnonzero(slots >= 0)
+        key, value, slots = key.take(taken, 1), value.take(taken, 1), slots[taken]
+    indices = p.from_numpy(slots)
+    # In place, so that a failure halfway leaves the pool with no plane that `put` has consumed.
+    for i, values in enumerate(encoded(key, value, call.dtype, call.codec)):
+        call.planes[i] = p.put(call.planes[i], indices, values, 1)
+    return call.planes
+
+
 def _updated_rows(
-    cache: Cache,
-    key: Expr,
-    value: Expr,
-    positions: HostInts | None,
-    lengths: HostInts | None,
-    entropy: Entropies | None,
+    cache: Cache, counts: list[int], positions: HostInts | None, entropy: Entropies | None
 ) -> tuple[Row, ...]:
-    batch, heads, tokens, _ = key.shape
-    counts = [tokens] * batch if lengths is None else lengths.tolist()
     starts = [row.next_position for row in cache.rows] if positions is None else positions.tolist()
-    kept = [_kept_by_update(cache, i, starts[i], counts[i]) for i in range(batch)]
-    rows = tuple(
+    kept = [_kept_by_update(cache, i, starts[i], count) for i, count in enumerate(counts)]
+    return tuple(
         kept[i].extended(pages, counts[i], None if entropy is None else entropy[i, : counts[i]])
         for i, pages in enumerate(_with_room(cache, kept, counts))
     )
-    if any(counts):
-        planes = [x.swap(0, 1).reshape(heads, batch * tokens, x.shape[3]) for x in (key, value)]
-        if lengths is not None:
-            taken = np.flatnonzero(np.arange(tokens) < lengths[:, None])
-            planes = [x.take(taken, 1) for x in planes]
-        slots = [row.slots(row.length - n, row.length) for row, n in zip(rows, counts, strict=True)]
-        cache.pool.write(np.concatenate(slots), cache.pool.encoded(*planes))
-    return rows
 
 
 def update(
+    write: Callable[[CacheWriteCall], list[Any]],
+    call: CacheWriteCall,
     cache: Cache,
-    key: Expr,
-    value: Expr,
+    tokens: int,
     positions: HostInts | None,
     lengths: HostInts | None,
     entropy: Entropies | None,
 ) -> None:
-    """key `[B, H, T, D]`, value `[B, H, T, Dv]`, entropy `[B, T]`."""
-    with cache.pool.editing():
-        rows = _updated_rows(cache, key, value, positions, lengths, entropy)
-        cache.commit(rows, None if lengths is None else Update(key.shape[2], lengths))
+    """Makes room for `call`'s key and value, `tokens` a row, and has `write` store them."""
+    pool, batch = cache.pool, len(cache.rows)
+    counts = [tokens] * batch if lengths is None else lengths.tolist()
+    with pool.editing():
+        rows = _updated_rows(cache, counts, positions, entropy)
+        if any(counts):
+            slots = np.full((batch, tokens), -1, np.int32)
+            for i, (row, count) in enumerate(zip(rows, counts, strict=True)):
+                slots[i, :count] = row.slots(row.length - count, row.length)
+            pool.planes = list(write(call._replace(planes=pool.planes, slots=slots)))
+            pool.p.schedule(pool.planes, ())
+        cache.commit(rows, None if lengths is None else Update(tokens, lengths))
         cache.was_given_entropy |= entropy is not None
 
 

@@ -90,24 +90,15 @@ class Pool:
     def codes(self) -> Codes | None:
         return Codes(self.codec, (self.planes[2], self.planes[3])) if self.codec else None
 
-    def encoded(self, key: Expr, value: Expr) -> list[Any]:
-        """Tokens `[H, n, D]` as what `write` takes."""
-        if self.codec is None:
-            return [key.cast(self.dtype).data, value.cast(self.dtype).data]
-        (k, k_scales), (v, v_scales) = (
-            quantized(x.cast(self.dtype), self.codec) for x in (key, value)
-        )
-        return [k.data, v.data, k_scales.data, v_scales.data]
-
     def tokens(self, side: int, slots: NDArray[np.int32]) -> Expr:
         """K (side 0) or V (side 1) as floats, `[H, len(slots), D]`."""
         return pool_tokens(Expr(self.p, self.planes[side]), self.codes, side, slots)
 
-    def free_pages(self, count: int) -> PageIds:
-        """The `count` lowest pages that nobody holds. The pool grows if it must."""
+    def free_pages(self, count: int, spare: int = 0) -> PageIds:
+        """The `count` lowest pages that nobody holds. If the pool must grow, `spare` more come."""
         free = np.flatnonzero(self._references == 0)
         if len(free) < count:
-            self._grow(max(count - len(free), self.capacity // 2))
+            self._grow(max(count + spare - len(free), self.capacity // 2))
             free = np.flatnonzero(self._references == 0)
         return free[:count].astype(np.int32)
 
@@ -116,10 +107,13 @@ class Pool:
         indices = self.p.from_numpy(slots)
         for i, values in enumerate(tokens):
             self.planes[i] = self.p.put(self.planes[i], indices, values, 1)
+        self.p.schedule(self.planes, ())
 
     def read(self, slots: NDArray[np.int32]) -> list[Any]:
         indices = self.p.from_numpy(slots)
-        return [self.p.take(plane, indices, 1) for plane in self.planes]
+        tokens = [self.p.take(plane, indices, 1) for plane in self.planes]
+        self.p.schedule(self.planes, tokens)
+        return tokens
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[None]:
@@ -158,6 +152,14 @@ class Pool:
         renumbered[used] = np.arange(len(used))
         leased = {key: renumbered[ids] for key, ids in self.leased.items()}
         self.planes, self.leased, self._references = planes, leased, self._references[used]
+
+
+def encoded(key: Expr, value: Expr, dtype: str, codec: str | None) -> list[Any]:
+    """Tokens `[H, n, D]` as what each of a pool's planes holds of them."""
+    if codec is None:
+        return [key.cast(dtype).data, value.cast(dtype).data]
+    (k, k_scales), (v, v_scales) = (quantized(x.cast(dtype), codec) for x in (key, value))
+    return [k.data, v.data, k_scales.data, v_scales.data]
 
 
 def slots_of(pages: PageIds) -> NDArray[np.int32]:

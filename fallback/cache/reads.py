@@ -39,6 +39,7 @@ def contents(cache: Cache) -> tuple[Any, Any]:
         k, v = _gathered(
             pool.p, pool.planes, pool.codes, cache.page_table(), cache.lengths, cache.longest
         )
+        pool.p.schedule(pool.planes, (k.data, v.data))
     return k.cast(pool.dtype).data, v.cast(pool.dtype).data
 
 

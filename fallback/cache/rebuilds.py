@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..tiling import pieces
-from .pool import PAGE_SIZE, Pool, slots_of
+from .pool import PAGE_SIZE, Pool, encoded, slots_of
 from .scores import Indices
 from .state import Cache
 
@@ -39,7 +39,7 @@ def _rebuild(cache: Cache, kept: Sequence[Indices], codec: str | None) -> None:
         if codec == old.codec:
             planes = old.read(sources)
         else:
-            planes = new.encoded(old.tokens(0, sources), old.tokens(1, sources))
+            planes = encoded(old.tokens(0, sources), old.tokens(1, sources), new.dtype, new.codec)
         new.write(slots_of(pages[span.start : span.stop]), planes)
 
     rows = tuple(

@@ -13,6 +13,9 @@ from .row import Entropies, Row
 
 Indices = NDArray[np.intp]
 
+KEEP_FIRST, SPAN = 4, 17
+"""The defaults of eviction."""
+
 
 def token_entropy(logits: Expr) -> Any:
     x = logits.widened()

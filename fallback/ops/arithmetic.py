@@ -144,6 +144,10 @@ class ArithmeticMethods(Ops[Array]):
 
     def _arithmetic(self, op: str, a: Any, b: Any, dtypes: Collection[str]) -> Array:
         p = self._p
+        if type(a) is type(b) is p.array_type:  # Sorting out numbers costs more than a small op.
+            shape, dtype = arrays.array(p, "a", a, dtypes)
+            arrays.broadcast(a=shape, b=arrays.matching(p, "b", b, dtype, "a"))
+            return self._run_generic(op, getattr(p, op), a, b)
         sides, shapes, dtype = tensors.operands(p, dtypes, a=a, b=b)
         arrays.broadcast(**shapes)
         if dtype not in HALVES or len(shapes) == 2:

@@ -1,14 +1,17 @@
 """`AttentionOps`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from ...backend_api.calls import AttentionGradients
 from ...backend_api.checks import arrays, values
 from ...backend_api.checks import attention as checks
 from ...backend_api.dtypes import FLOATS
-from ...backend_api.errors import ArgumentError
+from ...backend_api.errors import ArgumentError, ArgumentTypeError
 from ...backend_api.primitives import Array
-from .. import heads
+from .. import heads, ring
 from ..attention import attention_weights
 from ..expr import Expr
 from .base import Ops
@@ -117,12 +120,65 @@ class AttentionMethods(Ops[Array]):
         window = values.integer("window_size", window_size, 1) - 1, 0
         return self.attention(q, k, v, scale=scale, causal=True, window=window, **options)
 
+    def ring_attention(
+        self,
+        q: Array,
+        k: Any,
+        v: Any,
+        mask: Array | None = None,
+        scale: float | None = None,
+        causal: bool = False,
+        chunk_size: int | None = None,
+        *,
+        progress: Callable[[int, int], object] | None = None,
+        **options: Any,
+    ) -> Any:
+        p = self._p
+        checks.option_names("ring_attention", options)
+        if chunk_size is not None:
+            chunk_size = values.integer("chunk_size", chunk_size, 1)
+        if progress is not None and not callable(progress):
+            raise ArgumentTypeError(f"progress is {values.describe(progress)}; give a function")
+        q_shape, dtype = arrays.array(p, "q", q, FLOATS, checks.Q_LAYOUT)
+        shapes = self._resident_or_host("k", k, dtype), self._resident_or_host("v", v, dtype)
+        sizes = checks.sizes_of(q_shape, *shapes)
+        call = checks.call(p, q, k, v, sizes, dtype, scale, causal, mask=mask, **options)
+        out, lse = ring.ring_attention(self._dispatcher, call, chunk_size, progress)
+        return (out, lse) if call.return_lse else out
+
     def merge_attention(
         self, out_a: Array, lse_a: Array, out_b: Array, lse_b: Array
     ) -> tuple[Array, Array]:
         call = checks.merge(self._p, out_a, lse_a, out_b, lse_b)
         out, lse = self._dispatcher.run("merge_attention", call)
         return out, lse
+
+    def attention_vjp(
+        self, q: Array, k: Array, v: Array, out: Array, lse: Array, d_out: Array, **options: Any
+    ) -> AttentionGradients:
+        call = checks.vjp(self._p, q, k, v, out, lse, d_out, options)
+        gradients = AttentionGradients(*self._dispatcher.run("attention_vjp", call))
+        if call.wants_dbias:  # The record has it at rank 4.
+            shape = self._p.shape(options["bias"])
+            gradients = gradients._replace(dbias=self._p.reshape(gradients.dbias, shape))
+        return gradients
+
+    def attention_jvp(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        dq: Array,
+        dk: Array,
+        dv: Array,
+        *,
+        dbias: Array | None = None,
+        dsinks: Array | None = None,
+        **options: Any,
+    ) -> tuple[Array, Array]:
+        call = checks.jvp(self._p, q, k, v, dq, dk, dv, dbias, dsinks, options)
+        out, d_out = self._dispatcher.run("attention_jvp", call)
+        return out, d_out
 
     def attention_weights(self, q: Array, k: Array, **options: Any) -> Array:
         checks.option_names("attention_weights", options, without=("return_lse",))
@@ -153,6 +209,16 @@ class AttentionMethods(Ops[Array]):
         call = checks.reshape(self._p, qkv, past_key, past_value)
         q, k, v = self._dispatcher.run("attention_reshape", call)
         return q, k, v
+
+    def _resident_or_host(self, name: str, x: Any, dtype: str) -> tuple[int, ...]:
+        """The shape of K or V. One on the host isn't read."""
+        layout = "B", "Hkv", "S", "D"
+        if self._p.owns(x) or not isinstance(x, np.ndarray):
+            return arrays.matching(self._p, name, x, dtype, "q", layout)
+        if x.dtype.name != dtype:
+            raise ArgumentTypeError(f"{name} has dtype {x.dtype}, but q has {dtype}; cast q")
+        arrays.expect_layout(name, x.shape, layout)
+        return tuple(x.shape)
 
     def _expect_kv_heads(self, q: Array, k: Array, v: Array, count: int, asker: str) -> None:
         actual = checks.operands(self._p, q, k, v)[0].kv_heads

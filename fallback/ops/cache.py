@@ -4,7 +4,9 @@ import math
 from os import PathLike
 from typing import Any
 
-from ...backend_api.calls import HostInts
+import numpy as np
+
+from ...backend_api.calls import CacheWriteCall, HostInts
 from ...backend_api.checks import arrays, values
 from ...backend_api.checks import attention as checks
 from ...backend_api.checks import cache as cache_checks
@@ -20,6 +22,8 @@ from ..cache.row import empty_rows
 from ..cache.state import Cache
 from ..expr import Expr
 from .base import Ops
+
+_NO_SLOTS = np.zeros((0, 0), np.int32)
 
 
 class CacheMethods(Ops[Array]):
@@ -67,15 +71,10 @@ class CacheMethods(Ops[Array]):
             lengths = arrays.per_row(p, "lengths", lengths, batch, 0, tokens)
         if entropy is not None:
             entropy = cache_checks.entropy(p, entropy, batch, tokens)
-        self._dispatcher.run_generic(
-            "update_cache",
-            edits.update,
-            own,
-            Expr(p, key),
-            Expr(p, value),
-            position,
-            lengths,
-            entropy,
+        pool = own.pool
+        call = CacheWriteCall(pool.planes, key, value, pool.dtype, _NO_SLOTS, pool.codec)
+        self._dispatcher.run_within(
+            "update_cache", call, edits.update, own, tokens, position, lengths, entropy
         )
 
     def get_cache(self, cache: KVCache) -> tuple[Array, Array]:
@@ -118,6 +117,7 @@ class CacheMethods(Ops[Array]):
             call = checks.call(p, q, k, v, sizes, dtype, causal=causal, **options)
             call = reads.paged_call(own, call, default_window=options.get("window") is None)
             out, lse = self._dispatcher.run("cache_attention", call)
+            p.schedule(pool.planes, (out, lse) if call.return_lse else (out,))
         return (out, lse) if call.return_lse else out
 
     def quantize_cache_fp8(self, cache: KVCache) -> None:
@@ -136,9 +136,9 @@ class CacheMethods(Ops[Array]):
         entropy_threshold: float,
         min_retention: float,
         *,
-        keep_first: int = 4,
+        keep_first: int = policy.KEEP_FIRST,
         keep_recent: int | None = None,
-        span: int = 17,
+        span: int = policy.SPAN,
     ) -> int:
         own = self._own(cache)
         threshold = values.number("entropy_threshold", entropy_threshold)
@@ -159,7 +159,13 @@ class CacheMethods(Ops[Array]):
         return self._dispatcher.run_generic("evict_by_entropy", evict)
 
     def evict_cache(
-        self, cache: KVCache, scores: Any, budget: int, *, keep_first: int = 4, keep_recent: int = 0
+        self,
+        cache: KVCache,
+        scores: Any,
+        budget: int,
+        *,
+        keep_first: int = policy.KEEP_FIRST,
+        keep_recent: int = 0,
     ) -> int:
         own = self._own(cache)
         rule = cache_checks.budget(budget, keep_first, keep_recent, own.longest)

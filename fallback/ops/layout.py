@@ -21,6 +21,8 @@ class LayoutMethods(Ops[Array]):
         p = self._p
         name = None if dtype is None else arrays.supported_dtype(p, dtype)
         if p.owns(x) and not isinstance(x, np.ndarray):
+            if not isinstance(x, p.array_type):  # Another library's, as CuPy's are on cuda.
+                x = p.cast(x, p.dtype_of(x))
             return self.cast(x, name or p.dtype_of(x))
         return self._run_generic("asarray", host.upload, p, x, name)
 

@@ -98,12 +98,14 @@ inline PyThreadState* PyEval_SaveThread() { return nullptr; }
 inline void PyEval_RestoreThread(PyThreadState*) {}
 inline PyObject* PyUnicode_FromString(const char*) { return nullptr; }
 
-// Serves calls of the module's first method until the input ends.
+// Serves calls until the input ends. Each starts with its method's number.
 inline PyObject* PyModule_Create(PyModuleDef* module) {
   for (;; arrays.clear()) {
-    module->methods[0].call(nullptr, nullptr);
-    for (const PyObject& array : arrays)
+    module->methods[receive()].call(nullptr, nullptr);
+    for (const PyObject& array : arrays) {
+      std::fputc(array.written, stdout);
       if (array.written) std::fwrite(array.bytes.data(), 1, array.bytes.size(), stdout);
+    }
     std::fflush(stdout);
   }
 }

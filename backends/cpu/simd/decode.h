@@ -19,7 +19,7 @@ class Decode {
   void run(Pulse& pulse) {
     Row row(p_, task_, 0);
     for (int r = 0; r < task_.rows; ++r, ++row) {
-      read_query(row, queries_ + r * k_.padded);
+      read_query(row, p_.q, queries_ + r * k_.padded);
       peaks_[r] = kLowestPeak;
       totals_[r] = Vec{};
     }

@@ -16,15 +16,28 @@
 #include "vec_math.h"
 #include "convert.h"
 #include "rows.h"
+#include "row_blocks.h"
 #include "prefill.h"
+#include "jvp.h"
+#include "vjp.h"
 #include "decode_products.h"
 #include "decode.h"
+#include "linear.h"
+#include "linear_blocks.h"
+#include "row_ops.h"
 
 const Build build = {
     kName,
     Decode::kMaxRows,
-    Prefill::kBlockRows,
+    RowBlocks::kBlockRows,
     {scratch_floats<Decode>, run_task<Decode>},
     {scratch_floats<Prefill>, run_task<Prefill>},
+    {scratch_floats<Jvp>, run_task<Jvp>},
+    {scratch_floats<Vjp>, run_task<Vjp>},
     merge_partials,
+    widen_linear_rows,
+    linear_outputs,
+    linear_scratch_floats,
+    run_linear_task,
+    run_rows,
 };

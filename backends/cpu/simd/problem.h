@@ -1,4 +1,4 @@
-// One attention call as the kernels see it, and the interface of one instruction set's build.
+// A call as the kernels see it, and the interface of one instruction set's build.
 #pragma once
 
 // The standard headers come here, ahead of any target pragma, so that no inline function of the
@@ -9,7 +9,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <thread>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "thread_pool.h"
@@ -21,7 +23,9 @@ constexpr int kTileKeys = 64;
 // Further than any key is from any query, yet safe to add to a position.
 constexpr int64_t kUnbounded = int64_t{1} << 56;
 
-// The order of `_CODES` in fused.py.
+constexpr float kCoarseLse = 256;  // `COARSE_LSE` in calls.py
+
+// The order of `CODES` in fused_attention.py.
 enum class Dtype { kFloat32, kFloat16, kBFloat16, kFloat64, kBool, kInt8, kFloat8 };
 
 constexpr int item_size(Dtype dtype) {
@@ -64,6 +68,11 @@ struct Problem {
   View k_scales, v_scales;  // [1, Hkv, slots, 1], where k and v hold codes
   View out, lse;
   View mask, bias, extra_bias;
+  // The jvp reads dq, dk and dv, and writes d_out. The vjp reads d_out, and works on the KV heads
+  // from `first_head` on, counted through the batch. It writes their dq and each row's part of
+  // d_sinks, and adds to dk and dv, which are float32 [1, head_count, S, D].
+  View dq, dk, dv, d_out, d_sinks;
+  int64_t first_head, head_count;
   float scale, softcap;  // a softcap of 0 is none
   int64_t left, right;   // key j is visible from position p where -left <= j - p <= right
   std::vector<Sequence> sequences;
@@ -79,6 +88,18 @@ struct Problem {
   }
 };
 
+// Lets a head's tasks add to its keys' sums in a fixed order. Each says up to which key it, and
+// every task before it, has finished.
+struct Turn {
+  std::atomic<int64_t>*before = nullptr, *own = nullptr;
+
+  void wait_for(int64_t key, Pulse& pulse) const {
+    while (before && before->load(std::memory_order_acquire) < key && !pulse.stopped())
+      std::this_thread::yield();
+  }
+  void pass(int64_t key) const { own->store(key, std::memory_order_release); }
+};
+
 // Some rows of one KV head. Rows run through the group's query heads before the next query, so
 // those that are computed together have nearly the same keys in sight.
 struct Task {
@@ -89,10 +110,36 @@ struct Task {
   int64_t first_key, stop_key;
   // Null if the task has all of its rows' keys. Otherwise it leaves `partial_floats` a row here.
   float* partial;
+  Turn turn;
 };
 
 // A row's softmax over some keys: its peak score, its total, then the weighted sum of values.
 constexpr int64_t partial_floats(int64_t value_dim) { return 2 + value_dim; }
+
+// A linear layer. The views use their last axes, and the weight's rows are packed.
+struct Linear {
+  static constexpr int64_t kFewRows = 16, kTaskOutputs = 64;  // for the kernel in linear.h
+  int64_t rows, inputs, outputs;
+  View x, weight, bias, y;
+
+  int64_t padded_inputs() const { return round_up(inputs, 16); }
+};
+
+// A block of y, where x has more than a few rows.
+struct LinearTask {
+  static constexpr int64_t kMaxRows = 256, kMaxOutputs = 384;
+  int64_t first_row, rows, first_output, outputs;
+  int64_t most_rows;  // of any task of the call
+};
+
+// An op along the last axis of x. `first` and `second` are a norm's weight and bias, or rope's
+// cosines and sines, in float32.
+struct RowOp {
+  enum Kind { kSilu, kRmsNorm, kLayerNorm, kRope } kind;
+  int64_t shape[4];
+  float eps;
+  View x, first, second, y;
+};
 
 struct Kernel {
   size_t (*scratch_floats)(const Problem&, int rows);
@@ -103,12 +150,22 @@ struct Build {
   const char* name;
   int decode_rows;  // up to this many rows a head, `decode` is the faster kernel
   int block_rows;   // `prefill` works on this many rows at a time
-  Kernel decode, prefill;
+  Kernel decode, prefill, jvp, vjp;
   // Joins the partial results of `count` tasks that split the keys, `stride` floats apart.
   void (*merge)(const Problem&, const Task&, int64_t count, int64_t stride);
+  // Converts x to rows of `padded_inputs` floats; and from those, computes one task's outputs.
+  void (*widen_rows)(const Linear&, float* x);
+  void (*linear)(const Linear&, const float* x, int64_t first_output);
+  size_t (*linear_scratch_floats)(const Linear&, const LinearTask&);
+  void (*linear_block)(const Linear&, const LinearTask&, float* scratch, Pulse&);
+  void (*rows)(const RowOp&, int64_t first, int64_t stop);
 };
 
-// Computes `out` and `lse`. Returns false if `interrupted` stopped it.
+// Each returns false if `interrupted` stopped it. The derivatives leave padding rows untouched.
 bool attend(const Problem&, const Build&, int threads, InterruptCheck interrupted);
+bool attend_jvp(const Problem&, const Build&, int threads, InterruptCheck interrupted);
+bool attend_vjp(const Problem&, const Build&, int threads, InterruptCheck interrupted);
+bool map_rows(const RowOp&, const Build&, int threads, InterruptCheck interrupted);
+bool linear(const Linear&, const Build&, int threads, InterruptCheck interrupted);
 
 }  // namespace anyattn

@@ -1,4 +1,5 @@
-// What both kernels share: finding a tile's keys, which of them a row sees, and writing results.
+// What all the attention kernels share: finding a tile's keys, which of them a row sees, and
+// writing results.
 
 // Hands out pieces of a task's scratch memory, each on cache lines of its own. With no memory, it
 // measures what would be needed.
@@ -122,10 +123,10 @@ struct Row {
   float slope() const { return p.slopes[batch * p.kv_heads * p.group + head]; }
 };
 
-// Reads the scaled query, padded to whole vectors.
-inline void read_query(const Row& row, float* to) {
+// Reads the scaled query or its tangent, padded to whole vectors.
+inline void read_query(const Row& row, const View& q, float* to) {
   const Problem& p = row.p;
-  read_row(p.q, row.in(p.q), p.head_dim, to);
+  read_row(q, row.in(q), p.head_dim, to);
   for (int64_t d = 0; d < p.head_dim; d += kLanes) store(to + d, load(to + d) * p.scale);
 }
 
@@ -169,25 +170,39 @@ ANYATTN_INLINE Vec soft_capped(Vec score, float cap) { return tanh(score * (1 / 
 // The running maximum starts finite, so that a row with no visible key never meets -inf - -inf.
 constexpr float kLowestPeak = -FLT_MAX;
 
+// A row's `total` is relative to its `peak`. `decay` makes what was relative to an older one so.
+struct RowSum {
+  float peak, total, decay;
+};
+
+inline RowSum with_sink(const Row& row, float peak, float total) {
+  if (row.p.sinks.empty()) return {peak, total, 1};
+  const float sink = row.p.sinks[row.head], top = std::max(peak, sink);
+  const float decay = std::exp(peak - top);
+  return {top, total * decay + std::exp(sink - top), decay};
+}
+
+inline void write_row(const Row& row, const View& to, int64_t dim, const float* from,
+                      float factor) {
+  with_dtype(to.dtype,
+             [&](auto dtype) { write_scaled<dtype.value>(from, factor, dim, row.in(to)); });
+}
+
+// A row that sees no key gives zeros, whatever `weighted` holds.
+inline void write_mean(const Row& row, const View& to, const float* weighted, RowSum sum) {
+  if (sum.total == 0)
+    std::memset(row.in(to), 0, row.p.value_dim * item_size(to.dtype));
+  else
+    write_row(row, to, row.p.value_dim, weighted, sum.decay / sum.total);
+}
+
 // Normalises and writes a row whose `total` and `weighted` values are relative to `peak`.
 inline void write_result(const Row& row, float peak, float total, const float* weighted) {
   const Problem& p = row.p;
-  float decay = 1;
-  if (!p.sinks.empty()) {
-    const float sink = p.sinks[row.head], top = std::max(peak, sink);
-    decay = std::exp(peak - top);
-    total = total * decay + std::exp(sink - top);
-    peak = top;
-  }
-  if (total == 0) {
-    std::memset(row.in(p.out), 0, p.value_dim * item_size(p.out.dtype));
-  } else {
-    with_dtype(p.out.dtype, [&](auto dtype) {
-      write_scaled<dtype.value>(weighted, decay / total, p.value_dim, row.in(p.out));
-    });
-  }
+  const RowSum sum = with_sink(row, peak, total);
+  write_mean(row, p.out, weighted, sum);
   if (p.lse) {
-    const float lse = peak + std::log(total);
+    const float lse = sum.peak + std::log(sum.total);
     std::memcpy(row.in(p.lse), &lse, sizeof lse);
   }
 }

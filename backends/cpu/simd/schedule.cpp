@@ -8,12 +8,15 @@ namespace {
 
 // A task's queries and sums should stay in a core's L2 cache while K and V stream past them.
 constexpr int64_t kTaskStateBytes = 384 << 10;
+// The derivatives keep more a row, and a second visit to the keys costs them more.
+constexpr int64_t kDerivativeStateBytes = 576 << 10;
 constexpr int64_t kMaxTaskRows = 768;
 // With fewer tasks than this, the last to finish would leave the other threads idle too long.
 constexpr int64_t kTasksPerThread = 8;
 constexpr int64_t kMinSplitKeys = 4 * kTileKeys;
 // Multiply-adds that pay for waking one more thread.
 constexpr double kWorkPerThread = 1 << 19;
+constexpr int64_t kRowTaskElements = 1 << 16;
 constexpr size_t kLineFloats = 16;
 
 struct Plan {
@@ -24,26 +27,45 @@ struct Plan {
   int64_t splits;  // tasks along the keys of one chunk
 };
 
-Plan make_plan(const Problem& p, const Build& build, int threads) {
-  const int64_t heads = p.batch * p.kv_heads, rows = p.queries * p.group;
-  const int64_t dims = p.head_dim + p.value_dim + 1;
-  const int64_t keys = std::min(p.keys, p.left + p.right + p.queries);
+int64_t keys_in_sight(const Problem& p) { return std::min(p.keys, p.left + p.right + p.queries); }
+
+int useful_threads(const Problem& p, int threads) {
   // Reading a key takes as long as multiplying it with about 8 rows.
-  const double work = 1.0 * heads * (rows + 8) * keys * dims;
-  threads = static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, threads));
+  const double work = 1.0 * p.batch * p.kv_heads * (p.queries * p.group + 8) * keys_in_sight(p) *
+                      (p.head_dim + p.value_dim + 1);
+  return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, threads));
+}
+
+// Cuts a head's rows into at least `least` chunks of whole blocks, each of `fitting` rows at most.
+void cut_rows(Plan& plan, const Problem& p, const Build& build, int64_t fitting, int64_t least) {
+  const int64_t rows = p.queries * p.group, blocks = ceil_div(rows, build.block_rows);
+  const int64_t each = std::max<int64_t>(std::min(kMaxTaskRows, fitting) / build.block_rows, 1);
+  plan.task_rows = ceil_div(blocks, std::max(ceil_div(blocks, each), least)) * build.block_rows;
+  plan.chunks = ceil_div(rows, plan.task_rows);
+}
+
+Plan derivative_plan(const Problem& p, const Build& build, const Kernel& kernel, int64_t heads,
+                     int threads) {
+  Plan plan{&kernel, useful_threads(p, threads), 0, 1, 1};
+  const int64_t row_bytes = 4 * (3 * p.head_dim + 2 * p.value_dim + 1);
+  const int64_t wanted = plan.threads == 1 ? 1 : plan.threads * kTasksPerThread;
+  cut_rows(plan, p, build, kDerivativeStateBytes / row_bytes, ceil_div(wanted, heads));
+  return plan;
+}
+
+Plan make_plan(const Problem& p, const Build& build, int threads) {
+  const int64_t heads = p.batch * p.kv_heads, rows = p.queries * p.group, keys = keys_in_sight(p);
+  threads = useful_threads(p, threads);
   const int64_t wanted = threads == 1 ? 1 : threads * kTasksPerThread;
 
   Plan plan{&build.decode, threads, rows, 1, 1};
   if (rows > build.decode_rows) {
     const int64_t blocks = ceil_div(rows, build.block_rows);
-    const int64_t fitting = std::min(kMaxTaskRows, kTaskStateBytes / (4 * dims)) / build.block_rows;
     // Every chunk reads K and V again. So where there are keys enough to split, chunks stay big.
     const int64_t most = keys >= wanted * kMinSplitKeys ? ceil_div(blocks, 4) : blocks;
-    const int64_t chunks = std::max(ceil_div(blocks, std::max<int64_t>(fitting, 1)),
-                                    std::min(most, ceil_div(wanted, heads)));
     plan.kernel = &build.prefill;
-    plan.task_rows = ceil_div(blocks, chunks) * build.block_rows;
-    plan.chunks = ceil_div(rows, plan.task_rows);
+    cut_rows(plan, p, build, kTaskStateBytes / (4 * (p.head_dim + p.value_dim + 1)),
+             std::min(most, ceil_div(wanted, heads)));
   }
   plan.splits = std::clamp<int64_t>(keys / kMinSplitKeys, 1, ceil_div(wanted, heads * plan.chunks));
   return plan;
@@ -87,33 +109,132 @@ void write_padding(const Problem& p) {
       }
 }
 
+float* aligned(float* x) { return x + -(reinterpret_cast<uintptr_t>(x) / 4) % kLineFloats; }
+
+// Each thread's scratch, then `extra` floats. All is taken before the tasks, so that none can fail.
+class Memory {
+ public:
+  Memory(size_t seats, size_t seat_floats, size_t extra = 0)
+      : seats_(seats),
+        seat_floats_(round_up(seat_floats, kLineFloats)),
+        floats_(new float[kLineFloats + seats_ * seat_floats_ + extra]) {}
+  Memory(const Problem& p, const Plan& plan, int64_t tasks, size_t extra = 0)
+      : Memory(std::min<int64_t>(plan.threads, tasks),
+               plan.kernel->scratch_floats(p, plan.task_rows), extra) {}
+
+  float* seat(size_t index) const { return aligned(floats_.get()) + index * seat_floats_; }
+  float* extra() const { return seat(seats_); }
+
+ private:
+  const size_t seats_, seat_floats_;
+  const std::unique_ptr<float[]> floats_;
+};
+
+bool run_tasks(const Problem& p, const Plan& plan, int64_t count, const Memory& memory,
+               float* partials, const InterruptCheck& interrupted) {
+  const auto run_task = [&](int64_t index, int seat, Pulse& pulse) {
+    const Task task = make_task(p, plan, index, partials);
+    if (task.rows) plan.kernel->run(p, task, memory.seat(seat), pulse);
+  };
+  return parallel_for(count, plan.threads, std::cref(run_task), interrupted);
+}
+
+bool is_empty(const Problem& p) { return p.batch == 0 || p.group == 0 || p.queries == 0; }
+
+// Every task converts its rows of x and transposes its part of the weight, so tasks are as large as
+// leaves each thread several.
+bool linear_by_blocks(const Linear& p, const Build& build, int threads,
+                      const InterruptCheck& interrupted) {
+  const int64_t wanted = threads == 1 ? 1 : threads * kTasksPerThread / 2;
+  const int64_t rows = round_up(ceil_div(p.rows, ceil_div(p.rows, LinearTask::kMaxRows)), 8);
+  const int64_t down = ceil_div(p.rows, rows);
+  const int64_t cuts =
+      std::max(ceil_div(p.outputs, LinearTask::kMaxOutputs), ceil_div(wanted, down));
+  const int64_t outputs = round_up(ceil_div(p.outputs, cuts), build.block_rows);
+  const int64_t across = ceil_div(p.outputs, outputs), count = down * across;
+  const Memory memory(std::min<int64_t>(threads, count),
+                      build.linear_scratch_floats(p, {0, rows, 0, outputs, rows}));
+  const auto run_task = [&](int64_t index, int seat, Pulse& pulse) {
+    const int64_t row = index / across * rows, output = index % across * outputs;
+    const LinearTask task{row, std::min(rows, p.rows - row), output,
+                          std::min(outputs, p.outputs - output), rows};
+    build.linear_block(p, task, memory.seat(seat), pulse);
+  };
+  return parallel_for(count, threads, std::cref(run_task), interrupted);
+}
+
 }  // namespace
 
 bool attend(const Problem& p, const Build& build, int threads, InterruptCheck interrupted) {
-  if (p.batch == 0 || p.group == 0 || p.queries == 0) return true;
+  if (is_empty(p)) return true;
   const Plan plan = make_plan(p, build, threads);
   const int64_t count = p.batch * p.kv_heads * plan.chunks * plan.splits;
-
-  // All memory is taken here, so that no task can fail.
-  const size_t seats = std::min<int64_t>(plan.threads, count);
-  const size_t seat_floats = round_up(plan.kernel->scratch_floats(p, plan.task_rows), kLineFloats);
   const size_t task_floats = plan.splits > 1 ? plan.task_rows * partial_floats(p.value_dim) : 0;
-  const std::unique_ptr<float[]> memory(
-      new float[kLineFloats + seats * seat_floats + count * task_floats]);
-  float* const scratch =
-      memory.get() + -(reinterpret_cast<uintptr_t>(memory.get()) / 4) % kLineFloats;
-  float* const partials = task_floats ? scratch + seats * seat_floats : nullptr;
-
-  const auto run_task = [&](int64_t index, int seat, Pulse& pulse) {
-    const Task task = make_task(p, plan, index, partials);
-    if (task.rows) plan.kernel->run(p, task, scratch + seat * seat_floats, pulse);
-  };
-  if (!parallel_for(count, plan.threads, std::cref(run_task), interrupted)) return false;
+  const Memory memory(p, plan, count, count * task_floats);
+  float* const partials = task_floats ? memory.extra() : nullptr;
+  if (!run_tasks(p, plan, count, memory, partials, interrupted)) return false;
 
   for (int64_t index = 0; partials && index < count; index += plan.splits)
     build.merge(p, make_task(p, plan, index, partials), plan.splits, task_floats);
   write_padding(p);
   return true;
+}
+
+bool attend_jvp(const Problem& p, const Build& build, int threads, InterruptCheck interrupted) {
+  if (is_empty(p)) return true;
+  const Plan plan = derivative_plan(p, build, build.jvp, p.batch * p.kv_heads, threads);
+  const int64_t count = p.batch * p.kv_heads * plan.chunks;
+  return run_tasks(p, plan, count, Memory(p, plan, count), nullptr, interrupted);
+}
+
+bool attend_vjp(const Problem& p, const Build& build, int threads, InterruptCheck interrupted) {
+  if (is_empty(p) || p.head_count == 0) return true;
+  const Plan plan = derivative_plan(p, build, build.vjp, p.head_count, threads);
+  const int64_t count = p.head_count * plan.chunks;
+  const Memory memory(p, plan, count);
+  std::vector<std::atomic<int64_t>> finished(count);
+
+  // A task waits only for one that started before it. Threads seldom wait at all, because tasks
+  // that start together belong to different heads, as far as there are heads enough.
+  const auto run_task = [&](int64_t order, int seat, Pulse& pulse) {
+    const int64_t first = order / (plan.threads * plan.chunks) * plan.threads;
+    const int64_t heads = std::min<int64_t>(plan.threads, p.head_count - first);
+    const int64_t within = order - first * plan.chunks, chunk = within / heads;
+    const int64_t index = (first + within % heads) * plan.chunks + chunk;
+    Task task = make_task(p, plan, p.first_head * plan.chunks + index, nullptr);
+    task.turn = {chunk ? &finished[index - 1] : nullptr, &finished[index]};
+    if (!task.rows) return task.turn.pass(p.keys);  // Padding comes before a head's real rows.
+    plan.kernel->run(p, task, memory.seat(seat), pulse);
+    // Later tasks have earlier rows, so none reaches past this one's keys.
+    task.turn.wait_for(task.stop_key, pulse);
+    task.turn.pass(task.stop_key);
+  };
+  return parallel_for(count, plan.threads, std::cref(run_task), interrupted);
+}
+
+bool linear(const Linear& p, const Build& build, int threads, InterruptCheck interrupted) {
+  if (p.outputs == 0) return true;
+  const double work = (p.rows + 8.0) * p.inputs * p.outputs;
+  threads = static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, threads));
+  if (p.rows > Linear::kFewRows) return linear_by_blocks(p, build, threads, interrupted);
+  const Memory memory(1, p.rows * p.padded_inputs());
+  float* const x = memory.seat(0);
+  build.widen_rows(p, x);
+  const auto run_task = [&](int64_t index, int, Pulse&) {
+    build.linear(p, x, index * Linear::kTaskOutputs);
+  };
+  const int64_t count = ceil_div(p.outputs, Linear::kTaskOutputs);
+  return parallel_for(count, threads, std::cref(run_task), interrupted);
+}
+
+bool map_rows(const RowOp& p, const Build& build, int threads, InterruptCheck interrupted) {
+  if (std::find(p.shape, p.shape + 4, 0) != p.shape + 4) return true;
+  const int64_t rows = p.shape[0] * p.shape[1] * p.shape[2];
+  const int64_t each = ceil_div(kRowTaskElements, p.shape[3]);
+  const auto run_task = [&](int64_t index, int, Pulse&) {
+    build.rows(p, index * each, std::min(rows, (index + 1) * each));
+  };
+  return parallel_for(ceil_div(rows, each), threads, std::cref(run_task), interrupted);
 }
 
 }  // namespace anyattn

@@ -1,0 +1,92 @@
+// Attention and its tangent in one pass. With t the tangent of a score, and E the mean under a
+// row's weights, d_out = E[t v + dv] - E[t] out.
+class Jvp : RowBlocks {
+ public:
+  Jvp(const Problem& p, const Task& task, Scratch& scratch)
+      : RowBlocks(p, task, scratch),
+        d_queries_(scratch.take(lane_floats(head_dim_))),
+        weighted_(scratch.take(lane_floats(value_dim_))),
+        moved_(scratch.take(lane_floats(value_dim_))),
+        shifts_(scratch.take(lane_floats(1))),
+        d_keys_(scratch.take(kTileKeys * head_dim_)),
+        d_values_(scratch.take(kTileKeys * value_stride_)),
+        tangents_(scratch.take(kScoreFloats)),
+        from_keys_(scratch.take(kScoreFloats)),
+        cap_slopes_(scratch.take(kScoreFloats)) {}
+
+  void run(Pulse& pulse) {
+    start_softmax();
+    rows_to_lanes(d_queries_, head_dim_,
+                  [&](int, const Row& row, float* to) { read_query(row, p_.dq, to); });
+    std::fill_n(weighted_, lane_floats(value_dim_), 0.f);
+    std::fill_n(moved_, lane_floats(value_dim_), 0.f);
+    std::fill_n(shifts_, lane_floats(1), 0.f);
+    const auto pack_tangents = [&](const Tile& tile) {
+      const auto from = [&](const View& x) { return x.at(task_.batch, task_.kv_head, tile.first); };
+      pack_tile(p_.dk, from(p_.dk), tile.count, p_.head_dim, d_keys_, head_dim_);
+      pack_tile(p_.dv, from(p_.dv), tile.count, p_.value_dim, d_values_, value_stride_);
+    };
+    const auto step = [&](auto n, int block, const Tile& tile, KeySpan keys) {
+      attend_tile<n.value>(block, tile, keys);
+    };
+    for_each_tile(pulse, pack_tangents, step, nothing);
+    finish_rows();
+  }
+
+ private:
+  template <int N>
+  void attend_tile(int block, const Tile& tile, KeySpan keys) {
+    Vec decay[N];
+    score<N>(block, tile, keys, cap_slopes_);
+    exponentiate<N>(block, keys, decay);
+    dot_keys<N>(block_of(d_queries_, block, head_dim_), keys_, head_dim_, p_.head_dim, keys,
+                tangents_);
+    dot_keys<N>(block_of(queries_, block, head_dim_), d_keys_, head_dim_, p_.head_dim, keys,
+                from_keys_);
+    map_tile(tangents_, N, keys, [&, capped = p_.softcap != 0](Vec t, int j, int lane) {
+      const int at = j * kBlockRows + lane;
+      t = (t + load(from_keys_ + at)) * load(scores_ + at);
+      return capped ? t * load(cap_slopes_ + at) : t;
+    });
+    hide(tangents_, N, keys, 0);
+    for (int n = 0; n < N; ++n) {
+      Vec sum = {};
+      for (int j = keys.first; j < keys.stop; ++j)
+        sum += load(tangents_ + j * kBlockRows + n * kLanes);
+      float* shifts = shifts_ + block * kBlockRows + n * kLanes;
+      store(shifts, fma(load(shifts), decay[n], sum));
+    }
+    const auto add = [&](float* sums, const Vec* by, const float* weights, const float* rows) {
+      add_weighted<N>(block_of(sums, block, value_dim_), by, weights, rows, value_stride_,
+                      p_.value_dim, keys);
+    };
+    add(weighted_, decay, scores_, values_);
+    add(moved_, decay, tangents_, values_);
+    add(moved_, no_decay_, scores_, d_values_);
+  }
+
+  void finish_rows() {
+    const auto sum_of = [&](int i, const Row& row) {
+      return with_sink(row, peaks_[i], totals_[i]);
+    };
+    lanes_to_rows(weighted_, value_dim_, [&](int i, const Row& row, const float* from) {
+      const RowSum sum = sum_of(i, row);
+      write_mean(row, p_.out, from, sum);
+      shifts_[i] *= sum.decay / sum.total;
+    });
+    for (int i = 0; i < task_.rows; i += kLanes) {
+      const Vec shift = load(shifts_ + i);
+      const int64_t first = i / kBlockRows * value_dim_ * kBlockRows + i % kBlockRows;
+      for (int64_t at = first; at < first + value_dim_ * kBlockRows; at += kBlockRows)
+        store(moved_ + at, fma(load(weighted_ + at), -shift, load(moved_ + at)));
+    }
+    lanes_to_rows(moved_, value_dim_, [&](int i, const Row& row, const float* from) {
+      write_mean(row, p_.d_out, from, sum_of(i, row));
+    });
+  }
+
+  float *const d_queries_, *const weighted_;
+  float *const moved_, *const shifts_;  // the sums for E[t v + dv] and E[t]
+  float *const d_keys_, *const d_values_;
+  float *const tangents_, *const from_keys_, *const cap_slopes_;
+};

@@ -1,0 +1,205 @@
+// Attention's backward pass, with the weights recomputed from each row's lse.
+//
+// A task owns its rows' dq. It shares dk and dv with the head's other tasks, and adds to each tile
+// of them in turn, so the result doesn't depend on the threads' timing.
+class Vjp : RowBlocks {
+ public:
+  Vjp(const Problem& p, const Task& task, Scratch& scratch)
+      : RowBlocks(p, task, scratch),
+        key_stride_(head_dim_ | 16),
+        d_outs_(scratch.take(lane_floats(value_dim_))),
+        d_queries_(scratch.take(lane_floats(head_dim_))),
+        expected_(scratch.take(lane_floats(1))),
+        query_rows_(scratch.take(lane_floats(head_dim_))),
+        d_out_rows_(scratch.take(lane_floats(value_dim_))),
+        finite_keys_(scratch.take(kTileKeys * key_stride_)),
+        d_keys_(scratch.take(kTileKeys * head_dim_)),
+        d_values_(scratch.take(kTileKeys * value_dim_)),
+        d_scores_(scratch.take(kScoreFloats)),
+        cap_slopes_(scratch.take(kScoreFloats)) {}
+
+  void run(Pulse& pulse) {
+    start_softmax();
+    if (has_coarse_lse()) sum_rows_afresh(pulse);
+    rows_to_lanes(d_outs_, value_dim_,
+                  [&](int i, const Row& row, float* to) { start_row(i, row, to); });
+    std::fill_n(d_queries_, lane_floats(head_dim_), 0.f);
+    const auto step = [&](auto n, int block, const Tile& tile, KeySpan keys) {
+      differentiate_tile<n.value>(block, tile, keys);
+    };
+    for_each_tile(
+        pulse, [&](const Tile& tile) { start_tile(tile); }, step,
+        [&](const Tile& tile) { finish_tile(tile, pulse); });
+    lanes_to_rows(d_queries_, head_dim_, [&](int, const Row& row, const float* from) {
+      write_row(row, p_.dq, p_.head_dim, from, p_.scale);
+    });
+  }
+
+ private:
+  // The register tile for dk and dv, whose vectors lie along the head's dimension.
+  static constexpr int kWideVectors = kRegisters / 8;
+  static constexpr int kWideSteps = 6;
+
+  float lse_of(const Row& row) const { return load<float>(row.in(p_.lse)); }
+  static bool is_coarse(float lse) { return std::isfinite(lse) && std::abs(lse) >= kCoarseLse; }
+
+  bool has_coarse_lse() const {
+    Row row(p_, task_, 0);
+    for (int i = 0; i < task_.rows; ++i, ++row)
+      if (is_coarse(lse_of(row))) return true;
+    return false;
+  }
+
+  void sum_rows_afresh(Pulse& pulse) {
+    const auto step = [&](auto n, int block, const Tile& tile, KeySpan keys) {
+      Vec decay[n.value];
+      score<n.value>(block, tile, keys);
+      exponentiate<n.value>(block, keys, decay);
+    };
+    for_each_tile(pulse, nothing, step, nothing);
+  }
+
+  // Leaves in `peaks_` what to subtract from the row's scores. Its d_out takes on the rest of the
+  // normalisation, since every gradient is linear in it.
+  void start_row(int i, const Row& row, float* d_out) {
+    const float lse = lse_of(row);
+    float* query = query_rows_ + i * head_dim_;
+    if (lse == -INFINITY) {
+      peaks_[i] = INFINITY, expected_[i] = 0;
+      std::fill_n(query, head_dim_, 0.f);
+      std::fill_n(d_out, value_dim_, 0.f);
+    } else {
+      const RowSum sum = is_coarse(lse) ? with_sink(row, peaks_[i], totals_[i]) : RowSum{lse, 1, 1};
+      float* out = d_out_rows_ + i * value_dim_;  // Borrowed.
+      read_query(row, p_.q, query);
+      read_row(p_.out, row.in(p_.out), p_.value_dim, out);
+      read_row(p_.d_out, row.in(p_.d_out), p_.value_dim, d_out);
+      Vec dot = {};
+      for (int64_t d = 0; d < p_.value_dim; d += kLanes) {
+        store(d_out + d, load(d_out + d) * (1 / sum.total));
+        dot = fma(load(d_out + d), load(out + d), dot);
+      }
+      peaks_[i] = sum.peak, expected_[i] = sum_of_lanes(dot);
+      if (!p_.sinks.empty()) {
+        const float d_sink = -std::exp(p_.sinks[row.head] - sum.peak) * expected_[i];
+        std::memcpy(row.in(p_.d_sinks), &d_sink, sizeof d_sink);
+      }
+    }
+    std::copy_n(d_out, value_dim_, d_out_rows_ + i * value_dim_);
+  }
+
+  // A visible NaN in K reaches dq through the scores, and a hidden one must not reach it at all.
+  void start_tile(const Tile& tile) {
+    for (int j = 0; j < tile.count; ++j)
+      for (int64_t d = 0; d < p_.head_dim; d += kLanes) {
+        const Vec k = load(keys_ + j * head_dim_ + d);
+        store(finite_keys_ + j * key_stride_ + d, abs(k) < INFINITY ? k : Vec{});
+      }
+    std::fill_n(d_keys_, tile.count * head_dim_, 0.f);
+    std::fill_n(d_values_, tile.count * value_dim_, 0.f);
+    wanted_[0] = sums_at(p_.dk, tile), wanted_[1] = sums_at(p_.dv, tile);
+    wanted_bytes_[0] = tile.count * p_.head_dim * 4,
+    wanted_bytes_[1] = tile.count * p_.value_dim * 4;
+  }
+
+  template <int N>
+  void differentiate_tile(int block, const Tile& tile, KeySpan keys) {
+    const int first = block * kBlockRows;
+    score<N>(block, tile, keys, cap_slopes_);
+    dot_keys<N>(block_of(d_outs_, block, value_dim_), values_, value_stride_, p_.value_dim, keys,
+                d_scores_);
+    float *const weights = scores_, *const d_scores = d_scores_;
+    for (int lane = 0; lane < N * kLanes; lane += kLanes) {
+      const Vec peak = load(peaks_ + first + lane), expected = load(expected_ + first + lane);
+      for (int j = keys.first; j < keys.stop; ++j) {
+        const int at = j * kBlockRows + lane;
+        const Vec weight = exp(load(weights + at) - peak);
+        store(weights + at, weight);
+        store(d_scores + at, weight * (load(d_scores + at) - expected));
+      }
+    }
+    if (p_.softcap)
+      map_tile(d_scores_, N, keys, [&](Vec x, int j, int lane) {
+        return x * load(cap_slopes_ + j * kBlockRows + lane);
+      });
+    hide(d_scores_, N, keys, 0);
+    add_weighted<N>(block_of(d_queries_, block, head_dim_), no_decay_, d_scores_, finite_keys_,
+                    key_stride_, p_.head_dim, keys);
+    add_to_keys(d_keys_, d_scores_, query_rows_ + first * head_dim_, head_dim_, block, keys);
+    add_to_keys(d_values_, scores_, d_out_rows_ + first * value_dim_, value_dim_, block, keys);
+  }
+
+  // to[j] += the sum over the block's rows r of weights[j][r] * rows[r]. Both have `dim` columns.
+  void add_to_keys(float* to, const float* weights, const float* rows, int64_t dim, int block,
+                   KeySpan keys) {
+    for (int64_t done = 0, left = dim / kLanes; left;) {
+      const int vectors = static_cast<int>(ceil_div(left, ceil_div(left, kWideVectors)));
+      with_constant<kWideVectors>(vectors, [&](auto n) {
+        add_columns<n.value>(to + done, weights, rows + done, dim, rows_of(block), keys);
+      });
+      done += vectors * kLanes, left -= vectors;
+    }
+  }
+
+  template <int N>
+  __attribute__((noinline)) void add_columns(float* to, const float* weights, const float* rows,
+                                             int64_t dim, int depth, KeySpan keys) {
+    for (int j = keys.first; j < keys.stop; j += kWideSteps) {
+      prefetch_sums();
+      // The last register tile moves back to stay within the weights, and skips what was added.
+      const int first = std::min(j, kTileKeys - kWideSteps);
+      Vec sums[kWideSteps][N];
+      multiply(rows, dim, weights + first * kBlockRows, kBlockRows, 1, depth, sums);
+      UNROLLED_FOR (int s = 0; s < kWideSteps; ++s)
+        if (first + s >= j && first + s < keys.stop)
+          UNROLLED_FOR (int n = 0; n < N; ++n) {
+            float* sum = to + (first + s) * dim + n * kLanes;
+            store(sum, load(sum) + sums[s][n]);
+          }
+    }
+  }
+
+  // Fetches a little more of what `finish_tile` will add to.
+  ANYATTN_INLINE void prefetch_sums() {
+    for (int side = 0; side < 2; ++side)
+      for (int line = 0; line < 8 && wanted_bytes_[side] > 0; ++line) {
+        __builtin_prefetch(wanted_[side], 1, 2);
+        wanted_[side] += 64, wanted_bytes_[side] -= 64;
+      }
+  }
+
+  char* sums_at(const View& view, const Tile& tile) const {
+    return view.at(0, task_.batch * p_.kv_heads + task_.kv_head - p_.first_head, tile.first);
+  }
+
+  void finish_tile(const Tile& tile, Pulse& pulse) {
+    task_.turn.wait_for(tile.stop(), pulse);
+    if (pulse.stopped()) return;
+    add_rows(sums_at(p_.dk, tile), p_.head_dim, d_keys_, head_dim_, tile.count);
+    add_rows(sums_at(p_.dv, tile), p_.value_dim, d_values_, value_dim_, tile.count);
+    task_.turn.pass(tile.stop());
+  }
+
+  static void add_rows(char* to, int64_t dim, const float* from, int64_t stride, int count) {
+    for (int j = 0; j < count; ++j, from += stride) {
+      int64_t d = 0;
+      for (; d + kLanes <= dim; d += kLanes, to += sizeof(Vec)) {
+        const Vec sum = load(to) + load(from + d);
+        std::memcpy(to, &sum, sizeof sum);
+      }
+      for (; d < dim; ++d, to += sizeof(float)) {
+        const float sum = load<float>(to) + from[d];
+        std::memcpy(to, &sum, sizeof sum);
+      }
+    }
+  }
+
+  const int64_t key_stride_;
+  float *const d_outs_, *const d_queries_;
+  float* const expected_;                        // each row's out . d_out
+  float *const query_rows_, *const d_out_rows_;  // [row][dim]
+  float *const finite_keys_, *const d_keys_, *const d_values_;
+  float *const d_scores_, *const cap_slopes_;
+  const char* wanted_[2] = {};
+  int64_t wanted_bytes_[2] = {};
+};

@@ -1,0 +1,74 @@
+"""Attention's vjp and jvp by the chain rule, with the whole score matrix in memory."""
+
+from typing import Any
+
+import numpy as np
+
+from ...backend_api.calls import COARSE_LSE
+from .attention import attention, scale_of, weights_and_lse, within
+
+
+def _per_query_head(x: Any, q: Any) -> Any:
+    return np.repeat(x, q.shape[1] // x.shape[1], 1)
+
+
+def _summed_to(x: Any, shape: tuple[int, ...]) -> Any:
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    return x.sum(tuple(axis for axis, size in enumerate(padded) if size == 1)).reshape(shape)
+
+
+def _slopes(q: Any, k: Any, options: dict[str, Any]) -> Any:
+    """Of each score, with respect to q.k."""
+    scale, softcap = scale_of(q, options.get("scale")), options.get("softcap")
+    if softcap is None:
+        return scale
+    return scale * (1 - np.tanh(q @ _per_query_head(k, q).mT * scale / float(softcap)) ** 2)
+
+
+def _without_nan(x: Any) -> Any:
+    """One that is visible has spoilt the weights already."""
+    return np.where(np.isnan(x), 0, x)
+
+
+def attention_vjp(q: Any, k: Any, v: Any, out: Any, lse: Any, d_out: Any, **options: Any) -> Any:
+    weights, own_lse = weights_and_lse(q, k, **options)
+    share = np.where(
+        np.abs(lse) < COARSE_LSE, np.exp(own_lse - lse), 1
+    )  # Of the row, in these keys.
+    weights = weights * share[..., None]
+    weights, sink_weights = weights[..., :-1], weights[..., -1:]
+    q, k, v = _without_nan(q), _without_nan(k), within(v, options.get("kv_lengths"))
+    d_out = np.where(lse[..., None] == -np.inf, 0, d_out)
+    expected = (d_out * out).sum(-1, keepdims=True)
+    d_scores = weights * (d_out @ _per_query_head(v, q).mT - expected)
+    d_products = d_scores * _slopes(q, k, options)
+    groups = (*k.shape[:2], q.shape[1] // k.shape[1], k.shape[2])
+    dk, dv = (
+        x.reshape(*groups, x.shape[3]).sum(2) for x in (d_products.mT @ q, weights.mT @ d_out)
+    )
+    bias, sinks = options.get("bias"), options.get("sinks")
+    dbias = None if bias is None else _summed_to(d_scores, bias.shape)
+    dsinks = None if sinks is None else -(sink_weights * expected).sum((0, 2, 3))
+    return d_products @ _per_query_head(k, q), dk, dv, dbias, dsinks
+
+
+def attention_jvp(
+    q: Any,
+    k: Any,
+    v: Any,
+    dq: Any,
+    dk: Any,
+    dv: Any,
+    dbias: Any = None,
+    dsinks: Any = None,
+    **options: Any,
+) -> Any:
+    out, weights = attention(q, k, v, **options), weights_and_lse(q, k, **options)[0]
+    q, k, v = _without_nan(q), _without_nan(k), within(v, options.get("kv_lengths"))
+    d_products = dq @ _per_query_head(k, q).mT + q @ _per_query_head(dk, q).mT
+    d_scores = np.zeros_like(weights)
+    d_scores[..., :-1] = d_products * _slopes(q, k, options) + (0 if dbias is None else dbias)
+    d_scores[..., -1] = 0 if dsinks is None else dsinks[:, None]
+    d_weights = weights * (d_scores - (weights * d_scores).sum(-1, keepdims=True))
+    v, dv = _per_query_head(v, q), _per_query_head(dv, q)
+    return out, d_weights[..., :-1] @ v + weights[..., :-1] @ dv
