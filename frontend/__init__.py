@@ -1,5 +1,8 @@
 """Attention, KV caches and the tensor ops around them, with one meaning on every backend."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING, Any
+
 from .alibi import alibi_slopes
 from .backend_api import (
     ActivationOps,
@@ -19,8 +22,22 @@ from .backend_api import (
     Primitives,
     TensorOps,
 )
-from .fallback import GenericBackend
 from .registry import backend_of, get_backend, list_backends, register_backend
+
+if TYPE_CHECKING:
+    from .fallback import GenericBackend
+    from .tape import Tape
+else:  # They would be two thirds of the time that the import takes.
+    _LAZY = {"GenericBackend": ".fallback", "Tape": ".tape"}
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'anyattn' has no attribute {name!r}")
+        return getattr(_import_module(_LAZY[name], __name__), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})
+
 
 __all__ = [
     "ActivationOps",
@@ -39,6 +56,7 @@ __all__ = [
     "OutOfMemoryError",
     "OutOfRangeError",
     "Primitives",
+    "Tape",
     "TensorOps",
     "alibi_slopes",
     "backend_of",

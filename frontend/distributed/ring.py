@@ -1,0 +1,247 @@
+"""The ring: blocks of K and V pass from rank to rank while each attends to the one it has."""
+
+import functools
+import zlib
+from collections.abc import Iterator, Sequence
+from itertools import pairwise, product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backend_api import ArgumentError, ArgumentTypeError
+from ..backend_api.calls import COARSE_LSE, Window
+from ..backend_api.checks import attention as checks
+from ..backend_api.checks import values
+from ..torch_bridge import Bridge
+from .shards import Piece, checked_layout, pieces_of
+from .team import TIMEOUT_SECONDS, Facts, Team
+
+_GRADIENT_TAG = 2
+
+
+def _sees(queries: Piece, keys: Piece, band: Window) -> bool:
+    (left, right), own, theirs = band, queries.positions, keys.positions
+    return (left is None or theirs[-1] >= own[0] - left) and (
+        right is None or theirs[0] <= own[-1] + right
+    )
+
+
+@functools.lru_cache(maxsize=16)  # Every layer asks the same, and it takes ranks squared.
+def _plan(
+    query_counts: tuple[int, ...], key_counts: tuple[int, ...], layout: str, band: Window, rank: int
+) -> dict[int, list[tuple[Piece, Piece]]]:
+    """The hops that any rank needs, and at each, this one's queries with the keys that they see."""
+    keys, queries = pieces_of(key_counts, layout), pieces_of(query_counts, layout, sum(key_counts))
+
+    def pairs(rank: int, hop: int) -> list[tuple[Piece, Piece]]:
+        return [pair for pair in product(queries[rank], keys[rank - hop]) if _sees(*pair, band)]
+
+    ranks = range(len(keys))
+    return {t: pairs(rank, t) for t in ranks if t == 0 or any(pairs(r, t) for r in ranks)}
+
+
+class _Ring:
+    """One call, as one rank sees it. At hop t a rank holds the block of the rank t behind it.
+
+    Past a hop that no rank needs, the blocks go straight on to the next that one does.
+    """
+
+    def __init__(
+        self, team: Team, lengths: list[list[int]], layout: str, options: dict[str, Any]
+    ) -> None:
+        self.team, self._options = team, options
+        query_counts, self._key_counts = zip(*lengths, strict=True)
+        left, right = options["window"] or (None, None)
+        band = left, 0 if options["causal"] else right
+        self._pairs = _plan(query_counts, self._key_counts, layout, band, team.rank)
+        self.hops = list(self._pairs)
+
+    def parts(self, hop: int, sinks: Tensor | None) -> Iterator[tuple[slice, slice, Facts]]:
+        """This rank's calls at a hop: which of its queries, which of the block's keys, options."""
+        if hop == 0 and sinks is not None:  # A call with no keys, so that a sink counts once.
+            yield slice(None), slice(0), {"sinks": sinks}
+        for queries, keys in self._pairs[hop]:
+            offset = queries.positions.start - keys.positions.start
+            options = self._options | {"q_offset": offset}
+            # The plainest call that means the same suits the most kernels.
+            options["causal"] &= offset < len(keys.positions) - 1
+            is_placed = (
+                options["causal"] or options["window"] or options["alibi_slopes"] is not None
+            )
+            if not is_placed or offset == len(keys.positions) - len(queries.positions):
+                del options["q_offset"]
+            yield queries.local, keys.local, options
+
+    def passed_on(self, block: Sequence[Tensor], hop: int, to: int, tag: int = 0) -> Any:
+        """Start moving a block from one hop to another. Calling the result gives the new one."""
+        count = self._key_counts[self.team.rank - to]
+        room = [x.new_empty(*x.shape[:2], count, x.shape[3]) for x in block]
+        return self.team.shift([x.contiguous() for x in block], room, to - hop, tag)
+
+    def blocks(self, *block: Tensor) -> Iterator[tuple[int, Sequence[Tensor]]]:
+        """Each hop and its K and V. The next is on its way while the caller works."""
+        held: Sequence[Tensor] = block
+        for hop, following in pairwise(self.hops):
+            arriving = self.passed_on(held, hop, following)
+            yield hop, held
+            held = arriving()
+        yield self.hops[-1], held
+
+
+def _call(op: str, *tensors: Tensor, **options: Any) -> list[Any]:
+    bridge = Bridge(tensors[0].device)
+    options = {name: bridge.array(x) if isinstance(x, Tensor) else x for name, x in options.items()}
+    results = getattr(bridge.be, op)(*map(bridge.array, tensors), **options)
+    return [None if x is None else bridge.tensor(x) for x in results]
+
+
+def _wide_zeros(like: Tensor, *shape: int) -> Tensor:
+    return like.new_zeros(shape, dtype=torch.promote_types(like.dtype, torch.float32))
+
+
+def _merge_into(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
+    """`merge_attention` in place. Its temporaries would take a tenth of a rank's time on a CPU."""
+    lead = (part_lse - lse).masked_fill(part_lse.isneginf(), -torch.inf).unsqueeze(3)
+    out.mul_((-lead).sigmoid()).addcmul_(part, lead.sigmoid())
+    torch.logaddexp(lse, part_lse, out=lse)
+
+
+def _forward(ring: _Ring, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Any:
+    out = _wide_zeros(q, *q.shape[:3], v.shape[3])
+    lse = _wide_zeros(q, *q.shape[:3]) - torch.inf
+
+    def attend(hop: int, block: Sequence[Tensor]) -> None:
+        for rows, keys, options in ring.parts(hop, sinks):
+            some = (x[:, :, keys] for x in block)
+            part = _call("attention", q[:, :, rows], *some, return_lse=True, **options)
+            _merge_into(out[:, :, rows], lse[:, :, rows], *part)
+
+    for hop, block in ring.blocks(k, v):
+        ring.team.attempt(attend, hop, block)
+    ring.team.agree()
+    return out.to(q.dtype), lse
+
+
+def _backward(ring: _Ring, *saved: Any) -> Any:
+    """A block's dk and dv follow it round the ring, one hop behind, and then go home."""
+    q, k, v, sinks, out, lse, d_out = saved
+    dq = _wide_zeros(q, *q.shape)
+    dsinks = None if sinks is None else torch.zeros_like(sinks)
+    has_coarse_rows = bool(((lse.abs() >= COARSE_LSE) & lse.isfinite()).any())
+
+    def differentiate(hop: int, block: Sequence[Tensor], sums: Sequence[Tensor]) -> None:
+        for rows, keys, options in ring.parts(hop, sinks):
+            operands = q[:, :, rows], *(x[:, :, keys] for x in block)
+            part_lse, seed = lse[:, :, rows], d_out[:, :, rows]
+            if has_coarse_rows:
+                # The vjp would normalise those over this part alone. So every row is, and its
+                # d_out is weighed by the part's share.
+                part_lse = _call("attention", *operands, return_lse=True, **options)[1]
+                share = (part_lse - lse[:, :, rows]).exp().masked_fill(part_lse.isneginf(), 0)
+                seed = (seed * share.unsqueeze(3)).to(seed.dtype)
+            parts = _call("attention_vjp", *operands, out[:, :, rows], part_lse, seed, **options)
+            dq[:, :, rows] += parts[0]
+            for total, part in zip(sums, parts[1:3], strict=True):
+                total[:, :, keys] += part
+            if dsinks is not None and parts[4] is not None:
+                dsinks.add_(parts[4])
+
+    ring.team.agree({"call": "ring_attention's backward"})
+    arriving = None
+    for (hop, block), following in zip(ring.blocks(k, v), [*ring.hops[1:], 0], strict=True):
+        sums = [_wide_zeros(x, *x.shape) for x in block]
+        ring.team.attempt(differentiate, hop, block, sums)
+        if arriving is not None:
+            for total, earlier in zip(sums, arriving(), strict=True):
+                total += earlier
+        if hop != following:
+            arriving = ring.passed_on(sums, hop, following, _GRADIENT_TAG)
+    dk, dv = sums if arriving is None else arriving()
+    ring.team.agree()
+    return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), dsinks
+
+
+class _RingAttention(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, ring: _Ring, *inputs: Any) -> Tensor:
+        out, lse = _forward(ring, *inputs)
+        ctx.ring = ring
+        ctx.save_for_backward(*inputs, out, lse)
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, d_out: Tensor) -> Any:
+        return None, *_backward(ctx.ring, *ctx.saved_tensors, d_out)
+
+
+def _checked(tensors: dict[str, Any], options: dict[str, Any]) -> tuple[Facts, Facts]:
+    """What every rank must have alike, and the options as plain values."""
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor) and (x is not None or name in ("q", "k", "v")):
+            raise ArgumentTypeError(f"{name} is {values.describe(x)}; it must be a torch tensor")
+    q, k, v, slopes, sinks = tensors.values()
+    bridge = Bridge(q.device)
+    bridge.be.explain("attention", **{n: bridge.array(x) for n, x in tensors.items()}, **options)
+    if slopes is not None and slopes.requires_grad:
+        raise ArgumentError("alibi_slopes has no derivative; detach it")
+    plain = {
+        "scale": None if options["scale"] is None else float(options["scale"]),
+        "causal": bool(options["causal"]),
+        "window": None if options["window"] is None else checks.window_of(options["window"]),
+        "softcap": None if options["softcap"] is None else float(options["softcap"]),
+    }
+    tracked = any(x is not None and x.requires_grad for x in tensors.values())
+    facts = {
+        "call": "ring_attention",
+        "the batch size": q.shape[0],
+        "the heads of q and k": (q.shape[1], k.shape[1]),
+        "the head sizes of k and v": (k.shape[3], v.shape[3]),
+        "dtype": str(q.dtype),
+        "device": q.device.type,
+        "whether gradients are needed": tracked and torch.is_grad_enabled(),
+        "alibi_slopes": _checksum(slopes),
+        "sinks": _checksum(sinks),
+    }
+    return facts | plain, plain | {"alibi_slopes": slopes}
+
+
+def _checksum(x: Tensor | None) -> str | None:
+    if x is None:
+        return None
+    return f"checksum {zlib.crc32(x.detach().cpu().double().numpy().tobytes()):08x}"
+
+
+def ring_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: Sequence[int | None] | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    layout: str = "zigzag",
+    group: Any = None,
+    timeout: float = TIMEOUT_SECONDS,
+) -> Tensor:
+    """This rank's shard of `attention` over a sequence of which each rank holds a shard.
+
+    Every rank of the group must call it, and then its backward. Shards may have any lengths. The
+    gradient of `sinks` is this rank's part, to be summed over the ranks like any parameter's. No
+    wait for another rank lasts over `timeout` seconds.
+    """
+    team = Team(group, timeout)
+    tensors = {"q": q, "k": k, "v": v, "alibi_slopes": alibi_slopes, "sinks": sinks}
+    options = {"scale": scale, "causal": causal, "window": window, "softcap": softcap}
+
+    def describe() -> tuple[Facts, list[int]]:
+        facts, plain = _checked(tensors, options)
+        options.update(plain)
+        return facts | {"layout": checked_layout(layout)}, [q.shape[2], k.shape[2]]
+
+    lengths = team.agree(*(team.attempt(describe) or ()))
+    return _RingAttention.apply(_Ring(team, lengths, layout, options), q, k, v, sinks)

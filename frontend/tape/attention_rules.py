@@ -1,0 +1,81 @@
+"""Rules for attention, fused and unfused, and its helpers."""
+
+import functools
+import math
+from typing import Any
+
+from ..backend_api import ArgumentError
+from ..backend_api.checks.attention import OPTIONS
+from .rule import Be, Gradients, Step, one_less_square, rule, summed_to, through_softmax
+
+_FUSED = (
+    "attention flash_attention grouped_query_attention multi_query_attention "
+    "sliding_window_attention"
+)
+
+
+def _with_lse(be: Be, op: str, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    if arguments.get("return_lse"):
+        raise ArgumentError("return_lse is set, but the tape has no rule for lse; leave it out")
+    out, lse = getattr(be, op)(**arguments | {"return_lse": True})
+    return out, {"lse": lse}
+
+
+@rule(_FUSED, "q k v bias sinks", forward=_with_lse, widens=False)
+def _fused(be: Be, s: Step) -> Gradients:
+    """Only the output and lse were saved."""
+    options = {name: x for name, x in vars(s).items() if name in OPTIONS and name != "return_lse"}
+    if s.op == "sliding_window_attention":
+        options |= {"causal": True, "window": (s.window_size - 1, 0)}
+    if "bias" not in s.watched and options.get("mask") is None:
+        options["mask"] = options.pop("bias", None)  # The same, but its gradient isn't computed.
+    gradients = be.attention_vjp(s.q, s.k, s.v, s.y, s.lse, s.g, **options)
+    return {name: functools.partial(getattr, gradients, f"d{name}") for name in s.watched}
+
+
+@rule("attention_weights", "q k bias sinks")
+def _weights(be: Be, s: Step) -> Gradients:
+    """The probabilities were saved."""
+    (batch, heads, queries, dim), kv_heads = be.shape(s.q), be.shape(s.k)[1]
+    scale, softcap = getattr(s, "scale", None), getattr(s, "softcap", None)
+    scale = (dim or 1) ** -0.5 if scale is None else scale
+
+    def stacked(x: Any) -> Any:
+        return be.reshape(x, (batch, kv_heads, heads // kv_heads * queries, be.shape(x)[3]))
+
+    def finite(x: Any) -> Any:
+        """A visible NaN has reached the weights already, and a hidden one must reach nothing."""
+        return be.where(be.less(be.maximum(x, be.mul(x, -1)), math.inf), x, 0)
+
+    q, k = stacked(finite(s.q)), finite(s.k)
+    d_scores = through_softmax(be, s.y, s.g)
+    d_products = be.mul(stacked(d_scores), scale)
+    if softcap is not None:
+        ratios = be.tanh(be.mul(be.matmul(q, be.transpose(k)), scale / softcap))
+        d_products = be.mul(d_products, one_less_square(be, ratios))
+    return {
+        "q": lambda: be.reshape(be.matmul(d_products, k), be.shape(s.q)),
+        "k": lambda: be.matmul(be.transpose(d_products), q),
+        "bias": lambda: summed_to(be, d_scores, s.bias),
+        # Moving all of a row's logits alike changes nothing, so their gradients sum to 0.
+        "sinks": lambda: be.mul(be.sum(d_scores, (0, 2, 3)), -1),
+    }
+
+
+@rule("softmax_scaled_masked", "scores mask")
+def _masked_softmax(be: Be, s: Step) -> Gradients:
+    d_logits = through_softmax(be, s.y, s.g)
+    return {
+        "scores": lambda: be.mul(d_logits, s.scale),
+        "mask": lambda: summed_to(be, d_logits, s.mask),
+    }
+
+
+@rule("split_heads", "x", widens=False)
+def _split_heads(be: Be, s: Step) -> Gradients:
+    return {"x": lambda: be.merge_heads(s.g)}
+
+
+@rule("merge_heads", "x", widens=False)
+def _merge_heads(be: Be, s: Step) -> Gradients:
+    return {"x": lambda: be.split_heads(s.g, be.shape(s.x)[1])}

@@ -1,0 +1,169 @@
+"""Run by test_distributed.py as `ring_ranks.py SCENARIO RANKS`: real processes on 127.0.0.1."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+import anyattn
+from anyattn import distributed
+from anyattn.distributed import RankError, ring, team
+from anyattn.torch import attention
+
+
+def whole(queries=61, keys=61, dtype=torch.float32, size=1):
+    torch.manual_seed(0)
+    shapes = (2, 4, queries, 8), (2, 2, keys, 8), (2, 2, keys, 6), (2, 4, queries, 6)
+    return [(torch.randn(shape) * size).to(dtype) for shape in shapes]
+
+
+def equals_one_process(arrays, layout="zigzag", deal=None, tolerance=2e-5, **options):
+    deal = deal or (lambda x: distributed.shard(x, layout=layout))
+    *inputs, d_out = (x.double() for x in arrays)
+    *shards, own_d_out = map(deal, arrays)
+    results = []
+    for attend, operands, seed, more in (
+        (distributed.ring_attention, shards, own_d_out, {"layout": layout}),
+        (attention, inputs, d_out, {}),
+    ):
+        if "sinks" in options:
+            more["sinks"] = options["sinks"].clone().requires_grad_()
+        out = attend(*(x.requires_grad_() for x in operands), **options | more)
+        out.backward(seed)
+        results.append([out.detach(), *(x.grad for x in operands)])
+        results[-1] += [more["sinks"].grad] if "sinks" in options else []
+    for index, (ours, right) in enumerate(zip(*results, strict=True)):
+        if index < 4:
+            assert ours.dtype == arrays[0].dtype
+            ours = distributed.gather(ours, layout=layout)
+        else:
+            dist.all_reduce(ours)
+        assert_close(
+            ours.double(), right.double(), rtol=0, atol=tolerance * right.abs().max().item()
+        )
+
+
+def results(rank, size):
+    slopes, sinks = torch.tensor(anyattn.alibi_slopes(4)), torch.tensor([0.0, 1, 2, -1])
+    for layout in ("zigzag", "contiguous"):
+        equals_one_process(whole(), layout)
+        equals_one_process(whole(), layout, causal=True, scale=0.5)
+        equals_one_process(whole(), layout, causal=True, window=(5, 0), sinks=sinks)
+        equals_one_process(whole(), layout, window=(0, 0), sinks=sinks)
+        equals_one_process(whole(), layout, window=(20, 3), softcap=2, alibi_slopes=slopes)
+        equals_one_process(whole(9, 50), layout, causal=True, alibi_slopes=slopes)
+        equals_one_process(whole(30, 2), layout, causal=True)  # Some ranks hold no key.
+    equals_one_process(whole(dtype=torch.bfloat16), tolerance=2e-2, causal=True)
+    equals_one_process(whole(dtype=torch.float64), tolerance=1e-13, causal=True)
+    # Scores near 400, whose lse the vjp won't trust.
+    q, k, v, d_out = whole(dtype=torch.float64)
+    equals_one_process([q / 9 + 12, k / 9 + 12, v, d_out], tolerance=1e-9, causal=True, sinks=sinks)
+
+    cuts = [0, 0, 40, 43][:size] + [61]  # noqa: RUF005
+    uneven = whole(), "contiguous", lambda x: x[:, :, cuts[rank] : cuts[rank + 1]]
+    equals_one_process(*uneven, causal=True, window=(9, 0))
+
+    # Blocks far larger than a socket's buffer, which would deadlock a ring that sent in turn.
+    k = torch.ones(1, 1, 60_000, 64)
+    out = distributed.ring_attention(torch.zeros(1, 1, 1, 64), k, k * rank)
+    assert_close(out, torch.full_like(out, (size - 1) / 2))
+
+    for layout, distances in (("contiguous", [1]), ("zigzag", [1, size - 2][: size - 1])):
+        shards = (distributed.shard(x, layout=layout) for x in whole()[:3])
+        with mock.patch.object(
+            team.Team, "shift", autospec=True, side_effect=team.Team.shift
+        ) as spy:
+            distributed.ring_attention(*shards, window=(3, 0), layout=layout)
+        assert [call.args[3] for call in spy.call_args_list if len(call.args[1]) == 2] == distances
+
+    own = distributed.shard(torch.arange(8 * size), 0)
+    assert (own + 1).sum() == 4 * (8 * size + 1)  # Each rank sees equally many keys.
+    if size == 4:
+        group, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+        *inputs, _ = whole(size=1 + rank % 2)
+        shards = (distributed.shard(x, group=group) for x in inputs)
+        out = distributed.ring_attention(*shards, causal=True, group=group)
+        assert_close(distributed.gather(out, group=group), attention(*inputs, causal=True))
+
+
+def errors(rank, size):
+    odd = rank == size - 1
+    q, k, v = (distributed.shard(x) for x in whole()[:3])
+    for words, changes in {
+        "causal": {"causal": True},
+        "window": {"window": (3, 0)},
+        "layout": {"layout": "contiguous"},
+        "heads": {"q": q[:, :2]},
+        "dtype": {"q": q.half(), "k": k.half(), "v": v.half()},
+        "sinks": {"sinks": torch.ones(4)},
+        "whether gradients": {"q": q.clone().requires_grad_()},
+    }.items():
+        with pytest.raises(anyattn.ArgumentError, match=f"disagree on .*{words}.*rank {size - 1}"):
+            distributed.ring_attention(**{"q": q, "k": k, "v": v} | (changes if odd else {}))
+    with pytest.raises(anyattn.ArgumentError if odd else RankError, match="softcap is -1"):
+        distributed.ring_attention(q, k, v, softcap=-1 if odd else None)
+    with pytest.raises(anyattn.ArgumentError, match="disagree on call"):
+        distributed.gather(q) if odd else distributed.ring_attention(q, k, v)
+
+    out = distributed.ring_attention(q.clone().requires_grad_(), k, v)
+    failing = mock.patch.object(
+        ring, "_call", side_effect=MemoryError("full") if odd else ring._call
+    )
+    for work in (lambda: distributed.ring_attention(q, k, v), out.sum().backward):
+        with failing, pytest.raises(MemoryError if odd else RankError, match="full"):
+            work()
+    equals_one_process(whole(), causal=True)  # The group is still in step.
+
+
+def lost(how, midway):
+    def scenario(rank, size):
+        def stop(*args, **kwargs):
+            os.kill(os.getpid(), how)
+
+        shards = [distributed.shard(x) for x in whole()[:3]]
+        dist.barrier()
+        if rank == size - 1:
+            ring._call = stop if midway else stop()
+        with pytest.raises(RankError, match=r"died, or didn't answer rank . within 2 s"):
+            distributed.ring_attention(*shards, timeout=2)
+
+    return scenario
+
+
+SCENARIOS = {
+    "results": [results, errors],
+    "lost": [lost(how, midway) for how in (signal.SIGKILL, signal.SIGSTOP) for midway in (0, 1)],
+}
+
+
+def join(scenario, rank, size, port):
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=size)
+    scenario(rank, size)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    name, size = sys.argv[1], int(sys.argv[2])
+    for scenario in SCENARIOS[name]:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        # Forked, so that torch is imported once.
+        start = multiprocessing.get_context("fork").Process
+        ranks = [start(target=join, args=(scenario, r, size, port)) for r in range(size)]
+        for process in ranks:
+            process.start()
+        survivors, deadline = ranks[:-1] if name == "lost" else ranks, time.monotonic() + 200
+        for process in survivors:
+            process.join(max(0, deadline - time.monotonic()))
+        codes = [process.exitcode for process in survivors]
+        for process in ranks:
+            process.kill()
+        assert codes == [0] * len(survivors), codes
