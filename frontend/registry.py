@@ -88,8 +88,9 @@ def list_backends() -> list[BackendStatus]:
 
 def backend_of(array: object) -> Backend[Any]:
     """The backend whose array this is; never an emulated one."""
-    # cpu comes first, so that asking about a NumPy array starts no GPU.
-    for name in sorted(registered_names(), key=lambda name: name != "cpu"):
+    # cpu comes first, so that asking about a NumPy array starts no GPU. Emulators start slowly.
+    names = [name for name in registered_names() if not name.endswith("-emulated")]
+    for name in sorted(names, key=lambda name: name != "cpu"):
         if _is_real(name) and (backend := _instance(name)).owns(array):
             return backend
     raise ArgumentTypeError(
@@ -113,7 +114,8 @@ def _status(name: str) -> BackendStatus:
     try:
         return BackendStatus(name, True, _instance(name).device)
     except BackendUnavailableError as error:
-        return BackendStatus(name, False, reason=error.reason, install=error.install)
+        reason = error.reason.removeprefix(f"{name} is unusable: ")
+        return BackendStatus(name, False, reason=reason, install=error.install)
     except AnyAttnError as error:
         return BackendStatus(name, False, reason=str(error))
 

@@ -66,6 +66,7 @@ def test_unknown_and_unusable_backends_say_why():
         anyattn.get_backend("tpu")
     statuses = {status.name: status for status in anyattn.list_backends()}
     assert statuses["cuda"].install == "pip install driver" and not statuses["cuda"].usable
+    assert statuses["cuda"].reason == "no driver"
     assert statuses["cpu"].usable and anyattn.get_backend().name == "cpu"
 
 
@@ -82,6 +83,7 @@ def test_a_broken_plugin_shows_in_info_and_harms_no_other(tmp_path):
         ("prefill", "simd"),
         ("decode", "simd"),
     ]
+    assert [s["emulated"] for s in stages if s["backend"] == "cuda-emulated"] in ([], [True] * 2)
 
 
 def test_another_backends_arrays_and_caches_are_refused(cpu, boxed):
@@ -128,6 +130,12 @@ def test_alibi_slopes():
     np.testing.assert_allclose(
         anyattn.alibi_slopes(12)[8:], 2 ** -np.array([0.5, 1.5, 2.5, 3.5]), 1e-7
     )
+
+
+def test_the_import_leaves_the_fallback_and_the_tape_for_their_first_use():
+    loaded = script("import anyattn, sys; print(*sys.modules)").split()
+    assert not {"anyattn.fallback", "anyattn.tape"} & set(loaded)
+    assert set(anyattn.__all__) <= set(dir(anyattn)) and not hasattr(anyattn, "absent")
 
 
 def test_importing_and_using_cpu_loads_no_framework():

@@ -1,0 +1,25 @@
+"""Puts a backend together on a device."""
+
+from typing import Any
+
+import torch
+import triton
+
+from ...backend_api import Backend
+from ...fallback import GenericBackend
+from . import attention, copies, library, modules
+from .device import Device
+from .primitives import TorchPrimitives
+
+
+def assembled(name: str, device: Device) -> Backend[Any]:
+    # torch's kernels come first until ours are measured to be faster. They can't be emulated.
+    theirs = [] if device.emulated else library.kernels(device.card)
+    return GenericBackend(
+        TorchPrimitives(device),
+        name=name,
+        device=device.description,
+        kernels=[*theirs, *attention.kernels(device), *copies.kernels(device), *modules.KERNELS],
+        emulated=device.emulated,
+        details={"torch": str(torch.__version__), "triton": triton.__version__},
+    )

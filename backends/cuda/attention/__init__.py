@@ -1,0 +1,63 @@
+"""Our Triton attention, as kernels of the backend."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from ....backend_api import Kernel
+from ....backend_api.calls import AttentionCall
+from ..device import Device
+from ..guard import guarded
+from . import derivatives, forward, fp8
+
+_OPTIONS = frozenset({
+    "causal", "window", "mask", "bias", "extra_bias", "alibi_slopes", "softcap", "sinks",
+    "q_offset", "q_lengths", "kv_lengths", "return_lse",
+})  # fmt: skip
+MOST_HEAD_DIM = 256
+_MOST_TOKENS = 2**29
+"""Indices within a head are int32, and sums of three of them must be too."""
+_MOST_ALIBI_TOKENS = 2**23
+"""Distances are taken in float32."""
+
+
+def _declines(call: AttentionCall) -> str | None:
+    sizes = call.sizes
+    if call.dtype == "float64" or call.k.dtype == torch.float64:
+        return "computes in float32, so float64 would lose precision"
+    if max(sizes.head_dim, sizes.value_dim) > MOST_HEAD_DIM:
+        return f"takes head sizes up to {MOST_HEAD_DIM}"
+    if sizes.q_heads == 0:
+        return "needs a query head"
+    reach = max(sizes.keys, sizes.queries)
+    if call.key_positions is not None:
+        reach = max(reach, int(call.key_positions.max(initial=0)))
+    if max(reach, sizes.queries * sizes.q_heads // sizes.kv_heads) > _MOST_TOKENS:
+        return f"takes up to {_MOST_TOKENS} tokens"
+    if call.alibi_slopes is not None and reach > _MOST_ALIBI_TOKENS:
+        return f"takes up to {_MOST_ALIBI_TOKENS} tokens with ALiBi"
+    return None
+
+
+def kernels(device: Device) -> list[Kernel]:
+    def kernel(op: str, run: Callable[..., Any], check: Callable[..., Any], *more: str) -> Kernel:
+        work = guarded(partial(run, device))
+        return Kernel(name="triton", op=op, run=work, check=check, features=_OPTIONS | {*more})
+
+    def fp8_declines(call: AttentionCall) -> str | None:
+        if device.card.capability < 89:
+            return "needs FP8 tensor cores, which came with sm_89"
+        return "takes no empty array" if 0 in call.sizes else _declines(call)
+
+    def derivative_declines(call: Any) -> str | None:
+        return _declines(call.forward)
+
+    return [
+        kernel("attention", forward.attend, _declines),
+        kernel("cache_attention", forward.attend, _declines, "pages", "codes", "key_positions"),
+        kernel("flash_attention_fp8", fp8.attend, fp8_declines),
+        kernel("attention_vjp", derivatives.vjp, derivative_declines, "wants_dbias"),
+        kernel("attention_jvp", derivatives.jvp, derivative_declines, "dbias", "dsinks"),
+    ]

@@ -1,0 +1,71 @@
+"""Tensors as the kernels take them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..kernels.records import View
+
+_MOST_TOKEN_STRIDE = 2**22
+"""Offsets within a tile are int32."""
+
+
+def cdiv(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def width_of(dim: int, least: int = 16) -> int:
+    """The side of a tile that holds `dim`: a power of two, and enough for the tensor cores."""
+    return max(least, 1 << max(dim - 1, 0).bit_length())
+
+
+def view(x: Tensor) -> View:
+    """Axes that `x` lacks, at the end, broadcast."""
+    strides = [step if size > 1 else 0 for size, step in zip(x.shape, x.stride(), strict=True)]
+    return View(x, *strides, *[0] * (4 - len(strides)))
+
+
+def optional_view(x: Tensor | None) -> View | None:
+    return None if x is None else view(x)
+
+
+def head_view(x: Tensor | None) -> View | None:
+    """Of a vector with an entry a head."""
+    return None if x is None else view(x[None])
+
+
+def vectors(x: Tensor) -> View:
+    """`[B, H, T, D]` whose vectors can be read 16 bytes at a time, in a copy if need be.
+
+    Triton sees alignment only in multiples of 16 elements. Without it there is no pipelining.
+    """
+    _, batch, head, token, column = view(x)
+    is_aligned = (x.data_ptr() | batch | head | token) % 16 == 0
+    if is_aligned and (column == 1 or x.shape[3] < 2) and token <= _MOST_TOKEN_STRIDE:
+        return View(x, batch, head, token, 1)
+    dim = x.shape[3]
+    padded = x.new_empty((*x.shape[:3], cdiv(dim, 16) * 16))[..., :dim]
+    return view(padded.copy_(x))._replace(column=1)
+
+
+def suits_tma(x: View) -> bool:
+    """The copy engine takes no empty tensor and no broadcast."""
+    sizes = zip(x.data.shape, x[1:], strict=True)
+    return all(size == 1 or (size > 1 and stride > 0) for size, stride in sizes)
+
+
+def streamed(x: View, tma: bool, rows: int, columns: int) -> Any:
+    """What a kernel's loop reads in tiles of `[rows, columns]`."""
+    if not tma:
+        return x
+    strides = [stride or 16 for stride in x[1:4]]  # That of an axis of size 1 is never used.
+    return TensorDescriptor(x.data, list(x.data.shape), [*strides, 1], [1, 1, rows, columns])
+
+
+def code_dtype(codec: str, capability: int) -> torch.dtype:
+    """Before sm_89 Triton has no FP8, so the kernel gets the bits."""
+    if codec == "int8":
+        return torch.int8
+    return torch.float8_e4m3fn if capability >= 89 else torch.uint8

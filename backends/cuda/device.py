@@ -1,0 +1,65 @@
+"""All that differs between a GPU and the emulator."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from numpy.typing import NDArray
+
+CPP_SOURCE = Path(__file__).parent / "cpp" / "kernels.cu"
+
+
+class Card(NamedTuple):
+    capability: int  # 90 for sm_90
+    processors: int
+    shared_bytes: int  # the most that one block may have
+
+
+class Launch(NamedTuple):
+    grid: tuple[int, ...]
+    warps: int = 4
+    stages: int = 1
+    registers: int | None = None  # the most that a thread may have
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Triton's. Its default for fusing multiplies and adds changes between versions."""
+        return {
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "maxnreg": self.registers,
+            "enable_fp_fusion": True,
+        }
+
+
+class Device(ABC):
+    """Work goes to torch's current stream, and nothing here waits for it but `synchronize`."""
+
+    where: torch.device
+    dlpack: tuple[int, int]  # `where`, as `__dlpack_device__` gives it
+    description: str
+    card: Card
+    emulated: bool
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.where)
+
+    @abstractmethod
+    def upload(self, host: NDArray[Any]) -> torch.Tensor:
+        """`host` must be an array that `torch.from_numpy` takes."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def run_triton(self, kernel: Any, launch: Launch, *args: Any) -> None: ...
+
+    @abstractmethod
+    def lacks_cpp(self) -> str | None:
+        """Why `run_cpp` can't work, if it can't."""
+
+    @abstractmethod
+    def run_cpp(self, kernel: str, blocks: int, threads: int, words: Sequence[int]) -> None:
+        """Run a kernel of `CPP_SOURCE`, whose one argument is a struct of 64-bit `words`."""

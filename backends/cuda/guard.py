@@ -1,0 +1,48 @@
+"""The door through which every call enters torch."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from ...backend_api import OutOfMemoryError
+
+Work = TypeVar("Work", bound=Callable[..., Any])
+
+
+def is_cupy(x: object) -> bool:
+    return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def as_tensors(x: Any) -> Any:
+    """`x`, with a view in place of each CuPy array in it or in its fields."""
+    if isinstance(x, tuple | list):
+        if not any(isinstance(item, tuple | list) or is_cupy(item) for item in x):
+            return x
+        items = map(as_tensors, x)
+        return x._make(items) if hasattr(x, "_make") else type(x)(items)
+    if not is_cupy(x):
+        return x
+    # DLPack orders torch's stream after CuPy's. torch has no negative strides.
+    return torch.from_dlpack(x.copy() if min(x.strides, default=0) < 0 else x)
+
+
+def guarded(work: Work) -> Work:
+    """Take CuPy arrays, keep autograd and autocast out, and raise anyattn's OutOfMemoryError."""
+
+    @functools.wraps(work)
+    def run(*args: Any) -> Any:
+        if "cupy" in sys.modules:
+            args = as_tensors(args)
+        try:
+            with torch.set_grad_enabled(False), torch._C._DisableAutocast():
+                return work(*args)
+        except RuntimeError as error:
+            # On the CPU, torch has no type for it.
+            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+                raise OutOfMemoryError(str(error)) from error
+            raise
+
+    return cast(Work, run)

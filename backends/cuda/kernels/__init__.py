@@ -1,0 +1,1 @@
+"""The Triton kernels. `..attention` prepares their arguments and launches them."""

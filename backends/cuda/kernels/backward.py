@@ -1,0 +1,311 @@
+"""The gradients, in two passes that need no atomics: by blocks of rows, then by tiles of keys."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ....backend_api import calls
+from .records import SIZES, Bounds, Terms, View
+from .scores import (
+    INF,
+    LOG2_E,
+    adjusted,
+    block_scores,
+    only_finite,
+    pairs,
+    per_head,
+    subtrahend,
+    with_sink,
+    within,
+)
+from .tiles import (
+    Block,
+    Span,
+    clamp,
+    entries,
+    key_span,
+    load_rows,
+    load_tokens,
+    nth_tile,
+    query_block,
+    row_bounds,
+    store_rows,
+    tile_count,
+    tiles_between,
+)
+
+COARSE_LSE = tl.constexpr(calls.COARSE_LSE)
+
+
+class Packed(NamedTuple):
+    """What the first pass leaves for the second, `[B, Hkv, rows, ...]`, padded to whole tiles.
+
+    Rows that give no gradient hold zeros and a base of inf, so the second pass needn't mask them.
+    """
+
+    q: Any
+    d_out: Any
+    base: Any  # A weight is `exp((score - base) * deferred)`.
+    delta: Any  # -(out . d_out)
+
+
+@triton.jit
+def _renormalised(
+    q: tl.tensor, k: View, terms: Terms, block: Block, span: Span, P: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each row's peak, in the scores' unit, what its weights must be scaled by, and its sink's."""
+    peak = tl.full([P.rows], -INF, tl.float32)
+    total = tl.full([P.rows], 0, tl.float32)
+    for tile in tl.range(0, span.end - span.begin, num_stages=1):
+        start = (span.begin + tile) * P.keys
+        key = start + tl.arange(0, P.keys)
+        inside = key < block.bounds.keys
+        keys = load_tokens(
+            k, block.batch, block.kv_head, start, inside, P.keys, P.dim, P.width, P.tma
+        )
+        products = tl.dot(q, tl.trans(keys), input_precision=P.precision)
+        scores, _ = block_scores(products, terms, block, key, P, True)
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        base = subtrahend(new_peak)
+        total *= tl.exp((peak - base) * terms.deferred)
+        total += tl.sum(tl.exp((scores - base[:, None]) * terms.deferred), 1)
+        peak = new_peak
+    kept, sunk = 1.0, 0.0
+    if terms.sinks is not None:
+        sink = per_head(terms.sinks, block.batch, block.head)
+        _, total, kept, sunk = with_sink(peak * terms.deferred, total, sink)
+    total = tl.where(total == 0, 1.0, total)
+    return subtrahend(peak), kept / total, sunk / total
+
+
+@triton.jit
+def _through_softcap(
+    d_scores: tl.tensor, slope: tl.tensor, scores: tl.tensor, terms: Terms, EDGE: tl.constexpr
+) -> tl.tensor:
+    if terms.softcap is not None:
+        d_scores *= slope
+        if EDGE:  # A hidden key's NaN is in the slope too.
+            d_scores = tl.where(scores == -INF, 0.0, d_scores)
+    return d_scores
+
+
+@triton.jit
+def _add_dq(
+    dq: tl.tensor,
+    q: tl.tensor,
+    d_out: tl.tensor,
+    base: tl.tensor,
+    delta: tl.tensor,
+    k: View,
+    v: View,
+    dbias: View,
+    terms: Terms,
+    block: Block,
+    span: Span,
+    P: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tl.tensor:
+    batch, head, unit = block.batch, block.kv_head, terms.deferred * LOG2_E
+    for step in range(tile_count(span, EDGE)):
+        start = nth_tile(span, step, EDGE) * P.keys
+        key = start + tl.arange(0, P.keys)
+        inside = key < block.bounds.keys if EDGE else None
+        keys = load_tokens(k, batch, head, start, inside, P.keys, P.dim, P.width, P.tma)
+        values = load_tokens(
+            v, batch, head, start, inside, P.keys, P.value_dim, P.value_width, P.tma
+        )
+        products = tl.dot(q, tl.trans(keys), input_precision=P.precision)
+        d_weights = tl.dot(d_out, tl.trans(values), input_precision=P.precision)
+        scores, slope = block_scores(products, terms, block, key, P, EDGE)
+        d_scores = tl.exp2((scores - base[:, None]) * unit) * (d_weights - delta[:, None])
+        if dbias is not None:  # Where the bias broadcasts, many scores share an entry.
+            places = pairs(dbias, batch, block.head[:, None], block.query[:, None], key[None, :])
+            tl.atomic_add(places, d_scores, scores != -INF, sem="relaxed")
+        d_products = _through_softcap(d_scores, slope, scores, terms, EDGE)
+        if EDGE:
+            keys = only_finite(keys)
+        dq = tl.dot(d_products.to(q.dtype), keys, dq, input_precision=P.precision)
+    return dq
+
+
+@triton.jit(do_not_specialize=SIZES)
+def backward_rows(
+    q: View,
+    k: View,
+    v: View,
+    out: View,
+    lse: View,
+    d_out: View,
+    dq: tl.tensor,
+    dbias: View,
+    dsinks: tl.tensor,
+    packed: Packed,
+    terms: Terms,
+    kv_heads: tl.tensor,
+    blocks: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    origin: tl.tensor,
+    P: tl.constexpr,
+) -> None:
+    """Writes `dq`, `packed` and each row's part of `dsinks` `[B, Hq, L]`, and adds to `dbias`."""
+    block = query_block(terms, kv_heads, blocks, Bounds(queries, keys, low, high, origin), P)
+    span = key_span(terms, block, P)
+    row_lse = tl.load(entries(lse, block.batch, block.head, block.query), block.live, -INF)
+    counts = row_lse != -INF
+    block = Block(
+        block.batch, block.kv_head, block.start, block.bounds,
+        block.head, block.query, block.index, block.exists, counts,
+    )  # fmt: skip
+    q_tile = load_rows(q, block, P.dim, P.width)
+
+    # Rows with a coarse lse are normalised afresh. In nearly every block that loop is empty.
+    is_coarse = (tl.abs(row_lse) >= COARSE_LSE) & (tl.abs(row_lse) < INF)
+    end = tl.where(tl.max(is_coarse.to(tl.int32), 0) > 0, span.end, span.begin)
+    peak, factor, sunk = _renormalised(q_tile, k, terms, block, Span(span.begin, end, end, end), P)
+    base = tl.where(counts, tl.where(is_coarse, peak, row_lse / terms.deferred), INF)
+
+    d_out_tile = load_rows(d_out, block, P.value_dim, P.value_width)
+    out_tile = load_rows(out, block, P.value_dim, P.value_width).to(tl.float32)
+    if dsinks is not None:
+        sink = per_head(terms.sinks, block.batch, block.head)
+        sunk = tl.where(is_coarse, sunk, tl.exp(sink - row_lse))
+        d_sink = -sunk * tl.sum(out_tile * d_out_tile.to(tl.float32), 1)
+        tl.store(dsinks + block.index, tl.where(counts, d_sink, 0.0), block.exists)
+    # Every gradient is linear in d_out, so that carries the new factor.
+    d_out_tile = (d_out_tile * tl.where(is_coarse, factor, 1.0)[:, None]).to(q_tile.dtype)
+    delta = tl.sum(out_tile * d_out_tile.to(tl.float32), 1)
+
+    pair = block.batch * kv_heads + block.kv_head
+    place = pair * blocks * P.rows + block.start + tl.arange(0, P.rows)
+    tl.store(packed.base + place, base)
+    tl.store(packed.delta + place, -delta)
+    tl.store(packed.q + (place * P.width)[:, None] + tl.arange(0, P.width)[None, :], q_tile)
+    columns = tl.arange(0, P.value_width)[None, :]
+    tl.store(packed.d_out + (place * P.value_width)[:, None] + columns, d_out_tile)
+
+    acc = tl.full([P.rows, P.width], 0, tl.float32)
+    if not P.all_edges:
+        acc = _add_dq(
+            acc, q_tile, d_out_tile, base, delta, k, v, dbias, terms, block, span, P, False
+        )
+    acc = _add_dq(acc, q_tile, d_out_tile, base, delta, k, v, dbias, terms, block, span, P, True)
+    acc = tl.where(counts[:, None], acc * (terms.scale * terms.deferred), 0.0)
+    store_rows(dq, block.index, block.exists, acc, P.dim)
+
+
+@triton.jit
+def _row_span(bounds: Bounds, start: tl.tensor, P: tl.constexpr) -> Span:
+    """The tiles of rows that see any of the keys from `start` on."""
+    last = tl.minimum(start + P.keys, bounds.keys) - 1
+    queries = tl.where(start <= last, bounds.queries, 0)
+    first = clamp(start - bounds.high, 0, queries) * P.group
+    stop = clamp(last - bounds.low + 1, 0, queries) * P.group
+    if P.all_edges:
+        full, full_stop = first, first
+    else:
+        full = clamp(last - bounds.high, 0, queries) * P.group
+        full_stop = clamp(start - bounds.low + 1, 0, queries) * P.group
+    return tiles_between(first, stop, full, full_stop, P.rows)
+
+
+@triton.jit
+def _add_dk_dv(
+    dk: tl.tensor,
+    dv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    q: View,
+    d_out: View,
+    bases: View,
+    deltas: View,
+    terms: Terms,
+    batch: tl.tensor,
+    kv_head: tl.tensor,
+    key: tl.tensor,
+    bounds: Bounds,
+    span: Span,
+    P: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Tiles lie `[keys, rows]` here, so that no result in registers need be transposed."""
+    unit = terms.deferred * LOG2_E
+    for step in range(tile_count(span, EDGE)):
+        start = nth_tile(span, step, EDGE) * P.rows
+        row = start + tl.arange(0, P.rows)
+        q_tile = load_tokens(q, batch, kv_head, start, None, P.rows, P.width, P.width, P.tma)
+        d_out_tile = load_tokens(
+            d_out, batch, kv_head, start, None, P.rows, P.value_width, P.value_width, P.tma
+        )
+        base = tl.load(entries(bases, batch, kv_head, start) + tl.arange(0, P.rows))[None, :]
+
+        row = row[None, :]
+        query, head = row // P.group, kv_head * P.group + row % P.group
+        visible = None
+        if EDGE:
+            first = clamp(key - bounds.high, 0, bounds.queries) * P.group
+            stop = clamp(key - bounds.low + 1, 0, bounds.queries) * P.group
+            visible = within(row, first, tl.where(key < bounds.keys, stop, 0))
+        products = tl.dot(keys, tl.trans(q_tile), input_precision=P.precision)
+        scores, slope = adjusted(products, terms, batch, head, query, key, key, bounds, visible, P)
+        weights = tl.exp2((scores - base) * unit)
+        dv = tl.dot(weights.to(keys.dtype), d_out_tile, dv, input_precision=P.precision)
+        # As the sum's starting value, delta takes no registers of its own.
+        delta = tl.load(entries(deltas, batch, kv_head, start) + tl.arange(0, P.rows))[None, :]
+        delta = tl.broadcast_to(delta, P.keys, P.rows)
+        centred = tl.dot(values, tl.trans(d_out_tile), delta, input_precision=P.precision)
+        d_products = _through_softcap(weights * centred, slope, scores, terms, EDGE)
+        dk = tl.dot(d_products.to(keys.dtype), q_tile, dk, input_precision=P.precision)
+    return dk, dv
+
+
+@triton.jit(do_not_specialize=SIZES)
+def backward_keys(
+    q: View,
+    d_out: View,
+    bases: View,
+    deltas: View,
+    k: View,
+    v: View,
+    dk: tl.tensor,
+    dv: tl.tensor,
+    terms: Terms,
+    kv_heads: tl.tensor,
+    blocks: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    origin: tl.tensor,
+    P: tl.constexpr,
+) -> None:
+    """One program a tile of keys. The first four arguments are `Packed`'s."""
+    program = tl.program_id(0)
+    pair, start = (program // blocks).to(tl.int64), program % blocks * P.keys
+    batch, head = pair // kv_heads, pair % kv_heads
+    bounds = row_bounds(terms, batch, Bounds(queries, keys, low, high, origin))
+    span = _row_span(bounds, start, P)
+    key = start + tl.arange(0, P.keys)
+    inside = key < bounds.keys
+    k_tile = load_tokens(k, batch, head, start, inside, P.keys, P.dim, P.width, False)
+    v_tile = load_tokens(v, batch, head, start, inside, P.keys, P.value_dim, P.value_width, False)
+
+    dk_acc = tl.full([P.keys, P.width], 0, tl.float32)
+    dv_acc = tl.full([P.keys, P.value_width], 0, tl.float32)
+    if not P.all_edges:
+        dk_acc, dv_acc = _add_dk_dv(
+            dk_acc, dv_acc, k_tile, v_tile, q, d_out, bases, deltas,
+            terms, batch, head, key[:, None], bounds, span, P, False,
+        )  # fmt: skip
+    dk_acc, dv_acc = _add_dk_dv(
+        dk_acc, dv_acc, k_tile, v_tile, q, d_out, bases, deltas,
+        terms, batch, head, key[:, None], bounds, span, P, True,
+    )  # fmt: skip
+    # Keys past `kv_lengths` went unmasked through the inner tiles.
+    dk_acc = tl.where(inside[:, None], dk_acc * (terms.scale * terms.deferred), 0.0)
+    dv_acc = tl.where(inside[:, None], dv_acc, 0.0)
+    store_rows(dk, pair * keys + key, key < keys, dk_acc, P.dim)
+    store_rows(dv, pair * keys + key, key < keys, dv_acc, P.value_dim)

@@ -1,0 +1,226 @@
+"""Attention with an online softmax, for prefill, decode, pages, codes and FP8 alike."""
+
+import triton
+import triton.language as tl
+
+from .records import SIZES, Bounds, Scales, Terms, View
+from .scores import INF, LOG2_E, block_scores, per_head, subtrahend, with_sink
+from .tiles import (
+    Block,
+    Span,
+    clamp,
+    copy_in,
+    entries,
+    key_span,
+    load_rows,
+    load_slots,
+    load_tokens,
+    nth_tile,
+    page_slots,
+    query_block,
+    store_rows,
+    tile_count,
+)
+
+FP8_HEADROOM = tl.constexpr(8)
+"""Weights reach 2**8 and not 1 before they are rounded to FP8, so that small ones survive."""
+FP8_GAIN = tl.constexpr(2.0**FP8_HEADROOM.value)
+
+
+@triton.jit
+def _as_floats(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Exact: every code is a float16 and a bfloat16."""
+    if tile.dtype == tl.uint8:  # FP8 before sm_89. Its bits are those of a float16 256 times less.
+        bits = tile.to(tl.uint16)
+        bits = (bits & 0x80) << 8 | (bits & 0x7F) << 7
+        tile = bits.to(tl.float16, bitcast=True) * 256
+    elif tile.dtype.is_fp8() and dtype.is_bf16():  # The direct conversion is four times slower.
+        tile = tile.to(tl.float16).to(tl.float32)
+    return tile.to(dtype)
+
+
+@triton.jit
+def _token_scales(x: View, block: Block, slots: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    pointers = entries(x, block.batch, block.kv_head, slots)
+    scales = tl.load(pointers) if inside is None else tl.load(pointers, inside, 0.0)
+    return scales[None, :]
+
+
+@triton.jit
+def _attend(
+    acc: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    q: tl.tensor,
+    k: View,
+    v: View,
+    scales: Scales,
+    q_scale: tl.tensor,
+    unit: tl.tensor,
+    terms: Terms,
+    block: Block,
+    span: Span,
+    P: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Take in the span's edges, or else its other tiles. A weight is `exp2(score * unit)`."""
+    batch, head = block.batch, block.kv_head
+    for step in range(tile_count(span, EDGE)):
+        start = nth_tile(span, step, EDGE) * P.keys
+        key = start + tl.arange(0, P.keys)
+        inside = key < block.bounds.keys if EDGE and not P.fp8 else None  # FP8's codes are padded.
+
+        if P.page_size:
+            slots = page_slots(terms, block, key, P)
+            keys = load_slots(k, block, slots, inside, P.dim, P.width)
+        else:
+            slots = key
+            keys = load_tokens(k, batch, head, start, inside, P.keys, P.dim, P.width, P.tma)
+        products = tl.dot(q, tl.trans(_as_floats(keys, q.dtype)), input_precision=P.precision)
+        if scales.k is not None:
+            products *= _token_scales(scales.k, block, slots, inside)
+        if P.fp8 and not P.defers_scale:
+            products *= q_scale[:, None]
+        scores, _ = block_scores(products, terms, block, key, P, EDGE)
+
+        # The peak is subtracted before the multiply. Fused, a huge score would miss its own peak.
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        base = subtrahend(new_peak)
+        exponents = (scores - base[:, None]) * unit[:, None]
+        if P.fp8:
+            exponents += FP8_HEADROOM
+        weights = tl.exp2(exponents)
+        shrink = tl.exp2((peak - base) * unit)
+        total = total * shrink + tl.sum(weights, 1)
+        acc *= shrink[:, None]
+        peak = new_peak
+
+        if P.page_size:
+            values = load_slots(v, block, slots, inside, P.value_dim, P.value_width)
+        elif P.fp8 and P.tma:  # The tensor cores take FP8's V only with its tokens adjacent.
+            values = tl.trans(copy_in(v, batch, head, 0, start).reshape(P.value_width, P.keys))
+        else:
+            values = load_tokens(
+                v, batch, head, start, inside, P.keys, P.value_dim, P.value_width, P.tma
+            )
+        values = _as_floats(values, q.dtype)
+        if P.page_size and scales.v is not None:
+            weights *= _token_scales(scales.v, block, slots, inside)
+        if P.fp8:  # Hopper's FP8 sums keep only about 14 bits, so each covers only one tile.
+            acc += tl.dot(weights.to(q.dtype), values)
+        elif scales.v is not None and q.dtype == tl.float16:  # Scales outrange float16.
+            top = tl.maximum(tl.max(weights, 1), 1e-30)[:, None]
+            acc += tl.dot((weights / top).to(q.dtype), values) * top
+        else:
+            acc = tl.dot(weights.to(q.dtype), values, acc, input_precision=P.precision)
+    return acc, peak, total
+
+
+@triton.jit
+def _share(span: Span) -> Span:
+    """This program's part of the tiles, when they are split along the grid's second axis."""
+    each = tl.cdiv(span.end - span.begin, tl.num_programs(1))
+    begin = tl.minimum(span.begin + tl.program_id(1) * each, span.end)
+    end = tl.minimum(begin + each, span.end)
+    return Span(begin, clamp(span.inner, begin, end), clamp(span.inner_end, begin, end), end)
+
+
+@triton.jit(do_not_specialize=SIZES)
+def forward(
+    q: View,
+    k: View,
+    v: View,
+    scales: Scales,
+    out: tl.tensor,
+    lse: tl.tensor,
+    totals: tl.tensor,
+    terms: Terms,
+    kv_heads: tl.tensor,
+    blocks: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    origin: tl.tensor,
+    P: tl.constexpr,
+) -> None:
+    """One program a block of rows. Writes `out` `[B, Hq, L, Dv]` and `lse` `[B, Hq, L]`.
+
+    With `totals`, keys are split. All three then have an axis of splits after L, and `lse` gets
+    each split's peak, since under a huge bias a real lse would be too coarse to merge.
+    """
+    block = query_block(terms, kv_heads, blocks, Bounds(queries, keys, low, high, origin), P)
+    span = key_span(terms, block, P)
+    if totals is not None:
+        span = _share(span)
+
+    q_tile = load_rows(q, block, P.dim, P.width)
+    deferred = tl.full([P.rows], terms.deferred, tl.float32)
+    q_scale = None
+    if P.fp8:
+        q_scale = tl.load(entries(scales.q, block.batch, block.head, block.query), block.live, 1.0)
+        if P.defers_scale:
+            deferred *= q_scale
+    unit = deferred * LOG2_E
+
+    acc = tl.full([P.rows, P.value_width], 0, tl.float32)
+    peak = tl.full([P.rows], -INF, tl.float32)
+    total = tl.full([P.rows], 0, tl.float32)
+    if not P.all_edges:
+        acc, peak, total = _attend(
+            acc, peak, total, q_tile, k, v, scales, q_scale, unit, terms, block, span, P, False
+        )
+    acc, peak, total = _attend(
+        acc, peak, total, q_tile, k, v, scales, q_scale, unit, terms, block, span, P, True
+    )
+    peak *= deferred
+
+    if P.fp8:
+        channels = scales.v.data + block.batch * scales.v.batch + block.kv_head * scales.v.head
+        acc *= tl.load(channels + tl.arange(0, P.value_width))[None, :] / FP8_GAIN
+        total /= FP8_GAIN
+    is_empty = (total == 0) | ~block.live
+    kept = 1.0
+    if terms.sinks is not None:
+        sink = per_head(terms.sinks, block.batch, block.head)
+        sink = tl.where(tl.program_id(1) == 0, sink, -INF)
+        peak, total, kept, _ = with_sink(peak, total, sink)
+        is_empty &= total == total  # A NaN sink spoils even a row with no key.
+    result = tl.where((is_empty | ~block.live)[:, None], 0.0, acc * (kept / total)[:, None])
+    peak, total = tl.where(block.live, peak, -INF), tl.where(block.live, total, 0.0)
+
+    index = block.index
+    if totals is not None:
+        index = index * tl.num_programs(1) + tl.program_id(1)
+        tl.store(totals + index, total, block.exists)
+    else:
+        peak += tl.log(total)
+    tl.store(lse + index, peak, block.exists)
+    store_rows(out, index, block.exists, result, P.value_dim)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_splits(
+    parts: tl.tensor,
+    peaks: tl.tensor,
+    totals: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    splits: tl.tensor,
+    MOST: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """One program a row, of `parts` `[rows, splits, DIM]`, and `peaks` and `totals`."""
+    row = tl.program_id(0).to(tl.int64)
+    split, column = tl.arange(0, MOST), tl.arange(0, WIDTH)
+    index, exists = row * splits + split, split < splits
+    peak = tl.load(peaks + index, exists, -INF)
+    top = tl.max(peak, 0)
+    weights = tl.load(totals + index, exists, 0.0) * tl.exp(peak - subtrahend(top))
+    total = tl.sum(weights, 0)
+    pointers = parts + (index * DIM)[:, None] + column[None, :]
+    tile = tl.load(pointers, exists[:, None] & (column < DIM)[None, :], 0.0)
+    result = tl.where(total == 0, 0.0, tl.sum(tile * weights[:, None], 0) / total)
+    tl.store(out + row * DIM + column, result, column < DIM)
+    tl.store(lse + row, top + tl.log(total))

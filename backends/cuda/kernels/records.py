@@ -1,0 +1,81 @@
+"""What the host hands to the kernels. A field that is None removes its code at compile time.
+
+A record that holds views ends in a field that is always None. Without it, Triton 3.6 forgets the
+last view's constant strides on entering a loop.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+SIZES = ("kv_heads", "blocks", "queries", "keys", "low", "high")
+"""Arguments whose values must not cause a recompilation. Triton would specialise a tuple's."""
+
+
+class View(NamedTuple):
+    """A tensor and its strides, in elements. An axis that broadcasts has stride 0."""
+
+    data: Any
+    batch: int
+    head: int
+    token: int
+    column: int
+
+
+class Terms(NamedTuple):
+    """All that makes a score of a product, and says where each batch row's keys are."""
+
+    scale: float  # still to apply; 1 if the plan defers it
+    deferred: float  # the scale that waits for the exponent, else 1
+    softcap: float | None
+    slopes: View | None
+    sinks: View | None
+    mask: View | None
+    bias: View | None
+    extra_bias: View | None
+    positions: View | None  # of keys, where eviction has left gaps
+    table: Any  # a view or None, with a line a batch row: `Bounds`, the first slot, and the pages
+    end: None = None
+
+
+class Bounds(NamedTuple):
+    """Of one batch row. Query i sees the key at position j where `low <= j - i <= high`."""
+
+    queries: Any
+    keys: Any
+    low: Any
+    high: Any
+    origin: Any  # the position of query 0, as a float
+
+
+class Scales(NamedTuple):
+    """What codes must be multiplied by: one number a token, or for FP8's V one a channel."""
+
+    q: Any = None  # Each is a view or None.
+    k: Any = None
+    v: Any = None
+    end: None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The compile-time constants.
+
+    A *row* is one query of one head. The heads that share a KV head are packed together: row r is
+    query `r // group` of head `r % group`, so each tile of K and V is read once for all of them.
+    """
+
+    group: int
+    dim: int
+    value_dim: int
+    width: int  # `dim` as a power of two
+    value_width: int
+    rows: int  # in a tile
+    keys: int
+    precision: str  # of float32 products: "ieee" or "tf32"
+    defers_scale: bool  # Nothing is added to scores, so the exponent's multiply applies the scale.
+    all_edges: bool  # Every tile is masked.
+    tma: bool  # What the loop streams comes as tensor descriptors, not as views.
+    even_keys: bool  # A mask's or bias's rows may be read on to the next multiple of 16 keys.
+    page_size: int = 0
+    fp8: bool = False
+    quick_tanh: bool = False

@@ -1,0 +1,106 @@
+"""torch's cuDNN and flash attention, for the calls to which they give the contract's meaning."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
+
+from ...backend_api import Kernel
+from ...backend_api.calls import AttentionCall
+from ...backend_api.dtypes import HALVES
+from .device import Card
+from .guard import guarded
+
+_FEATURES = frozenset({"causal", "q_offset", "return_lse"})
+_MOST_GRID = 65_535
+_LEAST_CUDNN_QUERIES = 64
+
+
+def _diagonal(call: AttentionCall) -> int | None:
+    """The last key that query 0 sees, or None if every query sees every key."""
+    sizes = call.sizes
+    offset = sizes.keys - sizes.queries if call.q_offset is None else int(call.q_offset[0])
+    return offset if call.causal and offset < sizes.keys - 1 else None
+
+
+def _is_plainly_laid_out(x: Tensor) -> bool:
+    *outer, inner = x.stride()
+    reach = sum(stride * size for stride, size in zip(outer, x.shape, strict=False) if size > 1)
+    is_aligned = x.data_ptr() % 16 == 0 and all(stride and stride % 8 == 0 for stride in outer)
+    return bool(inner == 1 and is_aligned and reach < 2**31)
+
+
+def _neither_takes(call: AttentionCall) -> str | None:
+    sizes = call.sizes
+    if call.dtype not in HALVES:
+        return "takes only float16 and bfloat16"
+    if 0 in sizes:
+        return "takes no empty array"
+    if not 1e-10 <= call.scale <= 1e10:
+        return "finds each row's peak before it scales, which needs an ordinary positive scale"
+    if sizes.head_dim % 8 or sizes.head_dim != sizes.value_dim or sizes.head_dim > 256:
+        return "needs D and Dv equal, a multiple of 8 and at most 256"
+    if max(sizes.batch, sizes.q_heads) > _MOST_GRID:
+        return f"takes at most {_MOST_GRID} rows or heads"
+    if call.causal and call.q_offset is not None and (call.q_offset != call.q_offset[0]).any():
+        return "takes one q_offset for all rows"
+    if not all(map(_is_plainly_laid_out, (call.q, call.k, call.v))):
+        return "needs packed vectors on 16-byte boundaries, no broadcast, and 32-bit offsets"
+    return None
+
+
+def _torch_refuses(can_use: Callable[[Any], bool], call: AttentionCall, causal: bool) -> str | None:
+    is_grouped = call.sizes.q_heads != call.sizes.kv_heads
+    if can_use(SDPAParams(call.q, call.k, call.v, None, 0.0, causal, is_grouped)):
+        return None
+    return "torch has it turned off, or can't use it for these sizes on this GPU"
+
+
+def _flash_declines(call: AttentionCall) -> str | None:
+    if reason := _neither_takes(call):
+        return reason
+    diagonal = _diagonal(call)
+    if diagonal is not None and not 0 <= diagonal == call.sizes.keys - call.sizes.queries:
+        return "is causal only with the last query on the last key, and no empty row"
+    # Asked without `causal`, which torch would take to mean top-left.
+    return _torch_refuses(can_use_flash_attention, call, False)
+
+
+def _flash(call: AttentionCall) -> tuple[Tensor, Tensor | None]:
+    out, lse, *_ = torch.ops.aten._scaled_dot_product_flash_attention(
+        call.q, call.k, call.v, 0.0, _diagonal(call) is not None, False, scale=call.scale
+    )
+    if not call.return_lse:
+        return out, None
+    # No row is empty here, and for one that holds NaN it writes an infinite lse.
+    return out, lse.nan_to_num(math.nan, math.nan, math.nan)
+
+
+def _cudnn_declines(call: AttentionCall) -> str | None:
+    if reason := _neither_takes(call):
+        return reason
+    if call.sizes.queries < _LEAST_CUDNN_QUERIES:
+        return "builds a plan for each new length, which a decode step can't afford"
+    if _diagonal(call) not in (None, 0):
+        return "is causal only with the first query on the first key"
+    return _torch_refuses(can_use_cudnn_attention, call, _diagonal(call) is not None)
+
+
+def _cudnn(call: AttentionCall) -> tuple[Tensor, Tensor | None]:
+    out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+        call.q, call.k, call.v, None, call.return_lse, 0.0, _diagonal(call) is not None, False,
+        scale=call.scale,
+    )  # fmt: skip
+    return out, lse.reshape(out.shape[:3]) if call.return_lse else None
+
+
+def kernels(card: Card) -> list[Kernel]:
+    """In the order in which torch itself would try them."""
+    kernel = partial(Kernel, op="attention", features=_FEATURES)
+    cudnn = kernel(name="cudnn", run=guarded(_cudnn), check=guarded(_cudnn_declines))
+    flash = kernel(name="flash", run=guarded(_flash), check=guarded(_flash_declines))
+    return [cudnn, flash] if 90 <= card.capability < 120 else [flash, cudnn]

@@ -1,0 +1,120 @@
+"""Compiles the Triton kernels for a GPU that isn't there, and reads what the compiler made.
+
+The backend's own host code chooses the tiles and the arguments. As a script, this prints a line of
+JSON for each kernel that some calls would launch: `offline.py sm_90 forward-128 backward-64`.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from anyattn.backends.cuda.assembly import assembled
+from anyattn.backends.cuda.emulator import Emulator
+
+INSTRUCTIONS = "HGMMA", "QGMMA", "HMMA", "QMMA", "UTMALDG", "LDGSTS", "MUFU.TANH"
+
+
+class Compiler(Emulator):
+    """It stands in for Triton's driver too, so it needs a process of its own."""
+
+    def __init__(self, card):
+        super().__init__(card)
+        self.card = self.card._replace(processors=132)
+        self.compiled = []
+        triton.runtime.driver.set_active(self)
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.card.capability, 32)
+
+    def get_current_device(self):
+        return self.card.capability
+
+    def get_current_stream(self, device):
+        return 0
+
+    def run_triton(self, kernel, launch, *args):
+        self.compiled.append(kernel.warmup(*args, grid=launch.grid, **launch.options))
+
+    def lacks_cpp(self):
+        return "only Triton is compiled"
+
+
+def hot_loop(sass):
+    """The shortest loop that rounds weights for a product: the one over unmasked tiles."""
+    loops = []
+    for jump in re.finditer(r"BRA.*\((\.L_x_\d+)\)", sass):
+        body = sass[sass.find(f"{jump[1]}:") : jump.start()]
+        if "MMA" in body and "F2FP" in body:
+            loops.append(body)
+    return min(loops, key=len, default="")
+
+
+def facts(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        command = [triton.knobs.nvidia.nvdisasm.path, "-c", "-ndf", cubin.name]
+        sass = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    return {
+        "kernel": kernel.name,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "loop_spills": len(re.findall(r" (LDL|STL)", hot_loop(sass))),
+        "shared": kernel.metadata.shared,
+        "instructions": [name for name in INSTRUCTIONS if f" {name}" in sass],
+    }
+
+
+def launch(be, name):
+    """`name` is `op-head_dim`, then any of a dtype, a codec and options, joined by dashes."""
+    op, dim, *words = name.split("-")
+    dtype = next((word for word in words if word.startswith("float")), "bfloat16")
+    queries, dim = 1 if op == "decode" else 256, int(dim)
+    heads = 2 if "ungrouped" in words else 8
+    q, k = be.full((2, heads, queries, dim), 0, dtype), be.full((2, 2, 256, dim), 0, dtype)
+    choices = {
+        "softcap": 30.0,
+        "alibi_slopes": torch.ones(heads),
+        "sinks": torch.ones(heads),
+        "bias": torch.zeros(queries, 256),
+        "mask": torch.ones(queries, 256, dtype=torch.bool),
+        "kv_lengths": [256, 9],
+    }
+    options = {"causal": True} | {word: choices[word] for word in words if word in choices}
+    if op in ("decode", "paged"):
+        cache = be.create_cache(2, 2, 999, dim, dtype=dtype)
+        for codec in {"fp8", "int8"} & {*words}:
+            getattr(be, f"quantize_cache_{codec}")(cache)
+        for _ in range(1 if options.keys() & {"bias", "mask"} else 2):
+            be.as_strict().using("fallback").update_cache(cache, k, k)
+        be.cache_attention(q, cache, **options)
+    elif op == "backward":
+        be.attention_vjp(q, k, k, q, torch.zeros(q.shape[:3]), q, **options)
+    elif op == "jvp":
+        be.attention_jvp(q, k, k, q, k, k, **options)
+    else:
+        {"forward": be.attention, "fp8": be.flash_attention_fp8}[op](q, k, k, **options)
+
+
+def main(*words):
+    for word in words:
+        if word.startswith("sm_"):
+            device = Compiler(card := word)
+            be = assembled("compiler", device).as_strict()
+            continue
+        launch(be, word)
+        for kernel in dict.fromkeys(device.compiled):
+            print(json.dumps({"card": card, "call": word, **facts(kernel)}), flush=True)
+        device.compiled.clear()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

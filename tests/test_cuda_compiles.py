@@ -1,0 +1,63 @@
+"""The kernels compile for real GPUs, into the instructions that make them fast. None is run."""
+
+import json
+import re
+import subprocess
+
+import pytest
+import triton
+from conftest import ROOT, python
+
+from anyattn.backends.cuda.device import CPP_SOURCE
+from anyattn.backends.cuda.emulator import CARDS
+
+TMA_AND_WGMMA, PIPELINED_MMA = {"UTMALDG", "HGMMA"}, {"LDGSTS", "HMMA"}
+CALLS = {
+    "sm_90": {
+        "forward-64": TMA_AND_WGMMA,
+        "forward-128": TMA_AND_WGMMA,
+        "forward-128-softcap-alibi_slopes-sinks-bias": TMA_AND_WGMMA | {"MUFU.TANH"},
+        "fp8-128": {"UTMALDG", "QGMMA"},
+        "decode-128": PIPELINED_MMA,
+        "backward-128": TMA_AND_WGMMA,
+        "jvp-64": {"LDGSTS", "HGMMA"},
+    },
+    "sm_80": {
+        "forward-128": PIPELINED_MMA,
+        "decode-128-fp8": PIPELINED_MMA,
+        "backward-64": PIPELINED_MMA,
+    },
+}
+MAIN_KERNELS = "forward", "backward_rows", "backward_keys", "jvp"
+
+
+def test_triton_kernels_use_the_tensor_cores_and_fit_the_card(tmp_path):
+    words = [word for card, calls in CALLS.items() for word in (card, *calls)]
+    printed = python(ROOT / "tests/cuda/offline.py", *words, TRITON_CACHE_DIR=tmp_path).stdout
+    kernels = [json.loads(line) for line in printed.splitlines()]
+    main = [each for each in kernels if each["kernel"] in MAIN_KERNELS]
+    assert len(main) == len(words)  # Backward calls have two, and cards none.
+    for each in main:
+        assert CALLS[each["card"]][each["call"]] <= set(each["instructions"]), each
+    for each in kernels:
+        assert each["shared"] <= CARDS[each["card"]].shared_bytes, each
+        # Hopper's backward at 128 is at the limit of registers, and parks a few outside its loop.
+        allowed = 128 if (each["card"], each["call"]) == ("sm_90", "backward-128") else 0
+        assert each["spilled"] <= allowed, each
+        assert each["loop_spills"] == 0, each
+
+
+@pytest.mark.parametrize("card", CALLS)
+def test_nvrtc_compiles_the_cpp_kernels_with_no_local_memory(card, tmp_path):
+    from cupy.cuda import nvrtc
+
+    program = nvrtc.createProgram(CPP_SOURCE.read_text(), CPP_SOURCE.name, [], [])
+    try:
+        nvrtc.compileProgram(program, ["--std=c++17", "-ftz=true", f"-arch={card}"])
+    finally:
+        assert not nvrtc.getProgramLog(program)
+    (tmp_path / "cubin").write_bytes(nvrtc.getCUBIN(program) + b"\0")  # CuPy drops it.
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "cubin"]
+    usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    stacks = dict(re.findall(r"Function (\w+):\s+REG:\d+ STACK:(\d+)", usage))
+    assert stacks == dict.fromkeys(("reshape_2", "reshape_4", "reshape_8", "write_cache"), "0")

@@ -1,0 +1,145 @@
+"""The host code that only a real GPU would run, against stand-ins for what it calls."""
+
+import contextlib
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+from conftest import need
+
+import anyattn
+from anyattn.backends.cuda import assembly, gpu, library
+from anyattn.backends.cuda.emulator import CARDS, Emulator, host_build, interpreter
+from anyattn.backends.cuda.primitives import TorchPrimitives
+from anyattn.conformance import cases
+from anyattn.conformance.runner import Run, outcome
+
+H100 = types.SimpleNamespace(
+    name="H100", major=9, minor=0, multi_processor_count=132, shared_memory_per_block_optin=232_448
+)
+
+
+def documented(op, top_left):
+    """What one of torch's private ops means. Its meta kernel checks the call's form."""
+
+    def attend(q, k, v, *args, scale):
+        shapes = op(*(x.to("meta") for x in (q, k, v)), *args, scale=scale)
+        k, v = (x.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+        scores = q.double() @ k.mT
+        if args[-2]:  # is_causal
+            diagonal = 0 if top_left else k.shape[2] - q.shape[2]
+            scores.masked_fill_(torch.ones_like(scores).triu(diagonal + 1) > 0, -np.inf)
+        lse = (scores * scale).logsumexp(-1).float()
+        if not top_left:  # flash's mark of an empty or NaN row
+            lse = lse.nan_to_num(np.inf, np.inf, np.inf)
+        return ((scores * scale).softmax(-1) @ v).to(q.dtype), lse.reshape(shapes[1].shape)
+
+    return attend
+
+
+@pytest.fixture
+def theirs(monkeypatch):
+    for name, top_left in (("flash", False), ("cudnn", True)):
+        op = f"_scaled_dot_product_{name}_attention"
+        monkeypatch.setattr(torch.ops.aten, op, documented(getattr(torch.ops.aten, op), top_left))
+        monkeypatch.setattr(library, f"can_use_{name}_attention", lambda params: True)
+    kernels = library.kernels(CARDS["sm_90"])
+    return anyattn.GenericBackend(TorchPrimitives(Emulator("sm_90")), name="x", kernels=kernels)
+
+
+@pytest.mark.parametrize("kernel", ["flash", "cudnn"])
+def test_torchs_kernels_get_only_calls_that_they_would_get_right(theirs, kernel):
+    runs = [Run(case, "float16", kernel) for case in cases() if case.op == "attention"]
+    results = {str(run): outcome(theirs, run) for run in runs if run.case.stage == "ops"}
+    assert not {name: text for name, (status, text) in results.items() if status == "failed"}
+    assert sum(status == "passed" for status, _ in results.values()) >= 5
+
+
+def test_each_library_kernel_takes_its_own_alignment_of_causal(theirs):
+    q, k = theirs.full((1, 2, 64, 64), 0, "float16"), theirs.full((1, 1, 99, 64), 0, "float16")
+
+    def chosen(**options):
+        return theirs.explain("attention", q, k, k, **options).kernel
+
+    assert chosen() == chosen(causal=True, q_offset=0) == "cudnn"
+    assert chosen(causal=True) == "flash"
+    assert chosen(causal=True, q_offset=9) == chosen(scale=-1) == "fallback"
+
+
+@pytest.fixture
+def pretended(monkeypatch):
+    """torch.cuda, as it would answer on a machine with two H100s."""
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    answers = {
+        "is_available": lambda: True,
+        "device_count": lambda: 2,
+        "current_device": lambda: 1,
+        "get_device_properties": lambda index: H100,
+        "device": lambda index: contextlib.nullcontext(),
+        "set_device": lambda index: None,
+        "current_stream": lambda index: f"stream of {index}",
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, answer)
+
+
+def test_a_gpu_is_the_current_one_unless_named(pretended, monkeypatch):
+    assert gpu.Gpu(None).where == torch.device("cuda:1")
+    be = assembly.assembled("cuda", gpu.Gpu(0))
+    assert (be.device, be.emulated) == ("H100 (cuda:0, sm_90)", False)
+    assert be.kernels("attention") == ("cudnn", "flash", "triton")
+    assert not be.owns(torch.ones(1))
+    with pytest.raises(anyattn.ArgumentError, match="from 0 to 1"):
+        gpu.Gpu(2)
+    monkeypatch.setattr(H100, "major", 7)
+    with pytest.raises(anyattn.BackendUnavailableError, match="sm_80"):
+        gpu.Gpu(0)
+
+
+def test_a_decode_step_goes_through_the_gpus_launchers(pretended, monkeypatch):
+    """They launch into the emulator, and CuPy's stand-in checks how it is handed its struct."""
+    need("c++", "g++")
+    entered, allocate = [], torch.empty
+
+    @contextlib.contextmanager
+    def enter(what):
+        entered.append(what)
+        yield
+
+    def raw_kernel(source, name, options):
+        def launch(grid, block, args):
+            (struct,) = args
+            assert f"void {name}(" in source
+            assert struct.size == 1
+            host_build.run(name, *grid, *block, struct["words"][0].tolist())
+
+        return launch
+
+    def run(kernel, *args, grid, warmup, **options):
+        interpreter.run(kernel, grid, args)
+
+    cuda = types.SimpleNamespace(
+        Device=enter,
+        Stream=types.SimpleNamespace(from_external=lambda stream: stream),
+        nvrtc=types.SimpleNamespace(getVersion=lambda: (13, 0)),
+    )
+    fake = types.SimpleNamespace(cuda=cuda, RawKernel=raw_kernel)
+    monkeypatch.setitem(sys.modules, "cupy", fake)
+    monkeypatch.setattr(gpu, "_cupy_stream", enter)
+    for name in ("_cupy_kernel", "_lacks_cupy"):
+        monkeypatch.setattr(gpu, name, getattr(gpu, name).__wrapped__)
+    monkeypatch.setattr(interpreter.triton.JITFunction, "run", run)
+    monkeypatch.setattr(torch, "empty", lambda *a, pin_memory=False, **k: allocate(*a, **k))
+    device = gpu.Gpu(0)
+    device.where = torch.device("cpu")
+    be = assembly.assembled("cuda", device).as_strict()
+
+    cache, v = be.create_cache(1, 1, 9, 2), be.asarray([[[[1.0, 2.0], [3.0, 6.0]]]])
+    be.update_cache(cache, v * 0, v)
+    assert be.cache_attention(v[:, :, :1], cache).ravel().tolist() == [2, 4]
+    assert entered == [0, "stream of 0"]
+
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    assert "anyattn[cuda]" in be.explain("update_cache", cache, v, v).declined["cupy"]
