@@ -1,0 +1,60 @@
+"""The backend's array: a view of a buffer on a device."""
+
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from ...backend_api import ArgumentTypeError
+from ...backend_api.primitives import Shape
+from .layout import Layout
+from .memory import Memory
+
+if TYPE_CHECKING:
+    from .device import Device
+
+
+class Array:
+    """Its data stays on the device. The backend's ops compute with it, and `to_numpy` reads it."""
+
+    __slots__ = ("__weakref__", "device", "layout", "memory")
+
+    def __init__(self, device: "Device", memory: Memory, layout: Layout) -> None:
+        self.device, self.memory, self.layout = device, memory, layout
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def strides(self) -> Shape:
+        """In elements."""
+        return self.layout.strides
+
+    @property
+    def dtype(self) -> str:
+        return self.layout.dtype
+
+    def view(self, layout: Layout) -> "Array":
+        return Array(self.device, self.memory, layout)
+
+    def __repr__(self) -> str:
+        return f"<webgpu array {self.shape} {self.dtype} on {self.device.name}>"
+
+    def __bool__(self) -> NoReturn:
+        self.__array__()
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        raise ArgumentTypeError(
+            "a webgpu array stays on its device; read it back with the backend's to_numpy"
+        )
+
+    def __deepcopy__(self, memo: Any) -> "Array":
+        return self.view(self.layout)  # No op changes an array.
+
+    def __copy__(self) -> "Array":
+        return self.view(self.layout)
+
+    def __reduce__(self) -> NoReturn:
+        self.__array__()
+
+
+def layout_of(x: Array | None) -> Layout | None:
+    return None if x is None else x.layout

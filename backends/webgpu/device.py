@@ -1,0 +1,338 @@
+"""One adapter: its memory, its pipelines, and the batch of dispatches that waits for it."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from functools import cache, cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import wgpu
+from numpy.typing import NDArray
+
+from ...backend_api import BackendUnavailableError, OutOfMemoryError
+from ...backend_api.dtypes import numpy_dtype
+from ...backend_api.primitives import Shape
+from .array import Array
+from .layout import ITEM_BYTES, Layout, packed
+from .memory import SPARE_BYTES, Buffer, BufferPool, Memory, size_class
+from .plan import ALIGNMENT, Limits, Plan, step
+from .wgsl import Shader, with_stored_params
+
+BATCH_DISPATCHES = 1024
+BIND_GROUPS = 2**14
+TRANSFER_BYTES = 2**26
+"""Bounds the staging memory of one upload or read-back."""
+_PARAMS_BYTES = 1024
+_TABLE_BYTES = 2**14
+_ARENA_BYTES = 2**20
+# `Limits.work` and `.workgroups`. Watchdogs allow about 2 s, and a slow GPU of each kind should
+# need a fraction of that.
+_APPETITES = {"DiscreteGPU": (2**36, 1024), "IntegratedGPU": (2**33, 256), "CPU": (2**33, 16)}
+
+Operand = Array | NDArray[np.int32] | None
+"""A host array is a small table, such as page numbers. None is an option that wasn't given."""
+
+
+class _Pipeline(NamedTuple):
+    gpu: Any
+    bindings: Any
+
+
+class Device:
+    """Dispatches wait in one batch until a read-back, or until it holds a bounded amount of work.
+
+    Their parameters and small tables travel together in the *arena*, one buffer that they address
+    by dynamic offsets. So a bind group names only pooled buffers, and can be used again.
+    """
+
+    def __init__(self, adapter: Any, subgroups: bool = True, **lowered_limits: int) -> None:
+        info = adapter.info
+        self.adapter, self._lowered = adapter, lowered_limits
+        self.name = f"{info['device']}, {info['backend_type']}"
+        self.is_software = info["adapter_type"] == "CPU"
+        self.features = ["subgroup"] if subgroups and "subgroup" in adapter.features else []
+        limits = {key.replace("-", "_"): n for key, n in adapter.limits.items()} | lowered_limits
+        self.max_operands = limits["max_storage_buffers_per_shader_stage"]
+        work, workgroups = _APPETITES.get(info["adapter_type"], _APPETITES["IntegratedGPU"])
+        self.limits = Limits(
+            limits["max_buffer_size"] // ALIGNMENT * ALIGNMENT,
+            # Below 2**31, so that a shader's indices fit either kind of integer.
+            min(limits["max_storage_buffer_binding_size"], 2**31 - 1) // ALIGNMENT * ALIGNMENT,
+            work,
+            limits["max_compute_workgroup_storage_size"],
+            workgroups,
+        )
+        self.read_backs = self.submissions = 0
+        self.constant = lru_cache(maxsize=1024)(self._constant)
+        self._sized = lru_cache(maxsize=4096)(self._layout_and_size)
+        self._bindings = cache(self._new_bindings)
+        self._lock = threading.RLock()
+        self._pool = BufferPool(self._storage)
+        self._pipelines: dict[str, _Pipeline] = {}
+        self._bind_groups: dict[tuple[Any, ...], Any] = {}
+        self._staging: dict[int, Any] = {}
+        self._batch: list[tuple[Any, Any, tuple[int, ...], tuple[int, int]]] = []
+        self._arena_data = bytearray()
+        self._work = 0
+        self._is_busy = False
+        self._failure: str | None = None
+
+    @cached_property
+    def gpu(self) -> Any:
+        """Opened on first use, so that merely listing backends is cheap."""
+        return self.adapter.request_device_sync(
+            required_features=self.features, required_limits=self._lowered
+        )
+
+    @cached_property
+    def has_teams(self) -> bool:
+        """Whether subgroup shuffles can serve the teams of `shaders/team.wgsl`."""
+        return bool(self.features) and self.probe_teams()
+
+    def probe_teams(self) -> bool:
+        verdicts = self.empty((128,), "int32")
+        self.run((step(self.limits, "probe_teams", {"y": verdicts.layout}, 1, 0),), y=verdicts)
+        return bool(self.read(verdicts).all())
+
+    def empty(self, shape: Shape, dtype: str) -> Array:
+        layout, size = self._sized(shape, dtype)
+        with self._lock:
+            return Array(self, self._pool.reused(size) or self._fresh(size), layout)
+
+    def upload(self, host: NDArray[Any], dtype: str) -> Array:
+        layout, size = self._sized(host.shape, dtype)
+        with self._lock, self._clear_errors():
+            if not self._batch:
+                self._pool.settle()
+            memory = self._pool.idle(size) or self._fresh(size)
+            data = np.ascontiguousarray(host).reshape(-1).view(np.uint8)
+            for start in range(0, len(data), TRANSFER_BYTES):
+                part = data[start : start + TRANSFER_BYTES]
+                if len(part) % 4:
+                    part = np.concatenate([part, np.zeros(-len(part) % 4, np.uint8)])
+                self.gpu.queue.write_buffer(memory.buffer.gpu, start, part)
+                # Staging memory is freed only by a submission.
+                self._work += (len(part) + 2**14) * (self.limits.work // (2 * TRANSFER_BYTES) + 1)
+                if self._work > self.limits.work:
+                    self._submit()
+        return Array(self, memory, layout)
+
+    def read(self, x: Array) -> NDArray[Any]:
+        """`x` is packed."""
+        if not x.layout.size:
+            return np.empty(x.shape, numpy_dtype(x.dtype))
+        first = x.layout.offset * ITEM_BYTES[x.dtype]
+        skipped, nbytes = first % 4, x.layout.nbytes
+        data = np.empty((skipped + nbytes + 3) // 4 * 4, np.uint8)
+        with self._lock, self._clear_errors():
+            self.read_backs += 1
+            for start in range(0, len(data), TRANSFER_BYTES):
+                part = data[start : start + TRANSFER_BYTES]
+                self._read_into(part, x.memory.buffer, first - skipped + start)
+            self._trim(SPARE_BYTES)
+        return data[skipped : skipped + nbytes].view(numpy_dtype(x.dtype)).reshape(x.shape)
+
+    def synchronize(self) -> None:
+        with self._lock, self._clear_errors():
+            self._submit()
+            self._wait()
+            self._trim(SPARE_BYTES)
+
+    def run(self, plan: Plan, **operands: Operand) -> None:
+        """Adds a plan's dispatches to the batch."""
+        with self._lock:
+            if self._failure:
+                raise BackendUnavailableError(self._failure)
+            for shader, params, starts, grid, work in plan:
+                if (
+                    self._work + work > self.limits.work
+                    or len(self._batch) >= BATCH_DISPATCHES
+                    or len(self._arena_data) > _ARENA_BYTES
+                ):
+                    self.flush()
+                table = operands[shader.table] if shader.table else None
+                if type(table) is np.ndarray and table.nbytes > _TABLE_BYTES:
+                    table = operands[shader.table] = self.upload(table, "int32")
+                buffers = [
+                    x.memory.buffer
+                    if type(x := operands[name]) is Array
+                    else (self._nothing.memory.buffer if x is None else self._arena)
+                    for name in shader.operands
+                ]
+                # Only now, as making a buffer may have sent the batch and emptied the arena.
+                arena = self._arena_data
+                offsets: tuple[int, ...] = (len(arena),)
+                arena += params
+                if type(table) is np.ndarray:
+                    offsets += (len(arena),)
+                    arena += table.tobytes() + bytes(-table.nbytes % ALIGNMENT)
+                elif shader.table:
+                    offsets += (0,)
+                pipeline = self._pipelines.get(shader.source) or self._compile(shader)
+                key = pipeline.bindings, starts, *buffers
+                group = self._bind_groups.get(key) or self._bind(key)
+                self._batch.append((pipeline.gpu, group, offsets, grid))
+                self._work += work
+
+    def flush(self) -> None:
+        """Sends the batch, without waiting for it."""
+        with self._lock, self._clear_errors():
+            self._submit()
+
+    def _constant(self, data: bytes, dtype: str) -> Array:
+        """A 0-d array. It is shared, so nothing may write to it."""
+        return self.upload(np.frombuffer(data, numpy_dtype(dtype)).reshape(()), dtype)
+
+    @cached_property
+    def _nothing(self) -> Array:
+        return self.empty((), "int32")
+
+    @cached_property
+    def _arena(self) -> Buffer:
+        size = _ARENA_BYTES + 4 * _TABLE_BYTES
+        with self._clear_errors():
+            gpu = self.gpu.create_buffer(size=size, usage="UNIFORM|STORAGE|COPY_DST")
+        return Buffer(gpu, _TABLE_BYTES, -1)
+
+    def _storage(self, size: int) -> Any:
+        with self._clear_errors():
+            return self.gpu.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
+
+    def _layout_and_size(self, shape: Shape, dtype: str) -> tuple[Layout, int]:
+        """Of a new array, and of its buffer."""
+        layout = packed(shape, dtype)
+        if layout.nbytes > self.limits.buffer:
+            raise OutOfMemoryError(
+                f"a {dtype} array of shape {shape} needs {layout.nbytes} bytes, but one buffer "
+                f"of {self.name} holds at most {self.limits.buffer}; split the array"
+            )
+        return layout, min(size_class(layout.nbytes), self.limits.buffer)
+
+    def _fresh(self, size: int) -> Memory:
+        self._trim(SPARE_BYTES)
+        try:
+            return self._pool.fresh(size)
+        except OutOfMemoryError:
+            self._trim(0)
+            self.synchronize()  # Work in flight holds on to its buffers.
+            return self._pool.fresh(size)
+
+    def _trim(self, keep: int) -> None:
+        if dropped := self._pool.trim(keep):
+            groups = self._bind_groups.items()
+            self._bind_groups = {key: x for key, x in groups if dropped.isdisjoint(key[2:])}
+
+    @contextlib.contextmanager
+    def _clear_errors(self) -> Iterator[None]:
+        """wgpu calls all of these validation errors, so only their text tells them apart."""
+        if self._failure:
+            raise BackendUnavailableError(self._failure)
+        try:
+            yield
+        except wgpu.GPUError as error:
+            cause = str(error).strip().rpartition("\n")[2].strip()
+            if "lost" in cause.lower():
+                self._fail(cause)
+                raise BackendUnavailableError(str(self._failure)) from error
+            if isinstance(error, wgpu.GPUOutOfMemoryError) or "enough memory" in cause:
+                raise OutOfMemoryError(f"{self.name} is out of memory: {cause}") from error
+            raise
+
+    def _fail(self, cause: str) -> None:
+        self._failure = (
+            f"the WebGPU device {self.name} was lost, and its arrays with it ({cause}); "
+            "start the process again"
+        )
+
+    def _new_bindings(self, kinds: tuple[str, ...]) -> Any:
+        types = ["storage" if k in ("output", "scratch") else "read-only-storage" for k in kinds]
+        buffers = [
+            {
+                "type": "read-only-storage" if self.is_software else "uniform",
+                "has_dynamic_offset": True,
+            }
+        ] + [
+            {"type": each, "has_dynamic_offset": kind == "table"}
+            for each, kind in zip(types, kinds, strict=True)
+        ]
+        entries = [
+            {"binding": i, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": buffer}
+            for i, buffer in enumerate(buffers)
+        ]
+        return self.gpu.create_bind_group_layout(entries=entries)
+
+    def _compile(self, shader: Shader) -> _Pipeline:
+        with self._clear_errors():
+            bindings = self._bindings(shader.kinds)
+            code = with_stored_params(shader.source) if self.is_software else shader.source
+            module = self.gpu.create_shader_module(label=shader.name, code=code)
+            pipeline = self.gpu.create_compute_pipeline(
+                layout=self.gpu.create_pipeline_layout(bind_group_layouts=[bindings]),
+                compute={"module": module, "entry_point": "main"},
+            )
+        self._pipelines[shader.source] = _Pipeline(pipeline, bindings)
+        return self._pipelines[shader.source]
+
+    def _bind(self, key: tuple[Any, ...]) -> Any:
+        bindings, starts, *buffers = key
+        windows = [{"buffer": self._arena.gpu, "offset": 0, "size": _PARAMS_BYTES}] + [
+            {"buffer": x.gpu, "offset": start, "size": min(x.size - start, self.limits.binding)}
+            for x, start in zip(buffers, starts, strict=True)
+        ]
+        entries = [{"binding": i, "resource": window} for i, window in enumerate(windows)]
+        if len(self._bind_groups) >= BIND_GROUPS:
+            self._bind_groups.clear()
+        with self._clear_errors():
+            self._bind_groups[key] = self.gpu.create_bind_group(layout=bindings, entries=entries)
+        return self._bind_groups[key]
+
+    def _submit(self, copy: tuple[Any, ...] | None = None) -> None:
+        if not (self._batch or self._work or copy):
+            return
+        encoder = self.gpu.create_command_encoder()
+        if self._batch:
+            compute, current = encoder.begin_compute_pass(), None
+            for pipeline, group, offsets, grid in self._batch:
+                if pipeline is not current:
+                    compute.set_pipeline(current := pipeline)
+                compute.set_bind_group(0, group, offsets)
+                compute.dispatch_workgroups(*grid)
+            compute.end()
+            self.gpu.queue.write_buffer(self._arena.gpu, 0, bytes(self._arena_data))
+        if copy:
+            encoder.copy_buffer_to_buffer(*copy)
+        self._wait()  # So the host is at most one batch ahead, and memory in flight is bounded.
+        # On a lost device `finish` raises, whereas `submit` would abort the process.
+        commands = encoder.finish()
+        try:
+            self.gpu.queue.submit([commands])
+            self._batch, self._arena_data, self._work, self._is_busy = [], bytearray(), 0, True
+        except BaseException as error:
+            # Whether the batch ran is unknown, and running it twice would give wrong results.
+            self._fail(f"a submission was cut short by {type(error).__name__}")
+            raise
+        self._pool.settle()
+        self.submissions += 1
+
+    def _wait(self) -> None:
+        if self._is_busy:
+            self.gpu.queue.on_submitted_work_done_sync()
+            self._is_busy = False
+
+    def _read_into(self, data: NDArray[np.uint8], source: Buffer, start: int) -> None:
+        size = size_class(len(data))
+        # Taken out while in use, so that one left half mapped by Ctrl-C isn't met again.
+        staging = self._staging.pop(size, None)
+        staging = staging or self.gpu.create_buffer(size=size, usage="MAP_READ|COPY_DST")
+        self._submit((source.gpu, start, staging, 0, len(data)))
+        try:
+            staging.map_sync("READ_NOSYNC", 0, len(data))
+        except RuntimeError as error:
+            self._fail(str(error))
+            raise BackendUnavailableError(str(self._failure)) from error
+        data[:] = np.frombuffer(staging.read_mapped(0, len(data), copy=False), np.uint8)
+        staging.unmap()
+        self._is_busy = False
+        if size <= 2**20:
+            self._staging[size] = staging

@@ -1,0 +1,200 @@
+"""conv2d, pooling and batch_norm."""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+from ...backend_api.calls import BatchNormCall, ConvCall, Pair, PoolCall
+from .array import Array, layout_of
+from .elementwise import reshape, with_rows_in_reach
+from .layout import Layout, packed
+from .plan import (
+    MAX_ITERATIONS,
+    MEMORY_WORK,
+    Limits,
+    Operands,
+    Plan,
+    at_most,
+    in_five_axes,
+    pieces,
+    step_per_element,
+)
+from .products import DEEPEST, TILE, tiled_step
+from .rows import over_rows, too_long
+
+_NARROW_GROUP = 4
+"""Up to this many output channels in a group, most of a tile would be wasted."""
+
+
+def _geometry(x: Layout, taps: Pair, stride: Pair, padding: Pair, dilation: Pair) -> dict[str, Any]:
+    """The parameters of `shaders/window.wgsl`."""
+    image = x.shape[-2:]
+    return {
+        "image": image,
+        "taps": taps,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+    }
+
+
+def _too_large(limits: Limits, parts: list[Layout], work: int, *steps: int) -> str | None:
+    """`parts` are what one dispatch must have at the least, and `work` is what it must do."""
+    if not all(limits.binds(x.reach) for x in parts) or work > limits.work:
+        return "one image is more than one dispatch can take"
+    return "takes strides, padding and dilation below 2**30" if max(steps) >= 2**30 else None
+
+
+def _last_axes(x: Layout, *shape: int) -> Layout:
+    return x._replace(shape=shape, strides=x.strides[-len(shape) :])
+
+
+def conv_declines(call: ConvCall) -> str | None:
+    x, weight = call.x.layout, call.weight.layout
+    depth = math.prod(weight.shape[1:])
+    if depth > DEEPEST:
+        return f"sums up to {DEEPEST} products for an output, not {depth}"
+    parts = [
+        _last_axes(x, weight.shape[1], *x.shape[2:]),
+        _last_axes(weight, *weight.shape[1:]),
+        packed(call.out_size, x.dtype),
+    ]
+    work = TILE * math.prod(call.out_size) * depth
+    return _too_large(
+        call.x.device.limits, parts, work, *call.stride, *call.padding, *call.dilation
+    )
+
+
+@lru_cache(maxsize=1024)
+def _conv_plan(
+    limits: Limits,
+    x: Layout,
+    weight: Layout,
+    bias: Layout | None,
+    y: Layout,
+    groups: int,
+    *steps: Pair,
+) -> Plan:
+    if not y.size:
+        return ()
+    operands: Operands = {
+        "y": (y.divided(1, groups), "ngoyx"),
+        "x": (x.divided(1, groups), "ngchw"),
+        "weight": (weight.divided(0, groups), "gocij"),
+        "bias": (bias and bias.divided(0, groups).inserted(0, y.shape[0]), "ngo"),
+    }
+    params = _geometry(x, (weight.shape[2], weight.shape[3]), *steps) | {"out_width": y.shape[3]}
+    depth, pixels = math.prod(weight.shape[1:]), y.shape[2] * y.shape[3]
+    is_narrow = y.shape[1] // groups <= _NARROW_GROUP
+    work_each = depth * (MEMORY_WORK // 2 if is_narrow else 1) + MEMORY_WORK
+    budget = at_most("ngo", max(limits.work // (pixels * work_each), 1 if is_narrow else TILE))
+    plan = []
+    for piece in pieces(limits, operands, "yxchwij", [budget]):
+        shape = (*piece.of("ngo"), pixels)
+        plan.append(
+            step_per_element(
+                limits, "conv_direct", piece, shape, work_each, {}, depth=depth, **params
+            )
+            if is_narrow
+            else tiled_step(limits, "conv", piece, shape, depth, (True, False), **params)
+        )
+    return tuple(plan)
+
+
+def conv2d(call: ConvCall) -> Array:
+    x, weight, device = call.x, call.weight, call.x.device
+    y: Array = device.empty((x.shape[0], weight.shape[0], *call.out_size), x.dtype)
+    layouts = x.layout, weight.layout, layout_of(call.bias), y.layout
+    plan = _conv_plan(
+        device.limits, *layouts, call.groups, call.stride, call.padding, call.dilation
+    )
+    device.run(plan, x=x, weight=weight, bias=call.bias, y=y)
+    return y
+
+
+def pool_declines(call: PoolCall) -> str | None:
+    x, taps = call.x.layout, math.prod(call.kernel_size)
+    if taps > MAX_ITERATIONS // 2:
+        return f"takes windows of up to {MAX_ITERATIONS // 2} pixels, not {taps}"
+    parts = [_last_axes(x, *x.shape[2:]), packed(call.out_size, x.dtype)]
+    work = math.prod(call.out_size) * taps * MEMORY_WORK
+    return _too_large(call.x.device.limits, parts, work, *call.stride, *call.padding)
+
+
+@lru_cache(maxsize=1024)
+def _pool_plan(limits: Limits, x: Layout, y: Layout, is_maximum: bool, call: PoolCall) -> Plan:
+    if not y.size:
+        return ()
+    params = _geometry(x, call.kernel_size, call.stride, call.padding, (1, 1))
+    params["counts_padding"] = call.count_include_pad
+    work_each = math.prod(call.kernel_size) * MEMORY_WORK
+    budget = at_most("nc", limits.work // (math.prod(call.out_size) * work_each))
+    constants = {"MAXIMUM": is_maximum}
+    return tuple(
+        step_per_element(limits, "pool", piece, piece.of("ncyx"), work_each, constants, **params)
+        for piece in pieces(limits, {"y": (y, "ncyx"), "x": (x, "nchw")}, "yxhw", [budget])
+    )
+
+
+def pool2d(call: PoolCall, is_maximum: bool) -> Array:
+    x, device = call.x, call.x.device
+    y: Array = device.empty((*x.shape[:2], *call.out_size), x.dtype)
+    plan = _pool_plan(device.limits, x.layout, y.layout, is_maximum, call._replace(x=None))
+    device.run(plan, x=x, y=y)
+    return y
+
+
+def _samples(x: Array) -> int:
+    return x.shape[0] * math.prod(x.shape[2:])
+
+
+def batch_norm_declines(call: BatchNormCall) -> str | None:
+    return too_long(call.x, _samples(call.x)) if call.training else None
+
+
+def _batch_statistics(call: BatchNormCall) -> list[Array]:
+    """The batch's mean and variance in float32, and then the running ones."""
+    x, count = call.x, _samples(call.x)
+    channels, rank = x.shape[1], len(x.shape)
+    rows = reshape(x.view(x.layout.permuted([1, 0, *range(2, rank)])), (channels, count))
+    results = [x.device.empty((channels,), dtype) for dtype in ["float32"] * 2 + [x.dtype] * 2]
+    names = "mean", "variance", "new_mean", "new_variance", "old_mean", "old_variance"
+    vectors = zip(names, (*results, call.running_mean, call.running_var), strict=True)
+    columns = {name: v if v is None else v.view(v.layout.inserted(1, 1)) for name, v in vectors}
+    params = {"momentum": float(call.momentum), "unbiasing": count / max(count - 1, 1)}
+    over_rows("batch_statistics", {"CENTRED": True}, params, x=with_rows_in_reach(rows), **columns)
+    return results
+
+
+@lru_cache(maxsize=1024)
+def _normalising_plan(
+    limits: Limits, x: Layout, vectors: tuple[tuple[str, Layout], ...], eps: float
+) -> Plan:
+    layouts = {"y": packed(x.shape, x.dtype), "x": x}
+    for name, vector in vectors:
+        strides = tuple(vector.strides[0] * (axis == 1) for axis in range(len(x.shape)))
+        layouts[name] = vector._replace(shape=x.shape, strides=strides)
+    operands, axes = in_five_axes(
+        {name: z.inserted(len(x.shape), 1) for name, z in layouts.items()}
+    )
+    return tuple(
+        step_per_element(limits, "batch_norm", piece, piece.of(axes[-4:]), eps=eps)
+        for piece in pieces(limits, operands, budgets=[at_most(axes, limits.work // MEMORY_WORK)])
+    )
+
+
+def batch_norm(call: BatchNormCall) -> tuple[Array, Array | None, Array | None]:
+    x, device = call.x, call.x.device
+    mean, variance = running = call.running_mean, call.running_var
+    if not x.layout.size:
+        return x, *running
+    if call.training:
+        mean, variance, *updated = _batch_statistics(call)
+        running = running if call.running_mean is None else (updated[0], updated[1])
+    vectors = {"mean": mean, "variance": variance, "weight": call.weight, "bias": call.bias}
+    given = tuple((name, v.layout) for name, v in vectors.items() if v is not None)
+    y = device.empty(x.shape, x.dtype)
+    device.run(
+        _normalising_plan(device.limits, x.layout, given, float(call.eps)), x=x, y=y, **vectors
+    )
+    return y, *running

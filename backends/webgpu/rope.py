@@ -1,0 +1,75 @@
+"""Rotary positions. The kernel works in whole-number fractions of a turn, so no angle is coarse."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from ...backend_api.calls import RopeCall
+from ...backend_api.primitives import Shape
+from .array import Array
+from .device import Device
+from .elementwise import copy_into, with_rows_in_reach
+from .layout import Layout, packed
+from .plan import MEMORY_WORK, Limits, Plan, at_most, pieces, step_per_element
+
+
+@lru_cache(maxsize=64)
+def _turns(device: Device, base: float, pairs: int) -> Array:
+    """Each pair's frequency in turns a position, as a view of the high words of 64-bit pairs."""
+    turns = base ** (np.arange(pairs) / -pairs) / (2 * np.pi) % 1
+    low, high = np.modf(turns * 2**32)
+    words = device.upload(np.stack([high, low * 2**32], 1).astype(np.uint32), "int32")
+    return words.view(Layout((pairs,), (2,), 0, "int32"))
+
+
+@lru_cache(maxsize=1024)
+def _plan(
+    limits: Limits, x: Layout, positions: Shape, frequencies: Layout, interleaved: bool
+) -> Plan:
+    batch, heads, tokens, _ = x.shape
+    (pairs,) = frequencies.shape
+    if not x.size or not pairs:
+        return ()
+
+    def paired(z: Layout) -> Layout:
+        z = z.sliced(3, range(2 * pairs))
+        return z.divided(3, pairs) if interleaved else z.divided(3, 2).with_last(3)
+
+    is_given = frequencies.dtype != "int32"
+    frequencies = frequencies.expanded((batch, heads, tokens, pairs))
+    if not is_given:
+        frequencies = frequencies._replace(
+            shape=(*frequencies.shape, 2), strides=(*frequencies.strides, 1)
+        )
+    operands = {
+        "y": (paired(packed(x.shape, x.dtype)), "bhtpm"),
+        "x": (paired(x), "bhtpm"),
+        "positions": (
+            packed(positions, "int32").expanded((batch, tokens)).inserted(1, heads),
+            "bht",
+        ),
+        "frequencies": (frequencies, "bhtp" if is_given else "bhtpm"),
+    }
+    work_each, constants = 4 * MEMORY_WORK, {"GIVEN_FREQUENCIES": is_given}
+    return tuple(
+        step_per_element(limits, "rope", piece, piece.of("bhtp"), work_each, constants)
+        for piece in pieces(limits, operands, "m", [at_most("bhtp", limits.work // work_each)])
+    )
+
+
+def rope(call: RopeCall) -> Array:
+    x = with_rows_in_reach(call.x)
+    device, dim = x.device, x.shape[3]
+    rotated = dim if call.rotary_dim is None else call.rotary_dim
+    frequencies = (
+        _turns(device, call.base, rotated // 2) if call.inv_freq is None else call.inv_freq
+    )
+    y = device.empty(x.shape, x.dtype)
+    plan = _plan(
+        device.limits, x.layout, call.positions.shape, frequencies.layout, call.interleaved
+    )
+    device.run(plan, x=x, positions=call.positions.astype(np.int32), frequencies=frequencies, y=y)
+    if rotated < dim:
+        rest = range(rotated, dim)
+        copy_into(y, y.layout.sliced(3, rest), x.view(x.layout.sliced(3, rest)))
+    return y

@@ -1,0 +1,151 @@
+// Attention for a few rows, which is bound by reading K and V. They are read once and in place.
+//
+// A task has four rows, which are the components of a vector. Each team keeps a softmax of its own
+// over eight keys of every 64. Its lanes lie along the head dimension, so a team reads a key as one
+// run of memory, and with subgroups the loop has no barrier. A thread sums QUADS_EACH quads of V.
+#include attention_keys
+
+#loose q
+
+const TEAMS = THREADS / TEAM;
+
+// q as [dimension] of rows. Later the teams meet here.
+var<workgroup> staged: array<vec4<f32>, MAX_HEAD_DIM>;
+var<workgroup> team_peaks: array<vec4<f32>, TEAMS>;
+var<workgroup> team_totals: array<vec4<f32>, TEAMS>;
+var<workgroup> factors: array<vec2<f32>, ROWS>;
+
+// Half of the team keeps `low` and half `high`, each added to the other half's.
+fn folded(low: vec4<f32>, high: vec4<f32>, apart: u32) -> vec4<f32> {
+    let keeps_high = (thread_index & apart) != 0u;
+    return select(low, high, keeps_high) + swapped(select(high, low, keeps_high), apart);
+}
+
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(workgroup_id) place: vec3<u32>,
+    @builtin(num_workgroups) grid: vec3<u32>,
+    @builtin(local_invocation_id) local: vec3<u32>,
+    member: Member,
+) {
+    let group = group_at(place, grid);
+    if (group >= p.groups) { return; }
+    let thread = local.x;
+    join_team(thread, member);
+    let task = unravel(group, p.tasks);
+    let sequence = sequence_of(task, THREADS);
+    let lane = thread % TEAM;
+    let head_quads = quads_in(p.head_dim);
+    var rows = array<vec4<u32>, ROWS>();
+    #unroll r < ROWS {
+        rows[r] = index_of_row(task, r);
+    }
+
+    for (var d = thread; d < 4u * head_quads; d += THREADS) {
+        var entries = vec4(0.0);
+        if (d < p.head_dim) {
+            #unroll r < ROWS {
+                entries[r] = q_load(q_at(rows[r], d));
+            }
+        }
+        staged[d % 4u * head_quads + d / 4u] = entries;
+    }
+    workgroupBarrier();
+
+    var sums = array<array<vec4<f32>, ROWS>, QUADS_EACH>();
+    var peaks = vec4(LOWEST);
+    var totals = vec4(0.0);  // Over this thread's own keys.
+    for (var tile = sequence.first; tile < sequence.stop; tile += THREADS) {
+        let key = tile + thread;
+        let slot = slot_of(sequence, key);
+        let slots = gathered(slot);
+
+        var parts = array<vec4<f32>, TEAM>();
+        for (var n = lane; n < head_quads; n += TEAM) {
+            let queries = mat4x4(
+                staged[n], staged[head_quads + n], staged[2u * head_quads + n], staged[3u * head_quads + n]
+            );
+            #unroll r < 8 {
+                parts[r] = multiply_add(queries, key_quad(task, slots[r], n), parts[r]);
+            }
+        }
+        // Three folds leave each thread with the whole products of its own key.
+        #unroll r < 4 {
+            parts[r] = folded(parts[r], parts[r + 4u], 4u);
+        }
+        #unroll r < 2 {
+            parts[r] = folded(parts[r], parts[r + 2u], 2u);
+        }
+        let scales = scales_of(task, slot);
+        var scores = folded(parts[0], parts[1], 1u) * scales.x;
+        #unroll r < ROWS {
+            scores[r] = score_of(sequence, rows[r], key, slot != NO_SLOT, scores[r]);
+        }
+
+        var top = max(peaks, scores);
+        #unroll bit < 3 {
+            top = max(top, swapped(top, 1u << bit));
+        }
+        let fades = weights_of(peaks, top);
+        let weights = weights_of(scores, top);
+        peaks = top;
+        totals = totals * fades + weights;
+        #unroll n < QUADS_EACH {
+            #unroll r < ROWS {
+                sums[n][r] *= fades[r];
+            }
+        }
+
+        let own = weights * scales.y;
+        offer(own);
+        #unroll j < 8 {
+            let scaled = offered_by(j, own);
+            #unroll n < QUADS_EACH {
+                let values = value_quad(task, slots[j], n * TEAM + lane);
+                #unroll r < ROWS {
+                    sums[n][r] = fma(vec4(scaled[r]), values, sums[n][r]);
+                }
+            }
+        }
+    }
+
+    // The teams' softmaxes become one.
+    #unroll bit < 3 {
+        totals += swapped(totals, 1u << bit);
+    }
+    if (lane == 0u) {
+        team_peaks[thread / TEAM] = peaks;
+        team_totals[thread / TEAM] = totals;
+    }
+    workgroupBarrier();
+    var top = peaks;
+    for (var team = 0u; team < TEAMS; team++) { top = max(top, team_peaks[team]); }
+    let fades = weights_of(peaks, top);
+    let row_total = min(ROWS, row_count() - task.w * ROWS);
+    if (thread < row_total) {
+        var total = 0.0;
+        for (var team = 0u; team < TEAMS; team++) {
+            total += team_totals[team][thread] * weight_of(team_peaks[team][thread], top[thread]);
+        }
+        let state = joined(partial_at(task, thread), top[thread], total, p.resumes != 0u);
+        partials[partial_at(task, thread) + quads_in(p.value_dim)] = state;
+        factors[thread] = state.zw;
+    }
+    for (var first = 0u; first < quads_in(p.value_dim); first += TEAM) {
+        #unroll r < ROWS {
+            staged[r * THREADS + thread] = sums[0][r] * fades[r];
+        }
+        workgroupBarrier();
+        let row = thread / TEAM;
+        if (row < row_total && first + lane < quads_in(p.value_dim)) {
+            var sum = vec4(0.0);
+            for (var team = 0u; team < TEAMS; team++) { sum += staged[row * THREADS + team * TEAM + lane]; }
+            add_to_partial(partial_at(task, row) + first + lane, sum, factors[row], p.resumes != 0u);
+        }
+        workgroupBarrier();
+        // The quads move up, since an index that isn't constant would take `sums` out of registers.
+        #unroll n < QUADS_EACH {
+            sums[n] = sums[(n + 1u) % QUADS_EACH];
+        }
+    }
+}

@@ -1,0 +1,46 @@
+// Merges a row's splits and its sink into the output and lse. A thread makes one quad of a row.
+#include attention_rows
+#include math
+
+#param count: u32
+#loose sinks
+#table sequences
+#scratch partials
+#output out
+#output lse
+
+@compute @workgroup_size(THREADS)
+fn main(thread: Thread) {
+    let n = group_at(thread.place, thread.grid) * THREADS + thread.local.x;
+    if (n >= p.count) { return; }
+    let quads = quads_in(p.value_dim);
+    let place = unravel(n, vec4(p.tasks.xy, row_count(), max(quads, 1u)));
+    let task = vec4(place.xy, 0u, 0u);
+    let index = index_of_row(task, place.z);
+    let first = partial_at(task, place.z);
+
+    let sink = sinks_or(minus_infinity(), sinks_at(index, 0u));
+    var peak = max(sink, LOWEST);
+    for (var split = 0u; split < p.tasks.z; split++) {
+        peak = max(peak, partials[first + split * (quads + 1u) + quads].x);
+    }
+    var total = weight_of(sink, peak);
+    var sum = vec4(0.0);
+    for (var split = 0u; split < p.tasks.z; split++) {
+        let at = first + split * (quads + 1u);
+        let state = partials[at + quads];
+        let factor = weight_of(state.x, peak);
+        total += state.y * factor;
+        sum += partials[at + place.w] * factor;
+    }
+
+    let query_count = sequences[sequences_at(vec4(task.x, 0u, 0u, 0u), 0u) + QUERY_COUNT];
+    let is_empty = size_bits(total) == 0u || i32(p.first_query + index.w) >= query_count;
+    let values = select(sum / total, vec4(0.0), is_empty);
+    for (var c = 0u; c < min(4u, p.value_dim - 4u * place.w); c++) {
+        out_store(out_at(index, 4u * place.w + c), values[c]);
+    }
+    if (place.w == 0u) {
+        lse_store(lse_at(index, 0u), select(peak + log_of(total), minus_infinity(), is_empty));
+    }
+}

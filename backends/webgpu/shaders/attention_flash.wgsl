@@ -1,0 +1,190 @@
+// Tiled attention with an online softmax, for many rows.
+//
+// A workgroup has 64 rows and WIDTH columns of 64 threads. Each column takes 32 keys of a tile, and
+// then 64 of the value dimensions. Within a column, thread t *owns* row t, and a team computes the
+// eight rows that its members own: a thread has 8 x 4 scores and 8 x 8 outputs in registers.
+//
+// K and V pass through workgroup memory in chunks, so one shader serves every head size. Scores go
+// there too, and each row's owner takes their softmax with no reduction across a team.
+#include attention_keys
+
+#scratch packed
+
+const KEYS = 32u * WIDTH;
+const RUN = 512u;  // Keys summed in registers. Rounding would pile up over many more.
+const KEY_QUADS = KEYS / 4u;
+const VALUE_QUADS = 16u * WIDTH;
+const KEY_PITCH = KEYS + 1u;  // Both are padded against bank conflicts.
+const ROW_PITCH = ROWS + 1u;
+
+var<workgroup> chunk: array<vec4<f32>, 8u * KEY_PITCH>;  // 32 dimensions of K, or 16 keys of V
+var<workgroup> scores: array<vec4<f32>, KEY_QUADS * ROW_PITCH>;  // [quad of keys, row]
+var<workgroup> slots: array<u32, KEYS>;
+var<workgroup> scales: array<vec2<f32>, KEYS>;
+var<workgroup> by_thread: array<f32, THREADS>;
+var<workgroup> by_row: array<vec2<f32>, ROWS>;
+
+// A quad of q or of weights, from the owner of the team's row `r`. Without subgroups it is read
+// again, which is cheaper than an exchange.
+#if SUBGROUPS
+fn query_quad(at: u32, r: u32, own: vec4<f32>) -> vec4<f32> { return offered_by(r, own); }
+fn weight_quad(at: u32, r: u32, own: vec4<f32>) -> vec4<f32> { return offered_by(r, own); }
+#else
+fn query_quad(at: u32, r: u32, own: vec4<f32>) -> vec4<f32> { return packed[at + r]; }
+fn weight_quad(at: u32, r: u32, own: vec4<f32>) -> vec4<f32> { return scores[at + r]; }
+#end
+
+// Adds the keys from `start` on, at most RUN of them, to `partials`.
+fn attend(task: vec4<u32>, sequence: Sequence, start: u32, resumes: bool, thread: u32) {
+    let column = thread / ROWS;
+    let row = thread % ROWS;
+    let lane = thread % TEAM;
+    let team_row = row - lane;
+    let index = index_of_row(task, row);
+    let head_quads = quads_in(p.head_dim);
+
+    var sums = array<array<vec4<f32>, 2>, TEAM>();
+    var peak = LOWEST;
+    var total = 0.0;  // Over this column's keys.
+    for (var tile = start; tile < min(start + RUN, sequence.stop); tile += KEYS) {
+        if (thread < KEYS) {
+            let slot = slot_of(sequence, tile + thread);
+            slots[thread] = slot;
+            if (CODED) { scales[thread] = scales_of(task, slot); }
+        }
+
+        // q.k
+        let key_quad_index = column * TEAM + lane;
+        var products = array<vec4<f32>, TEAM>();
+        for (var first = 0u; first < max(head_quads, 1u); first += 8u) {
+            workgroupBarrier();
+            for (var key = thread / TEAM; key < KEYS; key += THREADS / TEAM) {
+                var quad = key_quad(task, slots[key], first + lane);
+                if (CODED) { quad *= scales[key].x; }
+                chunk[lane * KEY_PITCH + key % 4u * KEY_QUADS + key / 4u] = quad;
+            }
+            workgroupBarrier();
+            for (var n = 0u; n < min(8u, head_quads - first); n++) {
+                let at = n * KEY_PITCH + key_quad_index;
+                let keys = transpose(mat4x4(
+                    chunk[at], chunk[at + KEY_QUADS], chunk[at + 2u * KEY_QUADS], chunk[at + 3u * KEY_QUADS]
+                ));
+                let q_at = q_quad_at(task, first + n, team_row);
+                let own = packed[q_at + lane];
+                #unroll r < 8 {
+                    products[r] = multiply_add(keys, query_quad(q_at, r, own), products[r]);
+                }
+            }
+        }
+        #unroll r < 8 {
+            scores[key_quad_index * ROW_PITCH + team_row + r] = products[r];
+        }
+        workgroupBarrier();
+
+        // The softmax, by each row's owner in each column.
+        var top = peak;
+        for (var n = column * 8u; n < column * 8u + 8u; n++) {
+            var quad = scores[n * ROW_PITCH + row];
+            #unroll c < 4 {
+                let is_held = slots[4u * n + c] != NO_SLOT;
+                quad[c] = score_of(sequence, index, tile + 4u * n + c, is_held, quad[c]);
+            }
+            scores[n * ROW_PITCH + row] = quad;
+            top = max(top, max(max(quad.x, quad.y), max(quad.z, quad.w)));
+        }
+        if (WIDTH > 1u) {
+            by_thread[thread] = top;
+            workgroupBarrier();
+            top = max(top, by_thread[(thread + ROWS) % THREADS]);
+        }
+        let fade = weight_of(peak, top);
+        peak = top;
+        var added = vec4(0.0);
+        for (var n = column * 8u; n < column * 8u + 8u; n++) {
+            let weights = weights_of(scores[n * ROW_PITCH + row], vec4(peak));
+            scores[n * ROW_PITCH + row] = weights;
+            added += weights;
+        }
+        total = total * fade + (added.x + added.y + added.z + added.w);
+        if (column == 0u) { by_row[row].x = fade; }
+        workgroupBarrier();
+        #unroll r < 8 {
+            let factor = by_row[team_row + r].x;
+            sums[r][0] *= factor;
+            sums[r][1] *= factor;
+        }
+
+        // weights.v
+        for (var first = 0u; first < min(KEYS, sequence.stop - tile); first += 16u) {
+            for (var item = thread; item < 16u * VALUE_QUADS; item += THREADS) {
+                let key = first + item / VALUE_QUADS;
+                var quad = value_quad(task, slots[key], item % VALUE_QUADS);
+                if (CODED) { quad *= scales[key].y; }
+                chunk[item] = quad;
+            }
+            workgroupBarrier();
+            for (var n = 0u; n < 4u; n++) {
+                let weights_at = (first / 4u + n) * ROW_PITCH + team_row;
+                let own = scores[weights_at + lane];
+                var values = array<mat4x4<f32>, 2>();
+                #unroll side < 2 {
+                    let at = 4u * n * VALUE_QUADS + 16u * column + TEAM * side + lane;
+                    values[side] = mat4x4(
+                        chunk[at], chunk[at + VALUE_QUADS], chunk[at + 2u * VALUE_QUADS], chunk[at + 3u * VALUE_QUADS]
+                    );
+                }
+                #unroll r < 8 {
+                    let weights = weight_quad(weights_at, r, own);
+                    sums[r][0] = multiply_add(values[0], weights, sums[r][0]);
+                    sums[r][1] = multiply_add(values[1], weights, sums[r][1]);
+                }
+            }
+            workgroupBarrier();
+        }
+    }
+
+    by_thread[thread] = total;
+    workgroupBarrier();
+    let rows = min(ROWS, row_count() - task.w * ROWS);
+    if (thread < rows) {
+        if (WIDTH > 1u) { total += by_thread[(thread + ROWS) % THREADS]; }
+        let state = joined(partial_at(task, row), peak, total, resumes);
+        partials[partial_at(task, row) + quads_in(p.value_dim)] = state;
+        by_row[row] = state.zw;
+    }
+    workgroupBarrier();
+    for (var r = 0u; r < TEAM; r++) {
+        #unroll side < 2 {
+            let quad = 16u * column + TEAM * side + lane;
+            if (team_row + r < rows && quad < quads_in(p.value_dim)) {
+                let at = partial_at(task, team_row + r) + quad;
+                add_to_partial(at, sums[0][side], by_row[team_row + r], resumes);
+            }
+        }
+        // The rows move up, since an index that isn't constant would take `sums` out of registers.
+        #unroll next < 7 {
+            sums[next] = sums[next + 1u];
+        }
+    }
+    workgroupBarrier();
+}
+
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(workgroup_id) place: vec3<u32>,
+    @builtin(num_workgroups) grid: vec3<u32>,
+    @builtin(local_invocation_id) local: vec3<u32>,
+    member: Member,
+) {
+    let group = group_at(place, grid);
+    if (group >= p.groups) { return; }
+    let thread = local.x;
+    join_team(thread, member);
+    let task = unravel(p.groups - 1u - group, p.tasks);  // Under `causal` the last is the longest.
+    let sequence = sequence_of(task, KEYS);
+    // With no keys at all, a first dispatch still has to say so.
+    let stop = max(sequence.stop, sequence.first + u32(p.resumes == 0u));
+    for (var start = sequence.first; start < stop; start += RUN) {
+        attend(task, sequence, start, p.resumes != 0u || start > sequence.first, thread);
+    }
+}

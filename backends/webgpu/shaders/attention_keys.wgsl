@@ -1,0 +1,136 @@
+// Which keys a task sees, where they lie, and what they score.
+//
+// k, v and their scales are [B, Hkv, ., slots, D]. Without pages, a key's slot is its index. With
+// OPTIONS, the rarer options are there too, and each is turned on at run time.
+#include attention_rows
+#include team
+#include math
+
+#param scale: f32
+#param softcap: f32  // or 0
+#param keys: u32
+#param first_key: u32
+#param slot_count: u32
+#param first_slot: u32
+#param page_size: u32  // or 0
+#param positions: u32  // the column of `sequences` where keys' positions start, or 0
+#param resumes: u32  // whether `partials` already holds earlier keys
+#quads k
+#quads v
+#if CODED
+#input k_scales
+#input v_scales
+#end
+#if OPTIONS
+#loose mask
+#loose bias
+#loose extra_bias
+#loose slopes
+#end
+#table sequences
+#scratch partials
+
+const NO_SLOT = 0xffffffffu;
+
+struct Sequence {
+    at: u32,  // its row of the table
+    least_step: i32,  // a key is visible where its position less the query's index lies between these
+    greatest_step: i32,
+    page_start: u32,
+    first: u32,  // this workgroup's keys
+    stop: u32,
+}
+
+// The keys that any of a task's rows may see are dealt to its splits in whole tiles.
+fn sequence_of(task: vec4<u32>, tile: u32) -> Sequence {
+    let at = sequences_at(vec4(task.x, 0u, 0u, 0u), 0u);
+    let least_step = sequences[at + LEAST_STEP];
+    let greatest_step = sequences[at + GREATEST_STEP];
+    let earliest = i32(p.first_query + index_of_row(task, 0u).w);
+    let latest = i32(p.first_query + index_of_row(task, ROWS - 1u).w);
+    var first = i32(p.first_key);
+    var stop = min(first + i32(p.keys), sequences[at + KEY_COUNT]);
+    if (p.positions == 0u) {
+        first = max(first, earliest + least_step);
+        stop = min(stop, latest + greatest_step + 1);
+    }
+    stop = select(max(first, stop), first, earliest >= sequences[at + QUERY_COUNT]);
+    let each = (u32(stop - first) + tile * p.tasks.z - 1u) / (tile * p.tasks.z) * tile;
+    let start = u32(first) + task.z * each;
+    let page_start = u32(sequences[at + PAGE_START]);
+    return Sequence(at, least_step, greatest_step, page_start, start, min(u32(stop), start + each));
+}
+
+// NO_SLOT for a key that isn't this workgroup's, or lies in a part of the pool that isn't bound.
+fn slot_of(sequence: Sequence, key: u32) -> u32 {
+    if (key >= sequence.stop) { return NO_SLOT; }
+    if (p.page_size == 0u) { return key - p.first_key; }
+    let token = sequence.page_start + key;
+    let page = u32(sequences[sequence.at + PAGES + token / p.page_size]);
+    let slot = page * p.page_size + token % p.page_size - p.first_slot;
+    return select(NO_SLOT, slot, slot < p.slot_count);
+}
+
+// These give zeros for NO_SLOT, since a slot that holds no token may hold NaN.
+fn key_quad(task: vec4<u32>, slot: u32, n: u32) -> vec4<f32> {
+    if (slot == NO_SLOT) { return vec4(0.0); }
+    return k_quad(k_at(vec4(task.xy, 0u, slot), 0u), n, p.head_dim);
+}
+
+fn value_quad(task: vec4<u32>, slot: u32, n: u32) -> vec4<f32> {
+    if (slot == NO_SLOT) { return vec4(0.0); }
+    return v_quad(v_at(vec4(task.xy, 0u, slot), 0u), n, p.value_dim);
+}
+
+// Of K and of V.
+fn scales_of(task: vec4<u32>, slot: u32) -> vec2<f32> {
+    #if CODED
+    if (slot != NO_SLOT) {
+        let index = vec4(task.xy, 0u, slot);
+        return vec2(k_scales_load(k_scales_at(index, 0u)), v_scales_load(v_scales_at(index, 0u)));
+    }
+    #end
+    return vec2(1.0);
+}
+
+// From q.k to the score, or to minus infinity for a hidden key.
+fn score_of(sequence: Sequence, row: vec4<u32>, key: u32, is_held: bool, product: f32) -> f32 {
+    var score = product * p.scale;
+    var step = i32(key) - i32(p.first_query + row.w);
+    var is_visible = is_held;
+    #if OPTIONS
+    if (!is_held) { return minus_infinity(); }
+    if (p.positions != 0u) { step += sequences[sequence.at + p.positions + key] - i32(key); }
+    if (p.softcap != 0.0) { score = p.softcap * tanh_of(score / p.softcap); }
+    if (has_slopes()) {
+        let near = f32(step - sequences[sequence.at + NEAR_OFFSET]);
+        let distance = abs(near - bitcast<f32>(sequences[sequence.at + FAR_OFFSET]));
+        score -= slopes_load(slopes_at(row, 0u)) * distance;
+    }
+    let column = key - p.first_key;
+    if (has_bias()) {
+        let bias = bias_load(bias_at(row, column)) + extra_bias_or(0.0, extra_bias_at(row, column));
+        score = rounded(score + bias);
+        is_visible = !is_minus_infinity(bias);
+    }
+    if (has_mask()) { is_visible &= mask_flag(mask_at(row, column)); }
+    #end
+    is_visible &= step >= sequence.least_step && step <= sequence.greatest_step;
+    return select(minus_infinity(), score, is_visible);
+}
+
+// A row's (peak, total) joined to those in `partials`, and then the factors that bring the new
+// sums and the earlier ones to that peak.
+fn joined(at: u32, peak: f32, total: f32, resumes: bool) -> vec4<f32> {
+    if (!resumes) { return vec4(peak, total, 1.0, 0.0); }
+    let earlier = partials[at + quads_in(p.value_dim)];
+    let top = max(peak, earlier.x);
+    let factors = weights_of(vec4(peak, earlier.x, top, top), vec4(top)).xy;
+    return vec4(top, dot(factors, vec2(total, earlier.y)), factors);
+}
+
+fn add_to_partial(at: u32, sum: vec4<f32>, factors: vec2<f32>, resumes: bool) {
+    var value = sum * factors.x;
+    if (resumes) { value += partials[at] * factors.y; }
+    partials[at] = value;
+}

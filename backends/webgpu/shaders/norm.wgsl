@@ -1,0 +1,19 @@
+// layer_norm (CENTRED) and rms_norm.
+#include moments
+
+#param eps: f32
+#loose weight
+#loose bias
+#output y
+
+@compute @workgroup_size(THREADS)
+fn main(thread: Thread) {
+    let share = share_of(group_at(thread.place, thread.grid), thread.local.x);
+    let stats = moments(share);
+    let spread = sqrt(stats.y + p.eps);
+    for (var i = share.lane; i < share.length; i += p.lanes) {
+        let unit = rounded(x_load(x_at(share.row, i)) - stats.x) / spread;
+        let scaled = unit * weight_or(1.0, weight_at(share.row, i));
+        y_store(y_at(share.row, i), scaled + bias_or(0.0, bias_at(share.row, i)));
+    }
+}

@@ -1,0 +1,114 @@
+"""Compiles every form of every shader with Dawn, and prints their count and files' names.
+
+Dawn holds a shader to the letter of WGSL, where wgpu lets a barrier in divergent code or an
+infinite constant pass. The ops below are only planned, and Dawn's null adapter runs nothing.
+"""
+
+import json
+import os
+from functools import partial
+from itertools import product
+
+from pydawn import utils
+from pydawn import webgpu as dawn
+
+from anyattn.backends.webgpu.adapters import chosen_device
+from anyattn.backends.webgpu.backend import backend_on
+from anyattn.backends.webgpu.device import Device
+
+FLOATS = "float32", "float16", "bfloat16"
+FUNCTIONS = "exp expm1 log log1p sqrt tanh sin cos erfc relu leaky_relu sigmoid gelu silu mish"
+FUNCTIONS += " softplus elu softmax log_softmax layer_norm rms_norm"
+
+
+class Recorder(Device):
+    def __init__(self):
+        super().__init__(chosen_device(None).adapter)
+        self.shaders = {}
+
+    def run(self, plan, **operands):
+        self.shaders.update({step.shader.source: step.shader.name for step in plan})
+
+
+def plan_tensor_ops(be):
+    for dtype in sorted(be.dtypes):
+        x = be.full((5, 7), 1, dtype)
+        for layout in (x, be.transpose(x)):
+            be.where(be.equal(layout, layout), layout, layout)
+            be.concat([layout, layout], 1), be.take(layout, [0], 1), be.sum(layout, 0)
+        for target in sorted(be.dtypes):
+            be.cast(x, target)
+        if dtype != "bool":
+            for op in ("add", "sub", "mul", "maximum", "less"):
+                getattr(be, op)(x, x)
+            be.max(x)
+    be.arange(3), be.dropout(be.full((3,), 1), 0.5, True)
+
+
+def plan_float_ops(be, dtype):
+    ones = partial(be.full, value=1, dtype=dtype)
+    x, image, vector = ones((8, 8)), ones((2, 8, 8, 8)), ones((8,))
+    for op in FUNCTIONS.split():
+        getattr(be, op)(x)
+    be.gelu(x, "tanh"), be.div(x, x), be.softmax_scaled_masked(x, 1)
+    be.matmul(x, x), be.matmul(vector, x), be.linear(vector, x)
+    be.conv2d(image, ones((8, 8, 3, 3))), be.conv2d(image, ones((8, 1, 3, 3)), groups=8)
+    be.max_pool2d(image, 2), be.avg_pool2d(image, 2)
+    be.batch_norm(image, vector, vector, training=True)
+    be.rope(image, range(8)), be.rope(image, range(8), inv_freq=ones((4,)))
+
+
+def plan_attention(be, device):
+    storage = [*product(FLOATS, [None]), *product(FLOATS, ["fp8", "int8"])]
+    for (dtype, codec), dim in product(storage, (7, 64, 127, 128)):
+        x = be.full((1, 1, 2, dim), 1, dtype)
+        cache = be.create_cache(1, 1, 8, dim, dtype=dtype)
+        if codec:
+            getattr(be, f"quantize_cache_{codec}")(cache)
+        for kernel in ("fused", "fallback"):
+            be.using(kernel).update_cache(cache, x, x)
+        be.get_cache(cache)
+        for teams, kernel, softcap in product((True, False), ("decode", "flash"), (None, 9)):
+            device.has_teams = teams
+            be.using(kernel).cache_attention(x, cache, softcap=softcap)
+
+
+def dawn_device():
+    utils.supported_backends["Null"] = dawn.WGPUBackendType_Null
+    os.environ["BACKEND_TYPE"] = "Null"
+    adapter = utils.request_adapter_sync(dawn.WGPUPowerPreference_HighPerformance)
+    return utils.request_device_sync(adapter, [dawn.WGPUFeatureName_Subgroups])
+
+
+def complaint(compiler, source):
+    # Dawn requires this line, and wgpu refuses it.
+    enable = "enable subgroups;\n" if "subgroupShuffle" in source else ""
+    try:
+        utils.create_shader_module(compiler, enable + source)
+    except RuntimeError as error:
+        return str(error)[:1500]
+    return None
+
+
+DIVERGENT = """@compute @workgroup_size(8)
+fn main(@builtin(local_invocation_index) i: u32) { if (i == 0u) { workgroupBarrier(); } }"""
+
+if __name__ == "__main__":
+    recorder = Recorder()
+    backend = backend_on(recorder)
+    recorder.probe_teams()
+    plan_tensor_ops(backend)
+    for each in FLOATS:
+        plan_float_ops(backend, each)
+    plan_attention(backend, recorder)
+    compiler = dawn_device()
+    complaints = {
+        name: text for x, name in recorder.shaders.items() if (text := complaint(compiler, x))
+    }
+    report = {
+        "count": len(recorder.shaders),
+        "names": sorted(set(recorder.shaders.values())),
+        "complaints": complaints,
+        "refuses divergence": complaint(compiler, DIVERGENT) is not None,
+    }
+    print(json.dumps(report))
