@@ -1,0 +1,122 @@
+"""Ops that MLX does better than the fallback's composition of primitives."""
+
+import math
+
+import mlx.core as mx
+import numpy as np
+
+from ...backend_api import Kernel
+from ...backend_api.calls import (
+    ConvCall,
+    ElementwiseCall,
+    LinearCall,
+    NormCall,
+    RopeCall,
+    TopkCall,
+)
+from .primitives import MlxPrimitives
+
+
+def kernels(p: MlxPrimitives) -> list[Kernel]:
+    ops = _Ops(p)
+    conv_features = {"bias", "stride", "padding", "dilation", "groups"}
+    rope_features = {"interleaved", "rotary_dim", "inv_freq"}
+    return [
+        Kernel(name="mlx", op="linear", run=ops.linear, features={"bias"}),
+        Kernel(
+            name="mlx", op="conv2d", run=ops.conv2d, features=conv_features, check=_conv_declines
+        ),
+        Kernel(name="mlx", op="rms_norm", run=ops.rms_norm, features={"weight"}),
+        Kernel(name="mlx", op="layer_norm", run=ops.layer_norm, features={"weight", "bias"}),
+        Kernel(name="mlx", op="rope", run=ops.rope, features=rope_features, check=_rope_declines),
+        Kernel(name="mlx", op="sigmoid", run=ops.sigmoid),
+        Kernel(name="mlx", op="silu", run=ops.silu),
+        Kernel(name="mlx", op="topk", run=ops.topk),
+    ]
+
+
+def _conv_declines(call: ConvCall) -> str | None:
+    if max(*call.stride, *call.padding, *call.dilation) >= 2**30:
+        return "counts in 32 bits"
+    return None
+
+
+def _rope_declines(call: RopeCall) -> str | None:
+    if (np.diff(call.positions) != 1).any():
+        return "takes only positions that rise by one"
+    return None
+
+
+class _Ops:
+    """MLX's own refuse many empty arrays, so none is given one."""
+
+    def __init__(self, p: MlxPrimitives) -> None:
+        self.p, self.device = p, p.device
+
+    def linear(self, call: LinearCall) -> mx.array:
+        p, (*leading, inputs) = self.p, call.x.shape
+        rows, weight = (
+            p.reshape(call.x, (math.prod(leading), inputs)),
+            p.permute(call.weight, (1, 0)),
+        )
+        if call.bias is None:
+            y = mx.matmul(rows, weight, stream=self.device)
+        else:
+            y = mx.addmm(call.bias, rows, weight, stream=self.device)
+        return p.reshape(y, (*leading, weight.shape[1]))
+
+    def conv2d(self, call: ConvCall) -> mx.array:
+        p = self.p
+        x, weight = (p.permute(each, (0, 2, 3, 1)) for each in (call.x, call.weight))
+        if x.size == 0 or weight.size == 0:
+            y = p.full((x.shape[0], *call.out_size, weight.shape[0]), 0, p.dtype_of(x))
+        else:
+            geometry = call.stride, call.padding, call.dilation, call.groups
+            y = p.fitting(mx.conv2d(x, weight, *geometry, stream=self.device))
+        return p.permute(y if call.bias is None else p.add(y, call.bias), (0, 3, 1, 2))
+
+    def rms_norm(self, call: NormCall) -> mx.array:
+        x: mx.array = self.p.fitting(call.x)
+        return mx.fast.rms_norm(x, call.weight, call.eps, stream=self.device) if x.size else x
+
+    def layer_norm(self, call: NormCall) -> mx.array:
+        x: mx.array = self.p.fitting(call.x)
+        if x.size == 0:
+            return x
+        return mx.fast.layer_norm(x, call.weight, call.bias, call.eps, stream=self.device)
+
+    def rope(self, call: RopeCall) -> mx.array:
+        p, x = self.p, self.p.fitting(call.x)
+        rotated = x.shape[3] if call.rotary_dim is None else call.rotary_dim
+        if x.size == 0 or rotated == 0:
+            return x
+        periods = None if call.inv_freq is None else p.div(1, p.cast(call.inv_freq, "float32"))
+        return mx.fast.rope(
+            x,
+            rotated,
+            traditional=call.interleaved,
+            base=call.base if periods is None else None,
+            scale=1.0,
+            offset=p.from_numpy(np.resize(call.positions[:, 0], x.shape[0]).astype(np.int32)),
+            freqs=periods,
+            stream=self.device,
+        )
+
+    def sigmoid(self, call: ElementwiseCall) -> mx.array:
+        p = self.p
+        return p.cast(p.sigmoid(p.cast(call.x, "float32")), p.dtype_of(call.x))
+
+    def silu(self, call: ElementwiseCall) -> mx.array:
+        p, x = self.p, self.p.cast(call.x, "float32")
+        return p.cast(p.mul(x, p.sigmoid(x)), p.dtype_of(call.x))
+
+    def topk(self, call: TopkCall) -> tuple[mx.array, mx.array]:
+        p, x, axis = self.p, self.p.fitting(call.x), call.axis
+        if x.size == 0 or call.k == 0:
+            values = p.slice(x, axis, 0, call.k, 1)
+            return values, p.full(values.shape, 0, "int32")
+        # A stable sort of the reversed entries, read backward, puts NaN and earlier ties first.
+        order = mx.argsort(mx.flip(x, axis, stream=self.device), axis, stream=self.device)
+        largest = p.slice(mx.flip(order, axis, stream=self.device), axis, 0, call.k, 1)
+        indices = p.sub(x.shape[axis] - 1, p.cast(largest, "int32"))
+        return mx.take_along_axis(x, indices, axis, stream=self.device), indices

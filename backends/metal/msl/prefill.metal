@@ -1,0 +1,218 @@
+// Fused attention for many rows, on 8x8 matrices of float.
+//
+// A threadgroup has four simdgroups, each with 8 rows whose queries and sums stay in its matrices.
+// All four copy a tile of K, and then of V, into threadgroup memory, as floats. A matrix is opaque,
+// so single elements are reached through the simdgroup's own *pad*, where a row has four lanes.
+//
+// WIDTH, a multiple of 16, is how many columns of Q and K are held at once.
+
+namespace anyattn {
+
+enum { SIMDGROUPS = 4, ROWS = 8 * SIMDGROUPS, THREADS = LANES * SIMDGROUPS };
+
+template <int WIDTH>
+struct Tiling {
+  enum {
+    KEYS = WIDTH <= 64 ? 32 : 16,
+    COLUMNS = WIDTH < 128 ? WIDTH : 128,  // of V; more would not fit in registers
+    TILE_PITCH = WIDTH + 4,               // the excess spreads rows over memory banks
+    PAD_PITCH = KEYS + 4,
+    TILE_SIZE = KEYS * TILE_PITCH,
+    PAD_SIZE = 8 * PAD_PITCH
+  };
+};
+
+typedef metal::simdgroup_float8x8 Matrix;
+
+struct Pad {
+  threadgroup float* start;
+  threadgroup float* row;  // this lane's
+  int pitch;
+  int part;  // which quarter of the row is this lane's
+};
+
+template <int N>
+inline void clear(thread Matrix* matrices) {
+  UNROLLED for (int i = 0; i < N; ++i) {
+    matrices[i] = metal::make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
+  }
+}
+
+// N matrices side by side, for the lanes to read.
+template <int N>
+inline void to_pad(const thread Pad& pad, thread Matrix* matrices) {
+  metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup);  // Earlier reads are over.
+  UNROLLED for (int i = 0; i < N; ++i) {
+    metal::simdgroup_store(matrices[i], pad.start + 8 * i, ulong(pad.pitch));
+  }
+  metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup);  // The pad holds the matrices.
+}
+
+// N matrices side by side, from what the lanes wrote.
+template <int N>
+inline void from_pad(const thread Pad& pad, thread Matrix* matrices) {
+  metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup);  // Every lane has written.
+  UNROLLED for (int i = 0; i < N; ++i) {
+    metal::simdgroup_load(matrices[i], pad.start + 8 * i, ulong(pad.pitch));
+  }
+  metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup);  // The pad is free.
+}
+
+template <int WIDTH, typename A>
+inline void load_queries(thread Matrix* queries, const thread Pad& pad, const thread A& a,
+                         const thread Task& t, const thread Row& r, int first_column) {
+  UNROLLED for (int i = 0; i < WIDTH / 16; ++i) {
+    float x[4];
+    read_query(x, a, t, r, first_column + 16 * i + 4 * pad.part);
+    UNROLLED for (int j = 0; j < 4; ++j) pad.row[4 * pad.part + j] = x[j];
+    from_pad<2>(pad, queries + 2 * i);
+  }
+}
+
+// This thread's share of one line of the tile: COLUMNS of a token, with zeros from `width` on.
+template <int COLUMNS, int SHARERS, typename E>
+inline void copy_token(threadgroup float* line, int sharer, const thread View<E>& x, long start,
+                       float scale, int first_column, int width) {
+  UNROLLED for (int i = 0; i < COLUMNS; i += 4 * SHARERS) {
+    const int column = i + 4 * sharer;
+    if (column < COLUMNS) {
+      float values[4];
+      read_columns<4>(values, x, start, first_column + column, width);
+      UNROLLED for (int j = 0; j < 4; ++j) line[column + j] = values[j] * scale;
+    }
+  }
+}
+
+// products += queries . tile^T
+template <int WIDTH>
+inline void multiply_keys(thread Matrix* products, thread Matrix* queries,
+                          const threadgroup float* tile) {
+  constexpr int KEYS = Tiling<WIDTH>::KEYS, PITCH = Tiling<WIDTH>::TILE_PITCH;
+  UNROLLED for (int d = 0; d < WIDTH / 8; ++d) {
+    UNROLLED for (int j = 0; j < KEYS / 8; ++j) {
+      Matrix keys;
+      metal::simdgroup_load(keys, tile + 8 * j * PITCH + 8 * d, ulong(PITCH), ulong2{0, 0}, true);
+      metal::simdgroup_multiply_accumulate(products[j], queries[d], keys, products[j]);
+    }
+  }
+}
+
+// sums += weights . tile
+template <int WIDTH>
+inline void multiply_values(thread Matrix* sums, thread Matrix* weights,
+                            const threadgroup float* tile) {
+  constexpr int KEYS = Tiling<WIDTH>::KEYS, PITCH = Tiling<WIDTH>::TILE_PITCH;
+  constexpr int COLUMNS = Tiling<WIDTH>::COLUMNS;
+  UNROLLED for (int j = 0; j < KEYS / 8; ++j) {
+    UNROLLED for (int d = 0; d < COLUMNS / 8; ++d) {
+      Matrix values;
+      metal::simdgroup_load(values, tile + 8 * j * PITCH + 8 * d, ulong(PITCH));
+      metal::simdgroup_multiply_accumulate(sums[d], weights[j], values, sums[d]);
+    }
+  }
+}
+
+// Each row by its own factor. A diagonal matrix would spread one row's NaN to the other seven.
+template <int COLUMNS>
+inline void rescale(thread Matrix* sums, const thread Pad& pad, float factor) {
+  UNROLLED for (int i = 0; i < COLUMNS / 16; ++i) {
+    to_pad<2>(pad, sums + 2 * i);
+    UNROLLED for (int j = 0; j < 4; ++j) pad.row[4 * pad.part + j] *= factor;
+    from_pad<2>(pad, sums + 2 * i);
+  }
+}
+
+template <int WIDTH, typename A>
+inline void prefill(const thread A& a, const device int64_t* plan, threadgroup float* tile,
+                    threadgroup float* pads, uint3 place, int simdgroup, int lane) {
+  typedef Tiling<WIDTH> Sizes;
+  constexpr int KEYS = Sizes::KEYS, COLUMNS = Sizes::COLUMNS, PAD_PITCH = Sizes::PAD_PITCH;
+  constexpr int KEYS_EACH = KEYS / 4, SHARERS = int(THREADS) / KEYS;
+
+  const Task t = task_of(a, plan, place, ROWS, KEYS, COLUMNS);
+  const Row r = row_of(a, t, 8 * simdgroup + lane / 4);
+  const bool has_rows = metal::simd_any(r.attends);  // If not, the simdgroup only helps to copy.
+  threadgroup float* own_pad = pads + simdgroup * int(Sizes::PAD_SIZE);
+  const Pad pad = {own_pad, own_pad + lane / 4 * PAD_PITCH, PAD_PITCH, lane % 4};
+  const int copier = simdgroup * int(LANES) + lane;
+  threadgroup float* line = tile + copier / SHARERS * int(Sizes::TILE_PITCH);
+
+  Matrix queries[WIDTH / 8], sums[COLUMNS / 8];
+  clear<WIDTH / 8>(queries);
+  clear<COLUMNS / 8>(sums);
+  float peak = r.sink;                                           // What weights are relative to.
+  float total = pad.part == 0 ? weight_of(r.sink, peak) : 0.0f;  // Of this lane's keys.
+
+  // Backward, since the nearest keys tend to score highest, and always do under a steep ALiBi.
+  const int tiles = pieces_in(t.stop_key - t.first_key, KEYS);
+  for (int done = 0; done < tiles; ++done) {
+    const int first_key = t.first_key + (tiles - 1 - done) * KEYS;
+    const int slot = slot_of(a, t, first_key + copier / SHARERS);
+    const bool is_held = first_key + copier / SHARERS < t.stop_key;
+
+    Matrix products[KEYS / 8];
+    clear<KEYS / 8>(products);
+    for (int column = 0; column < t.head_dim; column += WIDTH) {
+      metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);  // The tile is free for K.
+      copy_token<WIDTH, SHARERS>(line, copier % SHARERS, a.k,
+                                 start_of(a.k, t.batch, t.kv_head, slot),
+                                 scale_of(a.k_scales, t, slot), column, is_held ? t.head_dim : 0);
+      metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);  // The tile holds K.
+      if (has_rows) {
+        if (done == 0 || t.head_dim > WIDTH) load_queries<WIDTH>(queries, pad, a, t, r, column);
+        multiply_keys<WIDTH>(products, queries, tile);
+      }
+    }
+
+    metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);  // The tile is free for V.
+    copy_token<COLUMNS, SHARERS>(
+        line, copier % SHARERS, a.v, start_of(a.v, t.batch, t.kv_head, slot),
+        scale_of(a.v_scales, t, slot), t.first_column, is_held ? t.value_dim : 0);
+    metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);  // The tile holds V.
+    if (!has_rows) continue;
+
+    to_pad<KEYS / 8>(pad, products);
+    float scores[KEYS_EACH], top = peak;
+    UNROLLED for (int j = 0; j < KEYS_EACH; ++j) {
+      const int column = KEYS_EACH * pad.part + j;
+      scores[j] = score_of(a, t, r, first_key + column, pad.row[column]);
+      top = metal::fmax(top, scores[j]);
+    }
+    // Rescaling is dear, and weights up to e^4 do no harm, so the peak is let lag by that much.
+    if (metal::simd_any(top > peak + 4.0f)) {
+      top = metal::fmax(top, metal::simd_shuffle_xor(top, ushort(1)));
+      top = metal::fmax(top, metal::simd_shuffle_xor(top, ushort(2)));
+      const float factor = weight_of(peak, top);
+      peak = top;
+      total *= factor;
+      if (done > 0) rescale<COLUMNS>(sums, pad, factor);
+    }
+    UNROLLED for (int j = 0; j < KEYS_EACH; ++j) {
+      const float weight = weight_of(scores[j], peak);
+      total += weight;
+      pad.row[KEYS_EACH * pad.part + j] = weight;
+    }
+    Matrix weights[KEYS / 8];
+    from_pad<KEYS / 8>(pad, weights);
+    multiply_values<WIDTH>(sums, weights, tile);
+  }
+
+  total += metal::simd_shuffle_xor(total, ushort(1));
+  total += metal::simd_shuffle_xor(total, ushort(2));
+  if (pad.part == 0) write_total(a, t, r, peak, total);
+  UNROLLED for (int i = 0; i < COLUMNS / 16; ++i) {
+    to_pad<2>(pad, sums + 2 * i);
+    for (int j = 4 * pad.part; j < 4 * pad.part + 4; ++j) {
+      write_sum(a, t, r, t.first_column + 16 * i + j, pad.row[j], total);
+    }
+  }
+}
+
+}  // namespace anyattn
+
+// The kernel's body
+
+threadgroup float tile[anyattn::Tiling<WIDTH>::TILE_SIZE];
+threadgroup float pads[int(anyattn::SIMDGROUPS) * int(anyattn::Tiling<WIDTH>::PAD_SIZE)];
+anyattn::prefill<WIDTH>(arrays, plan, tile, pads, threadgroup_position_in_grid,
+                        int(simdgroup_index_in_threadgroup), int(thread_index_in_simdgroup));

@@ -1,0 +1,71 @@
+"""Tries each build of an attention kernel against the fallback, before its first real call.
+
+Apple's compiler first sees our kernels on a user's machine. MLX would report its refusal only when
+a result is read, and nothing would report a wrong answer.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from ...backend_api.calls import AttentionCall
+from ...fallback.attention import attention
+from ...fallback.defaults import completed
+from ...fallback.dispatch import Dispatcher
+from .primitives import CpuPrimitives, on_host
+
+Run = Callable[[AttentionCall], tuple[Any, Any]]
+Probes = Callable[[AttentionCall], Iterable[AttentionCall]]
+
+# Of a result's largest entry. This looks for faults, and leaves rounding to the conformance kit.
+_TOLERANCES = {"float32": 2e-4, "float16": 4e-3, "bfloat16": 2e-2}
+
+
+class SelfCheck:
+    def __init__(self, reference: CpuPrimitives, machine: str) -> None:
+        self._reference = Dispatcher("self-check", completed(reference), {}, {})
+        self._machine = machine
+        self._passed: set[tuple[str, Hashable]] = set()
+        self._failures: dict[str, str] = {}
+        self._lock = threading.Lock()
+
+    def failure(
+        self, kernel: str, variant: Hashable, run: Run, probes: Probes, call: AttentionCall
+    ) -> str | None:
+        """Why `kernel` must decline, if it must. `variant` names the build that `call` needs."""
+        with self._lock:
+            if kernel not in self._failures and (kernel, variant) not in self._passed:
+                if fault := self._fault(run, probes(call)):
+                    self._failures[kernel] = f"failed its self-check: {fault.splitlines()[0]}"
+                    self._warn(kernel, variant, fault)
+                else:
+                    self._passed.add((kernel, variant))
+            return self._failures.get(kernel)
+
+    def _fault(self, run: Run, probes: Iterable[AttentionCall]) -> str | None:
+        for probe in probes:
+            count = 2 if probe.return_lse else 1
+            wanted = [on_host(x) for x in attention(self._reference, probe)[:count]]
+            try:
+                results = [on_host(x) for x in run(probe)[:count]]
+            except (RuntimeError, ValueError) as error:  # As MLX reports what Metal refuses.
+                return f"it can't be run ({error})"
+            for name, got, right in zip(("output", "lse"), results, wanted, strict=False):
+                tolerance = _TOLERANCES[right.dtype.name]
+                got, right = got.astype(np.float64), right.astype(np.float64)
+                allowed = tolerance * np.abs(right[np.isfinite(right)]).max(initial=1)
+                if not np.allclose(got, right, rtol=0, atol=allowed, equal_nan=True):
+                    return f"its {name} disagrees with the fallback's"
+        return None
+
+    def _warn(self, kernel: str, variant: Hashable, fault: str) -> None:
+        warnings.warn(
+            f"anyattn's {kernel} kernel failed its self-check for {variant} ({self._machine}), "
+            "so slower code takes its calls. Please report this in anyattn's issue tracker, with "
+            f"this message and the output of `anyattn info`. The fault: {fault}",
+            RuntimeWarning,
+            stacklevel=2,
+        )

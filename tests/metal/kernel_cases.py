@@ -1,0 +1,64 @@
+"""Runs the kit's cases on our MSL kernels alone, with no self-check to step in first.
+
+As a script: `kernel_cases.py KERNEL [--only TEXT] [--sources FOLDER]`, with the threads backward
+and under ASan, whose library must be preloaded.
+"""
+
+import argparse
+import ctypes
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import anyattn
+from anyattn.backends.metal import assembly, fused, programs
+from anyattn.backends.metal.emulator import Emulator
+from anyattn.conformance import cases
+from anyattn.conformance.runner import FAILED, PASSED, Profile, outcome, runs
+
+SANITIZED = "-Og", "-fsanitize=address,bounds,integer-divide-by-zero", "-fno-sanitize-recover=all"
+
+
+class Unchecked:
+    def failure(self, *args):
+        return None
+
+
+class Fenced(Emulator):
+    """MLX rounds up and reuses its buffers, so each input gets an allocation that just fits."""
+
+    def buffer_of(self, x):
+        host = super().buffer_of(x)
+        low, high = np.lib.array_utils.byte_bounds(host)
+        memory = np.empty(high - low, np.uint8)
+        ctypes.memmove(memory.ctypes.data, low, high - low)
+        return np.ndarray(host.shape, host.dtype, memory, host.ctypes.data - low, host.strides)
+
+
+def backend(launch):
+    primitives = assembly.cpu_primitives()
+    kernels = fused.kernels(primitives, launch, Unchecked())
+    return anyattn.GenericBackend(primitives, name="msl", kernels=kernels, emulated=True)
+
+
+def results(be, kernel, only=""):
+    """How many runs passed, and the messages of those that failed."""
+    profile = Profile.of(be)
+    chosen = [run for case in cases() for run in runs(profile, case) if run.kernel == kernel]
+    outcomes = {str(run): outcome(be, run) for run in chosen if only in str(run)}
+    failures = [f"{run}: {text}" for run, (status, text) in outcomes.items() if status == FAILED]
+    return sum(status == PASSED for status, _ in outcomes.values()), failures
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("kernel")
+    parser.add_argument("--only", default="")
+    parser.add_argument("--sources", type=Path, default=programs.SOURCES)
+    args = parser.parse_args()
+    programs.SOURCES = args.sources
+    be = backend(Fenced(["g++"], SANITIZED, backward=True))
+    passed, failures = results(be, args.kernel, args.only)
+    print(passed)
+    sys.exit("\n".join(failures[:5]) or None)

@@ -1,0 +1,301 @@
+"""The backend as MLX's users meet it: on a Mac's GPU if there is one, and otherwise emulated."""
+
+import logging
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from conftest import load, script
+
+import anyattn
+import anyattn.mlx
+from anyattn.backends import metal
+from anyattn.benches.gpu.metal import SUITES
+from anyattn.benches.suites import Bench
+from anyattn.benches.workloads import Workload
+from anyattn.conformance.oracle import Oracle
+
+NAME = "metal" if mx.metal.is_available() else "metal-emulated"
+
+
+@pytest.fixture(scope="module")
+def be():
+    return anyattn.get_backend(NAME)
+
+
+def normal(*shapes):
+    rng = np.random.default_rng(0)
+    return [mx.array(rng.standard_normal(shape, np.float32)) for shape in shapes]
+
+
+def assert_close(got, wanted):
+    for a, b in zip(got, wanted, strict=True):
+        np.testing.assert_allclose(np.array(a), np.array(b), atol=2e-5, rtol=1e-4)
+
+
+def on_another_thread(work):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="is about other systems")
+def test_elsewhere_metal_is_refused_without_importing_mlx():
+    source = """
+        import sys, anyattn
+        try:
+            anyattn.get_backend("metal")
+        except anyattn.BackendUnavailableError as error:
+            print(error, "mlx" in sys.modules)
+    """
+    assert script(source).endswith("Apple silicon, and an arm64 Python False\n")
+
+
+def test_a_missing_compiler_and_a_wrong_device_are_named(monkeypatch):
+    with pytest.raises(anyattn.ArgumentError, match="device is '1'"):
+        metal.create_emulated("1")
+    monkeypatch.setenv("CXX", "no-compiler")
+    with pytest.raises(anyattn.BackendUnavailableError, match="no-compiler"):
+        metal.create_emulated()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tf32", "has_tf32"),
+    [("applegpu_g14s", 1, False), ("applegpu_g17g", 1, True), ("applegpu_g17g", 0, False)],
+)
+def test_creation_on_a_mock_mac(monkeypatch, architecture, tf32, has_tf32):
+    info = {"device_name": "Apple M", "architecture": architecture, "max_buffer_length": 999}
+    monkeypatch.setattr("sys.platform", "darwin")
+    monkeypatch.setattr("platform.machine", lambda: "arm64")
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    monkeypatch.setattr(mx, "device_info", lambda device: info)
+    with mx.config.scoped_update(MLX_ENABLE_TF32=tf32):
+        be = metal.create()
+    assert (be.name, be.device, be.emulated) == ("metal", "Apple M", False)
+    assert be.kernels("attention") == ("sdpa", "msl-decode", "msl-prefill")
+    assert ("matmul" in be.details) == has_tf32
+    with pytest.raises(anyattn.OutOfMemoryError, match="999 bytes"):
+        be.full((250,), 0)
+
+
+def test_what_can_never_fit_is_refused_at_once(be):
+    column, wide = mx.zeros((2**20, 1)), mx.broadcast_to(mx.zeros(1), (2**20, 8, 2**20, 8))
+    for work in (
+        lambda: be.full((2**20, 2**20), 1),
+        lambda: be.add(column, column.T),
+        lambda: be.linear(column, column),
+        lambda: be.attention(wide, wide[:, :, :1], wide[:, :, :1]),
+    ):
+        with pytest.raises(anyattn.OutOfMemoryError):
+            work()
+    with pytest.raises(anyattn.ArgumentError, match=r"2\*\*31"):
+        be.expand(mx.zeros(1), (2**31,))
+
+
+def test_float64_must_be_converted(be):
+    x = mx.array(np.ones((1, 1, 2, 4)), mx.float64)
+    with pytest.raises(anyattn.ArgumentTypeError, match="asarray"):
+        be.attention(x, x, x)
+    assert be.asarray(x, "float32").dtype == mx.float32
+
+
+def test_ops_are_lazy(be):
+    def layer(x, weight):
+        x = be.rope(be.split_heads(be.rms_norm(be.linear(x, weight)), 2), range(3))
+        return be.embedding([1], be.gelu(be.reshape(x, (6, 4))))
+
+    inputs = normal((1, 3, 8), (8, 8))
+    graph = []
+    mx.export_function(graph.append, layer, *inputs)  # It fails if anything asks for a value.
+    assert [shape for x in graph if x["type"] == "outputs" for _, shape, _ in x["outputs"]] == [
+        (1, 4)
+    ]
+
+
+def test_mlxs_own_views_work_like_packed_arrays(be):
+    q, k, bias = normal((1, 4, 3, 24), (1, 2, 70, 24), (70, 3))
+    q, k, bias = q[:, ::-1, :, ::-2], k[:, :, ::-1, 1::2], bias.T[::-1]
+    wanted = Oracle().attention(*map(np.array, (q, k, k)), bias=np.array(bias))
+    for kernel in ("msl-decode", "msl-prefill"):
+        assert_close([be.using(kernel).attention(q, k, k, bias=bias)], [wanted])
+
+
+def test_biases_in_other_dtypes_than_qs(be):
+    q, k, bias, mask = normal((1, 2, 3, 8), (1, 1, 5, 8), (2, 1, 5), (3, 5))
+    bias, mask = bias.astype(mx.float16), mask.astype(mx.bfloat16)
+    hosts = [be.to_numpy(x) for x in (q, k, bias, mask)]
+    wanted = Oracle().attention(hosts[0], hosts[1], hosts[1], bias=hosts[2], mask=hosts[3])
+    assert_close([be.attention(q, k, k, bias=bias, mask=mask)], [wanted])
+
+
+@pytest.mark.parametrize("codec", [None, "int8"])
+def test_an_append_neither_copies_the_pool_nor_grows_a_graph(be, codec):
+    cache = be.create_cache(1, 4, 10_000, 64)
+    if codec:
+        be.quantize_cache_int8(cache)
+    prompt, token = normal((1, 4, 4100, 64), (1, 4, 1, 64))
+    for tokens in (prompt, prompt[:, :, :61]):  # The second makes the pool grow by half.
+        be.update_cache(cache, tokens, tokens)
+    be.synchronize(be.cache_attention(token, cache))
+    mx.synchronize()
+    mx.reset_peak_memory()
+    held, unread = mx.get_active_memory(), []
+    for _ in range(10):  # Nothing here asks for a value.
+        be.update_cache(be.clone_cache(cache), token, token)
+        for _ in range(4):
+            be.update_cache(cache, token, token)
+        unread.append(be.using("fallback").cache_attention(token, cache, window=(9, 0)))
+    # A lazy array would raise on another thread.
+    on_another_thread(lambda: be.synchronize(be.cache_attention(token, cache)))
+    mx.eval(unread)
+    assert mx.get_peak_memory() - held < cache.reserved_bytes / 4
+
+
+def test_a_cache_can_go_to_another_thread_after_any_op(be, tmp_path):
+    (x,), path = normal((1, 1, 300, 8)), tmp_path / "cache"
+    cache = be.create_cache(1, 1, 999, 8)
+    for step in (
+        lambda: None,
+        lambda: be.update_cache(cache, x, x),
+        lambda: be.truncate_cache(cache, 40),  # This compacts the pool.
+        lambda: be.evict_cache(cache, np.arange(40.0)[None], 20),
+        lambda: be.quantize_cache_fp8(cache),
+        lambda: be.clear_cache(cache),
+    ):
+        step()
+        keys = on_another_thread(lambda: be.to_numpy(be.get_cache(cache)[0]))
+        assert keys.shape == (1, 1, be.cache_length(cache), 8)
+        be.save_cache(cache, path)
+        loaded = on_another_thread(lambda: be.load_cache(path))
+        np.testing.assert_array_equal(be.to_numpy(be.get_cache(loaded)[0]), keys)
+
+
+def test_generate_gives_the_same_first_tokens_as_cpu(be, cpu, caplog):
+    generate = load("examples/generate.py")
+    folder = generate.model_folder(generate.DEFAULT_MODEL)
+    tokenizer = generate.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    prompt = tokenizer.encode("The capital city of the country of France is").ids
+    wanted = list(islice(generate.Llama(cpu, folder).generate(prompt), 4))
+    with caplog.at_level(logging.DEBUG, "anyattn"):
+        assert list(islice(generate.Llama(be, folder).generate(prompt), 4)) == wanted
+    ran = {text.split()[-1] for text in caplog.messages if "attention" in text}
+    assert ran == {"msl-prefill", "msl-decode"}
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_the_benchmarks_check_their_contenders_and_run(be, suite):
+    queries = 48 if suite in ("prefill", "window", "alibi", "softcap") else 1
+    work = Workload("tiny", 4, 2, 16, queries, 48, causal=queries > 1)
+    measured = SUITES[suite].measure(Bench(be, 1, 1), work)
+    assert measured.ratios and min(measured.seconds.values()) > 0
+
+
+def test_real_sizes_are_not_benchmarked_under_emulation():
+    suite, bench = SUITES["alibi"], Bench(anyattn.get_backend("metal-emulated"), 1, 1)
+    with pytest.raises(anyattn.ArgumentError, match="on a Mac"):
+        suite.measure(bench, suite.workloads[0])
+
+
+# anyattn.mlx.attention, against MLX's own derivatives of the plain formula.
+
+SLOPES = mx.array([0.1, 0.2, 0.3, 0.4])
+SHAPES = (2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 6), (5, 7), (4,)
+
+
+def ours(q, k, v, bias, sinks, **more):
+    options = {"causal": True, "softcap": 3.0, "alibi_slopes": SLOPES, **more}
+    return anyattn.mlx.attention(q, k, v, bias=bias, sinks=sinks, backend=NAME, **options)
+
+
+def plain(q, k, v, bias, sinks):
+    k, v = mx.repeat(k, 2, 1), mx.repeat(v, 2, 1)
+    behind = mx.arange(2, 7)[:, None] - mx.arange(7)
+    scores = mx.tanh(q @ k.swapaxes(2, 3) * 8**-0.5 / 3) * 3 + bias - SLOPES[:, None, None] * behind
+    weights = mx.exp(scores) * (behind >= 0)
+    total = weights.sum(-1) + mx.exp(sinks)[:, None]
+    return weights @ v / total[..., None], mx.log(total)
+
+
+def test_grad():
+    inputs, every = normal(*SHAPES), list(range(5))
+    got = mx.grad(lambda *x: mx.sin(ours(*x)).sum(), every)(*inputs)
+    assert_close(got, mx.grad(lambda *x: mx.sin(plain(*x)[0]).sum(), every)(*inputs))
+
+
+def test_vjp_through_the_lse_too():
+    inputs, cotangents = normal(*SHAPES), normal((2, 4, 5, 6), (2, 4, 5))
+    got = mx.vjp(lambda *x: ours(*x, return_lse=True), inputs, cotangents)
+    for results, wanted in zip(got, mx.vjp(plain, inputs, cotangents), strict=True):
+        assert_close(results, wanted)
+
+
+@pytest.mark.parametrize("moving", [(0, 1, 2, 3, 4), (1,), (2, 4)])
+def test_jvp_of_the_output_and_the_lse(moving):
+    inputs = normal(*SHAPES)
+    primals = [inputs[i] for i in moving]
+
+    def jvp(attend):
+        def of_moving(*x):
+            return attend(
+                *{**dict(enumerate(inputs)), **dict(zip(moving, x, strict=True))}.values()
+            )
+
+        return mx.jvp(of_moving, primals, [mx.cos(x) for x in primals])[1]
+
+    assert_close(jvp(partial(ours, return_lse=True)), jvp(plain))
+
+
+def test_second_derivatives():
+    q, *others = normal(*SHAPES)
+
+    def both_ways(attend):
+        slope = mx.grad(lambda q: mx.sin(attend(q, *others)).sum())
+        return mx.grad(lambda q: (slope(q) ** 2).sum())(q), mx.jvp(slope, [q], [mx.cos(q)])[1][0]
+
+    assert_close(both_ways(ours), both_ways(lambda *x: plain(*x)[0]))
+
+
+def test_a_row_with_no_keys_has_no_tangent():
+    inputs = normal(*SHAPES[:3])
+    attend = partial(anyattn.mlx.attention, backend=NAME, kv_lengths=[7, 0], return_lse=True)
+    for tangent in mx.jvp(attend, inputs, inputs)[1]:
+        assert mx.isfinite(tangent).all() and tangent[0].any() and not tangent[1].any()
+
+
+def test_no_derivative_is_silently_zero(be):
+    inputs = normal(*SHAPES)
+    with pytest.raises(anyattn.ArgumentError, match="mask"):
+        mx.grad(lambda mask: ours(*inputs, mask=mask).sum())(inputs[3])
+    with pytest.raises(anyattn.ArgumentError, match="alibi_slopes"):
+        mx.jvp(lambda slopes: ours(*inputs, alibi_slopes=slopes), [SLOPES], [SLOPES])
+    with pytest.raises((anyattn.AnyAttnError, ValueError), match=r"anyattn\.mlx|CustomKernel"):
+        mx.grad(lambda q: be.attention(q, *inputs[1:3]).sum())(inputs[0])
+    constant = mx.grad(lambda x: ours(*inputs[:3], x, inputs[4], mask=mx.stop_gradient(x)).sum())
+    assert constant(inputs[3]).any()
+
+
+def test_half_precision_gradients_keep_their_dtype():
+    q, k, v = normal(*SHAPES[:3])
+
+    def grad(dtype):
+        def loss(*x):
+            return anyattn.mlx.attention(*x, backend=NAME, kv_lengths=[7, 0]).sum()
+
+        return mx.grad(loss, 1)(*(x.astype(dtype) for x in (q, k, v)))
+
+    half = grad(mx.bfloat16)
+    assert half.dtype == mx.bfloat16 and not half[1].any()
+    assert mx.allclose(half, grad(mx.float32), atol=0.1)
+
+
+def test_the_bridge_names_what_it_refuses():
+    inputs = normal(*SHAPES)
+    with pytest.raises(anyattn.ArgumentError, match="backend is 'cpu'"):
+        anyattn.mlx.attention(*inputs[:3], backend="cpu")
+    with pytest.raises(anyattn.ArgumentTypeError, match="asarray"):
+        ours(np.zeros(SHAPES[0]), *inputs[1:])
+    with pytest.raises(anyattn.ArgumentTypeError, match="no option 'casual'"):
+        ours(*inputs, casual=True)

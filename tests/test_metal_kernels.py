@@ -1,0 +1,233 @@
+"""Our MSL kernels under the shim, and planted faults which show that these checks can fail."""
+
+import re
+import shutil
+import subprocess
+import sys
+import warnings
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from conftest import ROOT, kit_report, load, need, python
+
+import anyattn
+from anyattn.backends.metal import assembly, create_emulated, emulator, fused, programs
+from anyattn.conformance.oracle import Oracle
+
+HARNESS = "tests/metal/kernel_cases.py"
+kernel_cases = load(HARNESS)
+HALVES_AND_FLOAT = "float32", "float16", "bfloat16"
+
+
+@pytest.fixture
+def plant(tmp_path, monkeypatch):
+    """Replaces some text in a copy of the kernels, which new backends then use."""
+    folder = shutil.copytree(programs.SOURCES, tmp_path / "msl")
+    monkeypatch.setattr(programs, "SOURCES", folder)
+
+    def replace(program, old, new=""):
+        path = folder / f"{program}.metal"
+        text, count = re.subn(old, new, path.read_text())
+        assert count == 1
+        path.write_text(text)
+        return folder
+
+    return replace
+
+
+@pytest.fixture
+def asan():
+    if sys.platform != "linux":
+        pytest.skip("preloads GCC's ASan")
+    need("g++", "g++")
+    libraries = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    return {
+        "LD_PRELOAD": " ".join(libraries),
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
+    }
+
+
+def failures(kernel, only, backward=False):
+    be = kernel_cases.backend(emulator.Emulator(["c++"], backward=backward))
+    passed, failed = kernel_cases.results(be, kernel, only)
+    assert passed or failed
+    return failed
+
+
+def test_the_kit_passes_and_the_msl_kernels_ran():
+    runs = kit_report("metal-emulated", "--jobs", 1)["runs"]
+    assert not [run for run in runs if "self-check" in run["message"]][:3]
+    passed = [(x["op"], x["kernel"], x["dtype"]) for x in runs if x["status"] == "passed"]
+    for dtype in HALVES_AND_FLOAT:
+        for kernel in ("msl-prefill", "msl-decode"):
+            assert passed.count(("attention", kernel, dtype)) > 100
+            assert passed.count(("cache_attention", kernel, dtype)) > 30
+    assert passed.count(("attention", "sdpa", "float32")) > 15
+    assert not [x for x in runs if x["kernel"] == "msl-prefill" and x["status"] != "passed"][:3]
+
+
+@pytest.mark.parametrize(("kernel", "least"), [("msl-prefill", 1000), ("msl-decode", 500)])
+def test_the_kernel_cases_pass_backward_under_asan(asan, kernel, least):
+    assert int(python(ROOT / HARNESS, kernel, **asan).stdout) > least
+
+
+BARRIERS = [
+    (path.stem, barrier)
+    for path in sorted(programs.SOURCES.iterdir())
+    for barrier in re.findall(r"metal::\w+_barrier\(.*", path.read_text())
+]
+
+
+@pytest.mark.parametrize(("program", "barrier"), BARRIERS, ids=lambda x: x.split("// ")[-1])
+def test_any_missing_barrier_fails(plant, program, barrier):
+    plant(program, re.escape(barrier))
+    kernel, case = f"msl-{program}", f"/attention/{program}[float32"
+    found = failures(kernel, case) or failures(kernel, case, backward=True)
+    assert "elements are wrong" in found[0]
+
+
+@pytest.mark.parametrize(
+    ("program", "old", "new", "memory"),
+    [
+        ("common", r"metal::min\(key, t.stop_key - 1\)", "key", "heap"),
+        ("decode", r"slots\[anyattn::LANES\]", "slots[31]", "global"),
+    ],
+    ids=["device", "threadgroup"],
+)
+def test_an_access_out_of_bounds_fails(plant, asan, program, old, new, memory):
+    """The first reads only keys that are then hidden, so its result would be right."""
+    args = "--only", "/attention/decode[float32", "--sources", plant(program, old, new)
+    done = python(ROOT / HARNESS, "msl-decode", *args, status=1, **asan)
+    assert f"{memory}-buffer-overflow" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("program", "old", "new", "message"),
+    [
+        ("decode", r"slots\[anyattn::LANES\]", "slots[8100]", "exceeds 32 KiB"),
+        ("decode", r"(metal::\S+ +// Every weight)", r"if (lane < 9) \1", "in different places"),
+        (
+            "prefill",
+            r"(metal::\S+ +// The tile holds V)",
+            r"if (has_rows) \1",
+            "different barriers",
+        ),
+        ("prefill", r"multiply_values<WIDTH>\(sums,", r"if (r.attends) \g<0>", "matrix operations"),
+    ],
+)
+def test_the_shim_refuses_what_metal_forbids(plant, program, old, new, message):
+    plant(program, old, new)
+    assert message in failures(f"msl-{program}", "/attention/decode[float32")[0]
+
+
+def every_launch():
+    """A launch of each width, and of each pair of q's dtype and the cache's, with splits."""
+    launches = {}
+
+    def record(launch):
+        assert all(x.size >= 8 for x in launch.inputs.values())
+        launches[launch.program, str(launch.template)] = launch
+        return [mx.zeros(*output) for output in launch.outputs.values()]
+
+    be = kernel_cases.backend(record)
+    for program in (fused.DECODE, fused.PREFILL):
+        view = be.using(f"msl-{program.name}")
+        for width in program.widths:
+            view.attention(*[be.full((1, 1, 1, width), 0)] * 3)
+        for dtype, stored in zip(HALVES_AND_FLOAT, ("bfloat16", "fp8", "int8"), strict=True):
+            cache = be.create_cache(1, 1, 999, 1, dtype="bfloat16")
+            be.update_cache(cache, *[be.full((1, 1, 300, 1), 0)] * 2)
+            if stored != "bfloat16":
+                getattr(be, f"quantize_cache_{stored}")(cache)
+            view.cache_attention(be.full((1, 1, 1, 1), 0, dtype), cache)
+    return list(launches.values())
+
+
+def clang_complaints(launch):
+    need("clang++", "clang")
+    source = emulator.translated(emulator.metal_source(launch)).source
+    flags = "-std=c++14 -fsyntax-only -DCHECK_ADDRESS_SPACES -Wall -Wdouble-promotion"
+    quiet = "-Wno-unused-function", "-Wno-unneeded-internal-declaration"
+    command = "clang++", *flags.split(), *quiet, f"-I{emulator.SHIM}", "-x", "c++", "-"
+    return subprocess.run(command, input=source, capture_output=True, text=True).stderr
+
+
+def test_clang_accepts_the_address_spaces_of_mlxs_own_signatures():
+    launches = every_launch()
+    assert {launch.program for launch in launches} == {"decode", "prefill", "merge"}
+    for launch in launches:
+        assert not clang_complaints(launch)
+        assert emulator.metal_source(launch).count("[[buffer(") <= 31  # Metal's limit.
+
+
+def test_a_wrong_address_space_fails(plant):
+    plant("common", "const constant int64_t\\* strides", "const device int64_t* strides")
+    assert "call to 'view_of'" in clang_complaints(every_launch()[0])
+
+
+def test_every_pointer_and_reference_names_its_address_space():
+    """Metal demands it. To clang, `thread` is the same as nothing."""
+    for path in programs.SOURCES.iterdir():
+        code = re.sub("//.*", "", path.read_text("ascii"))
+        named = r"\b(?:device|constant|thread|threadgroup) \w+(?:<[\w, ]+>)?[*&] "
+        assert not re.findall(r".*[\w>][*&] .*", re.sub(named, "", code)), path.name
+
+
+def test_the_plan_is_laid_out_alike_on_both_sides():
+    source = (programs.SOURCES / "common.metal").read_text()
+    assert tuple(re.findall(r"^  plan_(\w+),", source.lower(), re.MULTILINE)) == fused.Plan._fields
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "fault"),
+    [
+        (r"sums\[d\] \*= factor", "sums[d] *= 1.0f", "output disagrees with the fallback"),
+        (r"metal::simd_sum\(", "metal::no_such_function(", "no_such_function"),
+    ],
+)
+def test_a_kernel_that_fails_its_self_check_warns_once_and_declines(plant, old, new, fault):
+    plant("decode", old, new)
+    be, x = create_emulated(), np.random.default_rng(0).standard_normal((1, 1, 9, 16), np.float32)
+    inputs = [be.asarray(x)] * 3
+    with pytest.warns(RuntimeWarning, match=f"(?s)msl-decode.*Please report.*{fault}") as caught:
+        out = be.attention(*inputs)
+    assert len(caught) == 1
+    np.testing.assert_allclose(be.to_numpy(out), Oracle().attention(x, x, x), atol=1e-5)
+    with warnings.catch_warnings(action="error"):
+        for dtype in ("float32", "float16"):
+            kernel, declined = be.explain("attention", *[be.asarray(x, dtype)] * 3)
+            assert kernel == "msl-prefill" and "self-check" in declined["msl-decode"]
+        with pytest.raises(anyattn.KernelDeclinedError, match="self-check"):
+            be.using("msl-decode").attention(*inputs)
+
+
+def test_each_build_checks_itself_once():
+    launches, launch = [], emulator.Emulator(["c++"])
+    be = assembly.emulated(lambda each: launches.append(each) or launch(each))
+
+    def cost(dtype):
+        launches.clear()
+        be.attention(*[be.full((1, 1, 2, 8), 1, dtype)] * 3)
+        return len(launches)
+
+    assert cost("float32") > 1 and cost("float32") == 1
+    assert cost("float16") > 1 and cost("float16") == 1
+
+
+def test_the_gpus_launcher_builds_a_graph_and_computes_nothing():
+    """Exporting traces as `mx.compile` does, and fails if anything asks for a value."""
+    be, graph = kernel_cases.backend(programs.launch_on_gpu), []
+
+    def attend(q, k, slopes):
+        return be.attention(q, k, k, alibi_slopes=slopes, kv_lengths=299, return_lse=True)
+
+    shapes = (1, 2, 1, 8), (1, 1, 300, 8), (2,)
+    mx.export_function(graph.append, attend, *map(mx.zeros, shapes))
+    kernels = [x["arguments"][0] for x in graph if x.get("name") == "CustomKernel"]
+    assert [name.split("_")[3] for name in kernels] == ["decode", "merge"]
+    outputs = next(x["outputs"] for x in graph if x["type"] == "outputs")
+    assert [shape for _, shape, _ in outputs] == [(1, 2, 1, 8), (1, 2, 1)]
