@@ -1,0 +1,156 @@
+"""The two calls that users make."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import CausalBias, CausalVariant
+
+from ..backend_api import ArgumentError, ArgumentTypeError
+from ..backend_api.checks import attention as checks
+from ..backend_api.checks import values
+from .operators import Arguments, Attention
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _attend(*args: Any) -> Any:
+    """Dynamo can't follow a Function that has a jvp, but the stage after it can."""
+    return Attention.apply(*args)
+
+
+def _tensor(name: str, x: Any, optional: bool = True) -> Any:
+    if not isinstance(x, Tensor) and not (optional and x is None):
+        raise ArgumentTypeError(f"{name} is {values.describe(x)}; convert it with torch.as_tensor")
+    return x
+
+
+def _integers(name: str, x: Any) -> Tensor | None:
+    if x is None or isinstance(x, Tensor):
+        return x
+    try:
+        return torch.tensor(x, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ArgumentTypeError(f"{name} is {values.describe(x)}; it must hold integers") from error
+
+
+def _autocast(x: Tensor) -> Tensor:
+    kind = x.device.type
+    applies = kind != "meta" and torch.is_autocast_enabled(kind)
+    if applies and x.is_floating_point() and x.dtype != torch.float64:
+        return x.to(torch.get_autocast_dtype(kind))
+    return x
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: Sequence[int | None] | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    q_offset: Any = None,
+    q_lengths: Any = None,
+    kv_lengths: Any = None,
+    return_lse: bool = False,
+) -> Any:
+    """`Backend.attention` on tensors, differentiable in q, k, v, bias, a float mask and sinks."""
+    q, k, v = (_autocast(_tensor(*each, False)) for each in (("q", q), ("k", k), ("v", v)))
+    mask, bias = _tensor("mask", mask), _tensor("bias", bias)
+    if mask is not None and mask.is_floating_point():
+        # The sum is at least float32, where two half-precision values of finfo.min stay finite.
+        wide = torch.promote_types(mask.dtype, torch.float32)
+        bias = mask if bias is None else bias + mask.to(wide)
+        mask = None
+    left, right = (None if window is None else checks.window_of(window)) or (None, None)
+    arguments = Arguments(
+        q,
+        k,
+        v,
+        bias,
+        _tensor("sinks", sinks),
+        mask,
+        _tensor("alibi_slopes", alibi_slopes),
+        _integers("q_offset", q_offset),
+        _integers("q_lengths", q_lengths),
+        _integers("kv_lengths", kv_lengths),
+        None if scale is None else values.number("scale", scale),
+        values.flag("causal", causal),
+        left,
+        right,
+        None if softcap is None else values.number("softcap", softcap),
+    )
+    return_lse = values.flag("return_lse", return_lse)
+    out, lse = _attend(*arguments, return_lse)
+    return (out, lse) if return_lse else out
+
+
+def _as_rank_4(x: Tensor, leading: Sequence[int]) -> Tensor:
+    """`[..., H, M, N]` as `[B, H, M, N]`, where B is all of `leading` together."""
+    x = x.reshape((1,) * (len(leading) + 3 - x.ndim) + tuple(x.shape))
+    return x.expand(*leading, *x.shape[-3:]).flatten(0, -4)
+
+
+def _with_heads(x: Tensor, heads: int) -> Tensor:
+    if x.shape[1] in (1, heads):
+        return x.expand(-1, heads, -1, -1)
+    return x.repeat_interleave(heads // x.shape[1], 1)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, whose `is_causal` is aligned top-left.
+
+    With dropout, or on nested tensors, it is torch's own kernel that runs.
+    """
+    operands = {"query": query, "key": key, "value": value}
+    if dropout_p != 0 or any(_tensor(*each, False).is_nested for each in operands.items()):
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    rank = max(query.ndim, key.ndim, value.ndim)
+    for name, x in operands.items():
+        if x.ndim < 2:
+            raise ArgumentError(f"{name} has shape {tuple(x.shape)}; it needs at least 2 axes")
+    try:
+        leading = torch.broadcast_shapes((1,), *(x.shape[:-3] for x in operands.values()))
+    except RuntimeError as error:
+        raise ArgumentError(f"the batch axes of query, key and value differ: {error}") from None
+    q, k, v = (_as_rank_4(x, leading) for x in operands.values())
+
+    counts = q.shape[1], k.shape[1], v.shape[1]
+    heads = counts[0] if enable_gqa or counts[0] != 1 else max(counts)
+    for count in counts[1:]:
+        if not (count in (1, heads) or (enable_gqa and count and heads % count == 0)):
+            raise ArgumentError(
+                f"query, key and value have {counts} heads; they must be equal or 1, "
+                "or with enable_gqa divide query's"
+            )
+    q = _with_heads(q, heads)
+    if counts[1] != counts[2] or not heads:
+        k, v = _with_heads(k, heads), _with_heads(v, heads)
+
+    top_left = is_causal
+    if isinstance(attn_mask, CausalBias):  # It stands for a mask, and holds none.
+        top_left, is_causal = top_left or attn_mask.variant == CausalVariant.UPPER_LEFT, True
+        attn_mask = None
+    elif attn_mask is not None and _tensor("attn_mask", attn_mask).ndim > 3 and len(leading) > 1:
+        attn_mask = _as_rank_4(attn_mask, leading)
+    q_offset = 0 if top_left and q.shape[2] != k.shape[2] else None
+    out = attention(q, k, v, mask=attn_mask, scale=scale, causal=is_causal, q_offset=q_offset)
+    return out.reshape((*leading, *out.shape[1:])[-rank:])

@@ -1,0 +1,12 @@
+"""Importing this registers `attn_implementation="anyattn"` with transformers."""
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from .attention import attention_forward, attention_mask
+from .cache import PagedCache
+
+__all__ = ["PagedCache"]
+
+AttentionInterface.register("anyattn", attention_forward)
+# Without a mask function, transformers makes no mask, and padding and windows silently vanish.
+AttentionMaskInterface.register("anyattn", attention_mask)
