@@ -11,15 +11,11 @@ import numpy as np
 
 from ..backend_api import Backend
 from ..conformance.oracle.quantization import rounded
-from . import peers, workloads
+from . import derivatives, mapped, peers, workloads
 from .peers import Prepared
+from .timing import Measurement as Measurement
 from .timing import race
 from .workloads import Answer, Host, Workload
-
-
-class Measurement(NamedTuple):
-    seconds: dict[str, float]
-    ratios: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -35,7 +31,7 @@ class Bench:
         inputs = work.inputs()
         with ThreadPoolExecutor(self.threads) as pool:
             readers = peers.readers(inputs[1], inputs[2], pool, self.threads)
-            seconds, ratios = self._beside_peers(work, inputs, readers)
+            seconds, ratios, _ = self._beside_peers(work, inputs, readers)
         seconds["reading"] = min(seconds.pop(name) for name in readers)
         ratios["of reading rate"] = seconds["reading"] / seconds["anyattn"]
         return Measurement(seconds, ratios)
@@ -80,7 +76,7 @@ class Bench:
             contenders[codec] = self._checked(
                 partial(be.cache_attention, q, cache), Answer(inputs[0], *held)
             )
-            sizes[codec] = cache.reserved_bytes
+            sizes[codec] = cache.nbytes
         seconds = race(contenders, self.rounds)
         ratios = {f"{name} speed": seconds["bfloat16"] / seconds[name] for name in ("int8", "fp8")}
         return Measurement(seconds, {**ratios, "bytes": sizes["int8"] / sizes["bfloat16"]})
@@ -141,6 +137,7 @@ class Suite(NamedTuple):
     title: str
     workloads: Sequence[Workload]
     measure: Callable[[Bench, Workload], Measurement]
+    by_default: bool = True
 
 
 SUITES = {
@@ -157,4 +154,8 @@ SUITES = {
     "append": Suite(
         "Appending one token", [Workload("SmolLM2-135M", 9, 3, 64, 1, 100_000)], Bench.append
     ),
+    "backward": Suite("float32 forward and backward", workloads.PREFILL, derivatives.backward),
+    "jvp": Suite("float32 jvp, against torch's math kernel", workloads.TANGENTS, derivatives.jvp),
+    # It writes 4 GiB of temporary files.
+    "mapped": Suite("ring_attention", workloads.MAPPED, mapped.planted_key, by_default=False),
 }

@@ -3,8 +3,17 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import NamedTuple
 
 BURST_SECONDS = 0.05
+
+
+class Measurement(NamedTuple):
+    seconds: dict[str, float]
+    ratios: dict[str, float]
+    figures: Mapping[str, float] = MappingProxyType({})
+    """Anything else, with its unit in its name."""
 
 
 def _wait_until_idle() -> None:

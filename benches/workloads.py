@@ -27,12 +27,14 @@ class Workload(NamedTuple):
         heads = f"{self.q_heads}/{self.kv_heads}x{self.head_dim}"
         return f"{self.model} {heads}, {batch}{tokens}{', causal' if self.causal else ''}"
 
-    def inputs(self, dtype: str = "float32") -> list[Host]:
-        rng = np.random.default_rng(0)
+    def inputs(self, dtype: str = "float32", seed: int = 0) -> list[Host]:
+        rng = np.random.default_rng(seed)
         q_shape = self.batch, self.q_heads, self.queries, self.head_dim
         kv_shape = self.batch, self.kv_heads, self.keys, self.head_dim
         shapes = q_shape, kv_shape, kv_shape
-        return [rng.standard_normal(s, np.float32).astype(numpy_dtype(dtype)) for s in shapes]
+        drawn = (rng.standard_normal(shape, np.float32) for shape in shapes)
+        # A needless copy would leave spare heap, in which a later allocation wouldn't show.
+        return [x.astype(numpy_dtype(dtype), copy=False) for x in drawn]
 
 
 PREFILL = (
@@ -66,6 +68,8 @@ UNFUSED = (
     Workload("Llama-3.2-1B", 32, 8, 64, 2048, 2048, causal=True),
     Workload("Qwen2.5-1.5B", 12, 2, 128, 2048, 2048, causal=True),
 )
+TANGENTS = (*UNFUSED, Workload("Whisper-small", 12, 12, 64, 2048, 2048))
+MAPPED = (Workload("float16 in files", 1, 1, 64, 16, 2**24),)
 WINDOWED = (
     Workload("SmolLM2-135M", 9, 3, 64, 8192, 8192, causal=True),
     Workload("Qwen2.5-1.5B", 12, 2, 128, 8192, 8192, causal=True),

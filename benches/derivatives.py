@@ -1,0 +1,71 @@
+"""The derivatives of attention, beside torch's on the CPU."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .timing import Measurement, race
+from .workloads import Answer, Host, Workload
+
+if TYPE_CHECKING:
+    from .suites import Bench
+
+
+def _check_agree(ours: Sequence[Host], theirs: Sequence[Any]) -> None:
+    """Two independent computations, of which the kit holds ours to float64."""
+    for mine, other in zip(ours, theirs, strict=True):
+        error = np.abs(mine - other.numpy()).max()
+        if not error <= 1e-4 * np.abs(mine).max():
+            raise AssertionError(f"anyattn and torch differ by {error:.3g}, so no time is given")
+
+
+def _torch_attention(bench: "Bench", work: Workload) -> Any:
+    import torch
+
+    torch.set_num_threads(bench.threads)
+    options = {"is_causal": work.causal, "enable_gqa": work.q_heads != work.kv_heads}
+    return lambda *qkv: torch.nn.functional.scaled_dot_product_attention(*qkv, **options)
+
+
+def _raced(bench: "Bench", ours: Any, theirs: Any) -> Measurement:
+    be = bench.backend
+    _check_agree([be.to_numpy(x) for x in ours()], theirs())
+    seconds = race({"anyattn": lambda: be.synchronize(ours()[-1]), "torch": theirs}, bench.rounds)
+    return Measurement(seconds, {"speed": seconds["torch"] / seconds["anyattn"]})
+
+
+def backward(bench: "Bench", work: Workload) -> Measurement:
+    """The forward pass, and then the backward."""
+    import torch
+
+    be, inputs, seed = bench.backend, work.inputs(), work.inputs(seed=1)[0]
+    q, k, v, d_out = map(be.asarray, (*inputs, seed))
+    tensors = [torch.from_numpy(x).requires_grad_() for x in inputs]
+    attend = _torch_attention(bench, work)
+
+    def ours() -> Any:
+        out, lse = be.attention(q, k, v, causal=work.causal, return_lse=True)
+        return be.attention_vjp(q, k, v, out, lse, d_out, causal=work.causal)[:3]
+
+    return _raced(
+        bench, ours, lambda: torch.autograd.grad(attend(*tensors), tensors, torch.from_numpy(seed))
+    )
+
+
+def jvp(bench: "Bench", work: Workload) -> Measurement:
+    """Only torch's math kernel has a forward mode."""
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    be, inputs, tangents = bench.backend, work.inputs(), work.inputs(seed=1)
+    arrays = [be.asarray(x) for x in (*inputs, *tangents)]
+    tensors = [tuple(map(torch.from_numpy, each)) for each in (inputs, tangents)]
+    attend = _torch_attention(bench, work)
+
+    def ours() -> Any:
+        return be.attention_jvp(*arrays, causal=work.causal)
+
+    Answer(*inputs, causal=work.causal).check("anyattn", be.to_numpy(ours()[0]))
+    with sdpa_kernel(SDPBackend.MATH):
+        return _raced(bench, ours, lambda: torch.func.jvp(attend, *tensors))

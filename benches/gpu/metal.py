@@ -1,0 +1,153 @@
+"""The metal backend beside `mx.fast.scaled_dot_product_attention`, in float16."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...backend_api import ArgumentError
+from .. import workloads
+from ..suites import Bench, Measurement, Suite
+from ..timing import race
+from ..workloads import Answer, Workload
+
+PACKAGES = ("mlx",)
+
+Attend = Callable[[], Any]
+
+_DECODES_AT_ONCE = 16  # Waiting for the GPU takes longer than one decode step does.
+_MOST_EMULATED_SCORES = 2**20
+_SOFTCAP = 50.0
+
+AT_4K = (
+    Workload("Llama-3.2-1B", 32, 8, 64, 4096, 4096, causal=True),
+    Workload("Mistral-7B", 32, 8, 128, 4096, 4096, causal=True),
+    Workload("Gemma-2-2B", 8, 4, 256, 4096, 4096, causal=True),
+)
+
+
+class _Contest:
+    """One workload's arrays, and a race of contenders that have first been checked on them."""
+
+    def __init__(self, bench: Bench, work: Workload) -> None:
+        import mlx.core as mx
+
+        _refuse_if_endless(bench, work)
+        self.mx, self.be, self.work, self._rounds = mx, bench.backend, work, bench.rounds
+        self._inputs = work.inputs("float16")
+        self.arrays = [self.be.asarray(x) for x in self._inputs]
+        self.scale = work.head_dim**-0.5
+
+    def distances(self) -> Any:
+        """`[L, S]`: how far each key lies behind each query."""
+        keys = self.mx.arange(self.work.keys)
+        return keys[self.work.keys - self.work.queries :, None] - keys
+
+    def sdpa(self, **options: Any) -> Attend:
+        self.mx.eval(options)  # A model would build its mask once, for all layers.
+        attention = self.mx.fast.scaled_dot_product_attention
+        return partial(attention, *self.arrays, scale=self.scale, **options)
+
+    def race(self, others: dict[str, Attend], **options: Any) -> Measurement:
+        """Ratios are against "MLX", one of `others`. `options` hold host arrays."""
+        be, mx, options = self.be, self.mx, {"causal": self.work.causal, **options}
+        on_device = {
+            name: be.asarray(x) if isinstance(x, np.ndarray) else x for name, x in options.items()
+        }
+        ours = be.using("msl-decode" if self.work.queries == 1 else "msl-prefill")
+        contenders: dict[str, Attend] = {
+            "anyattn": partial(be.attention, *self.arrays, **on_device),
+            "our MSL": partial(ours.attention, *self.arrays, **on_device),
+            **others,
+        }
+        self._check({name: be.to_numpy(attend()) for name, attend in contenders.items()}, options)
+        calls = _DECODES_AT_ONCE if self.work.queries == 1 else 1
+
+        def run(attend: Attend) -> None:
+            mx.eval([attend() for _ in range(calls)])
+
+        times = race({name: partial(run, each) for name, each in contenders.items()}, self._rounds)
+        ratios = {f"{name} speed": times["MLX"] / times[name] for name in times if name != "MLX"}
+        return Measurement({name: seconds / calls for name, seconds in times.items()}, ratios)
+
+    def _check(self, results: dict[str, Any], options: dict[str, Any]) -> None:
+        """A KV head at a time, since each has its own slopes."""
+        (q, k, v), group = self._inputs, self.work.q_heads // self.work.kv_heads
+        for head in range(self.work.kv_heads):
+            heads, kv = slice(head * group, (head + 1) * group), slice(head, head + 1)
+            own = {name: x[heads] if name == "alibi_slopes" else x for name, x in options.items()}
+            answer = Answer(q[:, heads], k[:, kv], v[:, kv], **own)
+            for name, out in results.items():
+                answer.check(name, out[:, heads])
+
+
+def _refuse_if_endless(bench: Bench, work: Workload) -> None:
+    scores = math.prod((work.batch, work.q_heads, work.queries, work.keys))
+    if bench.backend.emulated and scores > _MOST_EMULATED_SCORES:
+        raise ArgumentError(
+            f"backend is {bench.backend.name}, on which {work} would take long and tell nothing; "
+            "run these suites on a Mac, with --backend metal"
+        )
+
+
+def prefill(bench: Bench, work: Workload) -> Measurement:
+    contest = _Contest(bench, work)
+    return contest.race({"MLX": contest.sdpa(mask="causal" if work.causal else None)})
+
+
+def decode(bench: Bench, work: Workload) -> Measurement:
+    contest, be = _Contest(bench, work), bench.backend
+    q, k, v = contest.arrays
+    cache = be.create_cache(work.batch, work.kv_heads, work.keys, work.head_dim, dtype=k.dtype)
+    be.update_cache(cache, k, v)
+    return contest.race({"paged": partial(be.cache_attention, q, cache), "MLX": contest.sdpa()})
+
+
+def window(bench: Bench, work: Workload) -> Measurement:
+    contest, size = _Contest(bench, work), work.keys // 8
+    distances = contest.distances()
+    peers = {
+        "MLX": contest.sdpa(mask=(distances >= 0) & (distances < size)),
+        "MLX window_size": contest.sdpa(mask="causal", window_size=size),
+    }
+    return contest.race(peers, window=(size - 1, 0))
+
+
+def alibi(bench: Bench, work: Workload) -> Measurement:
+    contest = _Contest(bench, work)
+    mx, distances = contest.mx, contest.distances()
+    slopes = np.exp2(-8 * np.arange(1, work.q_heads + 1, dtype=np.float32) / work.q_heads)
+    bias = mx.where(distances >= 0, mx.array(-slopes[:, None, None]) * distances, -math.inf)
+    return contest.race({"MLX": contest.sdpa(mask=bias.astype(mx.float16))}, alibi_slopes=slopes)
+
+
+def softcap(bench: Bench, work: Workload) -> Measurement:
+    """MLX's attention has no softcap, so the peer is a compiled graph of its ops."""
+    contest = _Contest(bench, work)
+    mx, visible = contest.mx, contest.distances() >= 0
+
+    def unfused(q: Any, k: Any, v: Any) -> Any:
+        grouped = mx.unflatten(q * contest.scale, 1, (work.kv_heads, -1))
+        scores = mx.tanh(grouped @ k[:, :, None].swapaxes(-1, -2) / _SOFTCAP) * _SOFTCAP
+        weights = mx.softmax(mx.where(visible, scores, -math.inf), -1, precise=True)
+        return mx.flatten(weights @ v[:, :, None], 1, 2)
+
+    mx.eval(visible)
+    return contest.race({"MLX": partial(mx.compile(unfused), *contest.arrays)}, softcap=_SOFTCAP)
+
+
+SUITES = {
+    "prefill": Suite("float16 prefill, against MLX's attention", workloads.PREFILL, prefill),
+    "decode": Suite("float16 GQA decode, against MLX's attention", workloads.DECODE, decode),
+    "window": Suite("A window of 512, against MLX's attention with a mask", AT_4K, window),
+    "alibi": Suite("ALiBi, against MLX's attention with a bias", AT_4K, alibi),
+    "softcap": Suite("Softcap, against MLX's ops under mx.compile", AT_4K, softcap),
+    "quantized": Suite(
+        "Decode on 8-bit caches, against bfloat16", workloads.QUANTIZED, Bench.quantized
+    ),
+    "append": Suite(
+        "Appending one token", [Workload("SmolLM2-135M", 9, 3, 64, 1, 32_768)], Bench.append
+    ),
+}

@@ -1,0 +1,87 @@
+"""`anyattn bench` checks what it times, and takes the user's shapes. No speed is asserted."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+from conftest import cli, script
+from PIL import Image
+
+import anyattn
+from anyattn.benches import report
+from anyattn.benches.suites import SUITES, Bench
+from anyattn.benches.workloads import Workload
+from anyattn.cli import main
+
+SMALL = Workload("small", 4, 2, 16, 70, 70, causal=True)
+
+
+def test_a_plot_of_the_users_shape(tmp_path):
+    args = "--shape", "1,4,2,8,8,16", "--causal", "--rounds", 1, "--threads", 1, "--json"
+    result = json.loads(cli("bench", *args, "--plot", tmp_path / "speed.png").stdout)
+    assert result["threads"] == 1 and result["backend"]["threads"] == "1"
+    assert result["processor"] and {"torch", "onnxruntime"} <= set(result["versions"])
+    last = result["suites"]["prefill"][-1]
+    ours, *peers = last["seconds"].values()
+    assert (
+        last["work"] == "heads 4/2x16, 8, causal" and last["ratios"]["speed"] == min(peers) / ours
+    )
+    plot = result["plot"]
+    assert plot["lengths"] == [1, 2, 4, 8] and list(plot["MiB"]) == list(last["seconds"])
+    assert plot["rates"]["anyattn"][-1] == pytest.approx(4 * 4 * 16 * 36 / ours)
+    assert Image.open(tmp_path / "speed.png").size == (1100, 440)
+
+
+def test_the_plots_memory_counts_each_output():
+    source = """
+        import anyattn
+        from anyattn.benches import plot
+
+        sweep = [plot.MODEL._replace(queries=n, keys=n) for n in (1024, 2048, 4096)]
+        print(plot._memory(lambda: anyattn.get_backend("cpu"), "anyattn", 2, sweep))
+    """
+    assert json.loads(script(source)) == pytest.approx([2.25, 4.5, 9], abs=1.5)
+
+
+@pytest.mark.parametrize("name", SUITES)
+def test_every_suite_runs(cpu, name):
+    work = (
+        SMALL
+        if all(x.causal for x in SUITES[name].workloads)
+        else SMALL._replace(queries=1, causal=False)
+    )
+    lines = report.text(report.run(Bench(cpu, threads=1, rounds=1), [name], [work])).splitlines()
+    assert SUITES[name].title in lines and lines[-1].startswith("| small 4/2x16")
+
+
+@pytest.mark.parametrize("name", ["prefill", "backward", "jvp", "mapped"])
+def test_a_wrong_result_is_never_timed(cpu, name):
+    kernels = [
+        anyattn.Kernel(name="wrong", op=op, run=run, features={"causal", "return_lse"})
+        for op, run in {
+            "attention": lambda call: (call.q, call.q[..., 0].astype("float32")),
+            "attention_jvp": lambda call: (call.dq, call.dq),
+        }.items()
+    ]
+    be = anyattn.GenericBackend(cpu._p, name="wrong", kernels=kernels)
+    with pytest.raises(AssertionError, match=r"anyattn (is off|and torch differ) by"):
+        SUITES[name].measure(Bench(be, threads=1, rounds=1), SMALL)
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["prefil"], "no suite 'prefil'; it has prefill"),
+        (["--shape", "1,2,3"], "six positive"),
+        (["--shape", "1,4,3,8,8,8"], "must divide"),
+        (["--shape", "1,4,2,8,9,8", "--causal"], "L equal to S"),
+        (["--shape", "9999,999,999,99999,8,9999"], "allocate"),
+        (["--causal"], "goes with --shape"),
+        (["--plot", "no/such/folder.png"], "folder that exists"),
+        (["--plot", "speed.txt"], ".png"),
+        (["tiny", "--plot", "speed.png"], "no SUITES"),
+    ],
+)
+def test_bad_arguments_get_a_plain_error(args, words):
+    done = CliRunner().invoke(main, ["bench", *args])
+    assert isinstance(done.exception, SystemExit) and done.exit_code and words in done.stderr
