@@ -4,13 +4,19 @@ BIN := $(VENV)/bin
 EXTENSION_SOURCES := $(wildcard backends/cpu/simd/*)
 PACKAGES := backend_api backends benches conformance fallback
 
-.PHONY: run test lint bench support
+# Tests run in two processes, and idle BLAS and OpenMP threads would spin on each other's cores.
+TEST_THREADS := OMP_NUM_THREADS=1 ANYATTN_NUM_THREADS=2
+
+.PHONY: run test lint bench support gpu-check
 
 run: $(VENV)/.base
 	$(BIN)/anyattn demo
 
+# Tests start hundreds of Pythons, which would each compile the source if told to keep no bytecode.
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	$(BIN)/python -c 'import anyattn; anyattn.get_backend("webgpu")' 2>/dev/null || sh tools/install_mesa.sh
+	$(BIN)/python -m compileall -q frontend $(PACKAGES)
+	$(TEST_THREADS) $(BIN)/pytest -n 2 --dist loadfile
 
 # mypy and import-linter can't follow the table that maps the folders into one package, so they
 # are shown a tree of links.
@@ -18,7 +24,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build/lint && mkdir -p build/lint/anyattn
-	ln -s $(abspath $(PACKAGES) $(wildcard frontend/*.py) frontend/py.typed) build/lint/anyattn
+	ln -s $(abspath $(PACKAGES) $(filter-out %__pycache__,$(wildcard frontend/*))) build/lint/anyattn
 	MYPYPATH=build/lint $(BIN)/mypy -p anyattn
 	MYPYPATH=build/lint $(BIN)/mypy $(wildcard examples/*.py examples/plugin/*.py tools/*.py)
 	PYTHONPATH=build/lint $(BIN)/lint-imports --no-cache
@@ -26,9 +32,15 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/anyattn bench
 
-support: $(VENV)/.base
-	$(BIN)/anyattn conformance cpu --json > $(VENV)/cpu.json
-	$(BIN)/python tools/support_table.py $(VENV)/cpu.json > docs/support.md
+support: $(VENV)/.dev
+	for name in cpu cuda-emulated metal-emulated webgpu; do \
+	  $(BIN)/anyattn conformance $$name --json > $(VENV)/kit.json && \
+	  $(BIN)/python tools/support_table.py $(VENV)/kit.json || exit; \
+	done
+
+# It installs nothing. Without a .venv, it runs on the packages that $(PYTHON) has.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) tools/gpu_check.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

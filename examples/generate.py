@@ -23,6 +23,7 @@ from tokenizers.decoders import DecodeStream
 import anyattn
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STEP_TOKENS = 512  # A long prompt goes in pieces, whose activations stay in the processor's cache.
 Array = Any  # whatever the backend's arrays are
 
 
@@ -98,6 +99,9 @@ class Llama:
     def forward(self, tokens: list[int], caches: list[anyattn.KVCache]) -> Array:
         """Add tokens to the caches, and give their hidden states, `[1, len(tokens), width]`."""
         be = self.be
+        if len(tokens) > STEP_TOKENS:
+            steps = (tokens[i : i + STEP_TOKENS] for i in range(0, len(tokens), STEP_TOKENS))
+            return be.concat([self.forward(each, caches) for each in steps], 1)
         positions = caches[0].next_positions[0] + np.arange(len(tokens))
         x = be.embedding([tokens], self.weights["model.embed_tokens.weight"])
         for index, cache in enumerate(caches):

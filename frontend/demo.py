@@ -18,6 +18,7 @@ class Stage(NamedTuple):
     kernel: str
     error: float
     seconds: float
+    emulated: bool
 
 
 def run(be: Backend[Any]) -> list[Stage]:
@@ -42,9 +43,8 @@ def run(be: Backend[Any]) -> list[Stage]:
     decoded, seconds = zip(*(step(i, i + 1) for i in range(PROMPT, PROMPT + STEPS)), strict=True)
     truth = Oracle().attention(*inputs, causal=True)
     errors = np.abs(np.concatenate([prefill, *decoded], 2) - truth).max((0, 1, 3))
-    return [
-        Stage(be.name, "prefill", kernel(PROMPT), float(errors[:PROMPT].max()), prefill_seconds),
-        Stage(
-            be.name, "decode", kernel(1), float(errors[PROMPT:].max()), float(np.median(seconds))
-        ),
-    ]
+    stages = (
+        ("prefill", kernel(PROMPT), float(errors[:PROMPT].max()), prefill_seconds),
+        ("decode", kernel(1), float(errors[PROMPT:].max()), float(np.median(seconds))),
+    )
+    return [Stage(be.name, *stage, be.emulated) for stage in stages]

@@ -18,6 +18,11 @@ generate, classify = load("examples/generate.py"), load("examples/classify.py")
 PROMPT = "The capital of France is"
 
 
+@pytest.fixture(autouse=True)
+def on_cpu_even_beside_a_gpu(monkeypatch):
+    monkeypatch.setenv("ANYATTN_BACKEND", "cpu")
+
+
 def greedy(model, tokens, count):
     """With no stop at an end-of-text token, and none of a generation config's extras."""
     tokens = torch.tensor([tokens])
@@ -183,3 +188,16 @@ def test_the_classify_command(cpu, picture):
     assert len(lines) == 5 and lines[0].endswith(best)
     error = python(ROOT / "examples/classify.py", picture.with_name("absent.png"), status=1).stderr
     assert "absent.png" in error and "Traceback" not in error
+
+
+def test_training_learns_to_copy(tmp_path):
+    text = python(ROOT / "examples/train.py", "--steps", 50, "--dot", tmp_path / "tape.dot").stdout
+    assert float(re.search(r"([\d.]+)% of fresh tokens", text)[1]) > 99
+    assert "attention\\ncausal=True" in (tmp_path / "tape.dot").read_text()
+
+
+def test_the_plugin_trains_as_cpu_does(plugin):
+    args = ROOT / "examples/train.py", "--steps", 10, "--backend"
+    texts = python(*args, "boxed", **plugin).stdout, python(*args, "cpu").stdout
+    ours, right = (list(map(float, re.findall(r"loss ([\d.]+)", text))) for text in texts)
+    assert len(ours) == 2 and ours == pytest.approx(right, abs=2e-3)

@@ -1,4 +1,4 @@
-"""Writes docs/support.md from the JSON reports of `anyattn conformance`, one for each backend."""
+"""Updates docs/support.md from JSON reports of `anyattn conformance`: a column for each."""
 
 import json
 import sys
@@ -6,6 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+PAGE = Path(__file__).parent.parent / "docs/support.md"
 HEADER = """\
 # Support
 
@@ -30,19 +31,30 @@ def _cell(runs: list[dict[str, Any]]) -> str:
     )
 
 
-def page(reports: list[dict[str, Any]]) -> str:
-    backends = [report["backend"] for report in reports]
-    rows = [["op", *(each["name"] + " (emulated)" * each["emulated"] for each in backends)]]
-    rows.append(["---"] * len(rows[0]))
-    for op in backends[0]["kernels"]:
-        by_backend = (
-            [run for run in report["runs"] if run["op"] == op and run["kernel"] != "checks"]
-            for report in reports
-        )
-        rows.append([f"`{op}`", *map(_cell, by_backend)])
-    escaped = ([cell.replace("|", "\\|") for cell in row] for row in rows)
-    return HEADER + "\n" + "".join(f"| {' | '.join(row)} |\n" for row in escaped)
+def _rows(page: str) -> list[list[str]]:
+    lines = (line for line in page.splitlines() if line.startswith("| "))
+    return [line[2:-2].split(" | ") for line in lines]
+
+
+def updated(page: str, report: dict[str, Any]) -> str:
+    """The page with one backend's column added or replaced."""
+    (_, *names), _, *body = _rows(page)
+    columns = {name: {row[0]: row[i] for row in body} for i, name in enumerate(names, 1)}
+    backend = report["backend"]
+    heading = backend["name"]
+    if backend["emulated"] and "emulated" not in heading:
+        heading += " (emulated)"
+    runs = [run for run in report["runs"] if run["kernel"] != "checks"]
+    own = columns[heading.replace("|", "\\|")] = {
+        f"`{op}`": _cell([run for run in runs if run["op"] == op]).replace("|", "\\|")
+        for op in backend["kernels"]
+    }
+    names = sorted(columns)
+    rows = [["op", *names], ["---"] * (1 + len(names))]
+    rows += [[op, *(columns[name].get(op, "not run") for name in names)] for op in own]
+    return HEADER + "\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 if __name__ == "__main__":
-    sys.stdout.write(page([json.loads(Path(path).read_text()) for path in sys.argv[1:]]))
+    for path in sys.argv[1:]:
+        PAGE.write_text(updated(PAGE.read_text(), json.loads(Path(path).read_text())))
