@@ -224,6 +224,30 @@ def test_threads_share_a_device(be):
         assert list(pool.map(work, range(24))) == [(100 + n) * (n + 30) for n in range(24)]
 
 
+def test_batched_attention_from_threads_keeps_each_calls_scratch_and_table(be):
+    """Lengths repeat, so calls meet a cached table, and only some have ALiBi or lse to add."""
+    cpu, rng = anyattn.get_backend("cpu"), np.random.default_rng(0)
+    calls = []
+    for n in range(24):
+        lengths = (1, 40)[n % 2], 300, 300
+        arrays = {
+            name: rng.standard_normal((1, 2, length, 64), np.float32)
+            for name, length in zip("qkv", lengths, strict=True)
+        }
+        calls.append(arrays | ({} if n % 3 else {"alibi_slopes": np.float32([0.1, 0.01])}))
+
+    def attend(on, n):
+        arrays = {name: on.asarray(x) for name, x in calls[n].items()}
+        result = on.attention(**arrays, causal=True, return_lse=n % 4 < 2)
+        return result if n % 4 < 2 else (result,)
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda n: attend(be, n), range(24)))
+    for n, result in enumerate(results):
+        for found, wanted in zip(result, attend(cpu, n), strict=True):
+            np.testing.assert_allclose(be.to_numpy(found), wanted, atol=1e-5)
+
+
 def test_an_array_that_dies_in_a_cycle_leaves_its_buffer_usable():
     be, _ = private_backend()
     cycle = [be.asarray(np.zeros(3000, np.int32))]

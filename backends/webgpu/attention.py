@@ -6,12 +6,12 @@ piece's keys into dispatches that each resume the one before.
 """
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...backend_api.calls import AttentionCall, AttentionSizes, HostInts
+from ...backend_api.calls import AttentionCall, AttentionSizes, HostInts, Window
 from ...fallback.tiling import band
 from .array import Array
 from .elementwise import with_rows_in_reach
@@ -49,6 +49,8 @@ _MOST_SPLITS = 128
 _OPERANDS = 12
 _SCRATCH_BYTES = 2**26
 _OPTIONS = ("mask", "bias", "extra_bias", "slopes")
+
+_PerRow = int | HostInts
 
 
 class _Problem(NamedTuple):
@@ -90,10 +92,24 @@ def _table_width(call: AttentionCall) -> int:
     return _HEADER + pages + (0 if call.key_positions is None else call.key_positions.shape[1])
 
 
-def _clamped(bound: int | HostInts) -> int | HostInts:
+def _clamped(bound: _PerRow) -> _PerRow:
     if isinstance(bound, int):
         return min(max(bound, -_FAR), _FAR)
     return np.minimum(np.maximum(bound, -_FAR), _FAR)
+
+
+def _with_bounds(
+    shape: tuple[int, int], queries: _PerRow, keys: _PerRow, offset: _PerRow, window: Window
+) -> NDArray[np.int32]:
+    """A table with its first four columns filled in."""
+    table, (left, right) = np.zeros(shape, np.int32), window
+    table[:, 0], table[:, 1] = queries, keys
+    table[:, 2] = -_FAR if left is None else _clamped(offset - left)
+    table[:, 3] = _FAR if right is None else _clamped(offset + right)
+    return table
+
+
+_with_uniform_bounds = lru_cache(maxsize=4)(_with_bounds)  # A model's layers all ask the same.
 
 
 def _sequences(call: AttentionCall) -> NDArray[np.int32]:
@@ -103,17 +119,18 @@ def _sequences(call: AttentionCall) -> NDArray[np.int32]:
     less the query's index, which can be clamped, and ALiBi gets the offset's excess as a float.
     """
     sizes, pages, positions = call.sizes, call.pages, call.key_positions
-    table = np.zeros((sizes.batch, _table_width(call)), np.int32)
-    table[:, 0] = queries = sizes.queries if call.q_lengths is None else call.q_lengths
-    table[:, 1] = keys = sizes.keys if call.kv_lengths is None else call.kv_lengths
+    queries = sizes.queries if call.q_lengths is None else call.q_lengths
+    keys = sizes.keys if call.kv_lengths is None else call.kv_lengths
     offset = keys - queries if call.q_offset is None else call.q_offset
     if positions is not None and positions.size:
         earliest = positions.min()
-        table[:, -positions.shape[1] :], offset = positions - earliest, offset - earliest
+        positions, offset = positions - earliest, offset - earliest
 
-    left, right = band(call)
-    table[:, 2] = -_FAR if left is None else _clamped(offset - left)
-    table[:, 3] = _FAR if right is None else _clamped(offset + right)
+    bounds: Any = (sizes.batch, _table_width(call)), queries, keys, offset, band(call)
+    is_uniform = type(queries) is type(keys) is type(offset) is int
+    table = _with_uniform_bounds(*bounds).copy() if is_uniform else _with_bounds(*bounds)
+    if positions is not None and positions.size:
+        table[:, -positions.shape[1] :] = positions
     if call.alibi_slopes is not None:
         table[:, 4] = _clamped(offset)
         table.view(np.float32)[:, 5] = offset - _clamped(offset)
@@ -234,7 +251,7 @@ class _Planner:
     def _step(self, name: str, piece: Piece, splits: int, count: int) -> Step:
         operands, params = self._shared(piece, splits)
         groups, work = blocks_of(count, THREADS), 4 * count * splits * MEMORY_WORK
-        constants = {"ROWS": self.rows if name == "pack" else 1}
+        constants = {"ROWS": self.rows} if name == "pack" else {"ROWS": 1, "LSE": "lse" in operands}
         return step(
             self.limits,
             f"attention_{name}",
@@ -298,10 +315,11 @@ def _plan(problem: _Problem) -> tuple[Plan, dict[str, int]]:
     return plan, {name: 4 * max(x.scratch[name] for x in planners) for name in names}
 
 
-def attention(call: AttentionCall, is_decode: bool) -> tuple[Array, Array]:
+def attention(call: AttentionCall, is_decode: bool) -> tuple[Array, Array | None]:
     device, sizes, codes = call.q.device, call.sizes, call.codes
     rows = sizes.batch, sizes.q_heads, sizes.queries
-    out, lse = device.empty((*rows, sizes.value_dim), call.dtype), device.empty(rows, "float32")
+    out = device.empty((*rows, sizes.value_dim), call.dtype)
+    lse = device.empty(rows, "float32") if call.return_lse else None
     if 0 in rows:
         return out, lse
     q, k, v = map(with_rows_in_reach, (call.q, call.k, call.v))
@@ -328,6 +346,6 @@ def attention(call: AttentionCall, is_decode: bool) -> tuple[Array, Array]:
         )
     )
     for name, size in scratch.items():
-        arrays[name] = device.empty((size,), "float32")
+        arrays[name] = device.scratch(name, size)
     device.run(plan, sequences=table, **arrays)
     return out, lse

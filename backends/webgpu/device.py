@@ -26,6 +26,7 @@ TRANSFER_BYTES = 2**26
 _PARAMS_BYTES = 1024
 _TABLE_BYTES = 2**14
 _ARENA_BYTES = 2**20
+_KEPT_SCRATCH_BYTES = 2**20
 # `Limits.work` and `.workgroups`. Watchdogs allow about 2 s, and a slow GPU of each kind should
 # need a fraction of that.
 _APPETITES = {"DiscreteGPU": (2**36, 1024), "IntegratedGPU": (2**33, 256), "CPU": (2**33, 16)}
@@ -71,6 +72,7 @@ class Device:
         self._pool = BufferPool(self._storage)
         self._pipelines: dict[str, _Pipeline] = {}
         self._bind_groups: dict[tuple[Any, ...], Any] = {}
+        self._scratch: dict[str, Array] = {}
         self._staging: dict[int, Any] = {}
         self._batch: list[tuple[Any, Any, tuple[int, ...], tuple[int, int]]] = []
         self._arena_data = bytearray()
@@ -99,6 +101,15 @@ class Device:
         layout, size = self._sized(shape, dtype)
         with self._lock:
             return Array(self, self._pool.reused(size) or self._fresh(size), layout)
+
+    def scratch(self, name: str, floats: int) -> Array:
+        """Room that lasts for one `run`. Runs don't overlap, so all share the small ones."""
+        most = min(_KEPT_SCRATCH_BYTES, self.limits.binding, self.limits.buffer) // 4
+        if floats > most:
+            return self.empty((floats,), "float32")
+        if name not in self._scratch:
+            self._scratch[name] = self.empty((most,), "float32")
+        return self._scratch[name]
 
     def upload(self, host: NDArray[Any], dtype: str) -> Array:
         layout, size = self._sized(host.shape, dtype)

@@ -190,6 +190,8 @@ def _host_time(bench: Bench, work: Workload) -> Measurement:
     q, k, v = map(be.asarray, inputs)
     Answer(*inputs).check("anyattn", be.to_numpy(be.attention(q, k, v)))
     weight = be.asarray(inputs[1][0, 0])
+    held, growing = (be.create_cache(work.batch, work.kv_heads, 2**16, work.head_dim) for _ in "ab")
+    be.update_cache(held, k, v)
     ops = {
         "add": partial(be.add, q, q),
         "silu": partial(be.silu, q),
@@ -197,13 +199,16 @@ def _host_time(bench: Bench, work: Workload) -> Measurement:
         "linear": partial(be.linear, be.slice(q, 1, 0, 1), weight),
         "rope": partial(be.rope, q, [7]),
         "attention": partial(be.attention, q, k, v),
+        "cache_attention": partial(be.cache_attention, q, held),
+        "update_cache": partial(be.update_cache, growing, q, q),
     }
 
     def each(op: Callable[[], Any]) -> float:
+        be.clear_cache(growing)
         start = time.thread_time()
         for _ in range(_BATCHED_OPS):
-            result = op()
-        be.synchronize(result)
+            op()
+        be.synchronize(q)  # It waits for the whole device.
         return (time.thread_time() - start) / _BATCHED_OPS
 
     rounds = [{name: each(op) for name, op in ops.items()} for _ in range(bench.rounds + 1)][1:]

@@ -70,7 +70,7 @@ def plan_attention(be, device):
         be.get_cache(cache)
         for teams, kernel, softcap in product((True, False), ("decode", "flash"), (None, 9)):
             device.has_teams = teams
-            be.using(kernel).cache_attention(x, cache, softcap=softcap)
+            be.using(kernel).cache_attention(x, cache, softcap=softcap, return_lse=teams)
 
 
 def dawn_device():

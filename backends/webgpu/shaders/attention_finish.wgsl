@@ -7,7 +7,9 @@
 #table sequences
 #scratch partials
 #output out
+#if LSE
 #output lse
+#end
 
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread) {
@@ -40,7 +42,9 @@ fn main(thread: Thread) {
     for (var c = 0u; c < min(4u, p.value_dim - 4u * place.w); c++) {
         out_store(out_at(index, 4u * place.w + c), values[c]);
     }
+    #if LSE
     if (place.w == 0u) {
         lse_store(lse_at(index, 0u), select(peak + log_of(total), minus_infinity(), is_empty));
     }
+    #end
 }
