@@ -13,8 +13,7 @@ from ..backend_api import Backend
 from ..conformance.oracle.quantization import rounded
 from . import derivatives, mapped, peers, workloads
 from .peers import Prepared
-from .timing import Measurement as Measurement
-from .timing import race
+from .timing import Measurement, race
 from .workloads import Answer, Host, Workload
 
 

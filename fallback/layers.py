@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..backend_api.calls import BatchNormCall, LinearCall, NormCall, RopeCall
 from ..backend_api.dtypes import numpy_dtype, working_dtype
@@ -81,6 +82,11 @@ def dropout(x: Expr, prob: float, seed: int | None) -> Any:
     return (x.widened() / (1 - prob)).fill(dropped, 0).cast(x.dtype).data
 
 
+def rope_frequencies(base: float, pairs: int) -> NDArray[np.float64]:
+    """The default `inv_freq`, in radians a position."""
+    return base ** (np.arange(pairs, dtype=np.float64) / -pairs)
+
+
 def rope(d: Dispatcher, call: RopeCall) -> Any:
     p = d.primitives
     x = Expr(p, call.x)
@@ -91,7 +97,7 @@ def rope(d: Dispatcher, call: RopeCall) -> Any:
     # In float32 an angle at position 100,000 is off by 0.004, so use float64 where there is one.
     angle_dtype = working_dtype(*p.dtypes)
     if call.inv_freq is None:
-        on_host = call.base ** (np.arange(pairs) * -2 / (rotated or 1))
+        on_host = rope_frequencies(call.base, pairs)
         inv_freq = x.wrap(p.from_numpy(on_host.astype(numpy_dtype(angle_dtype))))
     else:
         inv_freq = x.wrap(call.inv_freq).cast(angle_dtype)

@@ -81,3 +81,16 @@ def need(program, package):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(
             f"needs {program}: install {package}"
         )
+
+
+def asan_environment():
+    """Under these variables, Python can load a library that g++ built with ASan."""
+    need("g++", "g++")
+    runtimes = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    return {
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
+    }

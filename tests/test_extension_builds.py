@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from conftest import ROOT, need, python
+from conftest import ROOT, asan_environment, need, python
 
 import anyattn
 from anyattn.backends.cpu import _simd, fused
@@ -40,8 +40,8 @@ def build(compiler, target, *flags):
 @pytest.fixture(scope="module")
 def sanitized(tmp_path_factory):
     """Environment variables under which every Python process imports the sanitized build."""
-    need("g++", "g++")
     folder = tmp_path_factory.mktemp("sanitized")
+    environment = asan_environment() | {"PYTHONPATH": folder}
     flags = "-O1 -g1 -fPIC -shared -fsanitize=address,undefined -fno-sanitize-recover=all"
     library = build(
         "g++", folder / "_simd.so", *flags.split(), f"-I{sysconfig.get_path('include')}"
@@ -49,15 +49,6 @@ def sanitized(tmp_path_factory):
     (folder / "sitecustomize.py").write_text(
         "import sys, _simd\nsys.modules['anyattn.backends.cpu._simd'] = _simd"
     )
-    runtimes = [
-        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    environment = {
-        "PYTHONPATH": folder,
-        "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
-    }
     where = python(
         "-c", "from anyattn.backends.cpu import _simd; print(_simd.__file__)", **environment
     )

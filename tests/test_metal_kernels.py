@@ -9,7 +9,7 @@ import warnings
 import mlx.core as mx
 import numpy as np
 import pytest
-from conftest import ROOT, kit_report, load, need, python
+from conftest import ROOT, asan_environment, kit_report, load, need, python
 
 import anyattn
 from anyattn.backends.metal import assembly, create_emulated, emulator, fused, programs
@@ -40,15 +40,7 @@ def plant(tmp_path, monkeypatch):
 def asan():
     if sys.platform != "linux":
         pytest.skip("preloads GCC's ASan")
-    need("g++", "g++")
-    libraries = [
-        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    return {
-        "LD_PRELOAD": " ".join(libraries),
-        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
-    }
+    return asan_environment()
 
 
 def failures(kernel, only, backward=False):

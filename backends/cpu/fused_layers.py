@@ -10,6 +10,7 @@ import numpy as np
 
 from ...backend_api import Kernel
 from ...backend_api.calls import ElementwiseCall, LinearCall, NormCall, RopeCall
+from ...fallback.layers import rope_frequencies
 from .fused_attention import CODES, NO_FLOAT64
 from .primitives import Array, name_of, quietly
 
@@ -72,9 +73,9 @@ class _Layers:
 
     @quietly
     def rope(self, call: RopeCall) -> Array:
-        inv_freq, dim = call.inv_freq, call.x.shape[3]
+        inv_freq = call.inv_freq
         if inv_freq is None:
-            inv_freq = call.base ** (np.arange(dim // 2) * -2 / (dim or 1))
+            inv_freq = rope_frequencies(call.base, call.x.shape[3] // 2)
         # In float32 an angle at position 100,000 would be off by 0.004.
         angles = call.positions[:, None, :, None] * inv_freq.astype(np.float64)
         cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...backend_api import Kernel
 from ...backend_api.calls import AttentionReshapeCall, CacheWriteCall
+from .attention.operands import cdiv
 from .device import Device
 from .guard import guarded
 from .primitives import TORCH_DTYPES
@@ -40,7 +41,7 @@ def _reshape(device: Device, call: AttentionReshapeCall) -> tuple[Tensor, Tensor
     tiles = 0
     for source, target in copies:
         _, rows, columns = source.shape
-        tiles += heads * -(-rows // _TILE) * -(-columns // _TILE)
+        tiles += heads * cdiv(rows, _TILE) * cdiv(columns, _TILE)
         words += *_strided(source), *_strided(target), rows, columns, tiles
     if tiles:
         device.run_cpp(f"reshape_{qkv.itemsize}", min(tiles, _MOST_BLOCKS), _THREADS, words)
@@ -57,7 +58,7 @@ def _write(device: Device, call: CacheWriteCall) -> list[Any]:
         words += _strided(call.planes[side])
         words += _strided(call.planes[side + 2]) if call.codec else (0, 0, 0, 0)
     if warps := 2 * batch * heads * tokens:
-        blocks = min(-(-warps * _WARP // _THREADS), _MOST_BLOCKS)
+        blocks = min(cdiv(warps * _WARP, _THREADS), _MOST_BLOCKS)
         device.run_cpp("write_cache", blocks, _THREADS, words)
     return call.planes
 

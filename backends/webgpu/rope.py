@@ -6,6 +6,7 @@ import numpy as np
 
 from ...backend_api.calls import RopeCall
 from ...backend_api.primitives import Shape
+from ...fallback.layers import rope_frequencies
 from .array import Array
 from .device import Device
 from .elementwise import copy_into, with_rows_in_reach
@@ -16,7 +17,7 @@ from .plan import MEMORY_WORK, Limits, Plan, at_most, pieces, step_per_element
 @lru_cache(maxsize=64)
 def _turns(device: Device, base: float, pairs: int) -> Array:
     """Each pair's frequency in turns a position, as a view of the high words of 64-bit pairs."""
-    turns = base ** (np.arange(pairs) / -pairs) / (2 * np.pi) % 1
+    turns = rope_frequencies(base, pairs) / (2 * np.pi) % 1
     low, high = np.modf(turns * 2**32)
     words = device.upload(np.stack([high, low * 2**32], 1).astype(np.uint32), "int32")
     return words.view(Layout((pairs,), (2,), 0, "int32"))

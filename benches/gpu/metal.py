@@ -9,8 +9,8 @@ import numpy as np
 
 from ...backend_api import ArgumentError
 from .. import workloads
-from ..suites import Bench, Measurement, Suite
-from ..timing import race
+from ..suites import Bench, Suite
+from ..timing import Measurement, race
 from ..workloads import Answer, Workload
 
 PACKAGES = ("mlx",)

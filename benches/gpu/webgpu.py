@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 from ..peers import Prepared
-from ..suites import Bench, Measurement, Suite
-from ..timing import race
+from ..suites import Bench, Suite
+from ..timing import Measurement, race
 from ..workloads import Answer, Host, Workload
 
 PACKAGES = ("wgpu", "tinygrad", "dawn-python", "onnx", "onnxruntime", "onnxruntime-ep-webgpu")

@@ -9,7 +9,7 @@ from ...backend_api.calls import CacheWriteCall, HostInts
 from ...backend_api.errors import ArgumentError
 from ..dispatch import Dispatcher
 from ..expr import Expr
-from .pool import PAGE_SIZE, Lease, Pool, encoded, pages_for, slots_of
+from .pool import PAGE_SIZE, Lease, Pool, encoded, pages_for, slots_of, store
 from .row import Entropies, Row, empty_rows
 from .state import Cache, Update
 
@@ -82,10 +82,7 @@ def write_tokens(d: Dispatcher, call: CacheWriteCall) -> list[Any]:
     if slots.min() < 0:
         taken = np.flatnonzero(slots >= 0)
         key, value, slots = key.take(taken, 1), value.take(taken, 1), slots[taken]
-    indices = p.from_numpy(slots)
-    # In place, so that a failure halfway leaves the pool with no plane that `put` has consumed.
-    for i, values in enumerate(encoded(key, value, call.dtype, call.codec)):
-        call.planes[i] = p.put(call.planes[i], indices, values, 1)
+    store(p, call.planes, slots, encoded(key, value, call.dtype, call.codec))
     return call.planes
 
 

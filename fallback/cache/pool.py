@@ -104,9 +104,7 @@ class Pool:
 
     def write(self, slots: NDArray[np.int32], tokens: list[Any]) -> None:
         """`tokens` has `[H, len(slots), D]` for each plane."""
-        indices = self.p.from_numpy(slots)
-        for i, values in enumerate(tokens):
-            self.planes[i] = self.p.put(self.planes[i], indices, values, 1)
+        store(self.p, self.planes, slots, tokens)
         self.p.schedule(self.planes, ())
 
     def read(self, slots: NDArray[np.int32]) -> list[Any]:
@@ -152,6 +150,13 @@ class Pool:
         renumbered[used] = np.arange(len(used))
         leased = {key: renumbered[ids] for key, ids in self.leased.items()}
         self.planes, self.leased, self._references = planes, leased, self._references[used]
+
+
+def store(p: AllPrimitives, planes: list[Any], slots: NDArray[np.int32], tokens: list[Any]) -> None:
+    """Changes `planes` itself, so that a failure halfway leaves none that `put` has consumed."""
+    indices = p.from_numpy(slots)
+    for i, values in enumerate(tokens):
+        planes[i] = p.put(planes[i], indices, values, 1)
 
 
 def encoded(key: Expr, value: Expr, dtype: str, codec: str | None) -> list[Any]:
