@@ -31,6 +31,8 @@ class Case:
     """The built-in error wanted, and a word that its message must have."""
     asserts: bool = False
     """The program judges itself with `require`, and the oracle doesn't run it."""
+    rule: str = ""
+    """The promise that the case tests, as a sentence. A failure quotes it."""
 
     def __str__(self) -> str:
         return f"{self.stage}/{self.op}/{self.label}"

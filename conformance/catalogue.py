@@ -3,48 +3,12 @@
 import functools
 
 from .case import Case
-from .suites import (
-    activations,
-    attention,
-    attention_helpers,
-    cache,
-    derivatives,
-    errors,
-    fp8_attention,
-    full_cache,
-    hard_attention,
-    invariants,
-    limits,
-    modules,
-    primitives,
-    ring,
-    signatures,
-    tensors,
-)
-
-_SUITES = (
-    signatures,
-    primitives,
-    tensors,
-    activations,
-    modules,
-    hard_attention,
-    attention,
-    attention_helpers,
-    fp8_attention,
-    ring,
-    derivatives,
-    cache,
-    full_cache,
-    invariants,
-    limits,
-    errors,
-)
+from .suites import SUITES
 
 
 @functools.cache
 def _every_case() -> tuple[Case, ...]:
-    return tuple(case for suite in _SUITES for case in suite.cases())
+    return tuple(case for suite in SUITES for case in suite.cases())
 
 
 def cases(*, full: bool = False, large: bool = False) -> list[Case]:
