@@ -10,6 +10,12 @@ Program = Callable[[Session], Any]
 
 FLOAT_DTYPES = ("float32", "float16", "bfloat16", "float64")
 
+_STAGE_RULES = {
+    "signatures": "A backend has every method of the protocols, with the arguments that they name.",
+    "primitives": "A primitive gives NumPy's result, to within rounding, for any shape and layout.",
+    "errors": "A bad argument raises an AnyAttnError that is the right built-in and names it.",
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Case:
@@ -36,6 +42,12 @@ class Case:
 
     def __str__(self) -> str:
         return f"{self.stage}/{self.op}/{self.label}"
+
+    @property
+    def promise(self) -> str:
+        """The case's own rule, or else the one that holds for its whole stage."""
+        general = f"{self.op} gives the float64 result, to within the rounding of its dtype."
+        return self.rule or _STAGE_RULES.get(self.stage, general)
 
     def but(self, **changes: Any) -> "Case":
         return replace(self, **changes)

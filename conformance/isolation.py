@@ -13,7 +13,7 @@ from typing import Any
 
 from ..backend_api import AnyAttnError, Backend, BackendUnavailableError
 from .catalogue import cases
-from .runner import FAILED, Outcome, Profile, Run, outcome
+from .runner import Profile, Run, Trial, failure, trial
 
 Loader = Callable[[], Backend[Any]]
 _LOAD_SECONDS = 120
@@ -34,7 +34,7 @@ def _serve(load: Loader, parent: Connection) -> None:
             name, dtype, kernel = parent.recv()
         except EOFError:
             return
-        parent.send(outcome(backend, Run(by_name[name], dtype, kernel)))
+        parent.send(trial(backend, Run(by_name[name], dtype, kernel)))
 
 
 class _Child:
@@ -59,15 +59,15 @@ class _Child:
             raise BackendUnavailableError(profile)
         return profile
 
-    def outcome(self, run: Run) -> Outcome:
+    def outcome(self, run: Run) -> Trial:
         if self._process is None or not self._process.is_alive():
             self.start()
         assert self._process is not None
         try:
             self._pipe.send((str(run.case), run.dtype, run.kernel))
-            result: Outcome = self._receive(self._process, self._timeout)
+            result: Trial = self._receive(self._process, self._timeout)
         except (ChildProcessError, BrokenPipeError) as error:
-            return Outcome(FAILED, f"the backend {error}")
+            return failure(f"the backend {error}", run.case.promise)
         return result
 
     def close(self) -> None:
@@ -97,11 +97,11 @@ class IsolatedBackend:
         self.profile = self._children[0].start()
         self._closed = False
 
-    def outcomes(self, runs: Iterable[Run]) -> Iterator[tuple[Run, Outcome]]:
+    def outcomes(self, runs: Iterable[Run]) -> Iterator[tuple[Run, Trial]]:
         """In order. A case's runs go to one child, which computes its truth only once."""
         idle = deque(self._children)
 
-        def run_case(own: list[Run]) -> list[tuple[Run, Outcome]]:
+        def run_case(own: list[Run]) -> list[tuple[Run, Trial]]:
             child = idle.popleft()
             try:
                 return [(run, child.outcome(run)) for run in own if not self._closed]

@@ -7,17 +7,37 @@ from dataclasses import dataclass
 from typing import Any
 from xml.etree import ElementTree
 
-from .runner import DECLINED, FAILED, PASSED, STATUSES, UNSUPPORTED, Outcome, Profile, Run
+from .coverage import KERNELS, Coverage, coverage
+from .runner import DECLINED, FAILED, PASSED, STATUSES, UNSUPPORTED, Profile, Run, Trial
 
 _FAILURES_SHOWN = 10
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+
+
+def sizes_text(by_kernel: dict[tuple[str, str], Coverage]) -> list[str]:
+    """The sizes at which each attention kernel passed, and any kernel that passed nothing."""
+    lines = []
+    for (op, kernel), own in by_kernel.items():
+        if not own.passed:
+            lines.append(f"{op} on {kernel} passed nothing")
+        elif own.sizes:
+            facts = own.facts()
+            heads = (str(a) if a == b else f"{a}/{b}" for a, b in facts["head_sizes"])
+            groups = ", ".join(map(str, facts["groups"]))
+            queries, keys = (f"{x[0]} to {x[-1]}" for x in (facts["queries"], facts["keys"]))
+            lines += [
+                f"{op} on {kernel} passed {own.passed} runs in {', '.join(facts['dtypes'])}",
+                f"  head sizes {', '.join(heads)}",
+                f"  groups of {groups}; {queries} queries; {keys} keys",
+            ]
+    return ["", *lines] if lines else []
 
 
 @dataclass(frozen=True)
 class Report:
     target: str
     profile: Profile
-    outcomes: dict[Run, Outcome]
+    outcomes: dict[Run, Trial]
     seconds: float
 
     @property
@@ -27,6 +47,8 @@ class Report:
 
     def command(self, run: Run) -> str:
         """What repeats one run alone."""
+        if run.case.stage == KERNELS:
+            return shlex.join(["anyattn", "conformance", self.target, "-k", f"/{run.case.op}/"])
         tier = [] if run.case.tier == "quick" else [f"--{run.case.tier}"]
         return shlex.join(["anyattn", "conformance", self.target, *tier, "-k", str(run)])
 
@@ -54,6 +76,8 @@ class Report:
         for kernel, counts in by_kernel.items():
             lines.append(kernel.ljust(width) + "".join(f"{counts[s]:>13}" for s in STATUSES))
 
+        lines += sizes_text(coverage(profile, self.outcomes))
+
         gaps = Counter(
             text for _, text in self._with_status(DECLINED) + self._with_status(UNSUPPORTED)
         )
@@ -64,16 +88,26 @@ class Report:
         return "\n".join([*lines, "", f"{totals} in {self.seconds:.1f} s"])
 
     def data(self) -> dict[str, Any]:
-        def entry(run: Run, outcome: Outcome) -> dict[str, Any]:
+        def entry(run: Run, outcome: Trial) -> dict[str, Any]:
             case = run.case
             facts = {"id": str(run), "stage": case.stage, "op": case.op, "dtype": run.dtype}
             repeat = {"repeat": self.command(run)} if outcome.status == FAILED else {}
-            return {**facts, "kernel": run.kernel, **outcome._asdict(), **repeat}
+            return {
+                **facts,
+                "kernel": run.kernel,
+                "status": outcome.status,
+                "message": outcome.message,
+                **repeat,
+            }
 
         return {
             "backend": self.profile._asdict(),
             "counts": self.counts,
             "seconds": self.seconds,
+            "coverage": [
+                {"op": op, "kernel": kernel, "passed": own.passed, **own.facts()}
+                for (op, kernel), own in coverage(self.profile, self.outcomes).items()
+            ],
             "runs": [entry(*item) for item in self.outcomes.items()],
         }
 
@@ -97,7 +131,7 @@ class Report:
         properties = element(suite, "properties")
         element(properties, "property", name="device", value=self.profile.device)
         element(properties, "property", name="emulated", value=self.profile.emulated)
-        for run, (status, message) in self.outcomes.items():
+        for run, (status, message, *_) in self.outcomes.items():
             test = element(suite, "testcase", classname=f"{run.case.stage}.{run.case.op}", name=run)
             if status == FAILED:
                 element(test, "failure", message=f"{message}\nrepeat: {self.command(run)}")
@@ -107,4 +141,4 @@ class Report:
         return document
 
     def _with_status(self, status: str) -> list[tuple[Run, str]]:
-        return [(run, text) for run, (own, text) in self.outcomes.items() if own == status]
+        return [(run, text) for run, (own, text, *_) in self.outcomes.items() if own == status]

@@ -8,15 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backend_api import AnyAttnError, Backend, KernelDeclinedError
+from ..backend_api.calls import RECORDS
 from ..backend_api.kernels import FALLBACK
 from ..backend_api.protocols import OPS
 from .case import Case, require
 from .inputs import Session
 from .judge import expectations, fault, flattened
+from .pinning import CallSizes, Pinned
 
 PASSED, FAILED, DECLINED, UNSUPPORTED = STATUSES = "passed", "failed", "declined", "unsupported"
 CHECKS = "checks"
 """Stands for the kernel in cases that end before one is chosen."""
+INPUTS_RULE = "No op changes its inputs."
+_USING_RULE = "using() takes the name of any kernel that the backend lists, and 'fallback'."
 
 
 class Profile(NamedTuple):
@@ -27,11 +31,18 @@ class Profile(NamedTuple):
     emulated: bool
     dtypes: tuple[str, ...]
     kernels: Mapping[str, tuple[str, ...]]
+    unusable: tuple[str, ...] = ()
+    """Each `op/kernel` that the backend says this device can't run at all."""
 
     @classmethod
     def of(cls, be: Backend[Any]) -> "Profile":
         kernels = {op: tuple(be.kernels(op)) for op in OPS}
-        return cls(be.name, be.device, be.emulated, tuple(sorted(be.dtypes)), kernels)
+        unusable = tuple(getattr(be, "details", {}).get("unusable kernels", "").split())
+        return cls(be.name, be.device, be.emulated, tuple(sorted(be.dtypes)), kernels, unusable)
+
+    def owns_kernel(self, op: str, kernel: str) -> bool:
+        """False where an op only borrows the kernels of `attention`."""
+        return op in RECORDS and kernel in self.kernels[op]
 
 
 class Run(NamedTuple):
@@ -48,6 +59,15 @@ class Outcome(NamedTuple):
     message: str = ""
 
 
+class Trial(NamedTuple):
+    """An outcome and, after a pass, whether the kernel took a call and at which sizes."""
+
+    status: str
+    message: str = ""
+    taken: bool = False
+    sizes: frozenset[CallSizes] = frozenset()
+
+
 def runs(profile: Profile, case: Case) -> Iterator[Run]:
     kernels = [*profile.kernels.get(case.op, ()), FALLBACK]
     if case.op in ("cache_attention", "flash_attention_fp8"):  # Their fallbacks run on these.
@@ -60,21 +80,51 @@ def runs(profile: Profile, case: Case) -> Iterator[Run]:
             yield Run(case, dtype, kernel)
 
 
-def outcome(be: Backend[Any], run: Run) -> Outcome:
+def failure(fault: str, rule: str) -> Trial:
+    return Trial(FAILED, f"{fault}\nrule: {rule}")
+
+
+def trial(be: Backend[Any], run: Run) -> Trial:
     if run.dtype not in be.dtypes:
-        return Outcome(UNSUPPORTED, f"the backend has no {run.dtype}")
+        return Trial(UNSUPPORTED, f"the backend has no {run.dtype}")
+    if run.kernel == CHECKS:
+        return _judged(run, be)
     try:
-        view = be if run.kernel == CHECKS else be.using(run.kernel)
-        _verify(run.case, Session(view, run.dtype, str(run.case)))
+        pinned = Pinned(be, run.case.op, run.kernel)
+    except Exception as error:
+        return failure(f"using() raised {error!r}", _USING_RULE)
+    result = _judged(run, pinned)
+    if pinned.decline is not None and not (pinned.taken or pinned.raised):
+        return Trial(DECLINED, pinned.decline)  # Whatever happened, it was the fallback's doing.
+    if result.status != PASSED:
+        return result
+    notes = ["the kernel ran without lse"] if pinned.taken_without_lse else []
+    if pinned.decline is not None:
+        notes.append(f"some calls ran on the fallback, since {pinned.decline}")
+    return Trial(PASSED, "; ".join(notes), pinned.taken, frozenset(pinned.sizes))
+
+
+def outcome(be: Backend[Any], run: Run) -> Outcome:
+    result = trial(be, run)
+    return Outcome(result.status, result.message)
+
+
+def _judged(run: Run, be: Any) -> Trial:
+    s, rule = Session(be, run.dtype, str(run.case)), run.case.promise
+    try:
+        _verify(run.case, s)
+        for index, (array, before) in enumerate(s.made):
+            if be.to_numpy(array).tobytes() != before.tobytes():
+                return failure(f"input {index} was changed", INPUTS_RULE)
     except KernelDeclinedError as error:
-        return Outcome(DECLINED, str(error))
+        return Trial(DECLINED, str(error))
     except AnyAttnError as error:
-        return Outcome(FAILED, f"raised {error!r}")
+        return failure(f"raised {error!r}", rule)
     except AssertionError as error:
-        return Outcome(FAILED, str(error) or traceback.format_exc(-3).strip())
+        return failure(str(error) or traceback.format_exc(-3).strip(), rule)
     except Exception:
-        return Outcome(FAILED, traceback.format_exc(-3).strip())
-    return Outcome(PASSED)
+        return failure(traceback.format_exc(-3).strip(), rule)
+    return Trial(PASSED)
 
 
 def _verify(case: Case, s: Session) -> None:
@@ -89,8 +139,6 @@ def _verify(case: Case, s: Session) -> None:
             host = s.be.to_numpy(result) if s.be.owns(result) else np.asarray(result)
             problem = fault(host, expectation)
             require(problem is None, f"result {index} {problem}")
-    for index, (array, before) in enumerate(s.made):
-        require(s.be.to_numpy(array).tobytes() == before.tobytes(), f"input {index} was changed")
 
 
 def _verify_refusal(case: Case, s: Session, kind: type[Exception], word: str) -> None:

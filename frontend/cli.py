@@ -20,6 +20,7 @@ from .benches import report as bench_report
 from .benches.suites import Bench
 from .benches.workloads import Workload
 from .conformance import cases
+from .conformance.coverage import idle_kernels
 from .conformance.isolation import IsolatedBackend
 from .conformance.report import Report
 from .conformance.runner import FAILED, PASSED, runs
@@ -203,6 +204,7 @@ def conformance(
         outcomes = dict(
             tqdm(backend.outcomes(chosen), total=len(chosen), unit="run", leave=False, disable=None)
         )
+    outcomes |= dict(idle_kernels(backend.profile, outcomes))
     report = Report(target, backend.profile, outcomes, time.perf_counter() - started)
     click.echo(json.dumps(report.data(), indent=2) if as_json else report.text())
     if junit is not None:

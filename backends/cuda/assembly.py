@@ -15,11 +15,14 @@ from .primitives import TorchPrimitives
 def assembled(name: str, device: Device) -> Backend[Any]:
     # torch's kernels come first until ours are measured to be faster. They can't be emulated.
     theirs = [] if device.emulated else library.kernels(device.card)
+    details = {"torch": str(torch.__version__), "triton": triton.__version__}
+    if not attention.has_fp8(device):
+        details["unusable kernels"] = "flash_attention_fp8/triton"
     return GenericBackend(
         TorchPrimitives(device),
         name=name,
         device=device.description,
         kernels=[*theirs, *attention.kernels(device), *copies.kernels(device), *modules.KERNELS],
         emulated=device.emulated,
-        details={"torch": str(torch.__version__), "triton": triton.__version__},
+        details=details,
     )

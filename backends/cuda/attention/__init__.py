@@ -41,13 +41,17 @@ def _declines(call: AttentionCall) -> str | None:
     return None
 
 
+def has_fp8(device: Device) -> bool:
+    return device.card.capability >= 89
+
+
 def kernels(device: Device) -> list[Kernel]:
     def kernel(op: str, run: Callable[..., Any], check: Callable[..., Any], *more: str) -> Kernel:
         work = guarded(partial(run, device))
         return Kernel(name="triton", op=op, run=work, check=check, features=_OPTIONS | {*more})
 
     def fp8_declines(call: AttentionCall) -> str | None:
-        if device.card.capability < 89:
+        if not has_fp8(device):
             return "needs FP8 tensor cores, which came with sm_89"
         return "takes no empty array" if 0 in call.sizes else _declines(call)
 

@@ -1,0 +1,104 @@
+"""Holds the op under test to one kernel, so that a decline hides as little as it can."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from ..backend_api import Backend, KernelDeclinedError
+from ..backend_api.calls import ATTENTION_VARIANTS, RECORDS
+from ..backend_api.kernels import FALLBACK
+
+_HAS_KERNELS = {*RECORDS, *ATTENTION_VARIANTS}
+_SCRIPTED = "update_cache", "cache_attention"
+"""Their cases mix prefill and decode, of which a kernel may take only the later steps."""
+_TAKES_QKV = "attention", "flash_attention_fp8", "attention_vjp", "attention_jvp"
+
+
+class CallSizes(NamedTuple):
+    """Of an attention call that a kernel ran. `group` is the query heads for each KV head."""
+
+    head_dim: int
+    value_dim: int
+    group: int
+    queries: int
+    keys: int
+
+
+class Pinned:
+    """Stands for a backend during one run, and notes what the kernel took and declined.
+
+    Other ops run as under `using(kernel)`, but fall back where that would raise. Only the `Backend`
+    protocol is used, so a backend need not be a `GenericBackend`.
+    """
+
+    def __init__(self, be: Backend[Any], op: str, kernel: str) -> None:
+        self._view, self._fallback, self._op = be.using(kernel), be.using(FALLBACK), op
+        self._cache_heads = 0
+        self.taken = False
+        """Whether the kernel answered a call of the op under test."""
+        self.raised = False
+        """Whether such a call raised anything but a decline."""
+        self.taken_without_lse = False
+        self.decline: str | None = None
+        self.sizes: set[CallSizes] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._view, name)
+        if name in _HAS_KERNELS:
+            member = partial(self._tested if name == self._op else self._other, name)
+        setattr(self, name, member)
+        return member
+
+    def _other(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = getattr(self._view, op)(*args, **kwargs)
+        except KernelDeclinedError:
+            result = getattr(self._fallback, op)(*args, **kwargs)
+        if op == "update_cache":  # A cache doesn't say how many heads it has.
+            self._cache_heads = self._view.shape(_argument(args, kwargs, 1, "key"))[1]
+        return result
+
+    def _tested(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
+        on_kernel, on_fallback = (
+            partial(getattr(view, op), *args, **kwargs) for view in (self._view, self._fallback)
+        )
+        try:
+            result = (
+                self._with_lse(on_kernel, on_fallback) if kwargs.get("return_lse") else on_kernel()
+            )
+        except KernelDeclinedError as error:
+            self.decline = self.decline or str(error)
+            if not self.taken and op not in _SCRIPTED:
+                raise
+            return on_fallback()
+        except BaseException:
+            self.raised = True
+            raise
+        self.taken = True
+        self._note_sizes(partial(_argument, args, kwargs), result)
+        return result
+
+    def _with_lse(self, on_kernel: Callable[..., Any], on_fallback: Callable[[], Any]) -> Any:
+        try:
+            return on_kernel()
+        except KernelDeclinedError:
+            out = on_kernel(return_lse=False)
+        self.taken_without_lse = True
+        return out, on_fallback()[1]
+
+    def _note_sizes(self, argument: Callable[[int, str], Any], result: Any) -> None:
+        shape = self._view.shape
+        if self._op in _TAKES_QKV:
+            _, kv_heads, keys, value_dim = shape(argument(2, "v"))
+        elif self._op == "cache_attention":
+            kv_heads, keys = self._cache_heads, self._view.cache_length(argument(1, "cache"))
+            value_dim = shape(result[0] if isinstance(result, tuple) else result)[-1]
+        else:
+            return
+        _, q_heads, queries, head_dim = shape(argument(0, "q"))
+        if kv_heads:
+            self.sizes.add(CallSizes(head_dim, value_dim, q_heads // kv_heads, queries, keys))
+
+
+def _argument(args: tuple[Any, ...], kwargs: dict[str, Any], index: int, name: str) -> Any:
+    return args[index] if index < len(args) else kwargs[name]
