@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from ..backend_api.calls import ATTENTION_VARIANTS
-from ..backend_api.errors import ArgumentError
+from ..backend_api.errors import ArgumentError, ArgumentTypeError
 from ..backend_api.kernels import FALLBACK, Explanation, Kernel
 from ..backend_api.primitives import Array, Primitives
 from ..backend_api.protocols import OPS
@@ -20,6 +20,7 @@ from .ops.attention import AttentionMethods
 from .ops.cache import CacheMethods
 from .ops.layout import LayoutMethods
 from .ops.module import ModuleMethods
+from .rope import rope
 
 _FALLBACKS: dict[str, Fallback] = {
     "attention": attention.attention,
@@ -40,7 +41,7 @@ _FALLBACKS: dict[str, Fallback] = {
     "batch_norm": layers.batch_norm,
     "layer_norm": layers.layer_norm,
     "rms_norm": layers.rms_norm,
-    "rope": layers.rope,
+    "rope": rope,
     "relu": activations.relu,
     "sigmoid": activations.sigmoid,
     "silu": activations.silu,
@@ -82,15 +83,7 @@ class GenericBackend(
         self.details: Mapping[str, str] = dict(details or {})
         self._p = completed(primitives)
         self.dtypes = frozenset(self._p.dtypes)
-        by_op: dict[str, tuple[Kernel, ...]] = {}
-        for kernel in kernels:
-            earlier = by_op.get(kernel.op, ())
-            if any(other.name == kernel.name for other in earlier):
-                raise ArgumentError(
-                    f"kernels has {kernel.name!r} twice for {kernel.op}; rename one"
-                )
-            by_op[kernel.op] = (*earlier, kernel)
-        self._dispatcher = Dispatcher(name, self._p, by_op, _FALLBACKS)
+        self._dispatcher = Dispatcher(name, self._p, _by_op(kernels), _FALLBACKS)
 
     def __repr__(self) -> str:
         return f"<anyattn backend {self.name} on {self.device}>"
@@ -124,10 +117,26 @@ class GenericBackend(
     def as_strict(self) -> Self:
         return self._view(replace(self._dispatcher, strict=True))
 
+    def with_kernels(self, *kernels: Kernel) -> Self:
+        own = (kernel for listed in self._dispatcher.kernels.values() for kernel in listed)
+        return self._view(replace(self._dispatcher, kernels=_by_op([*kernels, *own])))
+
     def _view(self, dispatcher: Dispatcher) -> Self:
         view = copy.copy(self)
         view._dispatcher = dispatcher
         return view
+
+
+def _by_op(kernels: Iterable[Kernel]) -> dict[str, tuple[Kernel, ...]]:
+    by_op: dict[str, tuple[Kernel, ...]] = {}
+    for kernel in kernels:
+        if not hasattr(kernel, "declines"):
+            raise ArgumentTypeError(f"kernels has a {type(kernel).__name__}; each must be a Kernel")
+        earlier = by_op.get(kernel.op, ())
+        if any(other.name == kernel.name for other in earlier):
+            raise ArgumentError(f"kernels has {kernel.name!r} twice for {kernel.op}; rename one")
+        by_op[kernel.op] = (*earlier, kernel)
+    return by_op
 
 
 def _known(op: str) -> str:

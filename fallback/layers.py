@@ -1,15 +1,11 @@
-"""Linear layers, norms, dropout and rope."""
+"""Linear layers, norms and dropout."""
 
 import math
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ..backend_api.calls import BatchNormCall, LinearCall, NormCall, RopeCall
-from ..backend_api.dtypes import numpy_dtype, working_dtype
+from ..backend_api.calls import BatchNormCall, LinearCall, NormCall
 from .dispatch import Dispatcher
-from .expr import Expr, concat
+from .expr import Expr
 
 
 def linear(d: Dispatcher, call: LinearCall) -> Any:
@@ -80,41 +76,3 @@ def dropout(x: Expr, prob: float, seed: int | None) -> Any:
         return x.full(x.shape, 0).data
     dropped = x.wrap(x.p.uniform(x.shape, seed)) < prob
     return (x.widened() / (1 - prob)).fill(dropped, 0).cast(x.dtype).data
-
-
-def rope_frequencies(base: float, pairs: int) -> NDArray[np.float64]:
-    """The default `inv_freq`, in radians a position."""
-    return base ** (np.arange(pairs, dtype=np.float64) / -pairs)
-
-
-def rope(d: Dispatcher, call: RopeCall) -> Any:
-    p = d.primitives
-    x = Expr(p, call.x)
-    *leading, dim = x.shape
-    rotated = dim if call.rotary_dim is None else call.rotary_dim
-    pairs = rotated // 2
-
-    # In float32 an angle at position 100,000 is off by 0.004, so use float64 where there is one.
-    angle_dtype = working_dtype(*p.dtypes)
-    if call.inv_freq is None:
-        on_host = rope_frequencies(call.base, pairs)
-        inv_freq = x.wrap(p.from_numpy(on_host.astype(numpy_dtype(angle_dtype))))
-    else:
-        inv_freq = x.wrap(call.inv_freq).cast(angle_dtype)
-    positions = x.wrap(p.from_numpy(call.positions[:, None, :, None].astype(np.int32)))
-    angles = (positions.cast(angle_dtype) * inv_freq).data
-    wide = x.widened()
-    cos, sin = x.wrap(p.cos(angles)).cast(wide.dtype), x.wrap(p.sin(angles)).cast(wide.dtype)
-
-    if call.interleaved:
-        a, b = (wide.slice(3, range(min(first, rotated), rotated, 2)) for first in (0, 1))
-    else:
-        a, b = wide.slice(3, range(pairs)), wide.slice(3, range(pairs, rotated))
-    parts = [a * cos - b * sin, a * sin + b * cos]
-    if call.interleaved:
-        parts = [
-            concat([z.reshape(*leading, pairs, 1) for z in parts], 4).reshape(*leading, rotated)
-        ]
-    if rotated < dim:
-        parts.append(wide.slice(3, range(rotated, dim)))
-    return concat(parts, 3).cast(x.dtype).data

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from ..calls import BatchNormCall, ConvCall, LinearCall, NormCall, Pair, PoolCall, RopeCall
 from ..dtypes import FLOATS
 from ..errors import ArgumentError
@@ -139,10 +141,18 @@ def rope(
     if inv_freq is not None:
         shape, _ = arrays.array(p, "inv_freq", inv_freq)
         arrays.expect_shape("inv_freq", shape, (rotated // 2,), "one frequency a rotated pair")
+    base = values.finite("base", base, 1e-30)
+    if base < 1 and inv_freq is None and rotated and positions.size:  # Frequencies are over 1.
+        angle = np.abs(positions).max() * base ** (2 / rotated - 1)
+        if angle > 2**31:
+            raise ArgumentError(
+                f"base is {base}, so an angle would be {angle:.3g} radians; "
+                "beyond 2**31 it can't be computed accurately"
+            )
     return RopeCall(
         x,
         positions[None] if positions.ndim == 1 else positions,
-        values.finite("base", base, 1e-30),
+        base,
         values.flag("interleaved", interleaved),
         None if rotated == dim else rotated,
         inv_freq,

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...backend_api import Kernel
 from ...backend_api.calls import ElementwiseCall, LinearCall, NormCall, RopeCall
-from ...fallback.layers import rope_frequencies
+from ...fallback.rope import rope_frequencies
 from .fused_attention import CODES, NO_FLOAT64
 from .primitives import Array, name_of, quietly
 

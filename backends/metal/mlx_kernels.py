@@ -3,7 +3,6 @@
 import math
 
 import mlx.core as mx
-import numpy as np
 
 from ...backend_api import Kernel
 from ...backend_api.calls import (
@@ -11,10 +10,10 @@ from ...backend_api.calls import (
     ElementwiseCall,
     LinearCall,
     NormCall,
-    RopeCall,
     TopkCall,
 )
 from .primitives import MlxPrimitives
+from .rope import Rope
 
 
 def kernels(p: MlxPrimitives) -> list[Kernel]:
@@ -28,7 +27,7 @@ def kernels(p: MlxPrimitives) -> list[Kernel]:
         ),
         Kernel(name="mlx", op="rms_norm", run=ops.rms_norm, features={"weight"}),
         Kernel(name="mlx", op="layer_norm", run=ops.layer_norm, features={"weight", "bias"}),
-        Kernel(name="mlx", op="rope", run=ops.rope, features=rope_features, check=_rope_declines),
+        Kernel(name="mlx", op="rope", run=Rope(p), features=rope_features),
         Kernel(name="mlx", op="sigmoid", run=ops.sigmoid),
         Kernel(name="mlx", op="silu", run=ops.silu),
         Kernel(name="mlx", op="topk", run=ops.topk),
@@ -38,12 +37,6 @@ def kernels(p: MlxPrimitives) -> list[Kernel]:
 def _conv_declines(call: ConvCall) -> str | None:
     if max(*call.stride, *call.padding, *call.dilation) >= 2**30:
         return "counts in 32 bits"
-    return None
-
-
-def _rope_declines(call: RopeCall) -> str | None:
-    if (np.diff(call.positions) != 1).any():
-        return "takes only positions that rise by one"
     return None
 
 
@@ -84,23 +77,6 @@ class _Ops:
         if x.size == 0:
             return x
         return mx.fast.layer_norm(x, call.weight, call.bias, call.eps, stream=self.device)
-
-    def rope(self, call: RopeCall) -> mx.array:
-        p, x = self.p, self.p.fitting(call.x)
-        rotated = x.shape[3] if call.rotary_dim is None else call.rotary_dim
-        if x.size == 0 or rotated == 0:
-            return x
-        periods = None if call.inv_freq is None else p.div(1, p.cast(call.inv_freq, "float32"))
-        return mx.fast.rope(
-            x,
-            rotated,
-            traditional=call.interleaved,
-            base=call.base if periods is None else None,
-            scale=1.0,
-            offset=p.from_numpy(np.resize(call.positions[:, 0], x.shape[0]).astype(np.int32)),
-            freqs=periods,
-            stream=self.device,
-        )
 
     def sigmoid(self, call: ElementwiseCall) -> mx.array:
         p = self.p

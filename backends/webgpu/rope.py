@@ -6,7 +6,7 @@ import numpy as np
 
 from ...backend_api.calls import RopeCall
 from ...backend_api.primitives import Shape
-from ...fallback.layers import rope_frequencies
+from ...fallback.rope import rope_frequencies
 from .array import Array
 from .device import Device
 from .elementwise import copy_into, with_rows_in_reach

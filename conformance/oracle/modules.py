@@ -99,13 +99,16 @@ def rope(
     interleaved: bool = False,
     rotary_dim: int | None = None,
     inv_freq: Any = None,
+    wide_angles: bool = True,
 ) -> Any:
+    """Angles are in float64 unless told otherwise, or float32's would excuse any far result."""
     dim = x.shape[-1] if rotary_dim is None else rotary_dim
-    positions = np.atleast_2d(positions).astype(x.dtype)[:, None, :]
+    positions = np.atleast_2d(positions).astype(np.float64 if wide_angles else x.dtype)[:, None, :]
     y = x.copy()
     for i in range(dim // 2):
         angle = positions * (base ** (-2 * i / dim) if inv_freq is None else inv_freq[i])
+        cos, sin = np.cos(angle).astype(x.dtype), np.sin(angle).astype(x.dtype)
         a, b = (2 * i, 2 * i + 1) if interleaved else (i, i + dim // 2)
-        y[..., a] = x[..., a] * np.cos(angle) - x[..., b] * np.sin(angle)
-        y[..., b] = x[..., a] * np.sin(angle) + x[..., b] * np.cos(angle)
+        y[..., a] = x[..., a] * cos - x[..., b] * sin
+        y[..., b] = x[..., a] * sin + x[..., b] * cos
     return y

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..case import Case, call, require
 from ..inputs import LAYOUTS, Given, Normal, Session, Uniform
+from ..oracle import Oracle
 from .pairwise import covering
 
 
@@ -132,6 +133,40 @@ def _dropout(s: Session) -> None:
     require((drop(1) == 0).all(), "at prob 1, all must be 0")
 
 
+def _turning(label: str, x: Any, positions: Any, **options: Any) -> Iterator[Case]:
+    """A case in every dtype. Float64 has nothing wider for its angles, so it may round them."""
+
+    def rounding(s: Session) -> Any:
+        more = {"wide_angles": False} if isinstance(s.be, Oracle) else {}
+        return s.be.rope(s(x), s(positions), **{n: s(each) for n, each in options.items()}, **more)
+
+    rule = "A pair turns by its position times its frequency, however large that angle is."
+    narrow = "float32", "float16", "bfloat16"
+    yield call("rope", label, x, positions, **options).but(dtypes=narrow, rule=rule)
+    yield Case("rope", f"{label}-float64", rounding, dtypes=("float64",), rule=rule)
+
+
+def _far_rope() -> Iterator[Case]:
+    x = Normal((2, 2, 8, 128))
+    llama = Given(500_000 ** (np.arange(64) / -64), dtype="float32")
+    reaches = {
+        "1M": np.arange(8) + 2**20,
+        "16M": np.arange(8) + 2**24 - 3,  # From 2**24 on, float32 lacks the odd numbers.
+        "scattered": np.arange(-8, 8).reshape(2, 8) * 2_400_001,
+    }
+    for label, positions in reaches.items():
+        yield from _turning(label, x, positions, base=500_000)
+        yield from _turning(f"{label}-inv_freq", x, positions, inv_freq=llama)
+    far = reaches["16M"]
+    yield from _turning("16M-decode", Normal((1, 32, 1, 128)), [2**24 + 1])
+    yield from _turning("16M-interleaved", x, far, interleaved=True, rotary_dim=96)
+    yield from _turning("16M-base-under-1", x, far, base=0.5)
+    yield from _turning("16M-narrow-inv_freq", x, far, inv_freq=Uniform((64,), 0, 1))
+    odd = Given([0, -0.7, 1e-12, 3e-8, 3.1415927, -11.3, 1 - 2**-24, 2], dtype="float32")
+    yield from _turning("16M-odd-inv_freq", x, far, inv_freq=odd, rotary_dim=16, interleaved=True)
+    yield call("rope", "angles-past-the-limit", x, far, base=1e-9).refused(ValueError, "base")
+
+
 def _rope() -> Iterator[Case]:
     factors: dict[str, list[Any]] = {
         "positions": [
@@ -150,13 +185,12 @@ def _rope() -> Iterator[Case]:
         options["inv_freq"] = (
             Uniform((pairs,), 0, 1, dtype="float32") if options["inv_freq"] else None
         )
-        yield call(
-            "rope",
+        yield from _turning(
             f"pairwise-{index}",
             Normal((2, 3, 5, 16), layout=options.pop("layout")),
             **options,
         )
-    yield call("rope", "far-positions", Normal((1, 2, 9, 64)), np.arange(100_001, 100_010))
+    yield from _turning("far-positions", Normal((1, 2, 9, 64)), np.arange(100_001, 100_010))
     yield call("rope", "no-tokens", Normal((1, 2, 0, 8)), [])
     yield call(
         "rope", "nothing-rotated", Normal((1, 2, 3, 8)), [0, 1, 2], rotary_dim=0, interleaved=True
@@ -164,6 +198,6 @@ def _rope() -> Iterator[Case]:
 
 
 def cases() -> Iterator[Case]:
-    for group in (_convolution, _pooling, _norms, _linear, _rope):
+    for group in (_convolution, _pooling, _norms, _linear, _rope, _far_rope):
         yield from group()
     yield Case("dropout", "properties", _dropout, asserts=True)
