@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from ..backend_api import ArgumentError, ArgumentTypeError
@@ -29,6 +30,11 @@ def _integers(name: str, x: Any) -> Tensor | None:
     if x is None or isinstance(x, Tensor):
         return x
     try:
+        if torch.jit.is_tracing() and isinstance(x, list | tuple) and x:
+            # The tracer's sizes are tensors, which torch.tensor would freeze.
+            return torch.stack([_integers(name, item) for item in x])
+        if type(x) is int:
+            return torch.full((), x, dtype=torch.int64, device="cpu")
         return torch.tensor(x, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise ArgumentTypeError(f"{name} is {values.describe(x)}; it must hold integers") from error
@@ -123,6 +129,33 @@ def scaled_dot_product_attention(
         return torch.nn.functional.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
+    top_left = is_causal = values.flag("is_causal", is_causal)
+    if isinstance(attn_mask, CausalBias):  # It stands for a mask, and holds none.
+        top_left, is_causal = top_left or attn_mask.variant == CausalVariant.UPPER_LEFT, True
+        attn_mask = None
+    run = _fitted_when_run if torch.jit.is_tracing() else _fitted
+    return run(
+        *map(_autocast, operands.values()),
+        _tensor("attn_mask", attn_mask),
+        None if scale is None else values.number("scale", scale),
+        is_causal,
+        top_left,
+        bool(enable_gqa),
+    )
+
+
+def _fitted(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    top_left: bool,
+    enable_gqa: bool,
+) -> Tensor:
+    """`attention` on torch's ranks and broadcasts. All that depends on a size is decided here."""
+    operands = {"query": query, "key": key, "value": value}
     rank = max(query.ndim, key.ndim, value.ndim)
     for name, x in operands.items():
         if x.ndim < 2:
@@ -145,12 +178,20 @@ def scaled_dot_product_attention(
     if counts[1] != counts[2] or not heads:
         k, v = _with_heads(k, heads), _with_heads(v, heads)
 
-    top_left = is_causal
-    if isinstance(attn_mask, CausalBias):  # It stands for a mask, and holds none.
-        top_left, is_causal = top_left or attn_mask.variant == CausalVariant.UPPER_LEFT, True
-        attn_mask = None
-    elif attn_mask is not None and _tensor("attn_mask", attn_mask).ndim > 3 and len(leading) > 1:
-        attn_mask = _as_rank_4(attn_mask, leading)
-    q_offset = 0 if top_left and q.shape[2] != k.shape[2] else None
-    out = attention(q, k, v, mask=attn_mask, scale=scale, causal=is_causal, q_offset=q_offset)
+    if mask is not None and mask.ndim > 3 and len(leading) > 1:
+        mask = _as_rank_4(mask, leading)
+    # A plain comparison would tie an exported graph to equal lengths, or to unequal ones.
+    q_offset = 0 if top_left and not statically_known_true(q.shape[2] == k.shape[2]) else None
+    out = attention(q, k, v, mask=mask, scale=scale, causal=causal, q_offset=q_offset)
     return out.reshape((*leading, *out.shape[1:])[-rank:])
+
+
+# torch.jit.trace keeps the side of a branch that it saw, with no guard. It records an operator
+# whole, so this one's branches are taken anew each time that the graph runs.
+torch.library.define(
+    "anyattn::fitted_attention",
+    "(Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale, bool causal, "
+    "bool top_left, bool enable_gqa) -> Tensor",
+)
+torch.library.impl("anyattn::fitted_attention", "CompositeImplicitAutograd", _fitted)
+_fitted_when_run = torch.ops.anyattn.fitted_attention.default

@@ -122,13 +122,14 @@ attention_jvp = _operator(
 
 
 class Attention(torch.autograd.Function):  # type: ignore[misc]
-    """The operator, with forward mode too, which torch.library can't register."""
+    """The operator's derivatives, in both modes."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def forward(*args: Any) -> Any:
-        return attention(*args)
+        with torch._C._AutoDispatchBelowAutograd():
+            return attention(*args)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -183,6 +184,5 @@ def _refuse_slopes(is_differentiated: object) -> None:
         )
 
 
-torch.library.register_autograd(
-    "anyattn::attention", Attention.backward, setup_context=Attention.setup_context
-)
+# An exported graph calls the operator itself. With register_autograd, it would drop tangents.
+torch.library.impl("anyattn::attention", "Autograd", Attention.apply)
