@@ -1,6 +1,6 @@
 """A case: a small seeded program, and how its right result is known."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ FLOAT_DTYPES = ("float32", "float16", "bfloat16", "float64")
 _STAGE_RULES = {
     "signatures": "A backend has every method of the protocols, with the arguments that they name.",
     "primitives": "A primitive gives NumPy's result, to within rounding, for any shape and layout.",
-    "errors": "A bad argument raises an AnyAttnError that is the right built-in and names it.",
+    "errors": "A bad call changes nothing, and raises the right AnyAttnError, which says why.",
 }
 
 
@@ -59,6 +59,9 @@ class Case:
         return self.but(stage="errors", dtypes=("float32",), raises=(error, word))
 
 
+Cases = Callable[[], Iterator[Case]]
+
+
 def call(op: str, label: str, /, *args: Any, **kwargs: Any) -> Case:
     """A case of one call. Arguments that are an `Input` become arrays."""
 
@@ -66,6 +69,15 @@ def call(op: str, label: str, /, *args: Any, **kwargs: Any) -> Case:
         return getattr(s.be, op)(*map(s, args), **{name: s(x) for name, x in kwargs.items()})
 
     return Case(op, label, program)
+
+
+def ruled(rule: str) -> Callable[[Cases], Cases]:
+    """Gives a rule to each case of a generator that has none of its own."""
+
+    def decorate(generator: Cases) -> Cases:
+        return lambda: (case if case.rule else case.but(rule=rule) for case in generator())
+
+    return decorate
 
 
 def require(condition: object, fault: str) -> None:

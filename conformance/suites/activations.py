@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..case import Case, call
+from ..case import Case, call, ruled
 from ..inputs import Given, Normal
 
 _VARIANTS: list[tuple[str, str, dict[str, Any]]] = [
@@ -23,6 +23,10 @@ _VARIANTS: list[tuple[str, str, dict[str, Any]]] = [
 ]
 
 
+@ruled(
+    "An activation is right to within rounding for any input, in its tails and at its dtype's "
+    "limits too."
+)
 def cases() -> Iterator[Case]:
     sizes = np.concatenate([np.geomspace(1e-10, 1, 30), np.linspace(1, 20, 77), [50, 80, 1000]])
     for op, prefix, options in _VARIANTS:

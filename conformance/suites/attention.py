@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..case import Case, call
+from ..case import Case, call, ruled
 from ..inputs import LAYOUTS, Given, Mask, Normal, Uniform
 from .pairwise import covering
 
@@ -61,6 +61,7 @@ def option_values(sizes: Sizes) -> dict[str, list[Any]]:
     }
 
 
+@ruled("Each option of attention has its documented effect, alone and beside any other.")
 def _options() -> Iterator[Case]:
     for kind, sizes in (("prefill", PREFILL), ("decode", DECODE)):
         values = option_values(sizes)
@@ -103,6 +104,10 @@ def around(*edges: int) -> list[int]:
     return [edge + step for edge in edges for step in (-1, 0, 1)]
 
 
+@ruled(
+    "Attention is right at every length, head size, group and offset, whether or not it fills a"
+    " tile."
+)
 def _sizes() -> Iterator[Case]:
     def sized(label: str, sizes: Sizes, tier: str = "quick", **options: Any) -> Case:
         # Over only a few outputs, the plain run's worst error, which sets the tolerance, is luck.
@@ -137,6 +142,7 @@ def _sizes() -> Iterator[Case]:
         yield sized(f"window-at-{offset}", PREFILL, window=(2**40 - 30, 2**62), q_offset=offset)
 
 
+@ruled("A mask or bias broadcasts to [B, Hq, L, S], and NumPy's scalars act as Python's do.")
 def _broadcasts() -> Iterator[Case]:
     sizes = Sizes(7, 70)
     for kept in product((True, False), repeat=4):
@@ -163,6 +169,9 @@ def _broadcasts() -> Iterator[Case]:
     )
 
 
+@ruled(
+    "Each option of attention has its documented effect beside any other, on inputs of any layout."
+)
 def cases() -> Iterator[Case]:
     yield from _options()
     yield from _pairwise("pairwise", [(1, 130), (3, 65), (17, 63), (50, 20)], "quick")

@@ -6,7 +6,7 @@ from math import inf, log, nan
 from typing import Any
 
 from ...backend_api.dtypes import working_dtype
-from ..case import Case, call
+from ..case import Case, call, ruled
 from ..inputs import Given, Mask, Normal, Session
 from .attention import Sizes, option_values
 
@@ -23,6 +23,10 @@ def _merge(label: str, *parts: Any) -> Case:
     return Case("merge_attention", label, program)
 
 
+@ruled(
+    "The named forms of attention, and the ops around it, share its conventions and give the "
+    "float64 result to within rounding."
+)
 def cases() -> Iterator[Case]:
     sizes = Sizes(9, 21)
     q, k, v = sizes.inputs()

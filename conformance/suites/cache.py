@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..case import Case
+from ..case import Case, ruled
 from ..inputs import Given, NearCodes, Normal, Session, Uniform
 from .attention import Sizes, option_values
 from .hard_attention import column
@@ -248,6 +248,10 @@ def _clones_part_ways(s: Session) -> Any:
     return s.be.get_cache(cache)[1], s.be.get_cache(clone)[1]
 
 
+@ruled(
+    "A cache holds just what a plain list of its tokens would, clones don't affect each other, "
+    "and cache_attention is attention over the held tokens."
+)
 def cases() -> Iterator[Case]:
     for script in _scripts():
         yield from both_ways(*script)

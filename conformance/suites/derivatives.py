@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..case import Case, require
+from ..case import Case, require, ruled
 from ..inputs import Given, Input, Normal, Session, float_info
 from ..judge import MULTIPLE
 from .attention import DECODE, PREFILL, Sizes, around, option_values, pairwise_rows
@@ -45,6 +45,7 @@ def _both(label: str, inputs: Any, tier: str = "quick", **options: Any) -> Itera
         yield Case(op, label, partial(program, inputs, options), tier=tier)
 
 
+@ruled("The vjp and jvp are the derivatives of attention with the same options.")
 def _options() -> Iterator[Case]:
     yield from _both("prefill", PREFILL.inputs())
     yield from _both("decode", DECODE.inputs())
@@ -76,6 +77,7 @@ def _options() -> Iterator[Case]:
     yield Case("attention_vjp", "dbias-of-rank-1", partial(_vjp, sizes.inputs(), low_rank))
 
 
+@ruled("The vjp and jvp are right at every length, head size and group, and any size may be 0.")
 def _sizes() -> Iterator[Case]:
     def sized(label: str, sizes: Sizes, quick: bool, **options: Any) -> Iterator[Case]:
         inputs = sizes._replace(batch=1).inputs()
@@ -95,6 +97,10 @@ def _sizes() -> Iterator[Case]:
         yield from _both(f"no-{what}", sizes.inputs(), causal=True)
 
 
+@ruled(
+    "Hidden keys and empty or padded rows get and give no gradient, and a huge score or bias "
+    "doesn't spoil a row's weights."
+)
 def _hard_rows() -> Iterator[Case]:
     rows = np.array([[True], [False], [True], [True]])
     small = Sizes(4, 4, 1, 1, batch=1).inputs()
@@ -173,6 +179,10 @@ def _adjoint(sizes: Sizes, names: tuple[str, ...], s: Session) -> None:
     require(gap <= allowed, f"<vjp(u), t> and <u, jvp(t)> differ by {gap:.3g}, over {allowed:.3g}")
 
 
+@ruled(
+    "The vjp is the transpose of the jvp, and on part of the keys, given the whole's out and "
+    "lse, it gives that part's gradients."
+)
 def cases() -> Iterator[Case]:
     yield from _hard_rows()
     yield from _options()

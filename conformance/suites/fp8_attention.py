@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..case import Case, call, require
+from ..case import Case, call, require, ruled
 from ..inputs import Given, Session
 from ..oracle import Oracle
 from .attention import Sizes, option_values
@@ -35,6 +35,10 @@ def _case(label: str, inputs: Any, **options: Any) -> Case:
     )
 
 
+@ruled(
+    "FP8 attention has attention's meaning, and about the error of plainly rounding rotated q "
+    "and k, and v, to FP8."
+)
 def cases() -> Iterator[Case]:
     sizes = Sizes(40, 70)
     for dim in (7, 64, 80):

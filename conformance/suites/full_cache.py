@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..case import FLOAT_DTYPES, Case, call, require
+from ..case import FLOAT_DTYPES, Case, call, require, ruled
 from ..inputs import Given, Mask, Normal, Session, Uniform, float_info
 from .cache import CLEAR, CLONE, SWITCH, Script, Step, both_ways, new_cache, play, ramp_tokens
 
@@ -131,6 +131,10 @@ def _special_tokens(codec: str, s: Session) -> Any:
     return s.be.get_cache(cache)[0]
 
 
+@ruled(
+    "Quantising moves an element by at most half a step, eviction drops the tokens that its "
+    "scores pick and keeps the others' positions, and a saved cache loads as it was."
+)
 def cases() -> Iterator[Case]:
     for group in (_quantized, _evicted, _saved):
         for op, label, steps, options in group():
@@ -155,6 +159,11 @@ def cases() -> Iterator[Case]:
     yield Case("evict_by_entropy", "unlike-keys", _unlike_keys, dtypes=("float32",)).gives(
         [[0, 0, log(2), log(2), log(2), 0]], [[2, 3, 4]]
     )
+    yield from _entropies()
+
+
+@ruled("token_entropy is the entropy of the softmax of the logits, in nats.")
+def _entropies() -> Iterator[Case]:
     yield call("token_entropy", "random", Normal((2, 9, 5003), 3))
     special = Given([[0, 0, -inf], [-1, 1, -1], [0, nan, 0]], of_max=True)
     yield call("token_entropy", "special", special).gives([log(2), 0, nan])

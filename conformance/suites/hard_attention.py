@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..case import Case, call
+from ..case import Case, call, ruled
 from ..inputs import Given, Normal
 
 
@@ -34,6 +34,11 @@ def _ramps(label: str, queries: int, keys: int, right: Any, **options: Any) -> I
         ).gives(*right)
 
 
+@ruled(
+    "A query attends to just the keys that its options leave visible, whatever the scale. "
+    "Causal aligns the last query with the last key, a finite bias hides nothing, and a row "
+    "that sees no key gives 0."
+)
 def _hidden_keys() -> Iterator[Case]:
     rows = np.array([[True], [False], [True], [True]]).repeat(4, 1)
     empty_row = column(2.5, 0, 2.5, 2.5), [log(4), -inf, log(4), log(4)]
@@ -81,6 +86,10 @@ def _hidden_keys() -> Iterator[Case]:
     ).gives(ragged)
 
 
+@ruled(
+    "A NaN in a hidden key, or in a value past kv_lengths, has no effect. One that a query sees"
+    " makes its output NaN."
+)
 def _nans() -> Iterator[Case]:
     hiders: dict[str, dict[str, Any]] = {
         "mask": {"mask": Given([True, True, True, False], dtype="bool")},
@@ -117,6 +126,10 @@ def _nans() -> Iterator[Case]:
                 yield call("attention", label, q, *pair, softcap=9).gives(nan)
 
 
+@ruled(
+    "Scores and sums are kept in at least float32, query head h reads KV head h // group, and "
+    "any size may be 0."
+)
 def _sizes() -> Iterator[Case]:
     for queries in (1, 40):
         q, k, v = np.full((1, 1, queries, 1), 100), [[column(100, 0)]], [[column(1, 2)]]
@@ -151,6 +164,10 @@ def _sizes() -> Iterator[Case]:
         yield call("attention", f"no-{what}", *inputs, causal=True, return_lse=True)
 
 
+@ruled(
+    "At the usual sizes too, causal and windows count from the last key, any scale works, "
+    "scores don't overflow, a hidden NaN key has no effect, and a row that sees no key gives 0."
+)
 def _usual_heads() -> Iterator[Case]:
     """With D = Dv = 64 and no lse, since a framework's own attention may take nothing else."""
     variants: dict[str, dict[str, Any]] = {

@@ -100,10 +100,48 @@ def _clones_on_threads(s: Session) -> Any:
 
 
 def cases() -> Iterator[Case]:
-    yield Case("attention", "batch-row-equals-row-alone", _row_by_row, reference=_whole)
-    yield Case("cache_attention", "decode-equals-prefill", _decoded, reference=_whole)
+    yield Case(
+        "attention",
+        "batch-row-equals-row-alone",
+        _row_by_row,
+        reference=_whole,
+        rule="A row's result doesn't depend on the other rows of its batch.",
+    )
+    yield Case(
+        "cache_attention",
+        "decode-equals-prefill",
+        _decoded,
+        reference=_whole,
+        rule="Decoding from a cache, step by step, equals attention over the whole sequence.",
+    )
     with_lse = partial(_whole, return_lse=True)
-    yield Case("attention", "split-and-merge-equals-whole", _split_and_merged, reference=with_lse)
-    yield Case("attention", "editing-hidden-keys", _hidden_keys_edited, asserts=True)
-    yield Case("synchronize", "hand-to-another-thread", _on_another_thread, reference=_whole)
-    yield Case("cache_attention", "clones-on-threads", _clones_on_threads, dtypes=("float32",))
+    yield Case(
+        "attention",
+        "split-and-merge-equals-whole",
+        _split_and_merged,
+        reference=with_lse,
+        rule=(
+            "Attention over parts of the keys, merged by lse, equals attention over all of them."
+        ),
+    )
+    yield Case(
+        "attention",
+        "editing-hidden-keys",
+        _hidden_keys_edited,
+        asserts=True,
+        rule="Hidden keys and their finite values have no effect at all on the result.",
+    )
+    yield Case(
+        "synchronize",
+        "hand-to-another-thread",
+        _on_another_thread,
+        reference=_whole,
+        rule="After synchronize, an array may be used on another thread.",
+    )
+    yield Case(
+        "cache_attention",
+        "clones-on-threads",
+        _clones_on_threads,
+        dtypes=("float32",),
+        rule="Clones of one cache may be used from several threads at once.",
+    )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from ..case import Case, call
+from ..case import Case, call, ruled
 from ..inputs import Normal, Session
 from ..oracle import Oracle
 
@@ -23,6 +23,7 @@ def _last_row(s: Session) -> Any:
     return be.slice(be.attention(be.expand(q, (batch, -1, -1, -1)), k, k), 0, -1)
 
 
+@ruled("An op is right at sizes past a GPU's grid, its largest binding and 32-bit offsets.")
 def cases() -> Iterator[Case]:
     big = {"dtypes": ("float32",), "tier": "full"}
     for label, count in (("past-the-grid", 65_535 * 256 + 1), ("past-a-binding", 2**25 + 1)):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...backend_api.dtypes import numpy_dtype
-from ..case import Case, call, require
+from ..case import Case, call, require, ruled
 from ..inputs import Given, Normal, Session
 from .attention import PREFILL, Sizes, option_values, pairwise_rows
 from .hard_attention import ramp
@@ -32,6 +32,10 @@ def _reports_progress(s: Session) -> None:
     require(reports == [(20, 50), (40, 50), (50, 50)], f"progress heard {reports} of 50 seen keys")
 
 
+@ruled(
+    "Ring attention equals attention whatever its chunks, and its progress counts the keys that"
+    " can be seen."
+)
 def cases() -> Iterator[Case]:
     ring = partial(call, "ring_attention")
     for heads in (1, 32):

@@ -32,4 +32,6 @@ def cases() -> Iterator[Case]:
     case = partial(Case, stage="signatures", dtypes=("float32",), asserts=True)
     for protocol in (Backend, TensorOps, ModuleOps, ActivationOps, AttentionOps, KVCacheOps):
         yield case(protocol.__name__, "methods", partial(_matches, protocol))
-    yield case("Backend", "dtypes", _has_required_dtypes)
+    yield case(
+        "Backend", "dtypes", _has_required_dtypes, rule=f"Every backend has {sorted(REQUIRED)}."
+    )

@@ -5,7 +5,7 @@ from math import inf, nan
 
 import numpy as np
 
-from ..case import Case, call, require
+from ..case import Case, call, require, ruled
 from ..inputs import LAYOUTS, RUN_DTYPE, Given, Mask, Normal, Session
 from .primitives import NUMBERS
 
@@ -20,6 +20,7 @@ def _layout_is_told_truly(s: Session) -> None:
         require(be.strides(packed) == (12, 4, 1), f"contiguous gave strides {be.strides(packed)}")
 
 
+@ruled("A tensor op gives NumPy's result, to within rounding, whatever the layout of its inputs.")
 def cases() -> Iterator[Case]:
     x = Normal((3, 4, 5), 9)
     for op in ("shape", "numel", "dtype_of", "to_numpy"):
