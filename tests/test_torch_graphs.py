@@ -39,8 +39,8 @@ class Call(torch.nn.Module):
         return self.function(*args, **self.options)
 
 
-def exported(module, args, axes=range(4), decomposed=False, **options):
-    dynamic = tuple({axis: Dim.AUTO for axis in axes} for _ in args)
+def exported(module, args, decomposed=False, **options):
+    dynamic = tuple(dict.fromkeys(range(4), Dim.AUTO) for _ in args)
     program = export(module, args, dynamic_shapes=(dynamic,), **options)
     return (program.run_decompositions() if decomposed else program).module()
 

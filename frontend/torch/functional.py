@@ -135,7 +135,9 @@ def scaled_dot_product_attention(
         attn_mask = None
     run = _fitted_when_run if torch.jit.is_tracing() else _fitted
     return run(
-        *map(_autocast, operands.values()),
+        _autocast(query),
+        _autocast(key),
+        _autocast(value),
         _tensor("attn_mask", attn_mask),
         None if scale is None else values.number("scale", scale),
         is_causal,
