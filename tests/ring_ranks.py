@@ -6,12 +6,14 @@ import signal
 import socket
 import sys
 import time
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import anyattn
 from anyattn import distributed
@@ -123,6 +125,91 @@ def errors(rank, size):
     equals_one_process(whole(), causal=True)  # The group is still in step.
 
 
+def one_ranks_mistakes(rank, size):
+    """Each raises on every rank, and the next call, on other values, is right."""
+    odd = rank == size - 1
+    q, k, v = (distributed.shard(x) for x in whole(size=3)[:3])
+    attend, gather = distributed.ring_attention, distributed.gather
+
+    def refused(error, words, right, wrong):
+        with pytest.raises(error if odd else RankError, match=words):
+            wrong() if odd else right()
+        equals_one_process(whole(9, 9), causal=True)
+
+    for call in (partial(attend, q, k, v), partial(gather, q)):
+        for bad in (-1, None, float("nan"), "soon"):
+            refused(anyattn.AnyAttnError, "timeout is", call, partial(call, timeout=bad))
+        refused(TypeError, "casual", call, partial(call, casual=True))
+        refused(TypeError, "positional", call, partial(call, 2, dist.group.WORLD))
+        refused(anyattn.ArgumentError, "layout is", call, partial(call, layout=[]))
+    refused(TypeError, "missing", partial(attend, q, k, v), partial(attend, q, k))
+    refused(TypeError, "k is None", partial(attend, q, k, v), partial(attend, q, None, v))
+    refused(TypeError, "sparse", partial(gather, q), partial(gather, q.to_sparse()))
+
+    def short_of_memory(work):
+        with mock.patch.object(ring, "_wide_zeros", side_effect=MemoryError("full")):
+            work()
+
+    for work in partial(attend, q, k, v), attend(q.clone().requires_grad_(), k, v).sum().backward:
+        refused(MemoryError, "full", work, partial(short_of_memory, work))
+
+    edited = k.clone()
+    backward = attend(q.clone().requires_grad_(), edited, v).sum().backward
+    refused(RuntimeError, "inplace", backward, lambda: (edited.add_(1), backward()))
+
+    losses = [attend(q.clone().requires_grad_(), k * n, v).sum() for n in (1, 2)]
+    with pytest.raises(anyattn.ArgumentError, match=r"disagree on call.*the backward of call"):
+        losses[odd].backward()
+
+    x = q.clone().requires_grad_()
+    again = checkpoint(attend, x, k, v, use_reentrant=False)
+    assert_close(*(torch.autograd.grad(y.sum(), x) for y in (again, attend(x, k, v))))
+
+
+def beyond_repair(rank, size):
+    """Where the ranks can't be brought back in step, every one refuses the group for good."""
+    odd = rank == size - 1
+    *inputs, _ = whole()
+    q, k, v = (distributed.shard(x) for x in inputs)
+
+    def missed_backward(attend):
+        loss = attend(q.clone().requires_grad_(), k, v).sum()
+        attend(q, k, v) if odd else loss.backward()
+
+    def bad_group(attend):
+        if odd:
+            with pytest.raises(anyattn.ArgumentTypeError, match="group is 'all'"):
+                attend(q, k, v, group="all")
+        attend(q, k * (1 + odd), v)
+
+    def left_midway(name, error, in_backward=False):
+        def scenario(attend):
+            work = partial(attend, q.clone().requires_grad_(), k, v, timeout=2)
+            work = work().sum().backward if in_backward else work
+            if odd:
+                with mock.patch.object(ring._Ring, name, side_effect=error), pytest.raises(error):
+                    work()
+            attend(q, k, v) if odd else work()
+
+        return scenario
+
+    for scenario in (
+        missed_backward,
+        bad_group,
+        left_midway("parts", KeyboardInterrupt),
+        left_midway("passed_on", MemoryError, in_backward=True),
+    ):
+        group = dist.new_group()
+        attend = partial(distributed.ring_attention, group=group)
+        for work in partial(scenario, attend), partial(attend, q, k, v):
+            with pytest.raises(RankError, match="the group can't be used again"):
+                work()
+        dist.barrier()
+    group = dist.new_group()
+    out = distributed.ring_attention(q, k, v, group=group)
+    assert_close(distributed.gather(out, group=group), attention(*inputs))
+
+
 def lost(how, midway):
     def scenario(rank, size):
         def stop(*args, **kwargs):
@@ -140,6 +227,7 @@ def lost(how, midway):
 
 SCENARIOS = {
     "results": [results, errors],
+    "in-step": [one_ranks_mistakes, beyond_repair],
     "lost": [lost(how, midway) for how in (signal.SIGKILL, signal.SIGSTOP) for midway in (0, 1)],
 }
 

@@ -17,6 +17,10 @@ def test_results_equal_one_process_and_faults_reach_every_rank(ranks):
     python(ROOT / "tests/ring_ranks.py", "results", ranks, **LOOPBACK)
 
 
+def test_after_one_ranks_error_the_next_call_is_right_or_the_group_is_refused():
+    python(ROOT / "tests/ring_ranks.py", "in-step", 3, **LOOPBACK)
+
+
 def test_a_dead_or_frozen_rank_gives_the_others_an_error():
     python(ROOT / "tests/ring_ranks.py", "lost", 3, **LOOPBACK)
 

@@ -15,7 +15,7 @@ from ..backend_api.checks import attention as checks
 from ..backend_api.checks import values
 from ..torch_bridge import Bridge
 from .shards import Piece, checked_layout, pieces_of
-from .team import TIMEOUT_SECONDS, Facts, Team
+from .team import TIMEOUT_SECONDS, Facts, Team, collective
 
 _GRADIENT_TAG = 2
 
@@ -108,10 +108,13 @@ def _merge_into(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> Non
 
 
 def _forward(ring: _Ring, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Any:
-    out = _wide_zeros(q, *q.shape[:3], v.shape[3])
-    lse = _wide_zeros(q, *q.shape[:3]) - torch.inf
+    def start() -> tuple[Tensor, Tensor]:
+        return _wide_zeros(q, *q.shape[:3], v.shape[3]), _wide_zeros(q, *q.shape[:3]) - torch.inf
+
+    totals = ring.team.attempt(start)
 
     def attend(hop: int, block: Sequence[Tensor]) -> None:
+        out, lse = totals
         for rows, keys, options in ring.parts(hop, sinks):
             some = (x[:, :, keys] for x in block)
             part = _call("attention", q[:, :, rows], *some, return_lse=True, **options)
@@ -119,16 +122,25 @@ def _forward(ring: _Ring, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None)
 
     for hop, block in ring.blocks(k, v):
         ring.team.attempt(attend, hop, block)
-    ring.team.agree()
-    return out.to(q.dtype), lse
+    results = ring.team.attempt(lambda: (totals[0].to(q.dtype), totals[1]))
+    ring.team.conclude()
+    return results
 
 
-def _backward(ring: _Ring, *saved: Any) -> Any:
+def _backward(ring: _Ring, ctx: Any, d_out: Tensor) -> Any:
     """A block's dk and dv follow it round the ring, one hop behind, and then go home."""
-    q, k, v, sinks, out, lse, d_out = saved
-    dq = _wide_zeros(q, *q.shape)
-    dsinks = None if sinks is None else torch.zeros_like(sinks)
-    has_coarse_rows = bool(((lse.abs() >= COARSE_LSE) & lse.isfinite()).any())
+
+    def start() -> tuple[Any, ...]:
+        q, _, _, sinks, _, lse = saved = ctx.saved_tensors  # Raises if one was edited in place.
+        dsinks = None if sinks is None else torch.zeros_like(sinks)
+        is_coarse = (lse.abs() >= COARSE_LSE) & lse.isfinite()
+        return *saved, _wide_zeros(q, *q.shape), dsinks, bool(is_coarse.any())
+
+    # Before `begin`, since under checkpointing the saved tensors come from a call of their own.
+    started = ring.team.attempt(start)
+    ring.team.begin()
+    ring.team.agree({"call": f"the backward of call {ring.team.call_number}"})
+    q, k, v, sinks, out, lse, dq, dsinks, has_coarse_rows = started
 
     def differentiate(hop: int, block: Sequence[Tensor], sums: Sequence[Tensor]) -> None:
         for rows, keys, options in ring.parts(hop, sinks):
@@ -147,7 +159,6 @@ def _backward(ring: _Ring, *saved: Any) -> Any:
             if dsinks is not None and parts[4] is not None:
                 dsinks.add_(parts[4])
 
-    ring.team.agree({"call": "ring_attention's backward"})
     arriving = None
     for (hop, block), following in zip(ring.blocks(k, v), [*ring.hops[1:], 0], strict=True):
         sums = [_wide_zeros(x, *x.shape) for x in block]
@@ -158,8 +169,9 @@ def _backward(ring: _Ring, *saved: Any) -> Any:
         if hop != following:
             arriving = ring.passed_on(sums, hop, following, _GRADIENT_TAG)
     dk, dv = sums if arriving is None else arriving()
-    ring.team.agree()
-    return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), dsinks
+    gradients = ring.team.attempt(lambda: (dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), dsinks))
+    ring.team.conclude()
+    return gradients
 
 
 class _RingAttention(torch.autograd.Function):  # type: ignore[misc]
@@ -173,7 +185,7 @@ class _RingAttention(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, d_out: Tensor) -> Any:
-        return None, *_backward(ctx.ring, *ctx.saved_tensors, d_out)
+        return None, *_backward(ctx.ring, ctx, d_out)
 
 
 def _checked(tensors: dict[str, Any], options: dict[str, Any]) -> tuple[Facts, Facts]:
@@ -213,6 +225,7 @@ def _checksum(x: Tensor | None) -> str | None:
     return f"checksum {zlib.crc32(x.detach().cpu().double().numpy().tobytes()):08x}"
 
 
+@collective
 def ring_attention(
     q: Tensor,
     k: Tensor,

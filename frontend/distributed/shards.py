@@ -10,7 +10,7 @@ from torch import Tensor
 from ..backend_api import ArgumentError, ArgumentTypeError
 from ..backend_api.checks import values
 from ..torch_bridge import Underivable
-from .team import TIMEOUT_SECONDS, Facts, Team, place_in
+from .team import TIMEOUT_SECONDS, Facts, Team, collective, place_in
 
 
 class Piece(NamedTuple):
@@ -62,6 +62,7 @@ def shard(x: Tensor, dim: int = 2, *, layout: str = "zigzag", group: Any = None)
     return torch.cat([x.narrow(dim, 0, 0), *parts], dim)
 
 
+@collective
 def gather(
     x: Tensor,
     dim: int = 2,
@@ -76,19 +77,29 @@ def gather(
     def describe() -> tuple[Facts, int]:
         axis = _token_axis(x, dim)
         shape = [None if i == axis else size for i, size in enumerate(x.shape)]
-        facts = {"call": "gather", "shape": shape, "dtype": str(x.dtype)}
+        facts = {"call": "gather", "shape": shape, "dtype": str(x.dtype), "device": x.device.type}
         return facts | {"layout": checked_layout(layout)}, x.shape[dim]
 
     lengths = team.agree(*(team.attempt(describe) or ()))
 
-    def collect(own: Tensor) -> Tensor:
+    def padded(own: Tensor) -> Tensor:
         own = own.movedim(dim, 0)
-        padded = own.new_zeros(max(lengths), *own.shape[1:])
-        padded[: len(own)] = own
-        whole = own.new_empty(sum(lengths), *own.shape[1:])
-        for theirs, pieces in zip(team.all_gather(padded), pieces_of(lengths, layout), strict=True):
+        room = own.new_zeros(max(lengths), *own.shape[1:])
+        room[: len(own)] = own
+        return room
+
+    def joined(shards: Sequence[Tensor]) -> Tensor:
+        whole = shards[0].new_empty(sum(lengths), *shards[0].shape[1:])
+        for theirs, pieces in zip(shards, pieces_of(lengths, layout), strict=True):
             for local, positions in pieces:
                 whole[positions.start : positions.stop] = theirs[local]
         return whole.movedim(0, dim).contiguous()
+
+    def collect(own: Tensor) -> Tensor:
+        sent = team.attempt(padded, own)
+        team.agree()
+        whole = team.attempt(joined, team.all_gather(sent))
+        team.conclude()
+        return whole
 
     return Underivable.apply("gather has no gradient; compute a loss on each shard", collect, x)

@@ -1,45 +1,132 @@
 """Talking to the other ranks, so that a fault on one is an error on all, and nothing hangs."""
 
+import functools
+import inspect
 import json
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..backend_api import AnyAttnError, ArgumentError
+from ..backend_api import AnyAttnError, ArgumentError, ArgumentTypeError
 from ..backend_api.checks import values
 
 TIMEOUT_SECONDS = 600.0
 _MESSAGE_BYTES = 4096
 _ERROR_CHARACTERS = 300
+_NOT_A_MEMBER = dist.GroupMember.NON_GROUP_MEMBER
 
 Facts = dict[str, Any]
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 
 class RankError(AnyAttnError, RuntimeError):
-    """Another rank failed, died, or didn't answer in time."""
+    """Another rank failed, died, or didn't answer in time, or the ranks are out of step."""
+
+
+@dataclass
+class _Record:
+    """What a rank remembers of a group from one call to the next."""
+
+    calls: int = 0
+    """Backwards aren't counted, so that a rank which misses one shows up as ahead."""
+    is_midway: bool = False
+    """Set until a call ends in a way that every rank knows of."""
+    unusable: str | None = None
+
+
+_records: "weakref.WeakKeyDictionary[Any, _Record]" = weakref.WeakKeyDictionary()
 
 
 def place_in(group: Any) -> tuple[int, int]:
     """This process's rank, and the number of ranks."""
     if not dist.is_initialized():
         raise ArgumentError("there is no process group; call torch.distributed.init_process_group")
+    if not isinstance(group, dist.ProcessGroup | None) and group is not _NOT_A_MEMBER:
+        raise ArgumentTypeError(f"group is {values.describe(group)}; it must be a process group")
     if dist.get_rank(group) < 0:
         raise ArgumentError("group doesn't include this process; call only on its members")
     return dist.get_rank(group), dist.get_world_size(group)
 
 
+def collective(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Tells the other ranks of a call that Python would refuse before `function` began."""
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError:
+            groups = (x for x in (*args, *kwargs.values()) if isinstance(x, dist.ProcessGroup))
+            group = kwargs.get("group", next(groups, None))
+            team = Team(group, kwargs.get("timeout", TIMEOUT_SECONDS))
+            team.attempt(functools.partial(function, *args, **kwargs))
+            team.agree()
+        return function(*args, **kwargs)
+
+    return call
+
+
+def _refusal(errors: Sequence[str | None], facts: Sequence[Facts]) -> Exception | None:
+    for rank, error in enumerate(errors):
+        if error is not None:
+            return RankError(f"rank {rank} failed with {error}")
+    for rank, theirs in enumerate(facts):
+        for name in {**facts[0], **theirs}:
+            if theirs.get(name) != facts[0].get(name):
+                return ArgumentError(
+                    f"ranks disagree on {name}: rank 0 has {facts[0].get(name)}, "
+                    f"and rank {rank} has {theirs.get(name)}"
+                )
+    return None
+
+
 class Team:
-    def __init__(self, group: Any, timeout: float) -> None:
-        self.rank, self.size = place_in(group)
-        self._group, self._seconds = group, values.finite("timeout", timeout, 0.001, 1e7)
+    """One call and its backward. Each begins, and ends in `conclude` or in an error from `agree`.
+
+    A rank that leaves in any other way has left messages under way, which a later call would take
+    for its own. So it refuses the group from then on, and the others time out.
+    """
+
+    def __init__(self, group: Any, timeout: Any) -> None:
+        try:
+            self.rank, self.size = place_in(group)
+        except Exception:
+            # Nobody can be told, and any group may be waiting, so it counts as a call on each.
+            for each in dist.distributed_c10d._world.pg_map:
+                _records.setdefault(each, _Record()).calls += 1
+            raise
+        self._group = dist.group.WORLD if group is None else group
+        self._record = _records.setdefault(self._group, _Record())
+        self._record.calls += 1
+        self.call_number = self._record.calls
+        self.begin()
         on_gpu = dist.get_backend(group) == "nccl"
         self._device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else "cpu"
         self._fault: Exception | None = None
+        seconds = self.attempt(values.finite, "timeout", timeout, 0.001, 1e7)
+        self._seconds = seconds or TIMEOUT_SECONDS
+
+    def begin(self) -> None:
+        if self._record.is_midway or self._record.unusable:
+            raise self._give_up(self._record.unusable or f"rank {self.rank} left a call midway")
+        self._record.is_midway = True
+
+    def conclude(self) -> None:
+        self.agree()
+        self._record.is_midway = False
+
+    def _give_up(self, why: str) -> RankError:
+        self._record.unusable = why
+        return RankError(f"{why}; the group can't be used again")
 
     def attempt(self, work: Callable[..., Any], *args: Any) -> Any:
         """Run local work. After a fault nothing more runs, and `agree` raises it.
@@ -57,24 +144,21 @@ class Team:
         """Each rank's `own`, once all have the same `shared` facts and none has had a fault."""
         fault, self._fault = self._fault, None
         error = None if fault is None else f"{type(fault).__name__}: {fault}"[:_ERROR_CHARACTERS]
-        text = json.dumps([error, shared or {}, own]).encode().ljust(_MESSAGE_BYTES)
-        message = torch.frombuffer(bytearray(text[:_MESSAGE_BYTES]), dtype=torch.uint8)
-        gathered = self.all_gather(message.to(self._device))
-        if fault is not None:
-            raise fault
-        errors, facts, owns = zip(
+        text = json.dumps([self._record.calls, error, shared or {}, own]).encode()
+        padded = bytearray(text.ljust(_MESSAGE_BYTES)[:_MESSAGE_BYTES])
+        gathered = self.all_gather(torch.frombuffer(padded, dtype=torch.uint8).to(self._device))
+        counts, errors, facts, owns = zip(
             *(json.loads(each.cpu().numpy().tobytes()) for each in gathered), strict=True
         )
-        for rank, error in enumerate(errors):
-            if error is not None:
-                raise RankError(f"rank {rank} failed with {error}")
-        for rank, theirs in enumerate(facts):
-            for name in {**facts[0], **theirs}:
-                if theirs.get(name) != facts[0].get(name):
-                    raise ArgumentError(
-                        f"ranks disagree on {name}: rank 0 has {facts[0].get(name)}, "
-                        f"and rank {rank} has {theirs.get(name)}"
-                    )
+        if len(set(counts)) > 1:
+            raise self._give_up(
+                f"the ranks are out of step, at their calls {list(counts)}: "
+                "one missed a backward, or made a call with a bad group"
+            ) from fault
+        refusal = _refusal(errors, facts) if fault is None else fault
+        if refusal is not None:
+            self._record.is_midway = False
+            raise refusal
         return list(owns)
 
     def all_gather(self, x: Tensor) -> list[Tensor]:
@@ -117,7 +201,7 @@ class Team:
         try:
             yield
         except RuntimeError as error:
-            raise RankError(
-                f"a rank died, or didn't answer rank {self.rank} within {self._seconds:g} s; "
-                f"the group can't be used again ({error})"
+            raise self._give_up(
+                f"a rank died, or didn't answer rank {self.rank} within {self._seconds:g} s "
+                f"({error})"
             ) from error
