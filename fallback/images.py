@@ -49,7 +49,9 @@ def conv2d(d: Dispatcher, call: ConvCall) -> Any:
 
 def max_pool2d(d: Dispatcher, call: PoolCall) -> Any:
     x = Expr(d.primitives, call.x)
-    return reduce(Expr.maximum, _taps(x, -math.inf, call.kernel_size, call)).data
+    # Starting from -inf gives even a window of one pixel a new array, and not a view of x.
+    taps = _taps(x, -math.inf, call.kernel_size, call)
+    return reduce(Expr.maximum, taps, x.full((), -math.inf)).data
 
 
 def avg_pool2d(d: Dispatcher, call: PoolCall) -> Any:
