@@ -25,6 +25,10 @@ _LEAST_UNIT = 2.0**-103
 """Near float32's denormals, which devices may flush, there is no relative accuracy to ask for."""
 _LEAST_FLOAT16_UNIT = 2.0**-14
 
+MOST_BIAS = 1 / 8
+"""In steps of the dtype. Rounding to nearest has none, and cutting bits off has 1/2."""
+_STANDARD_ERRORS = 4
+
 
 class Expectation(NamedTuple):
     truth: NDArray[Any]
@@ -109,3 +113,23 @@ def fault(got: NDArray[Any], wanted: Expectation) -> str | None:
         f"at index {worst} is {got[worst].item()!r}, but {truth[worst].item()!r} is right{bound}; "
         f"{int((errors > allowed).sum())} of {errors.size} elements are wrong"
     )
+
+
+def bias_fault(got: NDArray[Any], truth: NDArray[Any]) -> str | None:
+    """Which way the errors of a finite result lean, if they do by more than chance allows."""
+    if got.shape != truth.shape:
+        return f"has shape {got.shape}, but {truth.shape} is right"
+    info, nearest = float_info(got.dtype.name), truth.astype(got.dtype).astype(np.float64)
+    errors = got.astype(np.float64) - nearest
+    # Errors are summed before they are divided, since one near 0 may be many of its tiny steps.
+    sizes = np.maximum(np.abs(nearest), float(info.smallest_normal))
+    step = float(np.ldexp(float(info.eps), np.frexp(sizes)[1] - 1).mean())
+    allowed = MOST_BIAS + _STANDARD_ERRORS * errors.std() / np.sqrt(errors.size) / step
+    for ways, signs in ((("toward 0", "away from 0"), np.sign(nearest)), (("down", "up"), 1)):
+        bias = float((errors * signs).mean()) / step
+        if not abs(bias) <= allowed:
+            return (
+                f"errs {ways[bias > 0]} by {abs(bias):.2f} steps of {got.dtype} on average, "
+                f"but at most {allowed:.2f} is right"
+            )
+    return None

@@ -11,12 +11,19 @@ from . import (
     full_cache,
     hard_attention,
     invariants,
+    library_calls,
     limits,
+    long_fp8,
+    model_sizes,
     modules,
+    paged_sizes,
     primitives,
+    reuse,
     ring,
+    rounding,
     signatures,
     tensors,
+    threads,
 )
 
 SUITES = (
@@ -34,6 +41,13 @@ SUITES = (
     cache,
     full_cache,
     invariants,
+    model_sizes,
+    paged_sizes,
+    library_calls,
+    long_fp8,
+    rounding,
+    reuse,
+    threads,
     limits,
     errors,
 )
