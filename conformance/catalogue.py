@@ -5,10 +5,13 @@ import functools
 from .case import Case
 from .suites import SUITES
 
+_STAGES = "signatures", "primitives", "ops", "errors"
+
 
 @functools.cache
 def _every_case() -> tuple[Case, ...]:
-    return tuple(case for suite in SUITES for case in suite.cases())
+    every = (case for suite in SUITES for case in suite.cases())
+    return tuple(sorted(every, key=lambda case: _STAGES.index(case.stage)))
 
 
 def cases(*, full: bool = False, large: bool = False) -> list[Case]:

@@ -23,6 +23,12 @@ class Coverage:
     dtypes: set[str] = field(default_factory=set)
     sizes: set[CallSizes] = field(default_factory=set)
 
+    def add(self, run: Run, trial: Trial) -> None:
+        if trial.status == PASSED and trial.taken:
+            self.passed += 1
+            self.dtypes.add(run.dtype)
+            self.sizes |= trial.sizes
+
     def facts(self) -> dict[str, list[Any]]:
         """The distinct values of each size, in order."""
         return {
@@ -39,11 +45,7 @@ def coverage(profile: Profile, trials: Mapping[Run, Trial]) -> dict[tuple[str, s
     found: dict[tuple[str, str], Coverage] = defaultdict(Coverage)
     for run, trial in trials.items():
         if profile.owns_kernel(run.case.op, run.kernel):
-            own = found[run.case.op, run.kernel]
-            if trial.status == PASSED and trial.taken:
-                own.passed += 1
-                own.dtypes.add(run.dtype)
-                own.sizes |= trial.sizes
+            found[run.case.op, run.kernel].add(run, trial)
     return dict(found)
 
 

@@ -1,6 +1,7 @@
 """Holds the op under test to one kernel, so that a decline hides as little as it can."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -79,10 +80,9 @@ class Pinned:
         return result
 
     def _with_lse(self, on_kernel: Callable[..., Any], on_fallback: Callable[[], Any]) -> Any:
-        try:
+        with suppress(KernelDeclinedError):
             return on_kernel()
-        except KernelDeclinedError:
-            out = on_kernel(return_lse=False)
+        out = on_kernel(return_lse=False)
         self.taken_without_lse = True
         return out, on_fallback()[1]
 

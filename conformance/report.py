@@ -14,6 +14,26 @@ _FAILURES_SHOWN = 10
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
+def command(target: str, run: Run) -> str:
+    """What repeats one run alone."""
+    words = ["anyattn", "conformance", target]
+    if run.case.stage == KERNELS:
+        return shlex.join([*words, "-k", f"/{run.case.op}/", "--kernel", run.kernel])
+    tier = [] if run.case.tier == "quick" else [f"--{run.case.tier}"]
+    return shlex.join([*words, *tier, "-k", str(run)])
+
+
+def entry(target: str, run: Run, trial: Trial) -> dict[str, Any]:
+    """One run's result, for JSON."""
+    facts = {"id": str(run), "stage": run.case.stage, "op": run.case.op, "dtype": run.dtype}
+    facts |= {"kernel": run.kernel, "status": trial.status, "message": trial.message}
+    return facts | ({"repeat": command(target, run)} if trial.status == FAILED else {})
+
+
+def _span(rising: list[int]) -> str:
+    return str(rising[0]) if len(rising) == 1 else f"{rising[0]} to {rising[-1]}"
+
+
 def sizes_text(by_kernel: dict[tuple[str, str], Coverage]) -> list[str]:
     """The sizes at which each attention kernel passed, and any kernel that passed nothing."""
     lines = []
@@ -24,11 +44,11 @@ def sizes_text(by_kernel: dict[tuple[str, str], Coverage]) -> list[str]:
             facts = own.facts()
             heads = (str(a) if a == b else f"{a}/{b}" for a, b in facts["head_sizes"])
             groups = ", ".join(map(str, facts["groups"]))
-            queries, keys = (f"{x[0]} to {x[-1]}" for x in (facts["queries"], facts["keys"]))
+            lengths = f"queries {_span(facts['queries'])}; keys {_span(facts['keys'])}"
             lines += [
-                f"{op} on {kernel} passed {own.passed} runs in {', '.join(facts['dtypes'])}",
+                f"{op} on {kernel} passed in {', '.join(facts['dtypes'])}",
                 f"  head sizes {', '.join(heads)}",
-                f"  groups of {groups}; {queries} queries; {keys} keys",
+                f"  groups of {groups}; {lengths}",
             ]
     return ["", *lines] if lines else []
 
@@ -39,18 +59,18 @@ class Report:
     profile: Profile
     outcomes: dict[Run, Trial]
     seconds: float
+    stopped: str | None = None
+    """Why the runs ended early, if they did."""
+    not_run: int = 0
 
     @property
     def counts(self) -> dict[str, int]:
         counts = Counter(outcome.status for outcome in self.outcomes.values())
         return {status: counts[status] for status in STATUSES}
 
-    def command(self, run: Run) -> str:
-        """What repeats one run alone."""
-        if run.case.stage == KERNELS:
-            return shlex.join(["anyattn", "conformance", self.target, "-k", f"/{run.case.op}/"])
-        tier = [] if run.case.tier == "quick" else [f"--{run.case.tier}"]
-        return shlex.join(["anyattn", "conformance", self.target, *tier, "-k", str(run)])
+    @property
+    def succeeded(self) -> bool:
+        return bool(self.counts[PASSED]) and not self.counts[FAILED] and self.stopped is None
 
     def text(self) -> str:
         profile = self.profile
@@ -61,7 +81,12 @@ class Report:
         failures = self._with_status(FAILED)
         for run, message in failures[:_FAILURES_SHOWN]:
             indented = message.replace("\n", "\n  ")
-            lines += ["", f"FAILED {run}", f"  {indented}", f"  repeat: {self.command(run)}"]
+            lines += [
+                "",
+                f"FAILED {run}",
+                f"  {indented}",
+                f"  repeat: {command(self.target, run)}",
+            ]
         if len(failures) > _FAILURES_SHOWN:
             lines += [
                 "",
@@ -84,31 +109,23 @@ class Report:
         if gaps:
             lines += ["", "Not run, and not counted as passed:"]
             lines += [f"{count:>6}  {text}" for text, count in gaps.items()]
+        if self.stopped is not None:
+            lines += ["", self._why_partial()]
         totals = ", ".join(f"{count} {status}" for status, count in self.counts.items())
         return "\n".join([*lines, "", f"{totals} in {self.seconds:.1f} s"])
 
     def data(self) -> dict[str, Any]:
-        def entry(run: Run, outcome: Trial) -> dict[str, Any]:
-            case = run.case
-            facts = {"id": str(run), "stage": case.stage, "op": case.op, "dtype": run.dtype}
-            repeat = {"repeat": self.command(run)} if outcome.status == FAILED else {}
-            return {
-                **facts,
-                "kernel": run.kernel,
-                "status": outcome.status,
-                "message": outcome.message,
-                **repeat,
-            }
-
         return {
             "backend": self.profile._asdict(),
             "counts": self.counts,
             "seconds": self.seconds,
+            "stopped": self.stopped,
+            "not_run": self.not_run,
             "coverage": [
                 {"op": op, "kernel": kernel, "passed": own.passed, **own.facts()}
                 for (op, kernel), own in coverage(self.profile, self.outcomes).items()
             ],
-            "runs": [entry(*item) for item in self.outcomes.items()],
+            "runs": [entry(self.target, *item) for item in self.outcomes.items()],
         }
 
     def junit(self) -> bytes:
@@ -118,13 +135,14 @@ class Report:
             return ElementTree.SubElement(parent, tag, texts)
 
         counts, root = self.counts, ElementTree.Element("testsuites")
+        errors = int(self.stopped is not None)
         suite = element(
             root,
             "testsuite",
             name=f"anyattn conformance {self.target}",
-            tests=len(self.outcomes),
+            tests=len(self.outcomes) + errors,
             failures=counts[FAILED],
-            errors=0,
+            errors=errors,
             skipped=counts[DECLINED] + counts[UNSUPPORTED],
             time=round(self.seconds, 3),
         )
@@ -134,11 +152,17 @@ class Report:
         for run, (status, message, *_) in self.outcomes.items():
             test = element(suite, "testcase", classname=f"{run.case.stage}.{run.case.op}", name=run)
             if status == FAILED:
-                element(test, "failure", message=f"{message}\nrepeat: {self.command(run)}")
+                element(test, "failure", message=f"{message}\nrepeat: {command(self.target, run)}")
             elif status != PASSED:
                 element(test, "skipped", message=message)
+        if errors:  # Else a program would take the part that ran for a success.
+            test = element(suite, "testcase", classname="conformance", name="finishes")
+            element(test, "error", message=self._why_partial())
         document: bytes = ElementTree.tostring(root, "utf-8", xml_declaration=True)
         return document
+
+    def _why_partial(self) -> str:
+        return f"Stopped with {self.not_run} runs left, because {self.stopped}."
 
     def _with_status(self, status: str) -> list[tuple[Run, str]]:
         return [(run, text) for run, (own, text, *_) in self.outcomes.items() if own == status]

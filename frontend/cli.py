@@ -1,29 +1,33 @@
 """The `anyattn` command."""
 
 import json
+import math
 import os
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from importlib import import_module
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 import click
-from tqdm import tqdm
 
 from . import demo as demonstration
 from .backend_api import AnyAttnError
+from .backend_api.kernels import FALLBACK
 from .benches import plot
 from .benches import report as bench_report
 from .benches.suites import Bench
 from .benches.workloads import Workload
 from .conformance import cases
-from .conformance.coverage import idle_kernels
+from .conformance.case import Case
 from .conformance.isolation import IsolatedBackend
-from .conformance.report import Report
-from .conformance.runner import FAILED, PASSED, runs
+from .conformance.long_run import Stop, run_all
+from .conformance.runner import Profile, Run, runs
+from .conformance.smoke import smoke_cases
 from .registry import get_backend, list_backends
 from .targets import load_target
 
@@ -159,7 +163,47 @@ def bench(
     click.echo(json.dumps(report, indent=2) if as_json else bench_report.text(report))
 
 
-@main.command()
+class _Seconds(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        seconds = super().convert(value, param, ctx)
+        if math.isnan(seconds):  # It compares as within any range.
+            self.fail("nan is not a number of seconds.", param, ctx)
+        return seconds
+
+
+@contextmanager
+def _without_usage() -> Iterator[None]:
+    try:
+        yield
+    except click.UsageError as error:
+        raise click.UsageError(error.format_message()) from error
+
+
+class _OneLineErrors(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _without_usage():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _without_usage():
+            return super().invoke(ctx)
+
+
+def _chosen_runs(profile: Profile, tier: list[Case], pattern: str, kernel: str | None) -> list[Run]:
+    names = dict.fromkeys([*chain(*profile.kernels.values()), FALLBACK])
+    if kernel is not None and kernel not in names:
+        raise click.UsageError(f"--kernel is {kernel!r}; {profile.name} has {', '.join(names)}")
+    every = (run for case in tier for run in runs(profile, case))
+    chosen = [run for run in every if pattern in str(run) and kernel in (None, run.kernel)]
+    if not chosen:
+        among = "" if kernel is None else f" that {kernel} runs"
+        raise click.UsageError(
+            f"-k {pattern!r} matches nothing{among}; runs have names like ops/relu/tails"
+        )
+    return chosen
+
+
+@main.command(cls=_OneLineErrors)
 @click.argument("target")
 @click.option(
     "-k", "pattern", default="", metavar="TEXT", help="Only the runs whose name has TEXT."
@@ -168,7 +212,7 @@ def bench(
 @click.option("--large", is_flag=True, help="Add the cases that need 10 GiB of memory.")
 @click.option(
     "--timeout",
-    type=click.FloatRange(0, 86_400, min_open=True),
+    type=_Seconds(0, 86_400, min_open=True),
     default=120,
     show_default=True,
     help="Seconds after which a run counts as hung.",
@@ -180,6 +224,19 @@ def bench(
     "--junit", type=click.File("wb", lazy=False), help="Write JUnit XML to this file too."
 )
 @json_option
+@click.option("--smoke", is_flag=True, help="Only about one case for each op, in one dtype.")
+@click.option("--kernel", metavar="NAME", help="Only the runs of this kernel.")
+@click.option("-x", "at_first_failure", is_flag=True, help="Stop at the first failure.")
+@click.option(
+    "--max-seconds",
+    type=_Seconds(0, min_open=True),
+    help="Stop after this long, and report what has run.",
+)
+@click.option(
+    "--jsonl",
+    type=click.File("w", lazy=False),
+    help="Write each result to this file as it comes, as a line of JSON.",
+)
 def conformance(
     target: str,
     pattern: str,
@@ -189,25 +246,28 @@ def conformance(
     jobs: int,
     junit: IO[bytes] | None,
     as_json: bool,
+    smoke: bool,
+    kernel: str | None,
+    at_first_failure: bool,
+    max_seconds: float | None,
+    jsonl: IO[str] | None,
 ) -> None:
     """Prove a backend against float64. TARGET is its name, or module:factory."""
-    started = time.perf_counter()
-    with closing(IsolatedBackend(partial(load_target, target), timeout, jobs)) as backend:
-        every = (
-            run for case in cases(full=full, large=large) for run in runs(backend.profile, case)
-        )
-        chosen = [run for run in every if pattern in str(run)]
-        if not chosen:
-            raise click.UsageError(
-                f"-k {pattern!r} matches nothing; runs have names like ops/relu/tails"
-            )
-        outcomes = dict(
-            tqdm(backend.outcomes(chosen), total=len(chosen), unit="run", leave=False, disable=None)
-        )
-    outcomes |= dict(idle_kernels(backend.profile, outcomes))
-    report = Report(target, backend.profile, outcomes, time.perf_counter() - started)
-    click.echo(json.dumps(report.data(), indent=2) if as_json else report.text())
-    if junit is not None:
-        junit.write(report.junit())
-    if report.counts[FAILED] or not report.counts[PASSED]:
-        raise SystemExit(1)
+    if smoke and (full or large):
+        raise click.UsageError("--smoke goes with neither --full nor --large")
+    started = time.monotonic()
+    stop = Stop(started + (max_seconds or math.inf), at_first_failure)
+    tier = smoke_cases() if smoke else cases(full=full, large=large)
+    backend = IsolatedBackend(partial(load_target, target), timeout, jobs)
+    with closing(backend), stop.on_signals():
+        chosen = _chosen_runs(backend.profile, tier, pattern, kernel)
+        try:
+            report = run_all(target, backend, chosen, stop, jsonl, started)
+            click.echo(json.dumps(report.data(), indent=2) if as_json else report.text())
+            if junit is not None:
+                junit.write(report.junit())
+                junit.flush()
+        except OSError as error:  # Such as a full disk.
+            raise click.ClickException(str(error)) from error
+    if not report.succeeded:
+        raise SystemExit(1 if stop.received is None else 128 + stop.received)

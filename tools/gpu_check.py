@@ -101,13 +101,17 @@ class Checker:
         # Much of the time goes on compiling kernels, which processes share through a disk cache.
         jobs = str(min(os.cpu_count() or 1, MOST_JOBS))
         command = "-m", "anyattn", "conformance", name, "--json", "--jobs", jobs, "-k", pattern
-        report, error = self.python(deadline, *command)
+        # The kit stops itself a little early, so that what has run is still reported.
+        limit = f"{max(0.9 * (deadline - time.monotonic()), 0.1):.1f}"
+        report, error = self.python(deadline, *command, "--max-seconds", limit)
         self.save(f"{name}-conformance.json", report or {"error": error})
         if report is None:
             return self.fault(f"conformance: {error}")
         print(f"  conformance in {report['seconds']:.0f} s: {report['counts']}", flush=True)
+        if report["stopped"]:
+            self.fault(f"conformance: {report['not_run']} runs were left, as {report['stopped']}")
         for run in [run for run in report["runs"] if run["status"] == "failed"][:20]:
-            self.fault(f"{run['id']}: {run['message'][-300:]}")
+            self.fault(f"{run['id']}: {run['message'][-500:]}")
 
     def bench(self, name: str, deadline: float, suites: list[str]) -> None:
         """Each suite has a process, so one that fails or runs out of time loses no other's rows."""

@@ -38,6 +38,8 @@ def _rows(page: str) -> list[list[str]]:
 
 def updated(page: str, report: dict[str, Any]) -> str:
     """The page with one backend's column added or replaced."""
+    if report.get("stopped"):
+        raise ValueError(f"the report is partial, because {report['stopped']}")
     (_, *names), _, *body = _rows(page)
     columns = {name: {row[0]: row[i] for row in body} for i, name in enumerate(names, 1)}
     backend = report["backend"]

@@ -1,0 +1,38 @@
+"""The cpu backend passes the kit, on each of its paths."""
+
+import pytest
+from conftest import cli, kit_report
+
+from anyattn.backends.cpu import _simd
+from anyattn.conformance import cases, check
+
+FULL_ONLY = [case for case in cases(full=True) if case.tier == "full"]
+
+
+def test_cpu_passes_the_quick_tier_on_all_three_paths():
+    report = kit_report("cpu")
+    assert report["counts"]["failed"] == report["counts"]["unsupported"] == 0
+    declined = [run for run in report["runs"] if run["status"] == "declined"]
+    assert {run["kernel"] for run in declined} == {"simd"}
+    assert {run["dtype"] for run in declined if run["op"].endswith("attention")} == {"float64"}
+    partly_fused = {"attention_jvp", "attention_vjp", "linear", "rope"}
+    assert {run["op"] for run in declined if run["dtype"] != "float64"} == partly_fused
+    attention = [
+        run for run in report["runs"] if run["op"] == "attention" and run["status"] == "passed"
+    ]
+    assert {run["kernel"] for run in attention} == {"simd", "blas", "fallback", "checks"}
+
+
+@pytest.mark.parametrize("case", FULL_ONLY, ids=str)
+def test_cpu_passes_the_full_tier(cpu, case):
+    check(cpu, case)
+
+
+@pytest.mark.parametrize("build", _simd.builds().split()[1:])
+def test_the_slower_simd_builds_pass(build):
+    cli("conformance", "cpu", "--full", "-k", "-simd]", ANYATTN_SIMD=build)
+
+
+@pytest.mark.parametrize("threads", [1, 7])
+def test_simd_passes_with_other_thread_counts(threads):
+    cli("conformance", "cpu", "--full", "-k", "float32-simd]", ANYATTN_NUM_THREADS=threads)
