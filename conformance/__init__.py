@@ -5,9 +5,12 @@
     @pytest.mark.parametrize("case", cases(), ids=str)
     def test_conformance(case):
         check(my_backend, case)
+
+`check_attention` judges one attention function, with no backend around it.
 """
 
 from .catalogue import cases
+from .one_function import check_attention
 from .runner import check
 
-__all__ = ["cases", "check"]
+__all__ = ["cases", "check", "check_attention"]

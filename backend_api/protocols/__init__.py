@@ -4,9 +4,9 @@ No op changes its inputs, the cache ops' cache aside, and an op that raises has 
 """
 
 from collections.abc import Mapping
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
-from ..kernels import Explanation
+from ..kernels import Explanation, Kernel
 from ..primitives import Array
 from .activation import ActivationOps
 from .attention import AttentionOps
@@ -60,6 +60,11 @@ class Backend(
 
     def as_strict(self) -> Self:
         """A view that raises when all of an op's kernels decline, instead of falling back."""
+
+    if TYPE_CHECKING:  # At run time it is optional: a backend without it is still a `Backend`.
+
+        def with_kernels(self, *kernels: Kernel) -> Self:
+            """A backend like this one, with these kernels first."""
 
 
 OPS = tuple(
