@@ -5,7 +5,7 @@ pick a tile or a kernel by the count of those rows, and leave out the masks of w
 fault may need one head size, one group, one masking and one kind of length, all at once.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ _RULE = "{} gives the float64 result, to within rounding, at every head size, gr
 
 
 class Problem(NamedTuple):
-    """Heads and lengths default to few, since the emulated backends run every case too."""
+    """The sizes and options of one case. KV heads are few, since emulators run every case too."""
 
     head: tuple[int, int]
     group: int
@@ -59,7 +59,9 @@ def crossed(factors: Mapping[str, Sequence[Any]], **fixed: Any) -> list[Problem]
     return [Problem(**row, **fixed) for row in rows]
 
 
-def tiered(problems: Sequence[Problem], tier: str, make: Any) -> Iterator[Case]:
+def tiered(
+    problems: Sequence[Problem], tier: str, make: Callable[[Problem], Case]
+) -> Iterator[Case]:
     """One case for each name, in the dtypes of the problems that have it."""
     by_name: dict[str, list[Problem]] = {}
     for problem in problems:
@@ -95,14 +97,15 @@ def _derivative(op: str, kind: str, problem: Problem) -> Case:
 
 def _prefill() -> Iterator[Case]:
     both = {"masking": MASKINGS, "lse": (False, True)}
-    groups = crossed({"group": GROUPS, "lengths": [(17, 70)], **both})
+    groups = crossed({"group": GROUPS, "lengths": [(17, 141), (16, 256)], **both})
     yield from tiered(groups, "quick", partial(_forward, "groups"))
-    lengths = crossed({"lengths": [(128, 256), (141, 141), (33, 471)], **both}, group=1)
+    lengths = crossed({"group": (1, 2), "lengths": [(128, 256), (141, 141), (33, 471)], **both})
     yield from tiered(lengths, "quick", partial(_forward, "lengths"))
     models = [
         *(Problem((128, 128), 4, (70, 70), dtype=x, kv_heads=2) for x in ("float32", "bfloat16")),
         Problem((64, 64), 2, (256, 256), dtype="float16"),
-        Problem((64, 64), 7, (19, 70), dtype="float32", kv_heads=2),
+        Problem((128, 128), 2, (300, 300), dtype="bfloat16"),
+        Problem((64, 64), 7, (19, 70), kv_heads=2),
     ]
     yield from tiered(models, "quick", partial(_forward, "prefill"))
     long = crossed({"group": GROUPS, "lengths": [(128, 384), (199, 199), (45, 901)], **both})
@@ -117,11 +120,16 @@ def _decode() -> Iterator[Case]:
         "lse": (False, True),
     }
     yield from tiered(crossed(factors, kv_heads=2), "quick", partial(_forward, "decode"))
+    split = [
+        Problem((128, 128), 4, (1, 2100), dtype="bfloat16"),
+        Problem((128, 128), 8, (1, 2048), "window", lse=True),
+    ]
+    yield from tiered(split, "quick", partial(_forward, "split"))
 
 
 def _derivatives() -> Iterator[Case]:
-    groups = crossed({"group": GROUPS, "lengths": [(9, 70)], "masking": MASKINGS})
-    lengths = crossed({"lengths": [(128, 128), (141, 200)], "masking": MASKINGS}, group=1)
+    groups = crossed({"group": GROUPS, "lengths": [(9, 141), (8, 128)], "masking": MASKINGS})
+    lengths = crossed({"group": (1, 2), "lengths": [(128, 128), (141, 200)], "masking": MASKINGS})
     models = [Problem((128, 128), 4, (40, 70), dtype="bfloat16", kv_heads=2)]
     long = crossed({"group": GROUPS[:4], "lengths": [(128, 384), (199, 199)], "masking": MASKINGS})
     for op in ("attention_vjp", "attention_jvp"):

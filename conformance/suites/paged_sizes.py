@@ -44,7 +44,7 @@ def _attend(problem: Problem, shares: tuple[float, ...], parts: int, s: Session)
     return be.cache_attention(q, cache, return_lse=problem.lse, **problem.options)
 
 
-def _case(kind: str, problem: Problem, shares: tuple[float, ...] = (1,), parts: int = 2) -> Case:
+def _case(kind: str, problem: Problem, shares: tuple[float, ...] = (1,), parts: int = 3) -> Case:
     program = partial(_attend, problem, shares, parts)
     return Case("cache_attention", f"model-{kind}-{problem}", program)
 
@@ -74,7 +74,11 @@ def _decode() -> Iterator[Case]:
 def _many_pages() -> Iterator[Case]:
     """Enough that keys are split, and that neither a page's number nor their count fits a byte."""
     scattered = partial(_case, "scattered", parts=7)
-    yield from tiered([Problem((64, 64), 4, (1, 300 * _PAGE + 9))], "quick", scattered)
+    long = [
+        Problem((64, 64), 4, (1, 300 * _PAGE + 9)),
+        Problem((64, 64), 2, (1, 260 * _PAGE), "window", codec="int8"),
+    ]
+    yield from tiered(long, "quick", scattered)
     ragged = [
         Problem((128, 128), 4, (1, 1100), dtype="bfloat16", codec="fp8"),
         Problem((64, 64), 7, (1, 1100), "window", codec="int8", lse=True),
@@ -106,7 +110,7 @@ def _prefill() -> Iterator[Case]:
         "codec": _CODECS,
         "masking": MASKINGS[:2],
     }
-    yield from tiered(crossed(factors), "full", partial(_case, "long-prefill", parts=3))
+    yield from tiered(crossed(factors), "full", partial(_case, "long-prefill"))
 
 
 def cases() -> Iterator[Case]:

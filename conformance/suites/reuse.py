@@ -14,7 +14,14 @@ from ..case import Case
 from ..inputs import Given, Input, Normal, Session, Uniform
 from ..judge import flattened
 from .attention import Sizes
-from .typical_calls import Typical, attention_calls, filled_cache, layer_calls, typical
+from .typical_calls import (
+    Typical,
+    attention_calls,
+    call_with_array_options,
+    filled_cache,
+    layer_calls,
+    typical,
+)
 
 _DTYPES = "float32", "bfloat16"
 _FRESH = "A result comes from what the inputs hold at the call, and no later call changes it."
@@ -105,6 +112,8 @@ def cases() -> Iterator[Case]:
     for call in (*attention_calls(), *layer_calls()):
         program = partial(_again_after_edits, call)
         yield case(call.op, f"again-after-edits-{call.label}", program, rule=_FRESH)
+    program = partial(_again_after_edits, call_with_array_options())
+    yield Case("attention", "again-after-edits-options", program, dtypes=_DTYPES[:1], rule=_FRESH)
     yield case("cache_attention", "again-after-rollback", _step_after_rollback, rule=_FRESH)
     for call in _identities():
         program = partial(_result_after_edits, call)

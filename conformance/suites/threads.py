@@ -12,9 +12,9 @@ from ..case import Case
 from ..inputs import Session
 from ..judge import flattened
 from ..oracle import Oracle
-from .typical_calls import Typical, attention_calls, layer_calls
+from .typical_calls import Typical, attention_calls, call_with_array_options, layer_calls
 
-_THREADS, _ROUNDS = 3, 4
+_THREADS, _ROUNDS = 3, 8
 _RULE = "Calls from several threads at once give what each would give alone."
 
 
@@ -49,6 +49,6 @@ def _at_once(call: Typical, s: Session) -> Any:
 
 
 def cases() -> Iterator[Case]:
-    for call in (*attention_calls(), *layer_calls()):
+    for call in (*attention_calls(), call_with_array_options(), *layer_calls()):
         program = partial(_at_once, call)
         yield Case(call.op, f"on-threads-{call.label}", program, dtypes=("float32",), rule=_RULE)

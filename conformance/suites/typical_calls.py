@@ -1,4 +1,4 @@
-"""One ordinary call of each op that can have a kernel, for the suites that judge behaviour."""
+"""Ordinary calls of attention and of the layers, for the suites that judge behaviour."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ import numpy as np
 from ..inputs import Input, Mask, Normal, Uniform
 from .attention import Sizes
 
-PREFILL, DECODE = Sizes(32, 70, 2, 1, 64, 64, batch=1), Sizes(1, 70, 4, 1, 64, 64, batch=1)
+_PREFILL, _DECODE = Sizes(32, 70, 2, 1, 64, 64, batch=1), Sizes(1, 70, 4, 1, 64, 64, batch=1)
 
 
 class Typical(NamedTuple):
@@ -39,13 +39,17 @@ def filled_cache(be: Any, k: Any, v: Any) -> Any:
     return cache
 
 
-def attention_calls(prefill: Sizes = PREFILL, decode: Sizes = DECODE) -> list[Typical]:
-    inputs, heads = prefill.inputs(), (decode.q_heads,)
-    arrays = Mask(decode.scores), Normal(decode.scores), Uniform(heads, 0, 0.1), Normal(heads)
+def call_with_array_options() -> Typical:
+    heads = (_DECODE.q_heads,)
+    arrays = Mask(_DECODE.scores), Normal(_DECODE.scores), Uniform(heads, 0, 0.1), Normal(heads)
+    return Typical("attention", "options", (*_DECODE.inputs(), *arrays), _with_arrays)
+
+
+def attention_calls(decode: Sizes = _DECODE) -> list[Typical]:
+    inputs = _PREFILL.inputs()
     return [
         typical("attention", "prefill", *inputs, causal=True),
         typical("attention", "decode", *decode.inputs()),
-        Typical("attention", "options", (*decode.inputs(), *arrays), _with_arrays),
         Typical("attention_vjp", "prefill", (*inputs, Normal(inputs[0].shape)), _vjp),
         typical("attention_jvp", "prefill", *inputs, *inputs),
         Typical(
