@@ -51,8 +51,8 @@ def _overflows() -> Iterator[Case]:
     rule = "Scores and sums are kept in float32, so only a result that is too large overflows."
     q, k = (Given(np.full((1, heads, 64, 64), 100)) for heads in (2, 1))
     yield _case("scores-overflow", rule, q, k, Normal((1, 1, 64, 64)), causal=True)
-    q, k = (Normal((1, heads, 64, 64), 0.1) for heads in (2, 1))
-    yield _case("sums-overflow", rule, q, k, Normal((1, 1, 64, 64), 5000, 30_000))
+    small = (Normal((1, heads, 64, 64), 0.1) for heads in (2, 1))
+    yield _case("sums-overflow", rule, *small, Normal((1, 1, 64, 64), 5000, 30_000))
 
 
 def cases() -> Iterator[Case]:

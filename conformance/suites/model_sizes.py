@@ -62,14 +62,20 @@ def crossed(factors: Mapping[str, Sequence[Any]], **fixed: Any) -> list[Problem]
 def tiered(
     problems: Sequence[Problem], tier: str, make: Callable[[Problem], Case]
 ) -> Iterator[Case]:
-    """One case for each name, in the dtypes of the problems that have it."""
+    """One case for each name, in the dtypes of the problems that have it.
+
+    The full tier repeats the quick one's in float32, which may be the only dtype a backend has.
+    """
     by_name: dict[str, list[Problem]] = {}
     for problem in problems:
         by_name.setdefault(str(problem), []).append(problem)
     for same in by_name.values():
         case = make(same[0])
         dtypes = tuple(dict.fromkeys(problem.dtype for problem in same))
-        yield case.but(tier=tier, dtypes=dtypes, rule=_RULE.format(case.op))
+        case = case.but(tier=tier, dtypes=dtypes, rule=_RULE.format(case.op))
+        yield case
+        if tier == "quick" and "float32" not in dtypes:
+            yield case.but(label=f"{case.label}-in-float32", tier="full", dtypes=("float32",))
 
 
 def _forward(kind: str, problem: Problem) -> Case:

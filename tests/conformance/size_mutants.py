@@ -34,6 +34,8 @@ def first_channels(x, count):
 
 
 def first_keys(call, count):
+    if call.sizes.keys <= count:
+        return call
     lengths = call.sizes.keys if call.kv_lengths is None else call.kv_lengths
     return call._replace(kv_lengths=np.minimum(lengths, np.full(call.sizes.batch, count)))
 
@@ -182,7 +184,7 @@ def paged(when, **fields):
 MUTANTS = {
     "no lse, and only 200 keys": kernel(
         "attention",
-        lambda c: attend(first_keys(c, 200) if c.sizes.keys > 200 else c),
+        lambda c: attend(first_keys(c, 200)),
         without=set(AttentionCall._field_defaults) - {"causal"},
     ),
     "paged decode reads half of a head of 128": paged(
@@ -210,10 +212,7 @@ MUTANTS = {
         None, pages=lambda c: c.pages._replace(table=c.pages.table % 256)
     ),
     "page table of 128 entries": kernel(
-        "cache_attention",
-        lambda c: attend(
-            first_keys(c, 128 * c.pages.size) if c.sizes.keys > 128 * c.pages.size else c
-        ),
+        "cache_attention", lambda c: attend(first_keys(c, 128 * c.pages.size))
     ),
     "paged groups taken for powers of two": kernel("cache_attention", group_rounded_up),
     "groups taken for powers of two": kernel("attention", group_rounded_up),
