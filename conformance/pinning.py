@@ -33,7 +33,7 @@ class Pinned:
     """
 
     def __init__(self, be: Backend[Any], op: str, kernel: str) -> None:
-        self._view, self._fallback, self._op = be.using(kernel), be.using(FALLBACK), op
+        self._be, self._view, self._op = be, be.using(kernel), op
         self._cache_heads = 0
         self.taken = False
         """Whether the kernel answered a call of the op under test."""
@@ -50,19 +50,21 @@ class Pinned:
         setattr(self, name, member)
         return member
 
+    def _on_fallback(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._be.using(FALLBACK), op)(*args, **kwargs)
+
     def _other(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
         try:
             result = getattr(self._view, op)(*args, **kwargs)
         except KernelDeclinedError:
-            result = getattr(self._fallback, op)(*args, **kwargs)
+            result = self._on_fallback(op, *args, **kwargs)
         if op == "update_cache":  # A cache doesn't say how many heads it has.
             self._cache_heads = self._view.shape(_argument(args, kwargs, 1, "key"))[1]
         return result
 
     def _tested(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
-        on_kernel, on_fallback = (
-            partial(getattr(view, op), *args, **kwargs) for view in (self._view, self._fallback)
-        )
+        on_kernel = partial(getattr(self._view, op), *args, **kwargs)
+        on_fallback = partial(self._on_fallback, op, *args, **kwargs)
         try:
             result = (
                 self._with_lse(on_kernel, on_fallback) if kwargs.get("return_lse") else on_kernel()
