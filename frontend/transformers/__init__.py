@@ -2,11 +2,14 @@
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from .attention import attention_forward, attention_mask
+from .attention import attention_forward
 from .cache import PagedCache
+from .loading import check_models_as_they_load
+from .masks import attention_mask
 
 __all__ = ["PagedCache"]
 
 AttentionInterface.register("anyattn", attention_forward)
 # Without a mask function, transformers makes no mask, and padding and windows silently vanish.
 AttentionMaskInterface.register("anyattn", attention_mask)
+check_models_as_they_load()
