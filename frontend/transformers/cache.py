@@ -1,22 +1,22 @@
-"""A transformers cache on our pages, and its token budget."""
+"""A transformers cache on our pages."""
 
 import copy
+import inspect
+import math
+from contextlib import nullcontext
 from typing import Any, Self
 
-import numpy as np
 import torch
-from torch import Tensor
-from transformers.cache_utils import Cache, get_layer_types_and_kwargs
+from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, Cache, get_layer_types_and_kwargs
 
 from ..backend_api import ArgumentError, ArgumentTypeError
 from ..backend_api.checks import values
-from ..fallback.cache.scores import KEEP_FIRST, SPAN, kept_by_entropy
+from .budget import LEAST_TOKENS, Budget
 from .layer import PagedLayer
 
-_LAYER_TYPES = "full_attention", "sliding_attention", "chunked_attention"
-_LEAST_BUDGET = 16
-_LOGIT_TOKENS = 64
-"""Logits are big, so so many tokens' are made at a time."""
+_PAGED_KINDS = "full_attention", "sliding_attention", "chunked_attention"
+_KINDS_WITHOUT_KEYS = "dummy", "conv", "linear_attention"
+"""They stay transformers' own. A dummy has no attention, or reads another layer's keys."""
 
 
 class PagedCache(Cache):  # type: ignore[misc]
@@ -29,83 +29,100 @@ class PagedCache(Cache):  # type: ignore[misc]
     def __init__(
         self, model: torch.nn.Module, *, codec: str | None = None, budget: int | None = None
     ) -> None:
-        if not hasattr(model, "get_decoder"):
-            raise ArgumentTypeError(f"model is {values.describe(model)}; give a transformers model")
-        config = model.config.get_text_config(decoder=True)
-        if config._attn_implementation != "anyattn" or model.config.is_encoder_decoder:
-            raise ArgumentError('model must be decoder-only, with attn_implementation="anyattn"')
+        config = _decoder_config(model)
         if codec not in (None, "fp8", "int8"):
             raise ArgumentError(f"codec is {values.describe(codec)}; use 'fp8', 'int8' or None")
         kinds, settings = get_layer_types_and_kwargs(config)
-        if others := [kind for kind in kinds if kind not in _LAYER_TYPES]:
+        if others := [kind for kind in kinds if kind not in _PAGED_KINDS + _KINDS_WITHOUT_KEYS]:
             raise ArgumentError(f"model has {others[0]} layers; use transformers' own cache")
-        super().__init__(layers=[PagedLayer(codec, x.get("sliding_window")) for x in settings])
-        self._budget = None if budget is None else values.integer("budget", budget, _LEAST_BUDGET)
-        if budget is None:
-            return
-        self._head, self._config = model.get_output_embeddings(), config
-        if self._head is None or all(self.is_sliding):
-            raise ArgumentError(
-                "budget needs a model with a language-model head and a full-attention layer; "
-                "a sliding window bounds its own layers"
-            )
-        # A cache never sees logits. One hook serves all of the model's caches, and holds none.
-        decoder = model.get_decoder()
-        if _after_decoder not in decoder._forward_hooks.values():
-            decoder.register_forward_hook(_after_decoder, with_kwargs=True)
+        super().__init__(
+            layers=[
+                PagedLayer(codec, setting.get("sliding_window"))
+                if kind in _PAGED_KINDS
+                else DYNAMIC_LAYER_TYPE_MAPPING[kind](**setting)
+                for kind, setting in zip(kinds, settings, strict=True)
+            ]
+        )
+        if not self._paged_layers():
+            raise ArgumentError("model has no layer that holds keys; use transformers' own cache")
+        self._budget = None if budget is None else self._budget_for(model, config, budget)
 
     @property
     def nbytes(self) -> int:
         """Of the pages that it refers to."""
-        return sum(layer.pages.nbytes for layer in self.layers if layer.is_initialized)
+        return sum(layer.pages.nbytes for layer in self._paged_layers() if layer.is_initialized)
+
+    def activate_past_recording(self, **options: Any) -> None:
+        """Says that each call may end in drafts, and that a `crop` follows it."""
+        super().activate_past_recording(**options)
+        if self._budget is not None:
+            self._budget.expect_drafts()
+
+    def crop(self, tokens_to_remove: int) -> None:
+        budget = self._budget
+        with budget.around_crop(self._full_layers(), tokens_to_remove) if budget else nullcontext():
+            # The layer that remembers least goes first, so that its refusal leaves all in step.
+            for layer in sorted(self.layers, key=_tokens_remembered):
+                layer.crop(tokens_to_remove)
+
+    def reset(self) -> None:
+        super().reset()
+        if self._budget is not None:
+            self._budget.reset()
 
     def __deepcopy__(self, memo: Any) -> Self:
         """The copy shares pages until one side writes, and the model's weights for good."""
         twin = copy.copy(self)
-        twin.layers = copy.deepcopy(self.layers)
+        twin.layers, twin._budget = copy.deepcopy(self.layers), copy.copy(self._budget)
         return twin
 
-    def _entropy(self, hidden: Tensor) -> Tensor:
-        """Of the distribution that each of `[B, T, width]` states predicts."""
-        config, logits = self._config, self._head(hidden.to(self._head.weight.device)).float()
-        logits *= (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
-        if cap := getattr(config, "final_logit_softcapping", None):
-            logits = torch.tanh(logits / cap) * cap
-        return torch.special.entr(logits.softmax(-1)).sum(-1)
+    def _paged_layers(self) -> list[PagedLayer]:
+        return [layer for layer in self.layers if isinstance(layer, PagedLayer)]
 
-    def _keep_to_budget(self, hidden: Tensor, budget: int) -> None:
-        layers = [layer for layer in self.layers if not layer.is_sliding]
-        first = layers[0]  # Its entropies decide for all, since they share one mask.
-        with torch.no_grad():
-            entropy = torch.cat([self._entropy(x) for x in hidden.split(_LOGIT_TOKENS, 1)], 1)
-        be, predicted = first.bridge.be, first.seen - hidden.shape[1] + 1
-        be.set_cache_entropy(first.pages, entropy.cpu().numpy(), predicted)
-        if be.cache_length(first.pages) <= budget:
-            return
-        count = budget - budget // 8  # Eviction copies a cache, so it makes room for many tokens.
-        scores = _scores(first.pages.entropy, first.visible, count)
-        for layer in layers:
-            layer.bridge.be.evict_cache(layer.pages, scores, count, keep_first=0)
+    def _full_layers(self) -> list[PagedLayer]:
+        return [layer for layer in self._paged_layers() if not layer.is_sliding]
+
+    def _budget_for(self, model: torch.nn.Module, config: Any, tokens: int) -> Budget:
+        tokens, head = values.integer("budget", tokens, LEAST_TOKENS), model.get_output_embeddings()
+        if head is None or not self._full_layers():
+            raise ArgumentError(
+                "budget needs a model with a language-model head and a full-attention layer; "
+                "a sliding window bounds its own layers"
+            )
+        # A model whose last layers share keys runs them only for the tokens that it has to.
+        if len(self._paged_layers()) < len(self.layers):
+            raise ArgumentError("budget needs a model in which every layer holds keys of its own")
+        # A cache never sees logits. One hook serves all of the model's caches, and holds none.
+        decoder = model.get_decoder()
+        if _after_decoder not in decoder._forward_hooks.values():
+            decoder.register_forward_hook(_after_decoder, with_kwargs=True)
+        return Budget(tokens, head, config)
 
 
-def _scores(entropy: Any, visible: Tensor | None, count: int) -> Any:
-    """1 for the tokens to keep, -1 for the others, and 0 for padding, which only fills a row up."""
-    scores = np.zeros(entropy.shape)
-    is_token = np.ones(entropy.shape, bool)
-    if visible is not None:
-        if visible.is_floating_point():
-            visible = visible > torch.finfo(visible.dtype).min
-        is_token &= visible[:, 0, 0].cpu().numpy()
-    for row, own, known in zip(scores, is_token, entropy, strict=True):
-        slots = np.flatnonzero(own)
-        share = min(1, count / max(1, len(slots)))
-        row[slots] = -1
-        row[slots[kept_by_entropy(known[slots], np.inf, share, KEEP_FIRST, None, SPAN)]] = 1
-    return scores
+def _decoder_config(model: torch.nn.Module) -> Any:
+    if not hasattr(model, "get_decoder"):
+        raise ArgumentTypeError(f"model is {values.describe(model)}; give a transformers model")
+    if model.config.is_encoder_decoder:
+        raise ArgumentError("model has an encoder, and must be decoder-only")
+    config = model.config.get_text_config(decoder=True)
+    if config._attn_implementation != "anyattn":
+        raise ArgumentError(
+            f'model runs on "{config._attn_implementation}" attention, '
+            'and a PagedCache needs attn_implementation="anyattn"'
+        )
+    arguments = (inspect.signature(module.forward).parameters for module in model.modules())
+    takes_cache = any("cache" in names or "past_key_values" in names for names in arguments)
+    if not takes_cache or not getattr(model, "_supports_default_dynamic_cache", lambda: True)():
+        raise ArgumentError(f"{config.model_type} models take no cache, or only one of their own")
+    return config
+
+
+def _tokens_remembered(layer: Any) -> float:
+    return (layer.window or math.inf) if isinstance(layer, PagedLayer) else 0
 
 
 def _after_decoder(decoder: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
     for cache in (*args, *kwargs.values()):
         if isinstance(cache, PagedCache) and cache._budget is not None:
-            cache._keep_to_budget(output[0], cache._budget)
+            cache._budget.after_call(cache._full_layers(), output[0])
             return

@@ -13,19 +13,35 @@ from ..backend_api.checks.arrays import MAX_POSITION
 from ..torch_bridge import Bridge, Underivable
 
 _NO_GRADIENT = "no gradient flows through a PagedCache; train without one"
+_NOT_A_TENSOR = (
+    "a PagedCache's keys and values were used as tensors; it needs "
+    'attn_implementation="anyattn", and a model that hands them straight to attention'
+)
 
 
-class HeldTokens:
+def is_visible(mask: Tensor) -> Tensor:
+    """A bool mask, from a bool or an additive one."""
+    return mask > torch.finfo(mask.dtype).min if mask.is_floating_point() else mask
+
+
+class NoTensor:
+    """Stands where a model expects K or V, and says so when it is used as a tensor."""
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        raise _NotATensorError(_NOT_A_TENSOR)
+
+    __getattr__ = __getitem__ = __mul__ = __rmul__ = __truediv__ = __add__ = __matmul__ = _refuse
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ArgumentTypeError(_NOT_A_TENSOR)
+
+
+class HeldTokens(NoTensor):
     """What `update` returns in place of K and V, so that our attention reads the pages in place."""
 
     def __init__(self, layer: "PagedLayer") -> None:
         self.layer = layer
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise _NotATensorError(
-            "a PagedCache's keys and values were used as tensors; it needs "
-            'attn_implementation="anyattn", and a model that hands them straight to attention'
-        )
 
 
 class _NotATensorError(ArgumentTypeError, AttributeError):
@@ -41,9 +57,11 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
     def __init__(self, codec: str | None, window: int | None) -> None:
         super().__init__()
         self.codec, self.window, self.is_sliding = codec, window, window is not None
+        self.sliding_window = window
+        """The model's, which stays when the pages stop applying `window`."""
         self.seen = 0
         self.visible: Tensor | None = None
-        """`[B, 1, 1, held]`: the last query's mask, which tells tokens from padding."""
+        """`[B, held]`: the last query's mask, which tells tokens from padding."""
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self.bridge = Bridge(key_states.device)
@@ -59,6 +77,9 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         )
         if self.codec is not None:
             getattr(be, f"quantize_cache_{self.codec}")(self.pages)
+        # Some models look here, and should learn that there are no tensors to see.
+        self.keys: NoTensor | None = NoTensor()
+        self.values: NoTensor | None = NoTensor()
         self.is_initialized = True
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -79,8 +100,9 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         sinks: Tensor | None,
         options: dict[str, Any],
     ) -> Tensor:
+        self._refuse_beyond_window(query.shape[2], mask)
         bridge, (mask, bias) = self.bridge, (self._by_slot(x) for x in (mask, bias))
-        self.visible = None if mask is None else mask[:, :1, -1:].clone()
+        self.visible = None if mask is None else is_visible(mask[:, 0, -1]).clone()
         arrays = {"mask": mask, "bias": bias, "sinks": sinks}
         options = options | {name: bridge.array(x) for name, x in arrays.items()}
         out = bridge.tensor(bridge.be.cache_attention(bridge.array(query), self.pages, **options))
@@ -88,6 +110,17 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         if torch.is_grad_enabled():
             out = Underivable.apply(_NO_GRADIENT, lambda *_: out, query, bias, sinks, *tracked)
         return out
+
+    def _refuse_beyond_window(self, queries: int, mask: Tensor | None) -> None:
+        """transformers' cache shows such a model more keys in a long call than in single steps."""
+        window = self.sliding_window
+        if window is None or self.seen <= window or (queries == 1 and self.window is not None):
+            return
+        if mask is None or is_visible(mask[..., -1, :-window]).any():
+            raise ArgumentError(
+                f"the model's config has a sliding window of {window} tokens, but its mask shows "
+                "keys beyond it, which a PagedCache drops; use transformers' own cache"
+            )
 
     def _by_slot(self, x: Tensor | None) -> Tensor | None:
         """A mask or bias whose columns end at the latest position, as one over the held slots."""
@@ -115,6 +148,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
     def reset(self) -> None:
         if self.is_initialized:
             del self.pages
+        self.keys = self.values = None
         self.is_initialized, self.seen, self.visible = False, 0, None
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -124,11 +158,15 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
             position = max(0, self.seen + int(tokens_to_remove))
             self.bridge.be.truncate_cache(self.pages, position)
             self.seen = position
+            if self.visible is not None:
+                self.visible = self.visible[:, : self.bridge.be.cache_length(self.pages)]
 
     def reorder_cache(self, beam_idx: Any) -> None:
         if self.is_initialized:
             rows = torch.arange(len(self.pages.lengths))[torch.as_tensor(beam_idx).cpu()]
             self.bridge.be.reorder_cache(self.pages, rows.numpy())
+            if self.visible is not None and len(self.visible) > 1:
+                self.visible = self.visible[rows]
 
     batch_select_indices = reorder_cache
 
