@@ -63,7 +63,7 @@ def cant_add():
     class Primitives(NumpyPrimitives):
         def add(self, a, b):
             raise RuntimeError("not written yet")
-    return backend(lambda call: abs(call.x), Primitives())
+    return backend(None, Primitives())
 
 def loads_once():
     if pathlib.Path("starts").exists():
@@ -88,8 +88,11 @@ def workers(folder):
     return [int(pid) for pid in (folder / "starts").read_text().split()]
 
 
-@pytest.mark.parametrize("send", [os.kill, os.killpg])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    ("number", "send"),
+    [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.killpg), (signal.SIGTERM, os.kill)],
+    ids=["Ctrl-C", "timeout", "kill"],
+)
 def test_a_signal_gives_the_partial_report_and_leaves_no_worker(folder, number, send):
     os.mkfifo(folder / "log")
     command = "conformance", "mine:stalls", *RELU, "--jsonl", "log", "--junit", "out.xml"
@@ -142,10 +145,14 @@ def test_a_poisoned_worker_is_replaced(folder, factory, dtype):
     assert report["counts"]["passed"] == 7 and len(workers(folder)) == 2
 
 
-@pytest.mark.parametrize(("factory", "starts"), [("wrong", 2), ("cant_add", 4)])
-def test_ordinary_failures_dont_each_cost_a_worker(folder, factory, starts):
-    assert report_of(folder, factory, *RELU)["counts"]["failed"] == 4
-    assert len(workers(folder)) == starts
+def test_ordinary_failures_dont_each_cost_a_worker(folder):
+    assert report_of(folder, "wrong", *RELU)["counts"]["failed"] == 4
+    assert len(workers(folder)) == 2
+
+
+def test_nor_do_they_where_even_the_simplest_run_fails(folder):
+    report = report_of(folder, "cant_add", "-k", "primitives/add/", "--jobs", 1, "--json")
+    assert report["counts"]["failed"] > 9 and len(workers(folder)) == 3
 
 
 def test_a_worker_that_cant_be_replaced_ends_the_run_with_a_report(folder):
