@@ -8,11 +8,11 @@ from .case import Case
 from .catalogue import cases
 
 _OPS = """
-    relu/middle silu/middle gelu/middle softmax/axis--1 argmax/axis--1 linear/33
+    relu/middle silu/middle softmax/axis--1 linear/33
     rms_norm/width-7 layer_norm/width-7 rope/pairwise-0
-    attention/usual-causal-40 attention/decode attention/empty-row-1-heads
+    attention/usual-causal-40
     attention_vjp/empty-row attention_jvp/empty-row
-    clone_cache/no-aliasing cache_attention/ragged-prefill
+    cache_attention/scale-for-1
 """
 
 
