@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-EXTENSION_SOURCES := $(wildcard backends/cpu/simd/*)
-PACKAGES := backend_api backends benches conformance fallback
+EXTENSION_SOURCES := $(wildcard backends/cpu/simd/*.* backends/cpu/simd/*/*)
+PACKAGES := backend_api backends benches conformance fallback runtime
 
 # Tests run in two processes, and idle BLAS and OpenMP threads would spin on each other's cores.
 TEST_THREADS := OMP_NUM_THREADS=1 ANYATTN_NUM_THREADS=2

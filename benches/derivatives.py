@@ -1,15 +1,12 @@
 """The derivatives of attention, beside torch's on the CPU."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from .timing import Measurement, race
+from .timing import Measurement, Setup, race
 from .workloads import Answer, Host, Workload
-
-if TYPE_CHECKING:
-    from .suites import Bench
 
 
 def _check_agree(ours: Sequence[Host], theirs: Sequence[Any]) -> None:
@@ -20,7 +17,7 @@ def _check_agree(ours: Sequence[Host], theirs: Sequence[Any]) -> None:
             raise AssertionError(f"anyattn and torch differ by {error:.3g}, so no time is given")
 
 
-def _torch_attention(bench: "Bench", work: Workload) -> Any:
+def _torch_attention(bench: Setup, work: Workload) -> Any:
     import torch
 
     torch.set_num_threads(bench.threads)
@@ -28,14 +25,14 @@ def _torch_attention(bench: "Bench", work: Workload) -> Any:
     return lambda *qkv: torch.nn.functional.scaled_dot_product_attention(*qkv, **options)
 
 
-def _raced(bench: "Bench", ours: Any, theirs: Any) -> Measurement:
+def _raced(bench: Setup, ours: Any, theirs: Any) -> Measurement:
     be = bench.backend
     _check_agree([be.to_numpy(x) for x in ours()], theirs())
     seconds = race({"anyattn": lambda: be.synchronize(ours()[-1]), "torch": theirs}, bench.rounds)
     return Measurement(seconds, {"speed": seconds["torch"] / seconds["anyattn"]})
 
 
-def backward(bench: "Bench", work: Workload) -> Measurement:
+def backward(bench: Setup, work: Workload) -> Measurement:
     """The forward pass, and then the backward."""
     import torch
 
@@ -53,7 +50,7 @@ def backward(bench: "Bench", work: Workload) -> Measurement:
     )
 
 
-def jvp(bench: "Bench", work: Workload) -> Measurement:
+def jvp(bench: Setup, work: Workload) -> Measurement:
     """Only torch's math kernel has a forward mode."""
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel

@@ -3,17 +3,13 @@
 import tempfile
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from tqdm import tqdm
 
 from .memory import PeakMemory
-from .timing import Measurement
+from .timing import Measurement, Setup
 from .workloads import Host, Workload
-
-if TYPE_CHECKING:
-    from .suites import Bench
 
 _CHUNK = 2**16
 
@@ -41,7 +37,7 @@ def _in_float64(q: Host, k: Host, v: Host) -> Host:
     return np.reshape(weighted / total, q.shape)
 
 
-def planted_key(bench: "Bench", work: Workload) -> Measurement:
+def planted_key(bench: Setup, work: Workload) -> Measurement:
     """One key is made to match the first query, which must then return that key's value."""
     be, q, place = bench.backend, work._replace(keys=1).inputs("float16")[0], work.keys * 5 // 7
     with tempfile.TemporaryDirectory() as folder:

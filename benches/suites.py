@@ -3,26 +3,19 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backend_api import Backend
 from ..conformance.oracle.quantization import rounded
 from . import derivatives, mapped, peers, workloads
 from .peers import Prepared
-from .timing import Measurement, race
+from .timing import Measurement, Setup, race
 from .workloads import Answer, Host, Workload
 
 
-@dataclass(frozen=True)
-class Bench:
-    backend: Backend[Any]
-    threads: int
-    rounds: int
-
+class Bench(Setup):
     def prefill(self, work: Workload) -> Measurement:
         return self._beside_peers(work, work.inputs(), {})
 

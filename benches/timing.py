@@ -3,10 +3,22 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from ..backend_api import Backend
 
 BURST_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What is timed, on how many threads and how often."""
+
+    backend: Backend[Any]
+    threads: int
+    rounds: int
 
 
 class Measurement(NamedTuple):

@@ -1,5 +1,1 @@
-"""Every op, written once on the primitives."""
-
-from .backend import GenericBackend
-
-__all__ = ["GenericBackend"]
+"""Every op's algorithm, written once on the primitives."""

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ..backend_api.calls import AxisCall, ElementwiseCall, GeluCall, ParametricCall
-from .dispatch import Dispatcher, Fallback
+from .context import Context, Fallback
 from .expr import Expr
 
 
 def _in_working_dtype(formula: Callable[[Expr, Any], Expr]) -> Fallback:
-    def run(d: Dispatcher, call: Any) -> Any:
-        x = Expr(d.primitives, call.x)
+    def run(context: Context, call: Any) -> Any:
+        x = Expr(context.primitives, call.x)
         return x.data if 0 in x.shape else formula(x.widened(), call).cast(x.dtype).data
 
     return run
@@ -27,8 +27,8 @@ def _softplus(x: Expr, beta: float) -> Expr:
     return x.where(z > 0, 0) + (-abs(z)).exp().log1p() / beta
 
 
-def relu(d: Dispatcher, call: ElementwiseCall) -> Any:
-    return Expr(d.primitives, call.x).maximum(0).data
+def relu(context: Context, call: ElementwiseCall) -> Any:
+    return Expr(context.primitives, call.x).maximum(0).data
 
 
 @_in_working_dtype

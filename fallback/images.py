@@ -8,7 +8,7 @@ from typing import Any
 
 from ..backend_api.calls import ConvCall, Pair, PoolCall
 from ..backend_api.primitives import Shape
-from .dispatch import Dispatcher
+from .context import Context
 from .expr import Expr, concat
 
 
@@ -30,8 +30,8 @@ def _taps(
         yield pixels
 
 
-def conv2d(d: Dispatcher, call: ConvCall) -> Any:
-    x, weight = Expr(d.primitives, call.x), Expr(d.primitives, call.weight).widened()
+def conv2d(context: Context, call: ConvCall) -> Any:
+    x, weight = Expr(context.primitives, call.x), Expr(context.primitives, call.weight).widened()
     batch, groups, area = x.shape[0], call.groups, math.prod(call.out_size)
     outputs, inputs, *kernel = weight.shape
     by_tap = weight.reshape(groups, outputs // groups, inputs, math.prod(kernel)).permute(
@@ -47,18 +47,18 @@ def conv2d(d: Dispatcher, call: ConvCall) -> Any:
     return y.cast(x.dtype).data
 
 
-def max_pool2d(d: Dispatcher, call: PoolCall) -> Any:
-    x = Expr(d.primitives, call.x)
+def max_pool2d(context: Context, call: PoolCall) -> Any:
+    x = Expr(context.primitives, call.x)
     # Starting from -inf gives even a window of one pixel a new array, and not a view of x.
     taps = _taps(x, -math.inf, call.kernel_size, call)
     return reduce(Expr.maximum, taps, x.full((), -math.inf)).data
 
 
-def avg_pool2d(d: Dispatcher, call: PoolCall) -> Any:
+def avg_pool2d(context: Context, call: PoolCall) -> Any:
     def window_sums(image: Expr) -> Expr:
         return reduce(Expr.__add__, _taps(image, 0, call.kernel_size, call))
 
-    x = Expr(d.primitives, call.x)
+    x = Expr(context.primitives, call.x)
     sums = window_sums(x.widened())
     if call.count_include_pad:
         return (sums / math.prod(call.kernel_size)).cast(x.dtype).data

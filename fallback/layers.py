@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 from ..backend_api.calls import BatchNormCall, LinearCall, NormCall
-from .dispatch import Dispatcher
+from .context import Context
 from .expr import Expr
 
 
-def linear(d: Dispatcher, call: LinearCall) -> Any:
-    x, weight = Expr(d.primitives, call.x), Expr(d.primitives, call.weight)
+def linear(context: Context, call: LinearCall) -> Any:
+    x, weight = Expr(context.primitives, call.x), Expr(context.primitives, call.weight)
     *leading, inputs = x.shape
     rows = x.reshape(math.prod(leading), inputs)
     if call.bias is None:
@@ -32,19 +32,19 @@ def _unit_rms(x: Expr, call: NormCall) -> Expr:
     return _affine(y, call.weight, call.bias, x.shape[-1])
 
 
-def rms_norm(d: Dispatcher, call: NormCall) -> Any:
-    x = Expr(d.primitives, call.x)
+def rms_norm(context: Context, call: NormCall) -> Any:
+    x = Expr(context.primitives, call.x)
     return _unit_rms(x.widened(), call).cast(x.dtype).data
 
 
-def layer_norm(d: Dispatcher, call: NormCall) -> Any:
-    x = Expr(d.primitives, call.x)
+def layer_norm(context: Context, call: NormCall) -> Any:
+    x = Expr(context.primitives, call.x)
     wide = x.widened()
     return _unit_rms(wide - wide.mean(-1), call).cast(x.dtype).data
 
 
-def batch_norm(d: Dispatcher, call: BatchNormCall) -> tuple[Any, Any, Any]:
-    x = Expr(d.primitives, call.x)
+def batch_norm(context: Context, call: BatchNormCall) -> tuple[Any, Any, Any]:
+    x = Expr(context.primitives, call.x)
     batch, channels, *rest = x.shape
     count = batch * math.prod(rest)
     running = call.running_mean, call.running_var

@@ -1,9 +1,7 @@
 """One byte an element, with a float32 scale for each vector along the last axis."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..backend_api.calls import Codes
 from ..backend_api.codes import LARGEST
 from .expr import Expr
 
@@ -21,19 +19,3 @@ def dequantized(codes: Expr, scales: Expr, codec: str) -> Expr:
     """In float32."""
     decode = codes.p.decode_fp8 if codec == "fp8" else codes.p.decode_int8
     return codes.wrap(decode(codes.data)) * scales
-
-
-def pool_tokens(
-    plane: Expr,
-    codes: Codes | None,
-    side: int,
-    slots: NDArray[np.int32],
-    heads: range | None = None,
-) -> Expr:
-    """Some slots of a pool's K (side 0) or V (side 1) as floats, `[heads, slots, D]`."""
-    heads = range(plane.shape[0]) if heads is None else heads
-    tokens = plane.slice(0, heads).take(slots, 1)
-    if codes is None:
-        return tokens
-    scales = plane.wrap(codes.scales[side]).slice(0, heads).take(slots, 1)
-    return dequantized(tokens, scales, codes.codec)

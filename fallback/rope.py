@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..backend_api.calls import RopeCall
-from .dispatch import Dispatcher
+from .context import Context
 from .expr import Expr, concat
 
 FREQUENCY_LIMIT = 2.0**20
@@ -78,8 +78,8 @@ def _cos_and_sin(x: Expr, call: RopeCall, pairs: int) -> tuple[Expr, Expr]:
     return x.wrap(p.cos(angles.data)).cast(x.dtype), x.wrap(p.sin(angles.data)).cast(x.dtype)
 
 
-def rope(d: Dispatcher, call: RopeCall) -> Any:
-    x = Expr(d.primitives, call.x)
+def rope(context: Context, call: RopeCall) -> Any:
+    x = Expr(context.primitives, call.x)
     *leading, dim = x.shape
     rotated = dim if call.rotary_dim is None else call.rotary_dim
     pairs, wide = rotated // 2, x.widened()

@@ -3,7 +3,6 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
-from .alibi import alibi_slopes
 from .backend_api import (
     ActivationOps,
     AnyAttnError,
@@ -22,13 +21,14 @@ from .backend_api import (
     Primitives,
     TensorOps,
 )
-from .registry import backend_of, get_backend, list_backends, register_backend
+from .backend_api.alibi import alibi_slopes
+from .runtime.registry import backend_of, get_backend, list_backends, register_backend
 
 if TYPE_CHECKING:
-    from .fallback import GenericBackend
+    from .runtime.backend import GenericBackend
     from .tape import Tape
 else:  # They would be two thirds of the time that the import takes.
-    _LAZY = {"GenericBackend": ".fallback", "Tape": ".tape"}
+    _LAZY = {"GenericBackend": ".runtime.backend", "Tape": ".tape"}
 
     def __getattr__(name: str) -> Any:
         if name not in _LAZY:

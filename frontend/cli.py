@@ -28,7 +28,7 @@ from .conformance.isolation import IsolatedBackend
 from .conformance.long_run import Stop, run_all
 from .conformance.runner import Profile, Run, runs
 from .conformance.smoke import smoke_cases
-from .registry import get_backend, list_backends
+from .runtime.registry import get_backend, list_backends
 from .targets import load_target
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from .backend_api import ArgumentError, Backend
 from .backend_api.checks.attention import option_names
-from .registry import get_backend
+from .runtime.registry import get_backend
 
 __all__ = ["attention"]
 

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from .backend_api import Backend
-from .registry import get_backend, register_backend, registered_names
+from .runtime.registry import get_backend, register_backend, registered_names
 
 
 def load_target(target: str) -> Backend[Any]:

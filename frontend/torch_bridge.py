@@ -8,7 +8,7 @@ import torch
 
 from .backend_api import ArgumentError, ArgumentTypeError, Backend
 from .backend_api.dtypes import numpy_dtype
-from .registry import get_backend
+from .runtime.registry import get_backend
 
 
 class Bridge:

@@ -10,7 +10,8 @@ import pytest
 from conftest import cli, script
 
 import anyattn
-from anyattn.backends.cpu import _simd, fused, fused_attention
+from anyattn.backends.cpu import _simd, extension
+from anyattn.backends.cpu.extension import attention as simd_attention
 from anyattn.backends.cpu.primitives import NumpyPrimitives
 from anyattn.conformance.oracle import Oracle
 
@@ -228,7 +229,7 @@ def test_openmps_thread_count_is_the_default():
 
 def backward_with(threads, dtype="float32"):
     q, k, v = np.random.default_rng(0).standard_normal((3, 3, 2, 700, 16)).astype(dtype)
-    kernels = fused.kernels(_simd, 0, threads)
+    kernels = extension.kernels(_simd, 0, threads)
     be = anyattn.GenericBackend(NumpyPrimitives(), name="some", kernels=kernels).as_strict()
     inputs, options = (q, k[:, :1], v[:, :1]), {"window": (300, 9), "q_lengths": [700, 0, 333]}
     out, lse = be.attention(*inputs, return_lse=True, **options)
@@ -245,5 +246,5 @@ def test_the_backward_repeats_bit_for_bit_though_threads_share_dk_and_dv():
 
 def test_half_precision_gradients_are_summed_some_heads_at_a_time(monkeypatch):
     whole = backward_with(1, "float16")
-    monkeypatch.setattr(fused_attention, "_SUM_ELEMENTS", 2 * 700 * 32)
+    monkeypatch.setattr(simd_attention, "_SUM_ELEMENTS", 2 * 700 * 32)
     assert np.array_equal(whole, backward_with(1, "float16"))

@@ -14,13 +14,13 @@ import pytest
 from conftest import ROOT, asan_environment, need, python
 
 import anyattn
-from anyattn.backends.cpu import _simd, fused
+from anyattn.backends.cpu import _simd, extension
 from anyattn.backends.cpu.primitives import NumpyPrimitives
 from anyattn.conformance import cases
 from anyattn.conformance.runner import DECLINED, PASSED, Profile, outcome, runs
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses GCC's tools for Linux")
-SOURCES = sorted((ROOT / "backends/cpu/simd").glob("*.cpp"))
+SOURCES = sorted((ROOT / "backends/cpu/simd").rglob("*.cpp"))
 
 
 def build(compiler, target, *flags):
@@ -100,7 +100,7 @@ class Emulated:
 def passed_runs(*command):
     """Run the quick tier's SIMD cases on the program, and count them."""
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        kernels = fused.kernels(Emulated(process), build=0, threads=2)
+        kernels = extension.kernels(Emulated(process), build=0, threads=2)
         be = anyattn.GenericBackend(NumpyPrimitives(), name="emulated", kernels=kernels)
         profile = Profile.of(be)
         chosen = [run for case in cases() for run in runs(profile, case) if run.kernel == "simd"]

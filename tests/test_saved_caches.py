@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import anyattn
-from anyattn.fallback.cache import files
+from anyattn.runtime.cache import files
 
 # Written by format 1's first release, from `history` below. Never write these files again.
 FIXTURES = {

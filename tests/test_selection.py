@@ -9,7 +9,7 @@ import torch
 from conftest import cli, script
 
 import anyattn
-from anyattn import registry
+from anyattn.runtime import registry
 
 X = np.ones((1, 1, 2, 4), np.float32)
 
@@ -134,7 +134,7 @@ def test_alibi_slopes():
 
 def test_the_import_leaves_the_fallback_and_the_tape_for_their_first_use():
     loaded = script("import anyattn, sys; print(*sys.modules)").split()
-    assert not {"anyattn.fallback", "anyattn.tape"} & set(loaded)
+    assert not {"anyattn.fallback", "anyattn.runtime.backend", "anyattn.tape"} & set(loaded)
     assert set(anyattn.__all__) <= set(dir(anyattn)) and not hasattr(anyattn, "absent")
 
 

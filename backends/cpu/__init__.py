@@ -5,16 +5,16 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ...backend_api import ArgumentError, Backend
-from ...fallback import GenericBackend
-from . import blas_attention, fused, numpy_kernels
+from ...runtime.backend import GenericBackend
+from . import blas_attention, extension, numpy_kernels
 from .primitives import NumpyPrimitives
 
 
 def create(device: str | None = None) -> Backend[NDArray[Any]]:
     if device not in (None, "cpu", "0"):
         raise ArgumentError(f"device is {device!r}; the cpu backend has only one, so leave it out")
-    threads = fused.thread_count()
-    simd_kernels, path = fused.load(threads)
+    threads = extension.thread_count()
+    simd_kernels, path = extension.load(threads)
     return GenericBackend(
         NumpyPrimitives(),
         name="cpu",

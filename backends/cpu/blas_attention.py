@@ -12,7 +12,7 @@ from ...backend_api import Kernel
 from ...backend_api.calls import AttentionCall
 from ...backend_api.codes import code_values
 from ...backend_api.dtypes import working_dtype
-from ...fallback.tiling import Block, band, blocks
+from ...fallback.attention.tiling import Block, band, blocks
 from .primitives import Array, quietly
 
 TILE_ELEMENTS = 2**18

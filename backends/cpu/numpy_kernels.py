@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ...backend_api import Kernel
 from ...backend_api.calls import AxisCall, ConvCall, LinearCall, TopkCall
-from ...fallback.tiling import pieces
+from ...fallback.attention.tiling import pieces
 from .primitives import Array, quietly, widened
 
 _PATCH_ELEMENTS = 2**22

@@ -6,7 +6,7 @@ import torch
 import triton
 
 from ...backend_api import Backend
-from ...fallback import GenericBackend
+from ...runtime.backend import GenericBackend
 from . import attention, copies, library, modules
 from .device import Device
 from .primitives import TorchPrimitives

@@ -7,7 +7,7 @@ from importlib.metadata import version
 import mlx.core as mx
 
 from ...backend_api import Backend, BackendUnavailableError
-from ...fallback import GenericBackend
+from ...runtime.backend import GenericBackend
 from . import fused, mlx_kernels, sdpa
 from .primitives import CpuPrimitives, MlxPrimitives
 from .programs import Launcher, launch_on_gpu

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ...backend_api import Kernel
 from ...backend_api.calls import AttentionCall, AttentionSizes
 from ...backend_api.checks.arrays import MAX_POSITION
-from ...fallback.tiling import band
+from ...fallback.attention.tiling import band
 from . import probes
 from .primitives import MlxPrimitives
 from .programs import Launch, Launcher

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from ...backend_api import Kernel
 from ...backend_api.calls import AttentionCall, AttentionSizes
-from ...fallback.tiling import band
+from ...fallback.attention.tiling import band
 from . import probes
 from .primitives import MlxPrimitives
 from .self_check import SelfCheck

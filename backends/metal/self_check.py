@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from ...backend_api.calls import AttentionCall
-from ...fallback.attention import attention
+from ...fallback.attention.forward import attention
 from ...fallback.defaults import completed
-from ...fallback.dispatch import Dispatcher
+from ...runtime.dispatch import Dispatcher
 from .primitives import CpuPrimitives, on_host
 
 Run = Callable[[AttentionCall], tuple[Any, Any]]

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backend_api.calls import AttentionCall, AttentionSizes, HostInts, Window
-from ...fallback.tiling import band
+from ...fallback.attention.tiling import band
 from .array import Array
 from .elementwise import with_rows_in_reach
 from .layout import Layout, packed

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...backend_api import Backend, Kernel
 from ...backend_api.calls import AxisCall, GeluCall, MaskedSoftmaxCall, NormCall
-from ...fallback import GenericBackend
+from ...runtime.backend import GenericBackend
 from . import attention, cache_write, images, products, rope, rows
 from .array import Array
 from .device import Device

@@ -13,18 +13,18 @@
 //   zip(a, b, low, high)          a0 b0 a1 b1 ..., over two vectors
 
 // Each header builds on those before it.
-#include "vec_math.h"
-#include "convert.h"
-#include "rows.h"
-#include "row_blocks.h"
-#include "prefill.h"
-#include "jvp.h"
-#include "vjp.h"
-#include "decode_products.h"
-#include "decode.h"
-#include "linear.h"
-#include "linear_blocks.h"
-#include "row_ops.h"
+#include "vectors/vec_math.h"
+#include "vectors/convert.h"
+#include "attention/rows.h"
+#include "attention/row_blocks.h"
+#include "attention/prefill.h"
+#include "attention/jvp.h"
+#include "attention/vjp.h"
+#include "attention/decode_products.h"
+#include "attention/decode.h"
+#include "layers/linear.h"
+#include "layers/linear_blocks.h"
+#include "layers/row_ops.h"
 
 const Build build = {
     kName,

@@ -14,7 +14,7 @@
 #include <utility>
 #include <vector>
 
-#include "thread_pool.h"
+#include "threads/thread_pool.h"
 
 namespace anyattn {
 

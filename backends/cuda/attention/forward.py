@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ....backend_api.calls import AttentionCall
-from ....fallback.tiling import band
+from ....fallback.attention.tiling import band
 from ..device import Device, Launch
 from ..kernels import forward as kernels
 from ..kernels.records import Plan, Scales, View

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ....backend_api.calls import AttentionCall
-from ....fallback.tiling import band
+from ....fallback.attention.tiling import band
 from ..device import Device
 from ..kernels.records import Bounds, Plan, Terms, View
 from ..primitives import allows_tf32

@@ -1,0 +1,163 @@
+"""Attention's vjp and jvp. Both recompute the scores tile by tile, so memory is linear."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ...backend_api.calls import COARSE_LSE, AttentionGradients, AttentionJvpCall, AttentionVjpCall
+from ...backend_api.dtypes import working_dtype
+from ...backend_api.primitives import AllPrimitives, Shape
+from ..context import Context
+from ..expr import Expr, concat
+from .forward import TILE_ELEMENTS, BlockAttention, Partial, part, safe_peak, unnormalised
+from .tiling import blocks
+
+
+class _Sum:
+    """Zeros of rank 4 that tiles are added into. Its axes of size 1 sum what is added."""
+
+    def __init__(self, p: AllPrimitives, shape: Shape, dtype: str) -> None:
+        self._shape = shape
+        self._rows = Expr(p, p.full((math.prod(shape[:3]), shape[3]), 0, dtype))
+
+    def reduced(self, tile: Expr) -> Expr:
+        for axis, size in enumerate(self._shape):
+            if size == 1 and tile.shape[axis] != 1:
+                tile = tile.sum(axis)
+        return tile
+
+    def add(self, spans: tuple[range, range, range], tile: Expr) -> None:
+        """`spans` place the tile on the first three axes; it is whole on the last."""
+        leading = self._shape[:3]
+        own = (range(1) if size == 1 else span for size, span in zip(leading, spans, strict=True))
+        places = np.ravel_multi_index(np.ix_(*own), leading).ravel()
+        tile = self.reduced(tile).reshape(places.size, self._shape[3]).cast(self._rows.dtype)
+        self._rows = self._rows.put(places, self._rows.take(places, 0) + tile, 0)
+
+    def result(self, dtype: str) -> Any:
+        return self._rows.reshape(*self._shape).cast(dtype).data
+
+
+class _Vjp:
+    def __init__(self, p: AllPrimitives, call: AttentionVjpCall) -> None:
+        self.p, self.call = p, call
+        forward = call.forward
+        dtype = working_dtype(forward.dtype)
+        self.dq = _Sum(p, p.shape(forward.q), forward.dtype)  # Each row is added once.
+        self.dk, self.dv = (_Sum(p, p.shape(x), dtype) for x in (forward.k, forward.v))
+        self.dbias = _Sum(p, p.shape(forward.bias), dtype) if call.wants_dbias else None
+        self.dsinks = _Sum(p, (1, forward.sizes.q_heads, 1, 1), dtype)
+
+    def add_block(self, a: BlockAttention) -> None:
+        block, sizes = a.block, a.call.sizes
+        lse = a.rows_of(self.call.lse).reshape(*a.shape, 1)
+        is_empty = lse.equals(-math.inf)
+        d_out = a.rows_of(self.call.d_out).fill(is_empty, 0)
+        expected = (d_out * a.rows_of(self.call.out)).sum(-1)  # Of d_out . v, under the weights.
+        peak, total = _normaliser(a, lse)
+        q = a.stacked(a.unstacked(a.q).fill(is_empty, 0))
+        dq, d_out, d_biases = q.full(q.shape, 0), a.stacked(d_out), []
+
+        for keys in block.key_tiles:
+            k = a.read(0, keys)
+            scores, tanh = a.scores(k, keys)
+            is_hidden = scores.equals(-math.inf)
+            weights = ((scores - peak).exp() / total).fill(is_hidden, 0)
+            d_scores = weights * (a.unstacked(d_out @ a.read(1, keys).swap()) - expected)
+            if self.dbias is not None:
+                d_biases.append(self.dbias.reduced(d_scores.fill(is_hidden, 0)))
+            d_scores = d_scores if tanh is None else d_scores * (1 - tanh * tanh)
+            d_scores = a.stacked(d_scores.fill(is_hidden, 0))
+            # A visible NaN in k has reached d_scores already, and a hidden one must reach nothing.
+            dq = dq + d_scores @ k.where(abs(k) < math.inf, 0)
+            spans = block.rows, block.kv_heads, keys
+            self.dk.add(spans, d_scores.swap() @ q)
+            self.dv.add(spans, a.stacked(weights).swap() @ d_out)
+
+        spans = block.rows, block.q_heads, block.queries
+        self.dq.add(spans, a.unstacked(dq * a.call.scale))
+        if self.dbias is not None and d_biases:
+            first = d_biases[0]
+            if self.p.shape(a.call.bias)[3] != 1:
+                skipped = block.key_tiles[0].start, sizes.keys - block.key_tiles[-1].stop
+                before, after = (first.full((*first.shape[:3], n), 0) for n in skipped)
+                d_biases = [before, *d_biases, after]
+            self.dbias.add(spans, concat(d_biases, 3))
+        if a.call.sinks is not None:
+            self.dsinks.add(spans, -(a.sink().peak - peak).exp() / total * expected)
+
+    def result(self) -> AttentionGradients:
+        p, forward = self.p, self.call.forward
+        dq, dk, dv = (each.result(forward.dtype) for each in (self.dq, self.dk, self.dv))
+        dbias = None if self.dbias is None else self.dbias.result(p.dtype_of(forward.bias))
+        dsinks = None
+        if forward.sinks is not None:
+            dsinks = self.dsinks.result(p.dtype_of(forward.sinks))
+            dsinks = p.reshape(dsinks, p.shape(forward.sinks))
+        return AttentionGradients(dq, dk, dv, dbias, dsinks)
+
+
+def _normaliser(a: BlockAttention, lse: Expr) -> tuple[Expr, Expr]:
+    """`(peak, total)` such that a weight is `exp(score - peak) / total`.
+
+    Every row is summed afresh, since asking whether any lse is coarse would wait for the device.
+    """
+    state = a.sink()
+    for keys in a.block.key_tiles:
+        tile = unnormalised(a.scores(a.read(0, keys), keys)[0])
+        state = state.merged(tile._replace(weighted=state.weighted))
+    is_coarse = abs(safe_peak(lse)).maximum(COARSE_LSE).equals(abs(lse))
+    return safe_peak(state.peak.where(is_coarse, lse)), state.total.where(is_coarse, 1)
+
+
+def attention_vjp(context: Context, call: AttentionVjpCall) -> AttentionGradients:
+    vjp = _Vjp(context.primitives, call)
+    for block in blocks(call.forward, TILE_ELEMENTS):
+        vjp.add_block(BlockAttention(context.primitives, call.forward, block))
+    return vjp.result()
+
+
+def _block_jvp(a: BlockAttention, call: AttentionJvpCall) -> tuple[Expr, Expr]:
+    """With t a score's tangent, `d_out = E[t v + dv] - E[t] out`, where E is under the weights.
+
+    So one online softmax over the columns `(v, t v + dv, t)` gives everything.
+    """
+    block, dim = a.block, a.call.sizes.value_dim
+    dq = a.stacked(a.rows_of(call.dq) * a.call.scale)
+    sink = a.sink()
+    sunk = sink.weighted if call.dsinks is None else sink.total * a.per_head(call.dsinks)
+    state = Partial(concat([dq.full((*a.shape, 2 * dim), 0), sunk], 3), sink.peak, sink.total)
+    for keys in block.key_tiles:
+        k, v = a.read(0, keys), a.read(1, keys)
+        dk, dv = (
+            part(k.wrap(x), block.rows, block.kv_heads, keys).cast(a.dtype)
+            for x in (call.dk, call.dv)
+        )
+        scores, tanh = a.scores(k, keys)
+        tangents = a.unstacked(dq @ k.swap() + a.q @ dk.swap())
+        if tanh is not None:
+            tangents = tangents * (1 - tanh * tanh)
+        if call.dbias is not None:
+            tangents = tangents + a.per_score(call.dbias, keys)
+        tile = unnormalised(scores)
+        weights = a.stacked(tile.weighted)
+        moved = a.stacked((tile.weighted * tangents).fill(scores.equals(-math.inf), 0))
+        columns = concat([weights @ v, moved @ v + weights @ dv, moved.sum(-1)], 3)
+        state = state.merged(tile._replace(weighted=a.unstacked(columns)))
+    means = state.result()[0]
+    out, moved, shift = (
+        means.slice(3, range(*ends)) for ends in ((0, dim), (dim, 2 * dim), (2 * dim, 2 * dim + 1))
+    )
+    return out, moved - shift * out
+
+
+def attention_jvp(context: Context, call: AttentionJvpCall) -> tuple[Any, Any]:
+    p, forward, sizes = context.primitives, call.forward, call.forward.sizes
+    shape = sizes.batch, sizes.q_heads, sizes.queries, sizes.value_dim
+    out, d_out = (_Sum(p, shape, forward.dtype) for _ in range(2))
+    for block in blocks(forward, TILE_ELEMENTS):
+        tiles = _block_jvp(BlockAttention(p, forward, block), call)
+        for whole, tile in zip((out, d_out), tiles, strict=True):
+            whole.add((block.rows, block.q_heads, block.queries), tile)
+    return out.result(forward.dtype), d_out.result(forward.dtype)

@@ -1,0 +1,241 @@
+"""Tiled attention with an online softmax: memory is linear in length."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...backend_api.calls import AttentionCall, MaskedSoftmaxCall, MergeCall
+from ...backend_api.dtypes import working_dtype
+from ...backend_api.primitives import AllPrimitives
+from ..context import Context
+from ..expr import Expr, concat
+from ..pages import pool_tokens
+from .tiling import Block, band, blocks, row_groups
+
+TILE_ELEMENTS = 2**19
+
+
+class Partial(NamedTuple):
+    """A softmax over some of the keys, with sums relative to `peak`.
+
+    It carries (peak, total) and not their lse, which a huge bias would make too coarse.
+    """
+
+    weighted: Expr  # [..., Dv]
+    peak: Expr  # [..., 1]; -inf while no key is visible
+    total: Expr  # [..., 1]
+
+    def merged(self, other: "Partial") -> "Partial":
+        peak = self.peak.maximum(other.peak)
+        base = safe_peak(peak)
+        mine, theirs = (self.peak - base).exp(), (other.peak - base).exp()
+        weighted = self.weighted * mine + other.weighted * theirs
+        return Partial(weighted, peak, self.total * mine + other.total * theirs)
+
+    def result(self) -> tuple[Expr, Expr]:
+        """The output and lse, `[..., Dv]` and `[..., 1]`."""
+        out = (self.weighted / self.total).fill(self.total.equals(0), 0)
+        return out, self.peak + self.total.log()
+
+
+def safe_peak(peak: Expr) -> Expr:
+    """What to subtract before exp. In an empty row, -inf less -inf would be NaN."""
+    return peak.fill(peak.equals(-math.inf), 0)
+
+
+def unnormalised(scores: Expr) -> Partial:
+    peak = scores.max(-1)
+    weights = (scores - safe_peak(peak)).exp()
+    return Partial(weights, peak, weights.sum(-1))
+
+
+def _biased(scores: Expr, bias: Expr) -> Expr:
+    """A bias of -inf hides its key even where the score is NaN."""
+    return (scores + bias).fill(bias.equals(-math.inf), -math.inf)
+
+
+def part(x: Expr, *spans: range) -> Expr:
+    """Slice the leading axes, except those of size 1, which broadcast."""
+    for axis, span in enumerate(spans):
+        if x.shape[axis] != 1:
+            x = x.slice(axis, span)
+    return x
+
+
+class BlockAttention:
+    """Attention for one block, shaped `[rows, q_heads, queries, ...]`."""
+
+    def __init__(self, p: AllPrimitives, call: AttentionCall, block: Block) -> None:
+        self.p, self.call, self.block = p, call, block
+        stored = p.dtype_of(call.k) if call.pages else call.dtype
+        self.dtype = working_dtype(call.dtype, stored)
+        self.shape = len(block.rows), len(block.q_heads), len(block.queries)
+        self.q = self.stacked(self.rows_of(call.q) * call.scale)
+
+    def attend(self) -> tuple[Expr, Expr]:
+        state = self.sink()
+        state = state._replace(weighted=self.q.full((*self.shape, self.call.sizes.value_dim), 0))
+        for keys in self.block.key_tiles:
+            tile = unnormalised(self.scores(self.read(0, keys), keys)[0])
+            weighted = self.unstacked(self.stacked(tile.weighted) @ self.read(1, keys))
+            state = state.merged(tile._replace(weighted=weighted))
+        return state.result()
+
+    def weights(self, keys: range) -> Expr:
+        scores, _ = self.scores(self.read(0, keys), keys)
+        return self.sink().merged(unnormalised(scores)).result()[0]
+
+    def sink(self) -> Partial:
+        """No keys yet. A sink is one that has a score and no value."""
+        zeros = self.q.full((*self.shape, 1), 0)
+        if self.call.sinks is None:
+            return Partial(zeros, zeros - math.inf, zeros)
+        peak = zeros + self.per_head(self.call.sinks)
+        return Partial(zeros, peak, (peak - safe_peak(peak)).exp())
+
+    def stacked(self, x: Expr) -> Expr:
+        """A group's query heads as extra rows of one matmul, so K and V aren't repeated."""
+        rows, q_heads, queries, width = x.shape
+        heads = len(self.block.kv_heads)
+        return x.reshape(rows, heads, q_heads // heads * queries, width)
+
+    def unstacked(self, x: Expr) -> Expr:
+        return x.reshape(*self.shape, x.shape[3])
+
+    def rows_of(self, x: Any) -> Expr:
+        """The block's part of an array `[B, Hq, L, ...]`."""
+        block = self.block
+        return part(Expr(self.p, x), block.rows, block.q_heads, block.queries).cast(self.dtype)
+
+    def per_head(self, x: Any) -> Expr:
+        """The block's part of an array `[Hq]`, as `[q_heads, 1, 1]`."""
+        some = part(Expr(self.p, x), self.block.q_heads).saturated(self.dtype)
+        return some.reshape(self.shape[1], 1, 1)
+
+    def per_score(self, x: Any, keys: range) -> Expr:
+        """A tile of a float array that broadcasts to `[B, Hq, L, S]`."""
+        block = self.block
+        tile = part(Expr(self.p, x), block.rows, block.q_heads, block.queries, keys)
+        return tile.saturated(self.dtype)
+
+    def read(self, side: int, keys: range) -> Expr:
+        """A tile of K (side 0) or V (side 1), `[rows, kv_heads, keys, D]`."""
+        call, block, pages = self.call, self.block, self.call.pages
+        x = Expr(self.p, call.v if side else call.k)
+        if pages is None:
+            return part(x, block.rows, block.kv_heads, keys).cast(self.dtype)
+        slots = np.concatenate([pages.slots(row, keys) for row in block.rows])
+        tile = pool_tokens(x, call.codes, side, slots, block.kv_heads).cast(self.dtype)
+        return tile.reshape(len(block.kv_heads), len(block.rows), len(keys), x.shape[2]).swap(0, 1)
+
+    def scores(self, k: Expr, keys: range) -> tuple[Expr, Expr | None]:
+        """`[rows, q_heads, queries, keys]`, with -inf for each hidden key; and softcap's tanh."""
+        call, block = self.call, self.block
+        spans = block.rows, block.q_heads, block.queries, keys
+        scores, ratios = self.unstacked(self.q @ k.swap()), None
+        if call.softcap is not None:
+            ratios = (scores / call.softcap).tanh()
+            scores = ratios * call.softcap
+        if call.alibi_slopes is not None:
+            slopes = part(scores.wrap(call.alibi_slopes), *spans[:2]).saturated(self.dtype)
+            distance = self._steps(keys).cast(self.dtype) + block.corner(keys)
+            scores = scores - slopes.reshape(*slopes.shape, 1, 1) * abs(distance)
+        if call.bias is not None:
+            bias = self.per_score(call.bias, keys)
+            if call.extra_bias is not None:
+                bias = bias + self.per_score(call.extra_bias, keys)
+            scores = _biased(scores, bias)
+        if call.mask is not None:
+            scores = scores.where(part(scores.wrap(call.mask), *spans), -math.inf)
+        return self._banded(scores, keys), ratios
+
+    def _steps(self, keys: range) -> Expr:
+        """`[queries, keys]`: j - p less its value in the tile's corner, so it fits int32."""
+        queries, positions = len(self.block.queries), self.block.key_positions
+        if positions is None:
+            along = self.q.arange(len(keys))
+        else:
+            offsets = positions[keys.start : keys.stop] - positions[keys.start]
+            along = self.q.wrap(self.p.from_numpy(offsets.astype(np.int32)))
+        return along - self.q.arange(queries).reshape(queries, 1)
+
+    def _banded(self, scores: Expr, keys: range) -> Expr:
+        left, right = band(self.call)
+        distances, corner = self.block.distances(keys), self.block.corner(keys)
+        if left is not None and distances[0] < -left:
+            bound = min(-left, distances.stop) - corner
+            scores = scores.fill(self._steps(keys) < bound, -math.inf)
+        if right is not None and distances[-1] > right:
+            bound = max(right, distances.start - 1) - corner
+            scores = scores.fill(self._steps(keys) > bound, -math.inf)
+        return scores
+
+
+def attention(context: Context, call: AttentionCall) -> tuple[Any, Any]:
+    return tiled(context.primitives, call, BlockAttention)
+
+
+def tiled(p: AllPrimitives, call: AttentionCall, kind: type[BlockAttention]) -> tuple[Any, Any]:
+    sizes = call.sizes
+    shape = sizes.batch, sizes.q_heads, sizes.queries
+    count, lse_dtype = math.prod(shape), working_dtype(call.dtype)
+    # Blocks are put into place, since joining them at the end would hold the output twice.
+    out = Expr(p, p.full((count, sizes.value_dim), 0, call.dtype))
+    lse = Expr(p, p.full((count,), -math.inf, lse_dtype))
+    for block in blocks(call, TILE_ELEMENTS):
+        block_out, block_lse = kind(p, call, block).attend()
+        places = np.ravel_multi_index(
+            np.ix_(block.rows, block.q_heads, block.queries), shape
+        ).ravel()
+        out = out.put(places, block_out.reshape(places.size, sizes.value_dim).cast(call.dtype), 0)
+        lse = lse.put(places, block_lse.reshape(places.size).cast(lse_dtype), 0)
+    return out.reshape(*shape, sizes.value_dim).data, lse.reshape(*shape).data
+
+
+def in_dtype(p: AllPrimitives, result: tuple[Any, Any], call: AttentionCall) -> tuple[Any, Any]:
+    """The result of attention in another dtype, as `call` should give it."""
+    out, lse = result
+    if call.return_lse:
+        lse = Expr(p, lse).cast(working_dtype(call.dtype)).data
+    return Expr(p, out).cast(call.dtype).data, lse
+
+
+def attention_weights(p: AllPrimitives, call: AttentionCall) -> Any:
+    """`call` has a value size of 1, which broadcasts over the keys."""
+    q, sizes = Expr(p, call.q), call.sizes
+    parts = [q.full((0, sizes.q_heads, sizes.queries, sizes.keys), 0)]
+    for rows, queries, keys, offset in row_groups(call):
+        shape = len(rows), sizes.q_heads
+        if queries and keys and sizes.q_heads:
+            heads = range(sizes.kv_heads), range(sizes.q_heads)
+            block = Block(rows, *heads, range(queries), offset, [])
+            weights = BlockAttention(p, call, block).weights(range(keys)).cast(call.dtype)
+        else:
+            weights = q.full((*shape, queries, keys), 0)
+        weights = concat([weights, q.full((*shape, queries, sizes.keys - keys), 0)], 3)
+        parts.append(concat([weights, q.full((*shape, sizes.queries - queries, sizes.keys), 0)], 2))
+    return concat(parts, 0).data
+
+
+def softmax_scaled_masked(context: Context, call: MaskedSoftmaxCall) -> Any:
+    given = Expr(context.primitives, call.scores)
+    if 0 in given.shape:
+        return given.data
+    scores = given.widened() * call.scale
+    if call.bias is not None:
+        scores = _biased(scores, given.wrap(call.bias).saturated(scores.dtype))
+    if call.mask is not None:
+        scores = scores.where(given.wrap(call.mask), -math.inf)
+    return unnormalised(scores).result()[0].cast(given.dtype).data
+
+
+def merge_attention(context: Context, call: MergeCall) -> tuple[Any, Any]:
+    out_a, lse_a, out_b, lse_b = (Expr(context.primitives, x) for x in call)
+
+    def partial(out: Expr, lse: Expr) -> Partial:
+        peak = lse.reshape(*lse.shape, 1)
+        return Partial(out.widened().fill(peak.equals(-math.inf), 0), peak, peak.full((), 1))
+
+    out, lse = partial(out_a, lse_a).merged(partial(out_b, lse_b)).result()
+    return out.cast(out_a.dtype).data, lse.reshape(*lse_a.shape).data

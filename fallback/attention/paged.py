@@ -1,0 +1,28 @@
+"""Attention over a cache's pages."""
+
+from typing import Any
+
+import numpy as np
+
+from ...backend_api.calls import AttentionCall
+from ...backend_api.dtypes import working_dtype
+from ..context import Context
+from ..expr import Expr
+from ..pages import gathered
+from .forward import attention, in_dtype
+
+
+def cache_attention(context: Context, call: AttentionCall) -> Any:
+    """Gathers K and V for an `attention` kernel if there is one, or else works tile by tile."""
+    pages = call.pages
+    if pages is None or not context.kernels.get("attention"):
+        return attention(context, call)
+    p, keys = context.primitives, call.sizes.keys
+    lengths = np.full(call.sizes.batch, keys) if call.kv_lengths is None else call.kv_lengths
+    k, v = gathered(p, (call.k, call.v), call.codes, pages, lengths, keys)
+    dtype = call.dtype if k.dtype == call.dtype else working_dtype(k.dtype, call.dtype)
+    q, k, v = (x.cast(dtype).data for x in (Expr(p, call.q), k, v))
+    plain = call._replace(q=q, k=k, v=v, dtype=dtype, pages=None, codes=None)
+    if (lengths == keys).all():
+        plain = plain._replace(kv_lengths=None)
+    return in_dtype(p, context.run("attention", plain), call)

@@ -1,0 +1,101 @@
+"""Attention over K and V a chunk at a time, so that they can stay on the host or on disk."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...backend_api.calls import COARSE_LSE, AttentionCall
+from ...backend_api.dtypes import working_dtype
+from ...backend_api.primitives import AllPrimitives
+from ..context import Context
+from ..expr import Expr
+from ..host import upload
+from .forward import BlockAttention, Partial, part, tiled
+from .tiling import band, pieces, row_groups
+
+CHUNK_ELEMENTS = 2**24
+"""Of K and V together, by default."""
+
+Progress = Callable[[int, int], object]
+
+
+def _fetched(p: AllPrimitives, x: Any, *spans: range) -> Expr:
+    """Part of K or V, on the device."""
+    if not p.owns(x):
+        return Expr(p, upload(p, x[tuple(slice(span.start, span.stop) for span in spans)], None))
+    tile = Expr(p, x)
+    for axis, span in enumerate(spans):
+        tile = tile.slice(axis, span)
+    return tile
+
+
+class _FetchingBlock(BlockAttention):
+    def read(self, side: int, keys: range) -> Expr:
+        x, block = self.call.v if side else self.call.k, self.block
+        return _fetched(self.p, x, block.rows, block.kv_heads, keys).cast(self.dtype)
+
+
+def _seen_keys(call: AttentionCall) -> range:
+    """From the first key that any query can see to the last."""
+    (left, right), spans = band(call), []
+    for _, queries, keys, offset in row_groups(call):
+        first = 0 if left is None else max(0, offset - left)
+        stop = keys if right is None else min(keys, offset + queries + right)
+        if queries and first < stop:
+            spans.append((first, stop))
+    return range(min(x[0] for x in spans), max(x[1] for x in spans)) if spans else range(0)
+
+
+def _chunk_call(p: AllPrimitives, call: AttentionCall, keys: range) -> AttentionCall:
+    sizes = call.sizes
+    leading = range(sizes.batch), range(sizes.kv_heads)
+    changes: dict[str, Any] = {
+        "k": _fetched(p, call.k, *leading, keys).data,
+        "v": _fetched(p, call.v, *leading, keys).data,
+        "sizes": sizes._replace(keys=len(keys)),
+        "q_offset": None,
+        "return_lse": True,
+    }
+    if call.causal or call.window or call.alibi_slopes is not None:
+        offsets = [offset for rows, _, _, offset in row_groups(call) for _ in rows]
+        changes["q_offset"] = np.array(offsets, np.int64) - keys.start
+    if call.kv_lengths is not None:
+        changes["kv_lengths"] = np.clip(call.kv_lengths - keys.start, 0, len(keys))
+    for name in ("mask", "bias", "extra_bias"):
+        if (x := getattr(call, name)) is not None:
+            changes[name] = part(Expr(p, x), *map(range, p.shape(x)[:3]), keys).data
+    return call._replace(**changes)
+
+
+def ring_attention(
+    context: Context, call: AttentionCall, chunk_size: int | None, progress: Progress | None
+) -> tuple[Any, Any]:
+    """`call.k` and `call.v` may be NumPy arrays, whatever the backend."""
+    p, sizes, seen = context.primitives, call.sizes, _seen_keys(call)
+    if chunk_size is None:
+        per_key = sizes.batch * sizes.kv_heads * (sizes.head_dim + sizes.value_dim)
+        chunk_size = max(1, CHUNK_ELEMENTS // max(1, per_key))
+
+    def attend(keys: range, sinks: Any) -> Partial:
+        out, lse = context.run("attention", _chunk_call(p, call._replace(sinks=sinks), keys))
+        peak = Expr(p, lse).reshape(*p.shape(lse), 1)
+        return Partial(Expr(p, out).widened(), peak, peak.full((), 1))
+
+    state = None
+    chunks = pieces(seen, chunk_size) or [seen]
+    for keys in chunks:
+        state = attend(keys, call.sinks) if state is None else state.merged(attend(keys, None))
+        p.synchronize(state.weighted.data)  # Or a lazy device would hold every chunk at once.
+        if progress is not None:
+            progress(keys.stop - seen.start, len(seen))
+    assert state is not None
+    out, lse = state.result()
+
+    size = np.abs(p.to_numpy(lse.data))
+    if len(chunks) > 1 and ((size >= COARSE_LSE) & (size < math.inf)).any():
+        # Kernels give only an lse, which can't weigh such a row's chunks. The fallback can.
+        return tiled(p, call, _FetchingBlock)
+    lse = lse.reshape(*lse.shape[:3]).cast(working_dtype(call.dtype))
+    return out.cast(call.dtype).data, lse.data

@@ -1,0 +1,72 @@
+"""Reads and writes the planes of a pool of pages, each `[H, slots, D]`."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backend_api.calls import CacheWriteCall, Codes, HostInts, Pages
+from ..backend_api.primitives import AllPrimitives
+from .context import Context
+from .expr import Expr
+from .quantization import dequantized, quantized
+
+
+def pool_tokens(
+    plane: Expr,
+    codes: Codes | None,
+    side: int,
+    slots: NDArray[np.int32],
+    heads: range | None = None,
+) -> Expr:
+    """Some slots of a pool's K (side 0) or V (side 1) as floats, `[heads, slots, D]`."""
+    heads = range(plane.shape[0]) if heads is None else heads
+    tokens = plane.slice(0, heads).take(slots, 1)
+    if codes is None:
+        return tokens
+    scales = plane.wrap(codes.scales[side]).slice(0, heads).take(slots, 1)
+    return dequantized(tokens, scales, codes.codec)
+
+
+def gathered(
+    p: AllPrimitives, planes: Any, codes: Codes | None, pages: Pages, lengths: HostInts, keys: int
+) -> list[Expr]:
+    """K and V as `[B, H, keys, D]`, with zeros past each row's length."""
+    slots = np.zeros((len(lengths), keys), np.int32)
+    for row, length in enumerate(lengths.tolist()):
+        slots[row, :length] = pages.slots(row, range(length))
+    held = np.arange(keys) < lengths[:, None]
+    results = []
+    for side in (0, 1):
+        tokens = pool_tokens(Expr(p, planes[side]), codes, side, slots.ravel())
+        tokens = tokens.reshape(tokens.shape[0], *slots.shape, tokens.shape[2]).swap(0, 1)
+        if not held.all():
+            tokens = tokens.where(Expr(p, p.from_numpy(held[:, None, :, None])), 0)
+        results.append(tokens)
+    return results
+
+
+def store(p: AllPrimitives, planes: list[Any], slots: NDArray[np.int32], tokens: list[Any]) -> None:
+    """Changes `planes` itself, so that a failure halfway leaves none that `put` has consumed."""
+    indices = p.from_numpy(slots)
+    for i, values in enumerate(tokens):
+        planes[i] = p.put(planes[i], indices, values, 1)
+
+
+def encoded(key: Expr, value: Expr, dtype: str, codec: str | None) -> list[Any]:
+    """Tokens `[H, n, D]` as what each of a pool's planes holds of them."""
+    if codec is None:
+        return [key.cast(dtype).data, value.cast(dtype).data]
+    (k, k_scales), (v, v_scales) = (quantized(x.cast(dtype), codec) for x in (key, value))
+    return [k.data, v.data, k_scales.data, v_scales.data]
+
+
+def update_cache(context: Context, call: CacheWriteCall) -> list[Any]:
+    p, slots = context.primitives, call.slots.ravel()
+    key, value = (Expr(p, x).swap(0, 1) for x in (call.key, call.value))
+    key, value = (x.reshape(x.shape[0], slots.size, x.shape[3]) for x in (key, value))
+    if slots.min() < 0:
+        taken = np.flatnonzero(slots >= 0)
+        key, value, slots = key.take(taken, 1), value.take(taken, 1), slots[taken]
+    store(p, call.planes, slots, encoded(key, value, call.dtype, call.codec))
+    return call.planes

@@ -1,0 +1,149 @@
+"""`GenericBackend`: primitives in, a whole backend out."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+from ..backend_api.calls import ATTENTION_VARIANTS
+from ..backend_api.errors import ArgumentError, ArgumentTypeError
+from ..backend_api.kernels import FALLBACK, Explanation, Kernel
+from ..backend_api.primitives import Array, Primitives
+from ..backend_api.protocols import OPS
+from ..fallback import activations, images, layers, pages
+from ..fallback import top_k as selection
+from ..fallback.attention import derivatives, heads, paged
+from ..fallback.attention import forward as attention
+from ..fallback.attention import fp8 as fp8_attention
+from ..fallback.context import Fallback
+from ..fallback.defaults import completed
+from ..fallback.rope import rope
+from .dispatch import Dispatcher, Explained, Explainer
+from .methods.activation import ActivationMethods
+from .methods.arithmetic import ArithmeticMethods
+from .methods.attention import AttentionMethods
+from .methods.cache import CacheMethods
+from .methods.layout import LayoutMethods
+from .methods.module import ModuleMethods
+
+_FALLBACKS: dict[str, Fallback] = {
+    "attention": attention.attention,
+    "cache_attention": paged.cache_attention,
+    "attention_vjp": derivatives.attention_vjp,
+    "attention_jvp": derivatives.attention_jvp,
+    "update_cache": pages.update_cache,
+    "flash_attention_fp8": fp8_attention.flash_attention_fp8,
+    "softmax_scaled_masked": attention.softmax_scaled_masked,
+    "merge_attention": attention.merge_attention,
+    "attention_reshape": heads.attention_reshape,
+    "argmax": selection.argmax,
+    "topk": selection.topk,
+    "linear": layers.linear,
+    "conv2d": images.conv2d,
+    "max_pool2d": images.max_pool2d,
+    "avg_pool2d": images.avg_pool2d,
+    "batch_norm": layers.batch_norm,
+    "layer_norm": layers.layer_norm,
+    "rms_norm": layers.rms_norm,
+    "rope": rope,
+    "relu": activations.relu,
+    "sigmoid": activations.sigmoid,
+    "silu": activations.silu,
+    "mish": activations.mish,
+    "leaky_relu": activations.leaky_relu,
+    "softplus": activations.softplus,
+    "elu": activations.elu,
+    "gelu": activations.gelu,
+    "softmax": activations.softmax,
+    "log_softmax": activations.log_softmax,
+}
+
+
+class GenericBackend(
+    LayoutMethods[Array],
+    ArithmeticMethods[Array],
+    ModuleMethods[Array],
+    ActivationMethods[Array],
+    AttentionMethods[Array],
+    CacheMethods[Array],
+):
+    """Implements `Backend`, whose protocols document the methods.
+
+    To make an op faster, pass a kernel and leave the method alone: then checks and errors stay the
+    same on every backend. An op's kernels are tried in the order given.
+    """
+
+    def __init__(
+        self,
+        primitives: Primitives[Array],
+        *,
+        name: str,
+        device: str = "cpu",
+        kernels: Iterable[Kernel] = (),
+        emulated: bool = False,
+        details: Mapping[str, str] | None = None,
+    ) -> None:
+        self.name, self.device, self.emulated = name, device, emulated
+        self.details: Mapping[str, str] = dict(details or {})
+        self._p = completed(primitives)
+        self.dtypes = frozenset(self._p.dtypes)
+        self._dispatcher = Dispatcher(name, self._p, _by_op(kernels), _FALLBACKS)
+
+    def __repr__(self) -> str:
+        return f"<anyattn backend {self.name} on {self.device}>"
+
+    def owns(self, x: object) -> bool:
+        return self._p.owns(x)
+
+    def kernels(self, op: str) -> tuple[str, ...]:
+        served = "attention" if _known(op) in ATTENTION_VARIANTS else op
+        return tuple(kernel.name for kernel in self._dispatcher.kernels.get(served, ()))
+
+    def explain(self, op: str, /, *args: Any, **kwargs: Any) -> Explanation:
+        probe = self._view(Explainer(**vars(self._dispatcher)))
+        try:
+            getattr(probe, _known(op))(*args, **kwargs)
+        except Explained as stop:
+            return stop.explanation
+        return Explanation(FALLBACK, {})  # An op such as `shape`, which has nothing to dispatch.
+
+    def using(self, kernel: str) -> Self:
+        by_op = self._dispatcher.kernels
+        names = [
+            *dict.fromkeys(each.name for listed in by_op.values() for each in listed),
+            FALLBACK,
+        ]
+        if kernel not in names:
+            raise ArgumentError(f"kernel is {kernel!r}; {self.name} has {', '.join(names)}")
+        only = {op: tuple(k for k in listed if k.name == kernel) for op, listed in by_op.items()}
+        return self._view(replace(self._dispatcher, kernels=only, strict=True))
+
+    def as_strict(self) -> Self:
+        return self._view(replace(self._dispatcher, strict=True))
+
+    def with_kernels(self, *kernels: Kernel) -> Self:
+        own = (kernel for listed in self._dispatcher.kernels.values() for kernel in listed)
+        return self._view(replace(self._dispatcher, kernels=_by_op([*kernels, *own])))
+
+    def _view(self, dispatcher: Dispatcher) -> Self:
+        view = copy.copy(self)
+        view._dispatcher = dispatcher
+        return view
+
+
+def _by_op(kernels: Iterable[Kernel]) -> dict[str, tuple[Kernel, ...]]:
+    by_op: dict[str, tuple[Kernel, ...]] = {}
+    for kernel in kernels:
+        if not hasattr(kernel, "declines"):
+            raise ArgumentTypeError(f"kernels has a {type(kernel).__name__}; each must be a Kernel")
+        earlier = by_op.get(kernel.op, ())
+        if any(other.name == kernel.name for other in earlier):
+            raise ArgumentError(f"kernels has {kernel.name!r} twice for {kernel.op}; rename one")
+        by_op[kernel.op] = (*earlier, kernel)
+    return by_op
+
+
+def _known(op: str) -> str:
+    if op not in OPS:
+        raise ArgumentError(f"op is {op!r}; it must be one of {', '.join(OPS)}")
+    return op

@@ -1,0 +1,214 @@
+"""`KVCacheOps`."""
+
+import math
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from ...backend_api.calls import CacheWriteCall, HostInts
+from ...backend_api.checks import arrays, values
+from ...backend_api.checks import attention as checks
+from ...backend_api.checks import cache as cache_checks
+from ...backend_api.checks.arrays import MAX_POSITION
+from ...backend_api.dtypes import FLOATS
+from ...backend_api.errors import ArgumentError, ArgumentTypeError
+from ...backend_api.primitives import Array
+from ...backend_api.protocols import KVCache
+from ...fallback.expr import Expr
+from ..cache import edits, reads, rebuilds
+from ..cache import scores as policy
+from ..cache.pool import Pool
+from ..cache.row import empty_rows
+from ..cache.state import Cache
+from .base import Ops
+
+_NO_SLOTS = np.zeros((0, 0), np.int32)
+
+
+class CacheMethods(Ops[Array]):
+    def create_cache(
+        self,
+        batch_size: int,
+        num_heads: int,
+        max_seq_len: int,
+        head_dim: int,
+        *,
+        dtype: object = "float32",
+        value_dim: int | None = None,
+        window_size: int | None = None,
+    ) -> KVCache:
+        batch = values.integer("batch_size", batch_size, 0, 2**24)
+        heads = values.integer("num_heads", num_heads, 1)
+        limit = values.integer("max_seq_len", max_seq_len, 0)
+        key_dim = values.integer("head_dim", head_dim, 1)
+        dims = key_dim, key_dim if value_dim is None else values.integer("value_dim", value_dim, 1)
+        if window_size is not None:
+            window_size = values.integer("window_size", window_size, 1, MAX_POSITION)
+        pool = Pool(self._p, heads, dims, arrays.supported_dtype(self._p, dtype, FLOATS))
+        return Cache(pool, empty_rows(pool, batch), limit, window_size)
+
+    def update_cache(
+        self,
+        cache: KVCache,
+        key: Array,
+        value: Array,
+        position: Any = None,
+        *,
+        lengths: Any = None,
+        entropy: Any = None,
+    ) -> None:
+        p, own = self._p, self._own(cache)
+        key_shape, _ = arrays.array(p, "key", key, FLOATS, ("B", "H", "T", "D"))
+        value_shape, _ = arrays.array(p, "value", value, FLOATS, ("B", "H", "T", "Dv"))
+        leading = batch, _, tokens = len(own.rows), own.pool.heads, key_shape[2]
+        key_dim, value_dim = own.pool.dims
+        arrays.expect_shape("key", key_shape, (*leading, key_dim), "to fit the cache")
+        arrays.expect_shape("value", value_shape, (*leading, value_dim), "to fit key and the cache")
+        if position is not None:
+            position = self._positions(own, position)
+        if lengths is not None:
+            lengths = arrays.per_row(p, "lengths", lengths, batch, 0, tokens)
+        if entropy is not None:
+            entropy = cache_checks.entropy(p, entropy, batch, tokens)
+        pool = own.pool
+        call = CacheWriteCall(pool.planes, key, value, pool.dtype, _NO_SLOTS, pool.codec)
+        self._dispatcher.run_within(
+            "update_cache", call, edits.update, own, tokens, position, lengths, entropy
+        )
+
+    def get_cache(self, cache: KVCache) -> tuple[Array, Array]:
+        return self._dispatcher.run_generic("get_cache", reads.contents, self._own(cache))
+
+    def cache_length(self, cache: KVCache) -> int:
+        return self._own(cache).longest
+
+    def clear_cache(self, cache: KVCache) -> None:
+        self._dispatcher.run_generic("clear_cache", edits.clear, self._own(cache))
+
+    def clone_cache(self, cache: KVCache) -> KVCache:
+        return self._dispatcher.run_generic("clone_cache", self._own(cache).clone)
+
+    def truncate_cache(self, cache: KVCache, position: Any) -> None:
+        own = self._own(cache)
+        positions = self._positions(own, position)
+        self._dispatcher.run_generic("truncate_cache", edits.truncate, own, positions)
+
+    def reorder_cache(self, cache: KVCache, rows: Any) -> None:
+        own = self._own(cache)
+        order = arrays.indices(self._p, "rows", rows, len(own.rows))
+        if order.ndim != 1:
+            raise ArgumentError(f"rows has shape {order.shape}; it must be a flat list of rows")
+        self._dispatcher.run_generic("reorder_cache", edits.reorder, own, order)
+
+    def cache_attention(
+        self, q: Array, cache: KVCache, *, causal: bool = True, **options: Any
+    ) -> Any:
+        p, own = self._p, self._own(cache)
+        checks.option_names("cache_attention", options)
+        q_shape, dtype = arrays.array(p, "q", q, FLOATS, checks.Q_LAYOUT)
+        pool = own.pool
+        leading = len(own.rows), pool.heads, own.longest
+        sizes = checks.sizes_of(
+            q_shape, (*leading, pool.dims[0]), (*leading, pool.dims[1]), "cache"
+        )
+        with pool.lock:  # A clone's write may consume the planes, or renumber the pages.
+            k, v = pool.planes[:2]
+            call = checks.call(p, q, k, v, sizes, dtype, causal=causal, **options)
+            call = reads.paged_call(own, call, default_window=options.get("window") is None)
+            out, lse = self._dispatcher.run("cache_attention", call)
+            p.schedule(pool.planes, (out, lse) if call.return_lse else (out,))
+        return (out, lse) if call.return_lse else out
+
+    def quantize_cache_fp8(self, cache: KVCache) -> None:
+        self._dispatcher.run_generic(
+            "quantize_cache_fp8", rebuilds.quantize, self._own(cache), "fp8"
+        )
+
+    def quantize_cache_int8(self, cache: KVCache) -> None:
+        self._dispatcher.run_generic(
+            "quantize_cache_int8", rebuilds.quantize, self._own(cache), "int8"
+        )
+
+    def evict_by_entropy(
+        self,
+        cache: KVCache,
+        entropy_threshold: float,
+        min_retention: float,
+        *,
+        keep_first: int = policy.KEEP_FIRST,
+        keep_recent: int | None = None,
+        span: int = policy.SPAN,
+    ) -> int:
+        own = self._own(cache)
+        threshold = values.number("entropy_threshold", entropy_threshold)
+        if math.isnan(threshold):
+            raise ArgumentError("entropy_threshold is nan; give a number, or inf for no threshold")
+        rule = (
+            threshold,
+            values.finite("min_retention", min_retention, 0, 1),
+            values.integer("keep_first", keep_first, 0),
+            None if keep_recent is None else values.integer("keep_recent", keep_recent, 0),
+            values.integer("span", span, 1),
+        )
+
+        def evict() -> int:
+            rows = zip(own.entropy, own.lengths, strict=True)
+            return rebuilds.evict(own, [policy.kept_by_entropy(x[:n], *rule) for x, n in rows])
+
+        return self._dispatcher.run_generic("evict_by_entropy", evict)
+
+    def evict_cache(
+        self,
+        cache: KVCache,
+        scores: Any,
+        budget: int,
+        *,
+        keep_first: int = policy.KEEP_FIRST,
+        keep_recent: int = 0,
+    ) -> int:
+        own = self._own(cache)
+        rule = cache_checks.budget(budget, keep_first, keep_recent, own.longest)
+        kept = [
+            policy.kept_by_score(x, *rule)
+            for x in cache_checks.scores(self._p, scores, own.lengths)
+        ]
+        return self._dispatcher.run_generic("evict_cache", rebuilds.evict, own, kept)
+
+    def set_cache_entropy(self, cache: KVCache, entropy: Any, position: Any) -> None:
+        own = self._own(cache)
+        given = cache_checks.entropy(self._p, entropy, len(own.rows))
+        positions = self._positions(own, position)
+        self._dispatcher.run_generic("set_cache_entropy", edits.set_entropy, own, given, positions)
+
+    def token_entropy(self, logits: Array) -> Array:
+        shape, _ = arrays.array(self._p, "logits", logits)
+        if not shape or shape[-1] == 0:
+            raise ArgumentError(f"logits has shape {shape}; its last axis must not be empty")
+        return self._run_generic("token_entropy", policy.token_entropy, Expr(self._p, logits))
+
+    def save_cache(self, cache: KVCache, path: str | PathLike[str]) -> None:
+        from ..cache import files  # Its imports would slow down every `import anyattn`.
+
+        self._dispatcher.run_generic(
+            "save_cache", files.save, self._own(cache), cache_checks.path(path)
+        )
+
+    def load_cache(self, path: str | PathLike[str]) -> KVCache:
+        from ..cache import files
+
+        return self._dispatcher.run_generic(
+            "load_cache", files.load, self._p, cache_checks.path(path)
+        )
+
+    def _own(self, cache: KVCache) -> Cache:
+        if not isinstance(cache, Cache):
+            raise ArgumentTypeError(
+                f"cache is {values.describe(cache)}; make one with create_cache"
+            )
+        if not self._p.owns(cache.pool.planes[0]):
+            raise ArgumentTypeError("cache belongs to another backend; use the one that created it")
+        return cache
+
+    def _positions(self, cache: Cache, position: Any) -> HostInts:
+        return arrays.per_row(self._p, "position", position, len(cache.rows), 0, MAX_POSITION)

@@ -1,0 +1,108 @@
+"""`ModuleOps`."""
+
+from typing import Any
+
+from ...backend_api.checks import arrays, modules, values
+from ...backend_api.dtypes import FLOATS
+from ...backend_api.primitives import Array
+from ...backend_api.protocols.module import IntOrPair
+from ...fallback import layers
+from ...fallback.expr import Expr
+from .base import Ops
+
+
+class ModuleMethods(Ops[Array]):
+    def conv2d(
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array | None = None,
+        stride: IntOrPair = 1,
+        padding: IntOrPair = 0,
+        dilation: IntOrPair = 1,
+        groups: int = 1,
+    ) -> Array:
+        call = modules.conv2d(self._p, x, weight, bias, stride, padding, dilation, groups)
+        return self._run("conv2d", call)
+
+    def max_pool2d(
+        self,
+        x: Array,
+        kernel_size: IntOrPair,
+        stride: IntOrPair | None = None,
+        padding: IntOrPair = 0,
+    ) -> Array:
+        call = modules.pool2d(self._p, x, kernel_size, stride, padding, True)
+        return self._run("max_pool2d", call)
+
+    def avg_pool2d(
+        self,
+        x: Array,
+        kernel_size: IntOrPair,
+        stride: IntOrPair | None = None,
+        padding: IntOrPair = 0,
+        *,
+        count_include_pad: bool = True,
+    ) -> Array:
+        call = modules.pool2d(self._p, x, kernel_size, stride, padding, count_include_pad)
+        return self._run("avg_pool2d", call)
+
+    def batch_norm(
+        self,
+        x: Array,
+        running_mean: Array | None,
+        running_var: Array | None,
+        weight: Array | None = None,
+        bias: Array | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+        *,
+        return_stats: bool = False,
+    ) -> Any:
+        wanted = values.flag("return_stats", return_stats)
+        call = modules.batch_norm(
+            self._p, x, running_mean, running_var, weight, bias, training, momentum, eps, wanted
+        )
+        result = self._dispatcher.run("batch_norm", call)
+        return result if wanted else result[0]
+
+    def dropout(self, x: Array, prob: float, training: bool, *, seed: int | None = None) -> Array:
+        arrays.array(self._p, "x", x)
+        prob = values.finite("prob", prob, 0, 1)
+        seed = None if seed is None else values.integer("seed", seed, 0, 2**64 - 1)
+        if not values.flag("training", training) or prob == 0:
+            return x
+        return self._run_generic("dropout", layers.dropout, Expr(self._p, x), prob, seed)
+
+    def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
+        return self._run("linear", modules.linear(self._p, x, weight, bias))
+
+    def embedding(self, indices: Any, weight: Array) -> Array:
+        (count, width), _ = arrays.array(self._p, "weight", weight, FLOATS, ("V", "E"))
+        rows = arrays.indices(self._p, "indices", indices, count)
+        table = Expr(self._p, weight)
+        return self._run_generic(
+            "embedding", lambda: table.take(rows.ravel(), 0).reshape(*rows.shape, width).data
+        )
+
+    def layer_norm(
+        self, x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5
+    ) -> Array:
+        return self._run("layer_norm", modules.norm(self._p, x, weight, bias, eps))
+
+    def rms_norm(self, x: Array, weight: Array | None = None, eps: float = 1e-6) -> Array:
+        return self._run("rms_norm", modules.norm(self._p, x, weight, None, eps))
+
+    def rope(
+        self,
+        x: Array,
+        positions: Any,
+        *,
+        base: float = 10000.0,
+        interleaved: bool = False,
+        rotary_dim: int | None = None,
+        inv_freq: Array | None = None,
+    ) -> Array:
+        call = modules.rope(self._p, x, positions, base, interleaved, rotary_dim, inv_freq)
+        return self._run("rope", call)
