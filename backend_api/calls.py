@@ -46,7 +46,7 @@ class Pages(NamedTuple):
 class Codes(NamedTuple):
     """Says that a pool holds uint8 codes. An element is its code's value times its scale."""
 
-    codec: str  # "fp8" (e4m3fn) or "int8"
+    codec: str  # "fp8" (e4m3fn) or "int8"; only those in the kernel's `codecs` reach it
     scales: tuple[Any, Any]  # of K and of V, each float32 [Hkv, slots, 1]
 
 
@@ -97,6 +97,7 @@ class AttentionVjpCall(NamedTuple):
     lse: Any  # [B, Hq, L]
     d_out: Any  # like out
     wants_dbias: bool = False
+    d_lse: Any = None  # like lse; it adds `weight * d_lse` to each score's gradient
 
 
 class AttentionGradients(NamedTuple):
@@ -238,38 +239,8 @@ class AttentionReshapeCall(NamedTuple):
     past_value: Any  # [H, P, D]
 
 
-RECORDS: dict[str, Any] = {
-    "attention": AttentionCall,
-    "cache_attention": AttentionCall,
-    "flash_attention_fp8": AttentionCall,
-    "attention_vjp": AttentionVjpCall,
-    "attention_jvp": AttentionJvpCall,
-    "update_cache": CacheWriteCall,
-    "softmax_scaled_masked": MaskedSoftmaxCall,
-    "merge_attention": MergeCall,
-    "attention_reshape": AttentionReshapeCall,
-    "argmax": AxisCall,
-    "topk": TopkCall,
-    "linear": LinearCall,
-    "conv2d": ConvCall,
-    "max_pool2d": PoolCall,
-    "avg_pool2d": PoolCall,
-    "batch_norm": BatchNormCall,
-    "layer_norm": NormCall,
-    "rms_norm": NormCall,
-    "rope": RopeCall,
-    "relu": ElementwiseCall,
-    "sigmoid": ElementwiseCall,
-    "silu": ElementwiseCall,
-    "mish": ElementwiseCall,
-    "leaky_relu": ParametricCall,
-    "softplus": ParametricCall,
-    "elu": ParametricCall,
-    "gelu": GeluCall,
-    "softmax": AxisCall,
-    "log_softmax": AxisCall,
-}
-"""The ops that can have kernels, and the record that each receives."""
+RECORDS: dict[str, Any] = {}
+"""The ops that can have kernels, and the record that each receives. `ops.py` fills this in."""
 
 ATTENTION_VARIANTS = frozenset(
     {

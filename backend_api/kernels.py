@@ -3,12 +3,43 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    NamedTuple,
+    NotRequired,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
-from .calls import RECORDS, AttentionCall
+from . import calls
+from .codes import CODECS
 from .errors import ArgumentError
+from .ops import KERNEL_OPS
 
 FALLBACK = "fallback"
+
+_CODEC_OF: dict[str, Callable[[Any], str | None]] = {
+    "cache_attention": lambda call: call.codes and call.codes.codec,
+    "update_cache": attrgetter("codec"),
+}
+
+
+_Call = TypeVar("_Call")
+
+
+class _For(TypedDict, Generic[_Call]):
+    """The other arguments of a kernel whose op has the record `_Call`."""
+
+    name: str
+    run: Callable[[_Call], Any]
+    features: NotRequired[Collection[str]]
+    check: NotRequired[Callable[[_Call], str | None] | None]
+    codecs: NotRequired[Collection[str]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +48,7 @@ class Kernel:
 
     `features` names the record's optional fields that `run` honours; calls that use any other are
     declined for it. `check` sees the rest, and returns None to accept or a reason to decline.
+    `codecs` names the formats of quantised caches that the feature `codes` or `codec` covers.
     Kernels of different ops may share a name.
     """
 
@@ -25,26 +57,125 @@ class Kernel:
     run: Callable[[Any], Any]
     features: Collection[str] = ()
     check: Callable[[Any], str | None] | None = None
+    codecs: Collection[str] = ("fp8", "int8")  # Not `CODECS`: a later one must be asked for.
     _unhandled: tuple[tuple[str, Callable[[Any], Any], object], ...] = field(
         init=False, repr=False, compare=False
     )
+    _codec_of: Callable[[Any], str | None] | None = field(init=False, repr=False, compare=False)
+
+    if TYPE_CHECKING:  # So that `run` and `check` must take their own op's record.
+
+        @overload
+        def __init__(
+            self,
+            *,
+            op: Literal["attention", "cache_attention", "flash_attention_fp8"],
+            **rest: Unpack[_For[calls.AttentionCall]],
+        ) -> None: ...
+        @overload
+        def __init__(
+            self, *, op: Literal["attention_vjp"], **rest: Unpack[_For[calls.AttentionVjpCall]]
+        ) -> None: ...
+        @overload
+        def __init__(
+            self, *, op: Literal["attention_jvp"], **rest: Unpack[_For[calls.AttentionJvpCall]]
+        ) -> None: ...
+        @overload
+        def __init__(
+            self, *, op: Literal["update_cache"], **rest: Unpack[_For[calls.CacheWriteCall]]
+        ) -> None: ...
+        @overload
+        def __init__(
+            self,
+            *,
+            op: Literal["softmax_scaled_masked"],
+            **rest: Unpack[_For[calls.MaskedSoftmaxCall]],
+        ) -> None: ...
+        @overload
+        def __init__(
+            self, *, op: Literal["merge_attention"], **rest: Unpack[_For[calls.MergeCall]]
+        ) -> None: ...
+        @overload
+        def __init__(
+            self,
+            *,
+            op: Literal["attention_reshape"],
+            **rest: Unpack[_For[calls.AttentionReshapeCall]],
+        ) -> None: ...
+        @overload
+        def __init__(
+            self,
+            *,
+            op: Literal["argmax", "softmax", "log_softmax"],
+            **rest: Unpack[_For[calls.AxisCall]],
+        ) -> None: ...
+        @overload
+        def __init__(
+            self, *, op: Literal["topk"], **rest: Unpack[_For[calls.TopkCall]]
+        ) -> None: ...
+        @overload
+        def __init__(
+            self, *, op: Literal["linear"], **rest: Unpack[_For[calls.LinearCall]]
+        ) -> None: ...
+        @overload
+        def __init__(
+            self, *, op: Literal["conv2d"], **rest: Unpack[_For[calls.ConvCall]]
+        ) -> None: ...
+        @overload
+        def __init__(
+            self, *, op: Literal["max_pool2d", "avg_pool2d"], **rest: Unpack[_For[calls.PoolCall]]
+        ) -> None: ...
+        @overload
+        def __init__(
+            self, *, op: Literal["batch_norm"], **rest: Unpack[_For[calls.BatchNormCall]]
+        ) -> None: ...
+        @overload
+        def __init__(
+            self, *, op: Literal["layer_norm", "rms_norm"], **rest: Unpack[_For[calls.NormCall]]
+        ) -> None: ...
+        @overload
+        def __init__(
+            self, *, op: Literal["rope"], **rest: Unpack[_For[calls.RopeCall]]
+        ) -> None: ...
+        @overload
+        def __init__(
+            self,
+            *,
+            op: Literal["relu", "sigmoid", "silu", "mish"],
+            **rest: Unpack[_For[calls.ElementwiseCall]],
+        ) -> None: ...
+        @overload
+        def __init__(
+            self,
+            *,
+            op: Literal["leaky_relu", "softplus", "elu"],
+            **rest: Unpack[_For[calls.ParametricCall]],
+        ) -> None: ...
+        @overload
+        def __init__(
+            self, *, op: Literal["gelu"], **rest: Unpack[_For[calls.GeluCall]]
+        ) -> None: ...
+        def __init__(self, **fields: Any) -> None: ...
 
     def __post_init__(self) -> None:
         if self.name == FALLBACK:
             raise ArgumentError(f"name is {FALLBACK!r}, which is the generic code's; pick another")
-        if self.op not in RECORDS:
-            raise ArgumentError(f"op is {self.op!r}; kernels can serve {', '.join(RECORDS)}")
-        record = RECORDS[self.op]
-        inner = AttentionCall._field_defaults if "forward" in record._fields else {}
+        if self.op not in KERNEL_OPS:
+            raise ArgumentError(f"op is {self.op!r}; kernels can serve {', '.join(KERNEL_OPS)}")
+        record = KERNEL_OPS[self.op].record
+        inner = calls.AttentionCall._field_defaults if "forward" in record._fields else {}
         defaults = {**inner, **record._field_defaults}
         if unknown := sorted(set(self.features) - set(defaults)):
             raise ArgumentError(f"features has {unknown}; those of {self.op} are {list(defaults)}")
+        if unknown := sorted(set(self.codecs) - set(CODECS)):
+            raise ArgumentError(f"codecs has {unknown}; there are only {list(CODECS)}")
         unhandled = tuple(
             (name, attrgetter(f"forward.{name}" if name in inner else name), default)
             for name, default in defaults.items()
             if name not in self.features
         )
         object.__setattr__(self, "_unhandled", unhandled)
+        object.__setattr__(self, "_codec_of", _CODEC_OF.get(self.op))
 
     def declines(self, call: Any) -> str | None:
         """Why this kernel won't run `call`, or None if it will."""
@@ -52,6 +183,8 @@ class Kernel:
             value = read(call)
             if value is not None and (default is None or value != default):
                 return f"does not handle {feature}"
+        if self._codec_of and (codec := self._codec_of(call)) and codec not in self.codecs:
+            return f"does not handle the codec {codec}"
         return None if self.check is None else self.check(call)
 
 

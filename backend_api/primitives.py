@@ -109,6 +109,12 @@ class OptionalPrimitives(Protocol[Array]):
     def owns(self, x: object) -> bool:
         """Whether `x` is an array of this backend and device. Default: it is an `array_type`."""
 
+    def array_signature(self, x: Array) -> object:
+        """A dictionary key, equal for two arrays only if `owns`, `shape` and `dtype_of` agree.
+
+        Every op calls this on every array, so a quick one helps small calls. Default: those three.
+        """
+
     def strides(self, x: Array) -> Shape:
         """In elements. Default: row-major."""
 

@@ -39,6 +39,8 @@ class Case:
     """The program judges itself with `require`, and the oracle doesn't run it."""
     rule: str = ""
     """The promise that the case tests, as a sentence. A failure quotes it."""
+    added: str = ""
+    """An option newer than the first release. A backend may refuse it by name, as unsupported."""
 
     def __str__(self) -> str:
         return f"{self.stage}/{self.op}/{self.label}"

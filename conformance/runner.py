@@ -118,13 +118,21 @@ def _judged(run: Run, be: Any) -> Trial:
                 return failure(f"input {index} was changed", INPUTS_RULE)
     except KernelDeclinedError as error:
         return Trial(DECLINED, str(error))
-    except AnyAttnError as error:
-        return failure(f"raised {error!r}", rule)
     except AssertionError as error:
         return failure(str(error) or traceback.format_exc(-3).strip(), rule)
-    except Exception:
+    except Exception as error:
+        if _lacks_option(error, run.case.added):
+            return Trial(UNSUPPORTED, f"the backend has no option {run.case.added}")
+        if isinstance(error, AnyAttnError):
+            return failure(f"raised {error!r}", rule)
         return failure(traceback.format_exc(-3).strip(), rule)
     return Trial(PASSED)
+
+
+def _lacks_option(error: Exception, name: str) -> bool:
+    """As Python and the checks word it, for a backend that was written before the option."""
+    wordings = f"unexpected keyword argument {name!r}", f"has no option {name!r}"
+    return isinstance(error, TypeError) and any(wording in str(error) for wording in wordings)
 
 
 def _verify(case: Case, s: Session) -> None:

@@ -38,6 +38,10 @@ def owns(p: AllPrimitives, x: object) -> bool:
     return isinstance(x, p.array_type)
 
 
+def array_signature(p: AllPrimitives, x: Any) -> object:
+    return (p.shape(x), p.dtype_of(x)) if p.owns(x) else type(x)
+
+
 def strides(p: AllPrimitives, x: Any) -> Shape:
     shape = p.shape(x)
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
@@ -143,7 +147,7 @@ def schedule(p: AllPrimitives, planes: Any, readers: Any) -> None:
 
 
 _DEFAULTS = (
-    owns, strides, contiguous, expand, equal, erfc, expm1, log1p,
+    owns, array_signature, strides, contiguous, expand, equal, erfc, expm1, log1p,
     encode_fp8, decode_fp8, encode_int8, decode_int8, uniform, schedule,
 )  # fmt: skip
 

@@ -10,14 +10,8 @@ from ..backend_api.errors import ArgumentError, ArgumentTypeError
 from ..backend_api.kernels import FALLBACK, Explanation, Kernel
 from ..backend_api.primitives import Array, Primitives
 from ..backend_api.protocols import OPS
-from ..fallback import activations, images, layers, pages
-from ..fallback import top_k as selection
-from ..fallback.attention import derivatives, heads, paged
-from ..fallback.attention import forward as attention
-from ..fallback.attention import fp8 as fp8_attention
-from ..fallback.context import Fallback
 from ..fallback.defaults import completed
-from ..fallback.rope import rope
+from .check_cache import CheckCache
 from .dispatch import Dispatcher, Explained, Explainer
 from .methods.activation import ActivationMethods
 from .methods.arithmetic import ArithmeticMethods
@@ -25,38 +19,6 @@ from .methods.attention import AttentionMethods
 from .methods.cache import CacheMethods
 from .methods.layout import LayoutMethods
 from .methods.module import ModuleMethods
-
-_FALLBACKS: dict[str, Fallback] = {
-    "attention": attention.attention,
-    "cache_attention": paged.cache_attention,
-    "attention_vjp": derivatives.attention_vjp,
-    "attention_jvp": derivatives.attention_jvp,
-    "update_cache": pages.update_cache,
-    "flash_attention_fp8": fp8_attention.flash_attention_fp8,
-    "softmax_scaled_masked": attention.softmax_scaled_masked,
-    "merge_attention": attention.merge_attention,
-    "attention_reshape": heads.attention_reshape,
-    "argmax": selection.argmax,
-    "topk": selection.topk,
-    "linear": layers.linear,
-    "conv2d": images.conv2d,
-    "max_pool2d": images.max_pool2d,
-    "avg_pool2d": images.avg_pool2d,
-    "batch_norm": layers.batch_norm,
-    "layer_norm": layers.layer_norm,
-    "rms_norm": layers.rms_norm,
-    "rope": rope,
-    "relu": activations.relu,
-    "sigmoid": activations.sigmoid,
-    "silu": activations.silu,
-    "mish": activations.mish,
-    "leaky_relu": activations.leaky_relu,
-    "softplus": activations.softplus,
-    "elu": activations.elu,
-    "gelu": activations.gelu,
-    "softmax": activations.softmax,
-    "log_softmax": activations.log_softmax,
-}
 
 
 class GenericBackend(
@@ -86,8 +48,9 @@ class GenericBackend(
         self.name, self.device, self.emulated = name, device, emulated
         self.details: Mapping[str, str] = dict(details or {})
         self._p = completed(primitives)
+        self._checked = CheckCache(self._p).checked
         self.dtypes = frozenset(self._p.dtypes)
-        self._dispatcher = Dispatcher(name, self._p, _by_op(kernels), _FALLBACKS)
+        self._dispatcher = Dispatcher(name, self._p, _by_op(kernels))
 
     def __repr__(self) -> str:
         return f"<anyattn backend {self.name} on {self.device}>"

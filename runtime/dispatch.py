@@ -4,16 +4,23 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from typing import Any, NoReturn, TypeVar
 
 from ..backend_api.errors import KernelDeclinedError, OutOfMemoryError
 from ..backend_api.kernels import FALLBACK, Explanation, Kernel
+from ..backend_api.ops import KERNEL_OPS
 from ..backend_api.primitives import AllPrimitives
 from ..fallback.context import Fallback
 
 logger = logging.getLogger("anyattn")
 
 Result = TypeVar("Result")
+
+FALLBACKS: dict[str, Fallback] = {
+    name: getattr(import_module(f"..fallback.{op.fallback}", __package__), name)
+    for name, op in KERNEL_OPS.items()
+}
 
 
 @dataclass(frozen=True)
@@ -23,7 +30,6 @@ class Dispatcher:
     backend_name: str
     primitives: AllPrimitives
     kernels: Mapping[str, tuple[Kernel, ...]]
-    fallbacks: Mapping[str, Fallback]
     strict: bool = False
 
     def explain(self, op: str, call: Any) -> Explanation:
@@ -37,36 +43,21 @@ class Dispatcher:
 
     def run(self, op: str, call: Any) -> Any:
         """Run an op that can have kernels."""
-        for kernel in self.kernels.get(op, ()):
-            if kernel.declines(call) is None:
-                return self._execute(op, kernel.name, kernel.run, (call,))
-        self._refuse_if_strict(op, call)
-        return self._execute(op, FALLBACK, self.fallbacks[op], (self, call))
+        name, run = self._choose(op, call)
+        return self.execute(op, run, (call,), name)
 
     def run_within(self, op: str, call: Any, work: Callable[..., Result], *args: Any) -> Result:
         """Run an op whose kernel does only a step of it, as `work(step, call, *args)`.
 
         The kernel is chosen first, so a refusal comes before `work` has changed anything.
         """
-        for kernel in self.kernels.get(op, ()):
-            if kernel.declines(call) is None:
-                return self._execute(op, kernel.name, work, (kernel.run, call, *args))
-        self._refuse_if_strict(op, call)
-        return self._execute(op, FALLBACK, work, (partial(self.fallbacks[op], self), call, *args))
+        name, run = self._choose(op, call)
+        return self.execute(op, work, (run, call, *args), name)
 
-    def run_generic(self, op: str, work: Callable[..., Result], *args: Any) -> Result:
-        """Run an op that has only its generic code."""
-        return self._execute(op, FALLBACK, work, args)
-
-    def _refuse_if_strict(self, op: str, call: Any) -> None:
-        if self.strict and (declined := self.explain(op, call).declined):
-            reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
-            raise KernelDeclinedError(
-                f"{self.backend_name} declined this {op} call ({reasons}); "
-                "without strict or using() it would still run"
-            )
-
-    def _execute(self, op: str, kernel: str, work: Callable[..., Result], args: Any) -> Result:
+    def execute(
+        self, op: str, work: Callable[..., Result], args: tuple[Any, ...], kernel: str = FALLBACK
+    ) -> Result:
+        """Every op ends here. Those that can't have kernels come here directly."""
         if logger.isEnabledFor(logging.DEBUG):
             logger.debug("%s.%s runs on %s", self.backend_name, op, kernel)
         try:
@@ -75,6 +66,21 @@ class Dispatcher:
             raise
         except MemoryError as error:
             raise OutOfMemoryError(f"{op} ran out of memory: {error}") from error
+
+    def _choose(self, op: str, call: Any) -> tuple[str, Callable[[Any], Any]]:
+        for kernel in self.kernels.get(op, ()):
+            if kernel.declines(call) is None:
+                return kernel.name, kernel.run
+        self._refuse_if_strict(op, call)
+        return FALLBACK, partial(FALLBACKS[op], self)
+
+    def _refuse_if_strict(self, op: str, call: Any) -> None:
+        if self.strict and (declined := self.explain(op, call).declined):
+            reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
+            raise KernelDeclinedError(
+                f"{self.backend_name} declined this {op} call ({reasons}); "
+                "without strict or using() it would still run"
+            )
 
 
 class Explained(Exception):
@@ -87,11 +93,10 @@ class Explained(Exception):
 class Explainer(Dispatcher):
     """Stops each op after its checks."""
 
-    def run(self, op: str, call: Any) -> NoReturn:
+    def _choose(self, op: str, call: Any) -> NoReturn:
         raise Explained(self.explain(op, call))
 
-    def run_within(self, op: str, call: Any, work: Callable[..., Result], *args: Any) -> NoReturn:
-        self.run(op, call)
-
-    def run_generic(self, op: str, work: Callable[..., Result], *args: Any) -> NoReturn:
+    def execute(
+        self, op: str, work: Callable[..., Result], args: tuple[Any, ...], kernel: str = FALLBACK
+    ) -> NoReturn:
         raise Explained(Explanation(FALLBACK, {}))

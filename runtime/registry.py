@@ -5,7 +5,9 @@ import inspect
 import os
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
+
+from numpy.typing import NDArray
 
 from ..backend_api import (
     AnyAttnError,
@@ -57,6 +59,14 @@ def register_backend(name: str, factory: Factory) -> None:
             del _instances[key]
 
 
+@overload
+def get_backend(
+    name: Literal["cpu"], *, device: str | int | None = None, strict: bool = False
+) -> Backend[NDArray[Any]]: ...
+@overload
+def get_backend(
+    name: str | None = None, *, device: str | int | None = None, strict: bool = False
+) -> Backend[Any]: ...
 def get_backend(
     name: str | None = None, *, device: str | int | None = None, strict: bool = False
 ) -> Backend[Any]:

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import anyattn
-from anyattn.backend_api.calls import RECORDS
 from anyattn.backends.cpu import blas_attention
 from anyattn.backends.cpu.primitives import NumpyPrimitives
 
@@ -124,7 +123,6 @@ def test_missing_primitives_are_named():
         anyattn.GenericBackend(Half(), name="half")
 
 
-def test_backends_satisfy_the_protocols_and_every_record_has_a_fallback(cpu):
+def test_backends_satisfy_the_protocols(cpu):
     for name in ("TensorOps", "ModuleOps", "ActivationOps", "AttentionOps", "KVCacheOps"):
         assert isinstance(cpu, getattr(anyattn, name))
-    assert set(cpu._dispatcher.fallbacks) == set(RECORDS)

@@ -21,15 +21,16 @@ def arguments(paged, queries=3, codes=False):
         "build": 0, "threads": 2, "interruptible": True,
         "q": floats(2, 4, queries, 16), "k": kv, "v": kv,
         "out": floats(2, 4, queries, 16) * 0, "lse": floats(2, 4, queries),
-        "q_dtype": 0, "kv_dtype": 5 if codes else 0,
-        "scale": 1.0, "softcap": 0.0, "left": -1, "right": -1,
-        "mask": np.ones((2, 1, queries, 100), bool), "bias": floats(1, 4, 1, 100), "bias_dtype": 0,
-        "extra_bias": None, "extra_bias_dtype": 0, "slopes": floats(2, 4), "sinks": None,
-        "q_offset": np.array([0, 9]), "q_lengths": np.array([queries] * 2),
-        "kv_lengths": np.array([100, 70]),
+        "q_dtype": "float32", "kv_dtype": "int8" if codes else "float32",
+        "scale": 1.0, "softcap": None, "left": None, "right": None,
+        "mask": np.ones((2, 1, queries, 100), bool),
+        "bias": floats(1, 4, 1, 100), "bias_dtype": "float32",
+        "slopes": floats(2, 4), "sinks": None,
+        "sequences": np.array([[queries, 100, 0, 28 * paged], [queries, 70, 9, 0]]),
         "table": np.array([[2, 0], [1, 2]], np.int32) if paged else None,
-        "starts": np.array([28, 0]) if paged else None, "page_size": 64, "keys": 100,
-        "k_scales": floats(2, 192, 1), "v_scales": floats(2, 192, 1),
+        "page_size": 64 if paged else None, "keys": 100, "keys_in_sight": 100,
+        "k_scales": floats(2, 192, 1) if codes else None,
+        "v_scales": floats(2, 192, 1) if codes else None,
         "key_positions": np.arange(200).reshape(2, 100) * 3 if paged else None,
     }  # fmt: skip
 
@@ -37,7 +38,7 @@ def arguments(paged, queries=3, codes=False):
 @pytest.mark.parametrize("paged", [False, True])
 def test_the_unspoilt_arguments_work(paged):
     good = arguments(paged)
-    _simd.attention(*good.values())
+    _simd.attention(**good)
     np.testing.assert_allclose(good["out"], 1, 1e-6)
 
 
@@ -55,11 +56,16 @@ def test_the_unspoilt_arguments_work(paged):
         ("bias", floats(1, 3, 1, 100)),
         ("slopes", floats(2, 3)),
         ("keys", 193),
-        ("q_lengths", np.array([4, 3])),
-        ("kv_lengths", np.array([101, 0])),
-        ("kv_lengths", np.array([-1, 0])),
-        ("q_offset", np.array([2**63 - 1, 0])),
-        ("starts", np.array([64, 0])),
+        ("sequences", np.array([[4, 100, 0, 0], [3, 70, 9, 0]])),
+        ("sequences", np.array([[3, 101, 0, 0], [3, 70, 9, 0]])),
+        ("sequences", np.array([[3, -1, 0, 0], [3, 70, 9, 0]])),
+        ("sequences", np.array([[3, 100, 2**63 - 1, 0], [3, 70, 9, 0]])),
+        ("sequences", np.array([[3, 10, 0, 64], [3, 70, 9, 0]])),
+        ("sequences", np.array([[3, 10, 0, -1], [3, 70, 9, 0]])),
+        ("left", -1),
+        ("kv_dtype", "int4"),
+        ("bias_dtype", "int8"),
+        ("dropout_p", 0.1),
         ("table", np.array([[2, 3], [1, 2]], np.int32)),
         ("table", np.array([[2, 0], [-1, 2]], np.int32)),
         ("table", np.array([[2], [1]], np.int32)),
@@ -70,23 +76,24 @@ def test_the_unspoilt_arguments_work(paged):
 )
 def test_an_argument_that_points_outside_is_refused(name, value):
     with pytest.raises(ValueError, match=name):
-        _simd.attention(*(arguments(paged=True) | {name: value}).values())
+        _simd.attention(**arguments(paged=True) | {name: value})
 
 
 @pytest.mark.parametrize("name", ["k_scales", "v_scales"])
 def test_codes_need_a_scale_for_every_slot(name):
     with pytest.raises(ValueError, match=name):
-        _simd.attention(*(arguments(True, codes=True) | {name: floats(2, 191, 1)}).values())
+        _simd.attention(**arguments(True, codes=True) | {name: floats(2, 191, 1)})
 
 
 EXTREMES = st.sampled_from(
     [-(2**63), -(2**31), -1, 0, 1, 2, 3, 4, 5, 6, 63, 64, 101, 128, 2**31 - 1, 2**63 - 1]
 )
+NAMES = st.sampled_from(["float16", "bfloat16", "float64", "int8", "fp8", "rope", "silu", ""])
 
 
 def spoilt(data, value):
     if not isinstance(value, np.ndarray):
-        return data.draw(EXTREMES | st.none() | st.just(floats(1, 4)))
+        return data.draw(EXTREMES | st.none() | st.just(floats(1, 4)) | NAMES)
     how = data.draw(st.sampled_from(["shorter", "longer", "dtype", "entry", "reversed", "none"]))
     axis = data.draw(st.integers(0, value.ndim - 1))
     if how == "entry":
@@ -105,15 +112,17 @@ def spoilt(data, value):
 def derivative_arguments(function):
     given = arguments(paged=False, queries=30) | {"sinks": floats(1, 4)}
     kv = (4, 100, 16) if function == "vjp" else (2, 2, 100, 16)
+    if function == "vjp":
+        given |= {"d_lse": floats(2, 4, 30), "d_sinks": floats(2, 4, 30), "first_head": 0}
     return given | {
         "dq": floats(2, 4, 30, 16), "dk": floats(*kv), "dv": floats(*kv),
-        "d_out": floats(2, 4, 30, 16), "d_sinks": floats(2, 4, 30), "first_head": 0,
+        "d_out": floats(2, 4, 30, 16),
     }  # fmt: skip
 
 
 def linear_arguments(rows):
     return RUNNER | {
-        "dtype": 0, "x": floats(rows, 37), "weight": floats(70, 37), "bias": floats(70),
+        "dtype": "float32", "x": floats(rows, 37), "weight": floats(70, 37), "bias": floats(70),
         "y": floats(rows, 70),
     }  # fmt: skip
 
@@ -126,8 +135,15 @@ OTHER_FUNCTIONS = {  # Good arguments, and those of them that are written.
     "linear of many rows": (lambda: linear_arguments(21), {"y"}),
     "rows": (
         lambda: RUNNER | {
-            "kind": 2, "dtype": 0, "x": floats(2, 2, 3, 300), "first": floats(1, 1, 1, 300),
-            "second": floats(1, 1, 1, 300) * 2, "eps": 0.1, "y": floats(2, 2, 3, 300),
+            "op": "layer_norm", "dtype": "float32", "x": floats(2, 2, 3, 300), "eps": 0.1,
+            "weight": floats(300), "bias": floats(300) * 2, "y": floats(2, 2, 3, 300),
+        },
+        {"y"},
+    ),
+    "rows of rope": (
+        lambda: RUNNER | {
+            "op": "rope", "dtype": "float32", "x": floats(2, 2, 3, 64), "y": floats(2, 2, 3, 64),
+            "cos": floats(2, 1, 3, 32), "sin": floats(2, 1, 3, 32),
         },
         {"y"},
     ),
@@ -140,7 +156,7 @@ OTHER_FUNCTIONS = {  # Good arguments, and those of them that are written.
 def test_the_other_functions_refuse_spoilt_arguments_or_are_unharmed(name, data):
     good, written = OTHER_FUNCTIONS[name]
     function = getattr(_simd, name.split()[0])
-    function(*good().values())
+    function(**good())
     call_spoilt(data, function, good(), written)
 
 
@@ -161,5 +177,5 @@ def call_spoilt(data, function, given, written):
     }
     before = [x.tobytes() for x in inputs.values()]
     with contextlib.suppress(ValueError, TypeError, OverflowError):
-        function(*given.values())
+        function(**given)
     assert [x.tobytes() for x in inputs.values()] == before

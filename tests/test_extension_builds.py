@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -79,22 +80,29 @@ class Emulated:
             self.call, ["attention", "jvp", "vjp", "linear", "rows"].index(name)
         )
 
-    def call(self, *args):
+    def call(self, method, /, **arguments):
         with self.lock:
-            self.process.stdin.write(b"".join(map(self.encode, args)))
+            self.process.stdin.write(struct.pack("<2q", method, len(arguments)))
+            self.process.stdin.write(b"".join(map(self.encode, chain(*arguments.items()))))
             self.process.stdin.flush()
-            for array in (x for x in args if isinstance(x, np.ndarray)):
+            for array in arguments.values():
                 if self.process.stdout.read(1) == b"\1":  # It was written to.
                     data = self.process.stdout.read(array.nbytes)
                     array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
 
     @staticmethod
     def encode(x):
+        if x is None:
+            return b"n"
+        if isinstance(x, str):
+            return b"s" + struct.pack("<q", len(x)) + x.encode()
         if not isinstance(x, np.ndarray):
-            return struct.pack("<d" if isinstance(x, float) else "<q", -1 if x is None else x)
+            return (
+                struct.pack("<cd", b"f", x) if isinstance(x, float) else struct.pack("<cq", b"i", x)
+            )
         low, high = np.lib.array_utils.byte_bounds(x) if x.size else [x.ctypes.data] * 2
         header = x.ndim, *x.shape, *x.strides, x.itemsize, x.nbytes, x.ctypes.data - low, high - low
-        return struct.pack(f"<{len(header)}q", *header) + ctypes.string_at(low, high - low)
+        return struct.pack(f"<c{len(header)}q", b"a", *header) + ctypes.string_at(low, high - low)
 
 
 def passed_runs(*command):

@@ -171,7 +171,9 @@ def test_every_pointer_and_reference_names_its_address_space():
 
 def test_the_plan_is_laid_out_alike_on_both_sides():
     source = (programs.SOURCES / "common.metal").read_text()
-    assert tuple(re.findall(r"^  plan_(\w+),", source.lower(), re.MULTILINE)) == fused.Plan._fields
+    assert (
+        tuple(re.findall(r"^  plan_(\w+),", source.lower(), re.MULTILINE)) == fused.Header._fields
+    )
 
 
 @pytest.mark.parametrize(

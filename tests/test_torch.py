@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import anyattn
 from anyattn.torch import attention, operators, scaled_dot_product_attention
-from anyattn.torch_bridge import Bridge
+from anyattn.torch.bridge import Bridge
 
 QKV = (2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 6)
 
@@ -160,7 +160,7 @@ def test_opcheck():
     torch.library.opcheck(operators.attention, (*common, True))
     common = [x.detach() if isinstance(x, torch.Tensor) else x for x in common]
     out, lse = operators.attention(*common, False)
-    torch.library.opcheck(operators.attention_vjp, (*common, out, lse, out, True))
+    torch.library.opcheck(operators.attention_vjp, (*common, out, lse, out, True, lse))
     torch.library.opcheck(operators.attention_jvp, (*common, *common[:5]))
 
 

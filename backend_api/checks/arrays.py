@@ -86,7 +86,7 @@ def expect_broadcast(name: str, shape: Shape, target: Shape) -> None:
 
 
 def broadcast(**shapes: Shape) -> Shape:
-    if len(distinct := set(shapes.values())) == 1:  # The usual case, and NumPy is slow at it.
+    if len(distinct := set(shapes.values())) == 1:  # NumPy is slow at this, the usual case.
         return distinct.pop()
     try:
         return np.broadcast_shapes(*shapes.values())
@@ -137,13 +137,17 @@ def host_ints(
     """A private copy of Python, NumPy or device integers, each from `low` to `high`."""
     host = on_host(p, name, value)
     if host.size:
-        beyond_int64 = host.dtype == object and all(type(item) is int for item in host.flat)
-        if host.dtype.kind not in "iu" and not beyond_int64:
+        if host.dtype.kind not in "iu" and not _holds_python_ints(host):
             raise ArgumentTypeError(f"{name} has dtype {host.dtype}; it must hold integers")
         for extreme in (host.item(),) if host.size == 1 else (int(host.min()), int(host.max())):
             if not low <= extreme <= high:
                 raise error(f"{name} holds {extreme}; it must lie between {low} and {high}")
     return host.astype(np.int64, order="C")
+
+
+def _holds_python_ints(host: NDArray[Any]) -> bool:
+    """NumPy keeps integers beyond int64 as objects."""
+    return host.dtype == object and all(type(item) is int for item in host.flat)
 
 
 def indices(p: AllPrimitives, name: str, value: Any, count: int) -> HostInts:

@@ -1,4 +1,4 @@
-"""Checks of the cache ops' scores, budgets and paths."""
+"""Checks of the cache ops' tokens, scores, budgets and paths."""
 
 import os
 from pathlib import Path
@@ -7,11 +7,34 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..calls import HostInts
-from ..dtypes import FLOAT32_MAX, NUMBERS
+from ..calls import CacheWriteCall, HostInts
+from ..dtypes import FLOAT32_MAX, FLOATS, NUMBERS
 from ..errors import ArgumentError, ArgumentTypeError
 from ..primitives import AllPrimitives
-from . import arrays, values
+from . import Builder, arrays, values
+
+_NO_SLOTS = np.zeros((0, 0), np.int32)
+
+
+def update(
+    p: AllPrimitives,
+    key: Any,
+    value: Any,
+    planes: list[Any],
+    batch: int,
+    heads: int,
+    head_dim: int,
+    value_dim: int,
+    dtype: str,
+    codec: str | None,
+) -> Builder[CacheWriteCall]:
+    """The settings describe the cache. The record has no slots until the cache has made room."""
+    key_shape, _ = arrays.array(p, "key", key, FLOATS, ("B", "H", "T", "D"))
+    value_shape, _ = arrays.array(p, "value", value, FLOATS, ("B", "H", "T", "Dv"))
+    leading = batch, heads, key_shape[2]
+    arrays.expect_shape("key", key_shape, (*leading, head_dim), "to fit the cache")
+    arrays.expect_shape("value", value_shape, (*leading, value_dim), "to fit key and the cache")
+    return lambda key, value, planes: CacheWriteCall(planes, key, value, dtype, _NO_SLOTS, codec)
 
 
 def _host_floats(p: AllPrimitives, name: str, value: Any) -> NDArray[np.float64]:

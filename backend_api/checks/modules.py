@@ -9,7 +9,7 @@ from ..calls import BatchNormCall, ConvCall, LinearCall, NormCall, Pair, PoolCal
 from ..dtypes import FLOATS
 from ..errors import ArgumentError
 from ..primitives import AllPrimitives, Shape
-from . import arrays, values
+from . import Builder, arrays, values
 
 _IMAGE_LAYOUT = ("N", "C", "H", "W")
 
@@ -43,7 +43,7 @@ def conv2d(
     padding: Any,
     dilation: Any,
     groups: Any,
-) -> ConvCall:
+) -> Builder[ConvCall]:
     shape, dtype = arrays.array(p, "x", x, FLOATS, _IMAGE_LAYOUT)
     filters = arrays.matching(p, "weight", weight, dtype, "x", ("O", "C/groups", "kH", "kW"))
     groups = values.integer("groups", groups, 1)
@@ -57,12 +57,14 @@ def conv2d(
     padding = values.pair("padding", padding, 0)
     dilation = values.pair("dilation", dilation, 1)
     out_size = _out_size(shape, filters[2:], stride, padding, dilation)
-    return ConvCall(x, weight, out_size, bias, stride, padding, dilation, groups)
+    return lambda x, weight, bias: ConvCall(
+        x, weight, out_size, bias, stride, padding, dilation, groups
+    )
 
 
 def pool2d(
     p: AllPrimitives, x: Any, kernel_size: Any, stride: Any, padding: Any, count_include_pad: Any
-) -> PoolCall:
+) -> Builder[PoolCall]:
     shape, _ = arrays.array(p, "x", x, FLOATS, _IMAGE_LAYOUT)
     kernel = values.pair("kernel_size", kernel_size, 1)
     stride = kernel if stride is None else values.pair("stride", stride, 1)
@@ -71,7 +73,7 @@ def pool2d(
         raise ArgumentError(f"padding is {padding}; it must be at most half of the kernel {kernel}")
     out_size = _out_size(shape, kernel, stride, padding, (1, 1))
     count_include_pad = values.flag("count_include_pad", count_include_pad)
-    return PoolCall(x, kernel, stride, out_size, padding, count_include_pad)
+    return lambda x: PoolCall(x, kernel, stride, out_size, padding, count_include_pad)
 
 
 def batch_norm(
@@ -85,7 +87,7 @@ def batch_norm(
     momentum: Any,
     eps: Any,
     return_stats: bool,
-) -> BatchNormCall:
+) -> Builder[BatchNormCall]:
     shape, dtype = arrays.array(p, "x", x)
     arrays.expect_axes("x", shape, 2)
     training = values.flag("training", training)
@@ -100,60 +102,62 @@ def batch_norm(
     if training and shape[0] * math.prod(shape[2:]) == 1:
         raise ArgumentError(f"x has shape {shape}; training needs more than one value a channel")
     momentum = values.finite("momentum", momentum, 0, 1)
-    return BatchNormCall(
-        x, mean, var, momentum, values.finite("eps", eps, 0), weight, bias, training
+    eps = values.finite("eps", eps, 0)
+    return lambda x, mean, var, weight, bias: BatchNormCall(
+        x, mean, var, momentum, eps, weight, bias, training
     )
 
 
-def linear(p: AllPrimitives, x: Any, weight: Any, bias: Any) -> LinearCall:
+def linear(p: AllPrimitives, x: Any, weight: Any, bias: Any) -> Builder[LinearCall]:
     shape, dtype = arrays.array(p, "x", x)
     arrays.expect_axes("x", shape, 1)
     matrix = arrays.matching(p, "weight", weight, dtype, "x", ("out", "in"))
     arrays.expect_shape("weight", matrix, (matrix[0], shape[-1]), "[out, in] for x's last axis")
     _vectors(p, dtype, matrix[0], "output", bias=bias)
-    return LinearCall(x, weight, bias)
+    return LinearCall
 
 
-def norm(p: AllPrimitives, x: Any, weight: Any, bias: Any, eps: Any) -> NormCall:
+def norm(p: AllPrimitives, x: Any, weight: Any, bias: Any, eps: Any) -> Builder[NormCall]:
     shape, dtype = arrays.array(p, "x", x)
     arrays.expect_axes("x", shape, 1)
     _vectors(p, dtype, shape[-1], "along x's last axis", weight=weight, bias=bias)
-    return NormCall(x, values.finite("eps", eps, 0), weight, bias)
+    eps = values.finite("eps", eps, 0)
+    return lambda x, weight, bias: NormCall(x, eps, weight, bias)
 
 
 def rope(
     p: AllPrimitives,
     x: Any,
     positions: Any,
+    inv_freq: Any,
     base: Any,
     interleaved: Any,
     rotary_dim: Any,
-    inv_freq: Any,
-) -> RopeCall:
+) -> Builder[RopeCall]:
     (batch, _, length, dim), _ = arrays.array(p, "x", x, FLOATS, ("B", "H", "L", "D"))
-    positions = arrays.host_ints(p, "positions", positions, -(2**31), 2**31 - 1)
-    if positions.shape not in ((length,), (1, length)):
-        why = f"or {(length,)}: one position a token"
-        arrays.expect_shape("positions", positions.shape, (batch, length), why)
     rotated = dim if rotary_dim is None else values.integer("rotary_dim", rotary_dim, 0, dim)
     if rotated % 2:
         raise ArgumentError(f"rotary_dim (by default x's last size) is {rotated}; it must be even")
     if inv_freq is not None:
         shape, _ = arrays.array(p, "inv_freq", inv_freq)
         arrays.expect_shape("inv_freq", shape, (rotated // 2,), "one frequency a rotated pair")
-    base = values.finite("base", base, 1e-30)
-    if base < 1 and inv_freq is None and rotated and positions.size:  # Frequencies are over 1.
-        angle = np.abs(positions).max() * base ** (2 / rotated - 1)
-        if angle > 2**31:
-            raise ArgumentError(
-                f"base is {base}, so an angle would be {angle:.3g} radians; "
-                "beyond 2**31 it can't be computed accurately"
-            )
-    return RopeCall(
-        x,
-        positions[None] if positions.ndim == 1 else positions,
-        base,
-        values.flag("interleaved", interleaved),
-        None if rotated == dim else rotated,
-        inv_freq,
-    )
+    base, interleaved = values.finite("base", base, 1e-30), values.flag("interleaved", interleaved)
+    rotary_dim = None if rotated == dim else rotated
+
+    def build(x: Any, positions: Any, inv_freq: Any) -> RopeCall:
+        positions = arrays.host_ints(p, "positions", positions, -(2**31), 2**31 - 1)
+        if positions.shape == (length,):
+            positions = positions[None]
+        elif positions.shape != (1, length):
+            why = f"or {(length,)}: one position a token"
+            arrays.expect_shape("positions", positions.shape, (batch, length), why)
+        if base < 1 and inv_freq is None and rotated and positions.size:  # Frequencies are over 1.
+            angle = np.abs(positions).max() * base ** (2 / rotated - 1)
+            if angle > 2**31:
+                raise ArgumentError(
+                    f"base is {base}, so an angle would be {angle:.3g} radians; "
+                    "beyond 2**31 it can't be computed accurately"
+                )
+        return RopeCall(x, positions, base, interleaved, rotary_dim, inv_freq)
+
+    return build

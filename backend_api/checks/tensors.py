@@ -1,14 +1,16 @@
 """Checks of the tensor ops that take several arrays."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from ..dtypes import FLOATS
+from ..calls import AxisCall, TopkCall
+from ..dtypes import FLOATS, NUMBERS
 from ..errors import ArgumentError, ArgumentTypeError
 from ..primitives import AllPrimitives, Shape
-from . import arrays, values
+from . import Builder, arrays, values
 
 
 def operands(
@@ -82,3 +84,19 @@ def reduction(op: str, shape: Shape, axis: Any, keepdims: Any) -> tuple[Shape, S
     if values.flag("keepdims", keepdims):
         return axes, tuple(1 if i in axes else size for i, size in enumerate(shape))
     return axes, tuple(size for i, size in enumerate(shape) if i not in axes)
+
+
+def argmax(p: AllPrimitives, x: Any, axis: Any) -> Builder[AxisCall]:
+    """With no axis, the record has `x` flattened."""
+    shape, _ = arrays.array(p, "x", x, NUMBERS)
+    if axis is None:
+        return lambda x: AxisCall(p.reshape(x, (math.prod(shape),)), 0)
+    axis = values.axis("axis", axis, len(shape))
+    return lambda x: AxisCall(x, axis)
+
+
+def topk(p: AllPrimitives, x: Any, k: Any, axis: Any) -> Builder[TopkCall]:
+    shape, _ = arrays.array(p, "x", x, NUMBERS)
+    axis = values.axis("axis", axis, len(shape))
+    k = values.integer("k", k, 0, shape[axis])
+    return lambda x: TopkCall(x, k, axis)

@@ -1,7 +1,14 @@
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Callable
+from typing import Any, Literal, Protocol, Unpack, overload, runtime_checkable
 
 from ..calls import AttentionGradients
+from ..checks.options import (
+    AttentionOptions,
+    VariantOptions,
+    VjpOptions,
+    WindowedOptions,
+    spells_out,
+)
 from ..primitives import Array
 
 
@@ -9,25 +16,38 @@ from ..primitives import Array
 class AttentionOps(Protocol[Array]):
     """Attention and its helpers. `**options` are those of `attention`."""
 
+    @overload
     def attention(
         self,
         q: Array,
         k: Array,
         v: Array,
         *,
-        scale: float | None = None,
-        causal: bool = False,
-        window: Sequence[int | None] | None = None,
-        mask: Array | None = None,
-        bias: Array | None = None,
-        alibi_slopes: Array | None = None,
-        softcap: float | None = None,
-        sinks: Array | None = None,
-        q_offset: Any = None,
-        q_lengths: Any = None,
-        kv_lengths: Any = None,
-        return_lse: bool = False,
-    ) -> Any:
+        return_lse: Literal[False] = False,
+        **options: Unpack[AttentionOptions[Array]],
+    ) -> Array: ...
+    @overload
+    def attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        *,
+        return_lse: Literal[True],
+        **options: Unpack[AttentionOptions[Array]],
+    ) -> tuple[Array, Array]: ...
+    @overload
+    def attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        *,
+        return_lse: bool,
+        **options: Unpack[AttentionOptions[Array]],
+    ) -> Any: ...
+    @spells_out()
+    def attention(self, q: Array, k: Array, v: Array, **options: Any) -> Any:
         """q `[B, Hq, L, D]`, k `[B, Hkv, S, D]` and v `[B, Hkv, S, Dv]` give `[B, Hq, L, Dv]`.
 
         Query head h reads KV head `h // (Hq / Hkv)`. Query i stands at `p = i + q_offset`, by
@@ -52,7 +72,7 @@ class AttentionOps(Protocol[Array]):
         mask: Array | None = None,
         scale: float | None = None,
         causal: bool = False,
-        **options: Any,
+        **options: Unpack[VariantOptions[Array]],
     ) -> Any:
         """`attention`, which is always tiled."""
 
@@ -64,7 +84,7 @@ class AttentionOps(Protocol[Array]):
         mask: Array | None = None,
         scale: float | None = None,
         causal: bool = False,
-        **options: Any,
+        **options: Unpack[VariantOptions[Array]],
     ) -> Any:
         """`attention` on Q, K and V rounded to e4m3, after a Hadamard rotation of Q and K."""
 
@@ -77,7 +97,7 @@ class AttentionOps(Protocol[Array]):
         scale: float | None = None,
         causal: bool = False,
         num_kv_groups: int | None = None,
-        **options: Any,
+        **options: Unpack[VariantOptions[Array]],
     ) -> Any:
         """`attention`, checking that Hkv is `num_kv_groups`."""
 
@@ -89,7 +109,7 @@ class AttentionOps(Protocol[Array]):
         mask: Array | None = None,
         scale: float | None = None,
         causal: bool = False,
-        **options: Any,
+        **options: Unpack[VariantOptions[Array]],
     ) -> Any:
         """`attention`, checking that Hkv is 1."""
 
@@ -100,7 +120,7 @@ class AttentionOps(Protocol[Array]):
         v: Array,
         window_size: int,
         scale: float | None = None,
-        **options: Any,
+        **options: Unpack[WindowedOptions[Array]],
     ) -> Any:
         """Causal attention over `window_size` tokens, the query's own among them."""
 
@@ -115,7 +135,7 @@ class AttentionOps(Protocol[Array]):
         chunk_size: int | None = None,
         *,
         progress: Callable[[int, int], object] | None = None,
-        **options: Any,
+        **options: Unpack[VariantOptions[Array]],
     ) -> Any:
         """`attention`, over `chunk_size` keys at a time.
 
@@ -134,12 +154,20 @@ class AttentionOps(Protocol[Array]):
         """
 
     def attention_vjp(
-        self, q: Array, k: Array, v: Array, out: Array, lse: Array, d_out: Array, **options: Any
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        out: Array,
+        lse: Array,
+        d_out: Array,
+        **options: Unpack[VjpOptions[Array]],
     ) -> AttentionGradients:
         """Gradients `.dq`, `.dk`, `.dv`, and `.dbias` and `.dsinks` where those were given.
 
         `out` and `lse` are what `attention` returned for the same options. A float `mask` gets no
-        gradient, so give a constant bias as that.
+        gradient, so give a constant bias as that. If the loss depends on `lse` too, give its
+        gradient as `d_lse`, which has the shape and dtype of `lse`.
 
         k and v may be a part of the keys, with the whole's `out` and `lse`; the parts' dq then add
         up. That holds for rows whose lse is under 256 in size. A larger one is too coarse, so such
@@ -157,11 +185,13 @@ class AttentionOps(Protocol[Array]):
         *,
         dbias: Array | None = None,
         dsinks: Array | None = None,
-        **options: Any,
+        **options: Unpack[AttentionOptions[Array]],
     ) -> tuple[Array, Array]:
         """`(out, d_out)`: attention, and its derivative along the tangents given."""
 
-    def attention_weights(self, q: Array, k: Array, **options: Any) -> Array:
+    def attention_weights(
+        self, q: Array, k: Array, **options: Unpack[AttentionOptions[Array]]
+    ) -> Array:
         """The probabilities, `[B, Hq, L, S]`."""
 
     def softmax_scaled_masked(

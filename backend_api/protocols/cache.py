@@ -1,10 +1,11 @@
 from os import PathLike
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, Unpack, overload, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..calls import HostInts
+from ..checks.options import CacheOptions
 from ..primitives import Array
 
 
@@ -92,6 +93,36 @@ class KVCacheOps(Protocol[Array]):
     def reorder_cache(self, cache: KVCache, rows: Any) -> None:
         """Row i becomes what row `rows[i]` was. Rows may repeat, and their count may change."""
 
+    @overload
+    def cache_attention(
+        self,
+        q: Array,
+        cache: KVCache,
+        *,
+        causal: bool = True,
+        return_lse: Literal[False] = False,
+        **options: Unpack[CacheOptions[Array]],
+    ) -> Array: ...
+    @overload
+    def cache_attention(
+        self,
+        q: Array,
+        cache: KVCache,
+        *,
+        causal: bool = True,
+        return_lse: Literal[True],
+        **options: Unpack[CacheOptions[Array]],
+    ) -> tuple[Array, Array]: ...
+    @overload
+    def cache_attention(
+        self,
+        q: Array,
+        cache: KVCache,
+        *,
+        causal: bool = True,
+        return_lse: bool,
+        **options: Unpack[CacheOptions[Array]],
+    ) -> Any: ...
     def cache_attention(
         self, q: Array, cache: KVCache, *, causal: bool = True, **options: Any
     ) -> Any:

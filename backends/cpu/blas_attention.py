@@ -12,12 +12,13 @@ from ...backend_api import Kernel
 from ...backend_api.calls import AttentionCall
 from ...backend_api.codes import code_values
 from ...backend_api.dtypes import working_dtype
-from ...fallback.attention.tiling import Block, band, blocks
+from ...backend_api.plan import plan_of
+from ...fallback.attention.tiling import Block, blocks
 from .primitives import Array, quietly
 
 TILE_ELEMENTS = 2**18
 
-# Spelled out, so that an option added to the record is declined until it is handled here.
+# This kernel gains no more options. Calls that use later ones go to the fallback.
 FEATURES = frozenset(
     [
         "causal",
@@ -57,8 +58,8 @@ def _read(call: AttentionCall, side: int, block: Block, keys: range, dtype: Any)
     """A tile of K (side 0) or V (side 1), `[rows, kv_heads, keys, D]`."""
     x = call.v if side else call.k
     if call.pages is None:
-        return _part(x, block.rows, block.kv_heads, keys).astype(dtype, copy=False)
-    slots = np.stack([call.pages.slots(row, keys) for row in block.rows])
+        return _part(x, block.sequences, block.kv_heads, keys).astype(dtype, copy=False)
+    slots = np.stack([call.pages.slots(row, keys) for row in block.sequences])
     tile = _part(x, block.kv_heads).take(slots, 1)
     if call.codes is not None:
         tile = code_values(call.codes.codec).take(tile)
@@ -78,7 +79,7 @@ def _distances(block: Block, keys: range, dtype: Any) -> Array:
 
 def _bias_and_hidden(call: AttentionCall, block: Block, keys: range, dtype: Any) -> tuple[Any, Any]:
     """What to add to a tile's scores, and which of them to hide; either may be None."""
-    spans = block.rows, block.q_heads, block.queries, keys
+    spans = block.sequences, block.q_heads, block.queries, keys
     bias, hidden = None, []
     if call.bias is not None:
         bias = saturated(_part(call.bias, *spans), dtype)
@@ -87,7 +88,7 @@ def _bias_and_hidden(call: AttentionCall, block: Block, keys: range, dtype: Any)
         hidden.append(bias == -np.inf)
     if call.mask is not None:
         hidden.append(~_part(call.mask, *spans))
-    (left, right), distances = band(call), block.distances(keys)
+    left, right, distances = block.plan.left, block.plan.right, block.distances(keys)
     if left is not None and distances[0] < -left:
         hidden.append(_distances(block, keys, np.int64) < -left)
     if right is not None and distances[-1] > right:
@@ -97,10 +98,10 @@ def _bias_and_hidden(call: AttentionCall, block: Block, keys: range, dtype: Any)
 
 def _attend(call: AttentionCall, block: Block, dtype: Any) -> tuple[Array, Array]:
     """The output and lse of one block, `[rows, q_heads, queries, ...]`."""
-    shape = len(block.rows), len(block.q_heads), len(block.queries)
+    shape = len(block.sequences), len(block.q_heads), len(block.queries)
     # A group's query heads stack as extra rows of one matmul, so K and V aren't repeated.
     stacked = shape[0], len(block.kv_heads), shape[1] // len(block.kv_heads) * shape[2]
-    q = _part(call.q, block.rows, block.q_heads, block.queries).astype(dtype, order="C")
+    q = _part(call.q, block.sequences, block.q_heads, block.queries).astype(dtype, order="C")
     q = q.reshape(*stacked, call.sizes.head_dim)
     q *= call.scale
 
@@ -123,7 +124,7 @@ def _attend(call: AttentionCall, block: Block, dtype: Any) -> tuple[Array, Array
             np.tanh(scores, out=scores)
             scores *= call.softcap
         if call.alibi_slopes is not None:
-            slopes = saturated(_part(call.alibi_slopes, block.rows, block.q_heads), dtype)
+            slopes = saturated(_part(call.alibi_slopes, block.sequences, block.q_heads), dtype)
             scores -= slopes[:, :, None, None] * np.abs(_distances(block, keys, dtype))
         if bias is not None:
             scores += bias
@@ -148,9 +149,9 @@ def attention(call: AttentionCall) -> tuple[Array, Array]:
     out = np.zeros((*shape, sizes.value_dim), call.q.dtype)
     lse = np.full(shape, -np.inf, working_dtype(call.dtype))
     dtype = working_dtype(call.dtype, call.k.dtype.name)
-    for block in blocks(call, TILE_ELEMENTS):
+    for block in blocks(plan_of(call), TILE_ELEMENTS):
         for whole, result in zip((out, lse), _attend(call, block, dtype), strict=True):
-            _part(whole, block.rows, block.q_heads, block.queries)[...] = result
+            _part(whole, block.sequences, block.q_heads, block.queries)[...] = result
     return out, lse
 
 

@@ -1,6 +1,7 @@
 """The primitives on NumPy."""
 
 import builtins
+import contextvars
 import functools
 import math
 import operator
@@ -18,6 +19,10 @@ Array = NDArray[Any]
 quietly = np.errstate(all="ignore")
 """A decorator. Infinities and NaN are ordinary values here, whatever `np.seterr` says."""
 
+_QUIET = contextvars.Context()
+"""What `quietly` sets up at every call, which takes longer than adding two small arrays."""
+_QUIET.run(np.seterr, all="ignore")
+
 _ARRAY_TYPES = (np.ndarray, np.memmap)
 
 name_of = functools.cache(str)
@@ -29,18 +34,21 @@ def widened(x: Array) -> Array:
     return x.astype(np.float32) if name_of(x.dtype) in HALVES else x
 
 
-def _elementwise(ufunc: np.ufunc) -> Callable[..., Array]:
-    @quietly
-    def apply(self: object, *operands: Array) -> Array:
-        return np.asarray(ufunc(*operands))  # A ufunc turns 0-d arrays into scalars.
+def _unary(ufunc: np.ufunc) -> Callable[..., Array]:
+    # A ufunc turns a 0-d result into a scalar, and `asarray` turns it back.
+    return lambda self, x: np.asarray(_QUIET.copy().run(ufunc, x))
 
-    return apply
+
+def _binary(ufunc: np.ufunc) -> Callable[..., Array]:
+    return lambda self, a, b: np.asarray(_QUIET.copy().run(ufunc, a, b))
 
 
 class NumpyPrimitives:
     array_type = np.ndarray
     dtypes = DTYPES
-    shape = staticmethod(operator.attrgetter("shape"))  # No Python frame: every check calls it.
+    # These two need no Python frame, which a small call would notice.
+    shape = staticmethod(operator.attrgetter("shape"))
+    array_signature = staticmethod(operator.attrgetter("shape", "dtype"))
 
     def owns(self, x: object) -> bool:
         # Other subclasses, such as matrices and masked arrays, change what NumPy's functions mean.
@@ -110,21 +118,21 @@ class NumpyPrimitives:
         destination[_along(axis, indices)] = values
         return destination
 
-    add = _elementwise(np.add)
-    sub = _elementwise(np.subtract)
-    mul = _elementwise(np.multiply)
-    div = _elementwise(np.divide)
-    maximum = _elementwise(np.maximum)
-    less = _elementwise(np.less)
-    equal = _elementwise(np.equal)
-    exp = _elementwise(np.exp)
-    expm1 = _elementwise(np.expm1)
-    log = _elementwise(np.log)
-    log1p = _elementwise(np.log1p)
-    sqrt = _elementwise(np.sqrt)
-    tanh = _elementwise(np.tanh)
-    sin = _elementwise(np.sin)
-    cos = _elementwise(np.cos)
+    add = _binary(np.add)
+    sub = _binary(np.subtract)
+    mul = _binary(np.multiply)
+    div = _binary(np.divide)
+    maximum = _binary(np.maximum)
+    less = _binary(np.less)
+    equal = _binary(np.equal)
+    exp = _unary(np.exp)
+    expm1 = _unary(np.expm1)
+    log = _unary(np.log)
+    log1p = _unary(np.log1p)
+    sqrt = _unary(np.sqrt)
+    tanh = _unary(np.tanh)
+    sin = _unary(np.sin)
+    cos = _unary(np.cos)
 
     def encode_fp8(self, x: Array) -> Array:
         import ml_dtypes  # Slow to import.

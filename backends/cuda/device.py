@@ -51,6 +51,10 @@ class Device(ABC):
         """`host` must be an array that `torch.from_numpy` takes."""
 
     @abstractmethod
+    def stream(self) -> object:
+        """Equal for two calls only if the later may use what the earlier uploaded."""
+
+    @abstractmethod
     def synchronize(self) -> None: ...
 
     @abstractmethod

@@ -51,6 +51,11 @@ class Gpu(Device):
         staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
         return staged.copy_(tensor).to(self.where, non_blocking=True)
 
+    def stream(self) -> object:
+        if torch.cuda.is_current_stream_capturing():
+            return object()  # A captured copy hasn't run, and a graph must own what it reads.
+        return torch.cuda.current_stream(self.index)
+
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.index).synchronize()
 

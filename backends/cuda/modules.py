@@ -102,7 +102,7 @@ def _layer_norm_declines(call: NormCall) -> str | None:
     return _declines(call)
 
 
-_OPS: dict[str, Callable[[Any], Any]] = {
+_OPS: dict[Any, Callable[[Any], Any]] = {
     "linear": _linear,
     "conv2d": _conv2d,
     "max_pool2d": _max_pool2d,

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ...backend_api import Kernel
 from ...backend_api.calls import AttentionCall, AttentionSizes
 from ...backend_api.checks.arrays import MAX_POSITION
-from ...fallback.attention.tiling import band
+from ...backend_api.plan import AttentionPlan, key_splits, plan_of
 from . import probes
 from .primitives import MlxPrimitives
 from .programs import Launch, Launcher
@@ -31,6 +31,7 @@ _LANES = 32
 _DEVICE_ELEMENTS = 8  # MLX passes a smaller input in another address space.
 _MOST_SPLITS = 128
 _MOST_INDICES = 2**30  # Kernels count rows, keys and columns in 32 bits, with room to spare.
+_CODE_TYPES = {"fp8": mx.uint8, "int8": mx.int8}  # Kernels tell the codec by the type.
 _UNBOUNDED = 8 * MAX_POSITION
 
 
@@ -63,7 +64,7 @@ PREFILL = Program(
 )  # fmt: skip
 
 
-class Plan(NamedTuple):
+class Header(NamedTuple):
     """The PLAN_ entries of common.metal."""
 
     kv_heads: int
@@ -130,8 +131,10 @@ class FusedAttention:
         width = program.width(sizes)
         blocks = sizes.batch * sizes.kv_heads * _pieces(_rows(sizes), program.rows)
         slices = _pieces(sizes.value_dim, min(width, program.most_columns))
-        splits = self._splits(call, blocks * slices)
-        inputs = self._inputs(call, splits)
+        plan = plan_of(call)
+        keys, wanted = plan.keys_in_sight(program.rows), program.ample_threadgroups
+        splits = key_splits(keys, blocks * slices, wanted, program.least_keys, _MOST_SPLITS)
+        inputs = self._inputs(call, plan, splits)
         # Metal binds no empty buffer, and a kernel has all three outputs whichever it writes.
         final = {"out": ((*rows, sizes.value_dim or 1), dtype), "lse": (rows, mx.float32)}
         outputs = {**final, "partials": ((1,), mx.float32)}
@@ -150,20 +153,13 @@ class FusedAttention:
             out, lse = self._launch(Launch("merge", template[:1], parts, final, grid, _LANES))
         return out if sizes.value_dim else self._p.full(out_shape, 0, call.dtype), lse
 
-    def _splits(self, call: AttentionCall, threadgroups: int) -> int:
-        program, (left, right), keys = self._program, band(call), call.sizes.keys
-        if left is not None and right is not None:
-            keys = min(keys, left + right + min(call.sizes.queries, program.rows))
-        wanted = min(program.ample_threadgroups // threadgroups, keys // program.least_keys)
-        return max(1, min(wanted, _MOST_SPLITS))
-
-    def _inputs(self, call: AttentionCall, splits: int) -> dict[str, mx.array]:
+    def _inputs(self, call: AttentionCall, plan: AttentionPlan, splits: int) -> dict[str, mx.array]:
         """The members of `Arrays` in common.metal, and the plan."""
         p, sizes, dtype = self._p, call.sizes, call.q.dtype
         scores = sizes.batch, sizes.q_heads, sizes.queries, sizes.keys
         k, v = call.k, call.v
-        if call.codes and call.codes.codec == "int8":  # Kernels tell the codec by the type.
-            k, v = (mx.view(x, mx.int8, stream=p.device) for x in (k, v))
+        if call.codes and (code_type := _CODE_TYPES[call.codes.codec]) != k.dtype:
+            k, v = (mx.view(x, code_type, stream=p.device) for x in (k, v))
         k_scales, v_scales = call.codes.scales if call.codes else (None, None)
         own_bias, wide_bias = self._biases(call)
 
@@ -178,7 +174,7 @@ class FusedAttention:
                 return None
             return p.expand(p.reshape(p.cast(x, "float32"), (*x.shape, 1, 1)), (*scores[:2], 1, 1))
 
-        positions = call.key_positions
+        table, positions = plan.derived("metal tables", _tables)
         inputs = {
             "q": (call.q, dtype),
             "k": (by_row(k), k.dtype),
@@ -190,18 +186,18 @@ class FusedAttention:
             "sinks": (by_head(call.sinks), mx.float32),
             "k_scales": (by_row(k_scales), mx.float32),
             "v_scales": (by_row(v_scales), mx.float32),
-            "table": (None if call.pages is None else _uploaded(call.pages.table), mx.int32),
-            "positions": (
-                None if positions is None else _uploaded(positions - positions[:, :1]),
-                mx.int32,
-            ),
+            "table": (table, mx.int32),
+            "positions": (positions, mx.int32),
         }
         given = sum(bit for bit in Given if inputs[bit.name][0] is not None)
         arrays = {
             name: _unread(kind) if x is None or x.size == 0 else self._in_device_space(x)
             for name, (x, kind) in inputs.items()
         }
-        return {**arrays, "plan": mx.array(_plan(call, splits, given))}
+        scale, softcap = struct.unpack("2i", struct.pack("2f", call.scale, call.softcap or 0))
+        settings = splits, scale, softcap, given
+        on_device = plan.derived(("metal", settings), lambda plan: _on_device(plan, *settings))
+        return {**arrays, "plan": on_device}
 
     def _biases(self, call: AttentionCall) -> tuple[mx.array | None, mx.array | None]:
         """One in q's dtype and one in float32, so that the usual ones are read as they are."""
@@ -246,22 +242,26 @@ def _uploaded(table: NDArray[Any]) -> mx.array:
     return mx.array(flat)
 
 
-def _plan(call: AttentionCall, splits: int, given: int) -> NDArray[np.int64]:
-    sizes, pages = call.sizes, call.pages
-    left, right = (_UNBOUNDED if side is None else side for side in band(call))
-    scale, softcap = struct.unpack("2i", struct.pack("2f", call.scale, call.softcap or 0))
+def _tables(plan: AttentionPlan) -> tuple[mx.array | None, mx.array | None]:
+    """The page table, and the keys' positions counted from each sequence's first."""
+    pages, positions = plan.pages, plan.key_positions
+    return (
+        None if pages is None else _uploaded(pages.table),
+        None if positions is None else _uploaded(positions - positions[:, :1]),
+    )
+
+
+def _on_device(plan: AttentionPlan, splits: int, scale: int, softcap: int, given: int) -> mx.array:
+    """The header, and then the BATCH_ entries of each sequence."""
+    sizes, pages = plan.sizes, plan.pages
+    left, right = (_UNBOUNDED if side is None else side for side in (plan.left, plan.right))
     page_size, page_count = (pages.size, pages.table.shape[1]) if pages else (0, 0)
-    plan = Plan(
+    header = Header(
         sizes.kv_heads, sizes.q_heads // sizes.kv_heads, sizes.queries, sizes.keys, sizes.head_dim,
         sizes.value_dim, splits, left, right, scale, softcap, page_size, page_count, given,
     )  # fmt: skip
-
-    by_row = np.empty((sizes.batch, 4), np.int64)  # The BATCH_ entries.
-    queries, keys, offsets, page_starts = by_row.T
-    queries[:] = sizes.queries if call.q_lengths is None else call.q_lengths
-    keys[:] = sizes.keys if call.kv_lengths is None else call.kv_lengths
-    offsets[:] = keys - queries if call.q_offset is None else call.q_offset
-    if call.key_positions is not None and sizes.keys:
-        offsets -= call.key_positions[:, 0]
-    page_starts[:] = pages.starts if pages else 0
-    return np.concatenate([plan, by_row.ravel()], dtype=np.int64)
+    offsets = plan.offsets
+    if plan.key_positions is not None and sizes.keys:
+        offsets = offsets - plan.key_positions[:, 0]
+    by_sequence = np.stack([plan.queries, plan.keys, offsets, plan.first_slots], 1)
+    return mx.array(np.concatenate([header, by_sequence.ravel()], dtype=np.int64))

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from ...backend_api import Kernel
 from ...backend_api.calls import AttentionCall, AttentionSizes
-from ...fallback.attention.tiling import band
+from ...backend_api.plan import plan_of
 from . import probes
 from .primitives import MlxPrimitives
 from .self_check import SelfCheck
@@ -21,7 +21,8 @@ def kernel(p: MlxPrimitives, self_check: SelfCheck, has_tf32: bool) -> Kernel:
     is_fused = p.device == mx.Device(mx.gpu)
 
     def run(call: AttentionCall) -> tuple[mx.array, None]:
-        left, right = band(call)
+        plan = plan_of(call)
+        left, right = plan.left, plan.right
         out = mx.fast.scaled_dot_product_attention(
             call.q,
             call.k,
@@ -36,7 +37,8 @@ def kernel(p: MlxPrimitives, self_check: SelfCheck, has_tf32: bool) -> Kernel:
         return p.fitting(out), None
 
     def declines(call: AttentionCall) -> str | None:
-        sizes, (left, right) = call.sizes, band(call)
+        sizes, plan = call.sizes, plan_of(call)
+        left, right = plan.left, plan.right
         if 0 in sizes or not _has_fused_kernel(sizes):
             return "MLX has no fused kernel for these sizes"
         if right not in (0, left):

@@ -26,7 +26,7 @@ _TOLERANCES = {"float32": 2e-4, "float16": 4e-3, "bfloat16": 2e-2}
 
 class SelfCheck:
     def __init__(self, reference: CpuPrimitives, machine: str) -> None:
-        self._reference = Dispatcher("self-check", completed(reference), {}, {})
+        self._reference = Dispatcher("self-check", completed(reference), {})
         self._machine = machine
         self._passed: set[tuple[str, Hashable]] = set()
         self._failures: dict[str, str] = {}

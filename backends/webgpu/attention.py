@@ -6,13 +6,13 @@ piece's keys into dispatches that each resume the one before.
 """
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...backend_api.calls import AttentionCall, AttentionSizes, HostInts, Window
-from ...fallback.attention.tiling import band
+from ...backend_api.calls import AttentionCall, AttentionSizes
+from ...backend_api.plan import AttentionPlan, key_splits, plan_of
 from .array import Array
 from .elementwise import with_rows_in_reach
 from .layout import Layout, packed
@@ -50,8 +50,6 @@ _OPERANDS = 12
 _SCRATCH_BYTES = 2**26
 _OPTIONS = ("mask", "bias", "extra_bias", "slopes")
 
-_PerRow = int | HostInts
-
 
 class _Problem(NamedTuple):
     """All that a plan depends on."""
@@ -87,55 +85,27 @@ def declines(call: AttentionCall, is_decode: bool) -> str | None:
     return None
 
 
-def _table_width(call: AttentionCall) -> int:
+def _table_width(call: AttentionCall | AttentionPlan) -> int:
     pages = 0 if call.pages is None else call.pages.table.shape[1]
     return _HEADER + pages + (0 if call.key_positions is None else call.key_positions.shape[1])
 
 
-def _clamped(bound: _PerRow) -> _PerRow:
-    if isinstance(bound, int):
-        return min(max(bound, -_FAR), _FAR)
-    return np.minimum(np.maximum(bound, -_FAR), _FAR)
+def _sequences(plan: AttentionPlan) -> NDArray[np.int32]:
+    """For each sequence: a header whose columns `attention_rows.wgsl` names, pages, positions.
 
-
-def _with_bounds(
-    shape: tuple[int, int], queries: _PerRow, keys: _PerRow, offset: _PerRow, window: Window
-) -> NDArray[np.int32]:
-    """A table with its first four columns filled in."""
-    table, (left, right) = np.zeros(shape, np.int32), window
-    table[:, 0], table[:, 1] = queries, keys
-    table[:, 2] = -_FAR if left is None else _clamped(offset - left)
-    table[:, 3] = _FAR if right is None else _clamped(offset + right)
-    return table
-
-
-_with_uniform_bounds = lru_cache(maxsize=4)(_with_bounds)  # A model's layers all ask the same.
-
-
-def _sequences(call: AttentionCall) -> NDArray[np.int32]:
-    """For each batch row: a header whose columns `attention_rows.wgsl` names, pages, positions.
-
-    Offsets have up to 48 bits and a shader has 32. So the window becomes bounds on a key's position
-    less the query's index, which can be clamped, and ALiBi gets the offset's excess as a float.
+    Offsets have up to 48 bits and a shader has 32, so ALiBi gets the offset's excess as a float.
     """
-    sizes, pages, positions = call.sizes, call.pages, call.key_positions
-    queries = sizes.queries if call.q_lengths is None else call.q_lengths
-    keys = sizes.keys if call.kv_lengths is None else call.kv_lengths
-    offset = keys - queries if call.q_offset is None else call.q_offset
+    pages, positions, origin = plan.pages, plan.key_positions, 0
+    table = np.zeros((plan.sizes.batch, _table_width(plan)), np.int32)
     if positions is not None and positions.size:
-        earliest = positions.min()
-        positions, offset = positions - earliest, offset - earliest
-
-    bounds: Any = (sizes.batch, _table_width(call)), queries, keys, offset, band(call)
-    is_uniform = type(queries) is type(keys) is type(offset) is int
-    table = _with_uniform_bounds(*bounds).copy() if is_uniform else _with_bounds(*bounds)
-    if positions is not None and positions.size:
-        table[:, -positions.shape[1] :] = positions
-    if call.alibi_slopes is not None:
-        table[:, 4] = _clamped(offset)
-        table.view(np.float32)[:, 5] = offset - _clamped(offset)
+        origin = int(positions.min())
+        table[:, -positions.shape[1] :] = positions - origin
+    table[:, 0], table[:, 1] = plan.queries, plan.keys
+    table[:, 2], table[:, 3] = plan.diagonals(-_FAR, _FAR, origin)
+    table[:, 4] = np.clip(plan.offsets - origin, -_FAR, _FAR)
+    table.view(np.float32)[:, 5] = plan.offsets - origin - table[:, 4]
     if pages is not None:
-        table[:, 6] = pages.starts
+        table[:, 6] = plan.first_slots
         table[:, _HEADER : _HEADER + pages.table.shape[1]] = pages.table
     return table
 
@@ -195,8 +165,9 @@ class _Planner:
         return sizes["b"] * sizes["h"] * sizes["g"] * sizes["i"] * (self.value_quads + 1)
 
     def _splits(self, sizes: Sizes) -> int:
-        wanted = min(self.limits.workgroups // self._tasks(sizes), sizes["j"] // self.least_keys)
-        return max(1, min(wanted, _MOST_SPLITS, self.room // self._partial_quads(sizes)))
+        most = min(_MOST_SPLITS, self.room // self._partial_quads(sizes))
+        wanted = self.limits.workgroups
+        return key_splits(sizes["j"], self._tasks(sizes), wanted, self.least_keys, most)
 
     def _work(self, sizes: Sizes) -> int:
         each = MEMORY_WORK if self.problem.is_decode else self.rows
@@ -329,7 +300,7 @@ def attention(call: AttentionCall, is_decode: bool) -> tuple[Array, Array | None
         "mask": call.mask, "bias": call.bias, "extra_bias": call.extra_bias,
         "slopes": call.alibi_slopes, "sinks": call.sinks,
     }  # fmt: skip
-    table, positions = _sequences(call), call.key_positions
+    table, positions = plan_of(call).derived("webgpu", _sequences), call.key_positions
     layouts = [(name, x.layout) for name, x in arrays.items() if x is not None]
     plan, scratch = _plan(
         _Problem(

@@ -31,7 +31,7 @@ def _long_rows(call: NormCall | MaskedSoftmaxCall) -> str | None:
 
 
 def _fused(
-    op: str,
+    op: Any,
     run: Callable[[Any], Any],
     features: str = "",
     check: Callable[[Any], str | None] | None = None,

@@ -30,7 +30,9 @@ def _without_nan(x: Any) -> Any:
     return np.where(np.isnan(x), 0, x)
 
 
-def attention_vjp(q: Any, k: Any, v: Any, out: Any, lse: Any, d_out: Any, **options: Any) -> Any:
+def attention_vjp(
+    q: Any, k: Any, v: Any, out: Any, lse: Any, d_out: Any, d_lse: Any = None, **options: Any
+) -> Any:
     weights, own_lse = weights_and_lse(q, k, **options)
     share = np.where(
         np.abs(lse) < COARSE_LSE, np.exp(own_lse - lse), 1
@@ -40,6 +42,8 @@ def attention_vjp(q: Any, k: Any, v: Any, out: Any, lse: Any, d_out: Any, **opti
     q, k, v = _without_nan(q), _without_nan(k), within(v, options.get("kv_lengths"))
     d_out = np.where(lse[..., None] == -np.inf, 0, d_out)
     expected = (d_out * out).sum(-1, keepdims=True)
+    if d_lse is not None:
+        expected = expected - np.where(lse == -np.inf, 0, d_lse)[..., None]
     d_scores = weights * (d_out @ _per_query_head(v, q).mT - expected)
     d_products = d_scores * _slopes(q, k, options)
     groups = (*k.shape[:2], q.shape[1] // k.shape[1], k.shape[2])

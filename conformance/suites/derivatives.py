@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ...backend_api.dtypes import working_dtype
 from ..case import Case, require, ruled
 from ..inputs import Given, Input, Normal, Session, float_info
 from ..judge import MULTIPLE
@@ -137,6 +138,33 @@ def _hard_rows() -> Iterator[Case]:
     yield Case("attention_jvp", "nan-past-lengths", partial(_jvp, padded, lengths))
 
 
+def _through_lse(inputs: Any, options: dict[str, Any], hidden: Input | None, s: Session) -> Any:
+    q, k, v = map(s, inputs)
+    options = {name: s(x) for name, x in options.items()}
+    out, lse = s.be.attention(q, k, v, return_lse=True, **options)
+    # Of one sign and larger than out . d_out, so that the terms of dsinks don't cancel.
+    d_lse = s(Normal(s.be.shape(lse), 1, 8, dtype=working_dtype(s.dtype), layout="stepped"))
+    if hidden is not None:
+        d_lse = s.be.mask_fill(d_lse, s(hidden), nan)
+    return s.be.attention_vjp(q, k, v, out, lse, s(Normal(s.be.shape(out))), d_lse=d_lse, **options)
+
+
+@ruled("d_lse adds weight * d_lse to each score's gradient, and nothing in a row with no key.")
+def _lse_gradients() -> Iterator[Case]:
+    def case(label: str, sizes: Sizes, hidden: Input | None = None, **options: Any) -> Case:
+        program = partial(_through_lse, sizes.inputs(), options, hidden)
+        return Case("attention_vjp", f"d_lse-{label}", program, added="d_lse")
+
+    yield case("prefill", PREFILL, causal=True, softcap=5)
+    yield case("sinks", PREFILL, sinks=Normal((4,), 1, 3), window=(30, 0))
+    yield case("bias", DECODE, bias=Normal(DECODE.scores))
+    yield case("llama-3", Sizes(70, 200, 4, 1, 128, 128, batch=1), causal=True)
+    rows, small = np.array([True, False, True, True]), Sizes(4, 4, 1, 1, batch=1)
+    mask = Given(rows[:, None], dtype="bool")
+    yield case("empty-row", small, Given(~rows, dtype="bool"), mask=mask)
+    yield case("coarse-lse", small, mask=Given((rows[:, None] - 1) * 300.0, dtype="float32"))
+
+
 def _dv(inputs: Any, options: dict[str, Any], d_out: Input, s: Session) -> Any:
     return _vjp(inputs, options, s, d_out)[2]
 
@@ -187,6 +215,7 @@ def cases() -> Iterator[Case]:
     yield from _hard_rows()
     yield from _options()
     yield from _sizes()
+    yield from _lse_gradients()
     whole = partial(_by_parts, (0, 70))
     yield Case(
         "attention_vjp", "parts-equal-whole", partial(_by_parts, (0, 23, 70)), reference=whole

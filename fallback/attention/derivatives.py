@@ -7,6 +7,7 @@ import numpy as np
 
 from ...backend_api.calls import COARSE_LSE, AttentionGradients, AttentionJvpCall, AttentionVjpCall
 from ...backend_api.dtypes import working_dtype
+from ...backend_api.plan import plan_of
 from ...backend_api.primitives import AllPrimitives, Shape
 from ..context import Context
 from ..expr import Expr, concat
@@ -55,6 +56,8 @@ class _Vjp:
         is_empty = lse.equals(-math.inf)
         d_out = a.rows_of(self.call.d_out).fill(is_empty, 0)
         expected = (d_out * a.rows_of(self.call.out)).sum(-1)  # Of d_out . v, under the weights.
+        if self.call.d_lse is not None:
+            expected = expected - a.rows_of(self.call.d_lse).reshape(*a.shape, 1).fill(is_empty, 0)
         peak, total = _normaliser(a, lse)
         q = a.stacked(a.unstacked(a.q).fill(is_empty, 0))
         dq, d_out, d_biases = q.full(q.shape, 0), a.stacked(d_out), []
@@ -71,11 +74,11 @@ class _Vjp:
             d_scores = a.stacked(d_scores.fill(is_hidden, 0))
             # A visible NaN in k has reached d_scores already, and a hidden one must reach nothing.
             dq = dq + d_scores @ k.where(abs(k) < math.inf, 0)
-            spans = block.rows, block.kv_heads, keys
+            spans = block.sequences, block.kv_heads, keys
             self.dk.add(spans, d_scores.swap() @ q)
             self.dv.add(spans, a.stacked(weights).swap() @ d_out)
 
-        spans = block.rows, block.q_heads, block.queries
+        spans = block.sequences, block.q_heads, block.queries
         self.dq.add(spans, a.unstacked(dq * a.call.scale))
         if self.dbias is not None and d_biases:
             first = d_biases[0]
@@ -113,7 +116,7 @@ def _normaliser(a: BlockAttention, lse: Expr) -> tuple[Expr, Expr]:
 
 def attention_vjp(context: Context, call: AttentionVjpCall) -> AttentionGradients:
     vjp = _Vjp(context.primitives, call)
-    for block in blocks(call.forward, TILE_ELEMENTS):
+    for block in blocks(plan_of(call.forward), TILE_ELEMENTS):
         vjp.add_block(BlockAttention(context.primitives, call.forward, block))
     return vjp.result()
 
@@ -131,7 +134,7 @@ def _block_jvp(a: BlockAttention, call: AttentionJvpCall) -> tuple[Expr, Expr]:
     for keys in block.key_tiles:
         k, v = a.read(0, keys), a.read(1, keys)
         dk, dv = (
-            part(k.wrap(x), block.rows, block.kv_heads, keys).cast(a.dtype)
+            part(k.wrap(x), block.sequences, block.kv_heads, keys).cast(a.dtype)
             for x in (call.dk, call.dv)
         )
         scores, tanh = a.scores(k, keys)
@@ -156,8 +159,8 @@ def attention_jvp(context: Context, call: AttentionJvpCall) -> tuple[Any, Any]:
     p, forward, sizes = context.primitives, call.forward, call.forward.sizes
     shape = sizes.batch, sizes.q_heads, sizes.queries, sizes.value_dim
     out, d_out = (_Sum(p, shape, forward.dtype) for _ in range(2))
-    for block in blocks(forward, TILE_ELEMENTS):
+    for block in blocks(plan_of(forward), TILE_ELEMENTS):
         tiles = _block_jvp(BlockAttention(p, forward, block), call)
         for whole, tile in zip((out, d_out), tiles, strict=True):
-            whole.add((block.rows, block.q_heads, block.queries), tile)
+            whole.add((block.sequences, block.q_heads, block.queries), tile)
     return out.result(forward.dtype), d_out.result(forward.dtype)

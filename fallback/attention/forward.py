@@ -7,11 +7,12 @@ import numpy as np
 
 from ...backend_api.calls import AttentionCall, MaskedSoftmaxCall, MergeCall
 from ...backend_api.dtypes import working_dtype
+from ...backend_api.plan import plan_of
 from ...backend_api.primitives import AllPrimitives
 from ..context import Context
 from ..expr import Expr, concat
 from ..pages import pool_tokens
-from .tiling import Block, band, blocks, row_groups
+from .tiling import Block, blocks
 
 TILE_ELEMENTS = 2**19
 
@@ -70,7 +71,7 @@ class BlockAttention:
         self.p, self.call, self.block = p, call, block
         stored = p.dtype_of(call.k) if call.pages else call.dtype
         self.dtype = working_dtype(call.dtype, stored)
-        self.shape = len(block.rows), len(block.q_heads), len(block.queries)
+        self.shape = len(block.sequences), len(block.q_heads), len(block.queries)
         self.q = self.stacked(self.rows_of(call.q) * call.scale)
 
     def attend(self) -> tuple[Expr, Expr]:
@@ -106,7 +107,7 @@ class BlockAttention:
     def rows_of(self, x: Any) -> Expr:
         """The block's part of an array `[B, Hq, L, ...]`."""
         block = self.block
-        return part(Expr(self.p, x), block.rows, block.q_heads, block.queries).cast(self.dtype)
+        return part(Expr(self.p, x), block.sequences, block.q_heads, block.queries).cast(self.dtype)
 
     def per_head(self, x: Any) -> Expr:
         """The block's part of an array `[Hq]`, as `[q_heads, 1, 1]`."""
@@ -116,7 +117,7 @@ class BlockAttention:
     def per_score(self, x: Any, keys: range) -> Expr:
         """A tile of a float array that broadcasts to `[B, Hq, L, S]`."""
         block = self.block
-        tile = part(Expr(self.p, x), block.rows, block.q_heads, block.queries, keys)
+        tile = part(Expr(self.p, x), block.sequences, block.q_heads, block.queries, keys)
         return tile.saturated(self.dtype)
 
     def read(self, side: int, keys: range) -> Expr:
@@ -124,15 +125,17 @@ class BlockAttention:
         call, block, pages = self.call, self.block, self.call.pages
         x = Expr(self.p, call.v if side else call.k)
         if pages is None:
-            return part(x, block.rows, block.kv_heads, keys).cast(self.dtype)
-        slots = np.concatenate([pages.slots(row, keys) for row in block.rows])
+            return part(x, block.sequences, block.kv_heads, keys).cast(self.dtype)
+        slots = np.concatenate([pages.slots(row, keys) for row in block.sequences])
         tile = pool_tokens(x, call.codes, side, slots, block.kv_heads).cast(self.dtype)
-        return tile.reshape(len(block.kv_heads), len(block.rows), len(keys), x.shape[2]).swap(0, 1)
+        return tile.reshape(len(block.kv_heads), len(block.sequences), len(keys), x.shape[2]).swap(
+            0, 1
+        )
 
     def scores(self, k: Expr, keys: range) -> tuple[Expr, Expr | None]:
         """`[rows, q_heads, queries, keys]`, with -inf for each hidden key; and softcap's tanh."""
         call, block = self.call, self.block
-        spans = block.rows, block.q_heads, block.queries, keys
+        spans = block.sequences, block.q_heads, block.queries, keys
         scores, ratios = self.unstacked(self.q @ k.swap()), None
         if call.softcap is not None:
             ratios = (scores / call.softcap).tanh()
@@ -161,7 +164,7 @@ class BlockAttention:
         return along - self.q.arange(queries).reshape(queries, 1)
 
     def _banded(self, scores: Expr, keys: range) -> Expr:
-        left, right = band(self.call)
+        left, right = self.block.plan.left, self.block.plan.right
         distances, corner = self.block.distances(keys), self.block.corner(keys)
         if left is not None and distances[0] < -left:
             bound = min(-left, distances.stop) - corner
@@ -183,10 +186,10 @@ def tiled(p: AllPrimitives, call: AttentionCall, kind: type[BlockAttention]) -> 
     # Blocks are put into place, since joining them at the end would hold the output twice.
     out = Expr(p, p.full((count, sizes.value_dim), 0, call.dtype))
     lse = Expr(p, p.full((count,), -math.inf, lse_dtype))
-    for block in blocks(call, TILE_ELEMENTS):
+    for block in blocks(plan_of(call), TILE_ELEMENTS):
         block_out, block_lse = kind(p, call, block).attend()
         places = np.ravel_multi_index(
-            np.ix_(block.rows, block.q_heads, block.queries), shape
+            np.ix_(block.sequences, block.q_heads, block.queries), shape
         ).ravel()
         out = out.put(places, block_out.reshape(places.size, sizes.value_dim).cast(call.dtype), 0)
         lse = lse.put(places, block_lse.reshape(places.size).cast(lse_dtype), 0)
@@ -205,11 +208,12 @@ def attention_weights(p: AllPrimitives, call: AttentionCall) -> Any:
     """`call` has a value size of 1, which broadcasts over the keys."""
     q, sizes = Expr(p, call.q), call.sizes
     parts = [q.full((0, sizes.q_heads, sizes.queries, sizes.keys), 0)]
-    for rows, queries, keys, offset in row_groups(call):
-        shape = len(rows), sizes.q_heads
+    plan = plan_of(call)
+    for sequences, queries, keys, offset in plan.runs:
+        shape = len(sequences), sizes.q_heads
         if queries and keys and sizes.q_heads:
             heads = range(sizes.kv_heads), range(sizes.q_heads)
-            block = Block(rows, *heads, range(queries), offset, [])
+            block = Block(plan, sequences, *heads, range(queries), offset, [])
             weights = BlockAttention(p, call, block).weights(range(keys)).cast(call.dtype)
         else:
             weights = q.full((*shape, queries, keys), 0)

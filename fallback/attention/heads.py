@@ -1,20 +1,10 @@
-"""Moving between a model's token-major layout and attention's head-major one."""
+"""Splits a fused projection into heads, and appends its keys and values to the past ones."""
 
 from typing import Any
 
 from ...backend_api.calls import AttentionReshapeCall
 from ..context import Context
 from ..expr import Expr, concat
-
-
-def split_heads(x: Expr, heads: int) -> Any:
-    batch, length, width = x.shape
-    return x.reshape(batch, length, heads, width // heads).swap(1, 2).data
-
-
-def merge_heads(x: Expr) -> Any:
-    batch, heads, length, dim = x.shape
-    return x.swap(1, 2).reshape(batch, length, heads * dim).data
 
 
 def attention_reshape(context: Context, call: AttentionReshapeCall) -> tuple[Any, Any, Any]:

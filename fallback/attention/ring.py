@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from ...backend_api.calls import COARSE_LSE, AttentionCall
+from ...backend_api.checks.options import FIELD_AXES, uses_positions
 from ...backend_api.dtypes import working_dtype
+from ...backend_api.plan import AttentionPlan, plan_of
 from ...backend_api.primitives import AllPrimitives
 from ..context import Context
 from ..expr import Expr
 from ..host import upload
 from .forward import BlockAttention, Partial, part, tiled
-from .tiling import band, pieces, row_groups
+from .tiling import pieces
 
 CHUNK_ELEMENTS = 2**24
 """Of K and V together, by default."""
@@ -34,18 +36,14 @@ def _fetched(p: AllPrimitives, x: Any, *spans: range) -> Expr:
 class _FetchingBlock(BlockAttention):
     def read(self, side: int, keys: range) -> Expr:
         x, block = self.call.v if side else self.call.k, self.block
-        return _fetched(self.p, x, block.rows, block.kv_heads, keys).cast(self.dtype)
+        return _fetched(self.p, x, block.sequences, block.kv_heads, keys).cast(self.dtype)
 
 
-def _seen_keys(call: AttentionCall) -> range:
+def _seen_keys(plan: AttentionPlan) -> range:
     """From the first key that any query can see to the last."""
-    (left, right), spans = band(call), []
-    for _, queries, keys, offset in row_groups(call):
-        first = 0 if left is None else max(0, offset - left)
-        stop = keys if right is None else min(keys, offset + queries + right)
-        if queries and first < stop:
-            spans.append((first, stop))
-    return range(min(x[0] for x in spans), max(x[1] for x in spans)) if spans else range(0)
+    spans = [plan.visible_keys(run, range(run.queries)) for run in plan.runs if run.queries]
+    seen = [span for span in spans if span]
+    return range(min(x.start for x in seen), max(x.stop for x in seen)) if seen else range(0)
 
 
 def _chunk_call(p: AllPrimitives, call: AttentionCall, keys: range) -> AttentionCall:
@@ -58,14 +56,14 @@ def _chunk_call(p: AllPrimitives, call: AttentionCall, keys: range) -> Attention
         "q_offset": None,
         "return_lse": True,
     }
-    if call.causal or call.window or call.alibi_slopes is not None:
-        offsets = [offset for rows, _, _, offset in row_groups(call) for _ in rows]
-        changes["q_offset"] = np.array(offsets, np.int64) - keys.start
+    if uses_positions(call._asdict()):
+        changes["q_offset"] = plan_of(call).offsets - keys.start
     if call.kv_lengths is not None:
         changes["kv_lengths"] = np.clip(call.kv_lengths - keys.start, 0, len(keys))
-    for name in ("mask", "bias", "extra_bias"):
-        if (x := getattr(call, name)) is not None:
-            changes[name] = part(Expr(p, x), *map(range, p.shape(x)[:3]), keys).data
+    for name, axes in FIELD_AXES.items():
+        if "S" in axes and (x := getattr(call, name)) is not None:
+            whole_axes = map(range, p.shape(x)[: axes.index("S")])
+            changes[name] = part(Expr(p, x), *whole_axes, keys).data
     return call._replace(**changes)
 
 
@@ -73,7 +71,7 @@ def ring_attention(
     context: Context, call: AttentionCall, chunk_size: int | None, progress: Progress | None
 ) -> tuple[Any, Any]:
     """`call.k` and `call.v` may be NumPy arrays, whatever the backend."""
-    p, sizes, seen = context.primitives, call.sizes, _seen_keys(call)
+    p, sizes, seen = context.primitives, call.sizes, _seen_keys(plan_of(call))
     if chunk_size is None:
         per_key = sizes.batch * sizes.kv_heads * (sizes.head_dim + sizes.value_dim)
         chunk_size = max(1, CHUNK_ELEMENTS // max(1, per_key))

@@ -4,20 +4,29 @@ import functools
 import zlib
 from collections.abc import Iterator, Sequence
 from itertools import pairwise, product
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 
 from ..backend_api import ArgumentError, ArgumentTypeError
 from ..backend_api.calls import COARSE_LSE, Window
-from ..backend_api.checks import attention as checks
 from ..backend_api.checks import values
-from ..torch_bridge import Bridge
+from ..backend_api.checks.options import (
+    ARRAY_OPTIONS,
+    OPTIONS,
+    SETTINGS,
+    RingOptions,
+    spells_out,
+    uses_positions,
+)
+from ..torch.bridge import Bridge
 from .shards import Piece, checked_layout, pieces_of
 from .team import TIMEOUT_SECONDS, Facts, Team, collective
 
 _GRADIENT_TAG = 2
+
+_OPTIONS = [name for name in OPTIONS if name in RingOptions.__annotations__]
 
 
 def _sees(queries: Piece, keys: Piece, band: Window) -> bool:
@@ -66,10 +75,8 @@ class _Ring:
             options = self._options | {"q_offset": offset}
             # The plainest call that means the same suits the most kernels.
             options["causal"] &= offset < len(keys.positions) - 1
-            is_placed = (
-                options["causal"] or options["window"] or options["alibi_slopes"] is not None
-            )
-            if not is_placed or offset == len(keys.positions) - len(queries.positions):
+            is_default = offset == len(keys.positions) - len(queries.positions)
+            if is_default or not uses_positions(options):
                 del options["q_offset"]
             yield queries.local, keys.local, options
 
@@ -188,22 +195,23 @@ class _RingAttention(torch.autograd.Function):  # type: ignore[misc]
         return None, *_backward(ctx.ring, ctx, d_out)
 
 
-def _checked(tensors: dict[str, Any], options: dict[str, Any]) -> tuple[Facts, Facts]:
-    """What every rank must have alike, and the options as plain values."""
+def _checked(operands: dict[str, Any], given: dict[str, Any]) -> tuple[Facts, Facts]:
+    """What every rank must have alike, and every option, with the settings as plain values."""
+    arrays = {name: given.get(name) for name in _OPTIONS if name in ARRAY_OPTIONS}
+    tensors = operands | arrays
     for name, x in tensors.items():
-        if not isinstance(x, Tensor) and (x is not None or name in ("q", "k", "v")):
+        if not isinstance(x, Tensor) and (x is not None or name in operands):
             raise ArgumentTypeError(f"{name} is {values.describe(x)}; it must be a torch tensor")
-    q, k, v, slopes, sinks = tensors.values()
+    q, k, v = operands.values()
     bridge = Bridge(q.device)
-    bridge.be.explain("attention", **{n: bridge.array(x) for n, x in tensors.items()}, **options)
-    if slopes is not None and slopes.requires_grad:
-        raise ArgumentError("alibi_slopes has no derivative; detach it")
-    plain = {
-        "scale": None if options["scale"] is None else float(options["scale"]),
-        "causal": bool(options["causal"]),
-        "window": None if options["window"] is None else checks.window_of(options["window"]),
-        "softcap": None if options["softcap"] is None else float(options["softcap"]),
-    }
+    bridge.be.explain("attention", **given | {n: bridge.array(x) for n, x in tensors.items()})
+    for name, x in arrays.items():
+        if x is not None and x.requires_grad and not ARRAY_OPTIONS[name].has_gradient:
+            raise ArgumentError(f"{name} has no derivative; detach it")
+    plain = {name: SETTINGS[name].default for name in _OPTIONS if name in SETTINGS}
+    for name in plain:
+        if given.get(name) is not None:
+            plain[name] = SETTINGS[name].check(name, given[name])
     tracked = any(x is not None and x.requires_grad for x in tensors.values())
     facts = {
         "call": "ring_attention",
@@ -213,10 +221,9 @@ def _checked(tensors: dict[str, Any], options: dict[str, Any]) -> tuple[Facts, F
         "dtype": str(q.dtype),
         "device": q.device.type,
         "whether gradients are needed": tracked and torch.is_grad_enabled(),
-        "alibi_slopes": _checksum(slopes),
-        "sinks": _checksum(sinks),
+        **{name: _checksum(x) for name, x in arrays.items()},
     }
-    return facts | plain, plain | {"alibi_slopes": slopes}
+    return facts | plain, plain | arrays
 
 
 def _checksum(x: Tensor | None) -> str | None:
@@ -226,20 +233,16 @@ def _checksum(x: Tensor | None) -> str | None:
 
 
 @collective
+@spells_out(_OPTIONS)
 def ring_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     *,
-    scale: float | None = None,
-    causal: bool = False,
-    window: Sequence[int | None] | None = None,
-    alibi_slopes: Tensor | None = None,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
     layout: str = "zigzag",
     group: Any = None,
     timeout: float = TIMEOUT_SECONDS,
+    **options: Unpack[RingOptions[Tensor]],
 ) -> Tensor:
     """This rank's shard of `attention` over a sequence of which each rank holds a shard.
 
@@ -248,13 +251,13 @@ def ring_attention(
     wait for another rank lasts over `timeout` seconds.
     """
     team = Team(group, timeout)
-    tensors = {"q": q, "k": k, "v": v, "alibi_slopes": alibi_slopes, "sinks": sinks}
-    options = {"scale": scale, "causal": causal, "window": window, "softcap": softcap}
+    checked: Facts = {}
 
     def describe() -> tuple[Facts, list[int]]:
-        facts, plain = _checked(tensors, options)
-        options.update(plain)
+        facts, plain = _checked({"q": q, "k": k, "v": v}, dict(options))
+        checked.update(plain)
         return facts | {"layout": checked_layout(layout)}, [q.shape[2], k.shape[2]]
 
     lengths = team.agree(*(team.attempt(describe) or ()))
-    return _RingAttention.apply(_Ring(team, lengths, layout, options), q, k, v, sinks)
+    sinks = checked.pop("sinks")
+    return _RingAttention.apply(_Ring(team, lengths, layout, checked), q, k, v, sinks)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..backend_api import ArgumentError, ArgumentTypeError
 from ..backend_api.checks import values
-from ..torch_bridge import Underivable
+from ..torch.bridge import Underivable
 from .team import TIMEOUT_SECONDS, Facts, Team, collective, place_in
 
 

@@ -68,7 +68,7 @@ def collective(function: Callable[Parameters, Result]) -> Callable[Parameters, R
             groups = (x for x in (*args, *kwargs.values()) if isinstance(x, dist.ProcessGroup))
             group = kwargs.get("group", next(groups, None))
             team = Team(group, kwargs.get("timeout", TIMEOUT_SECONDS))
-            team.attempt(functools.partial(function, *args, **kwargs))
+            team.attempt(functools.partial(signature.bind, *args, **kwargs))
             team.agree()
         return function(*args, **kwargs)
 

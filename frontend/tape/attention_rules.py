@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from ..backend_api import ArgumentError
-from ..backend_api.checks.attention import OPTIONS
+from ..backend_api.checks.options import OPTIONS
 from .rule import Be, Gradients, Step, one_less_square, rule, summed_to, through_softmax
 
 _FUSED = (

@@ -1,43 +1,24 @@
 """The two calls that users make."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from ..backend_api import ArgumentError, ArgumentTypeError
-from ..backend_api.checks import attention as checks
+from ..backend_api import ArgumentError
 from ..backend_api.checks import values
-from .operators import Arguments, Attention
+from ..backend_api.checks.options import AttentionOptions, check_names, spells_out
+from .arguments import checked_tensor, flattened
+from .operators import Attention
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _attend(*args: Any) -> Any:
     """Dynamo can't follow a Function that has a jvp, but the stage after it can."""
     return Attention.apply(*args)
-
-
-def _tensor(name: str, x: Any, optional: bool = True) -> Any:
-    if not isinstance(x, Tensor) and not (optional and x is None):
-        raise ArgumentTypeError(f"{name} is {values.describe(x)}; convert it with torch.as_tensor")
-    return x
-
-
-def _integers(name: str, x: Any) -> Tensor | None:
-    if x is None or isinstance(x, Tensor):
-        return x
-    try:
-        if torch.jit.is_tracing() and isinstance(x, list | tuple) and x:
-            # The tracer's sizes are tensors, which torch.tensor would freeze.
-            return torch.stack([_integers(name, item) for item in x])
-        if type(x) is int:
-            return torch.full((), x, dtype=torch.int64, device="cpu")
-        return torch.tensor(x, device="cpu")
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ArgumentTypeError(f"{name} is {values.describe(x)}; it must hold integers") from error
 
 
 def _autocast(x: Tensor) -> Tensor:
@@ -48,51 +29,40 @@ def _autocast(x: Tensor) -> Tensor:
     return x
 
 
+@overload
 def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     *,
-    scale: float | None = None,
-    causal: bool = False,
-    window: Sequence[int | None] | None = None,
-    mask: Tensor | None = None,
-    bias: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    q_offset: Any = None,
-    q_lengths: Any = None,
-    kv_lengths: Any = None,
-    return_lse: bool = False,
-) -> Any:
+    return_lse: Literal[False] = False,
+    **options: Unpack[AttentionOptions[Tensor]],
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[AttentionOptions[Tensor]],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: bool,
+    **options: Unpack[AttentionOptions[Tensor]],
+) -> Any: ...
+@spells_out()
+def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     """`Backend.attention` on tensors, differentiable in q, k, v, bias, a float mask and sinks."""
-    q, k, v = (_autocast(_tensor(*each, False)) for each in (("q", q), ("k", k), ("v", v)))
-    mask, bias = _tensor("mask", mask), _tensor("bias", bias)
-    if mask is not None and mask.is_floating_point():
-        # The sum is at least float32, where two half-precision values of finfo.min stay finite.
-        wide = torch.promote_types(mask.dtype, torch.float32)
-        bias = mask if bias is None else bias + mask.to(wide)
-        mask = None
-    left, right = (None if window is None else checks.window_of(window)) or (None, None)
-    arguments = Arguments(
-        q,
-        k,
-        v,
-        bias,
-        _tensor("sinks", sinks),
-        mask,
-        _tensor("alibi_slopes", alibi_slopes),
-        _integers("q_offset", q_offset),
-        _integers("q_lengths", q_lengths),
-        _integers("kv_lengths", kv_lengths),
-        None if scale is None else values.number("scale", scale),
-        values.flag("causal", causal),
-        left,
-        right,
-        None if softcap is None else values.number("softcap", softcap),
-    )
-    return_lse = values.flag("return_lse", return_lse)
+    check_names("attention", options)
+    q, k, v = (_autocast(checked_tensor(*each, False)) for each in (("q", q), ("k", k), ("v", v)))
+    arguments = flattened(q, k, v, options)
+    return_lse = values.flag("return_lse", options.get("return_lse", False))
     out, lse = _attend(*arguments, return_lse)
     return (out, lse) if return_lse else out
 
@@ -125,7 +95,7 @@ def scaled_dot_product_attention(
     With dropout, or on nested tensors, it is torch's own kernel that runs.
     """
     operands = {"query": query, "key": key, "value": value}
-    if dropout_p != 0 or any(_tensor(*each, False).is_nested for each in operands.items()):
+    if dropout_p != 0 or any(checked_tensor(*each, False).is_nested for each in operands.items()):
         return torch.nn.functional.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
@@ -138,7 +108,7 @@ def scaled_dot_product_attention(
         _autocast(query),
         _autocast(key),
         _autocast(value),
-        _tensor("attn_mask", attn_mask),
+        checked_tensor("attn_mask", attn_mask),
         None if scale is None else values.number("scale", scale),
         is_causal,
         top_left,

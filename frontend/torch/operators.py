@@ -1,63 +1,28 @@
 """Attention and its derivatives as torch operators, and how autograd uses them."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..backend_api import ArgumentError
-from ..torch_bridge import Bridge, Underivable
-
-
-class Arguments(NamedTuple):
-    """Those of every operator. A float mask has been added to `bias`."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    bias: Tensor | None
-    sinks: Tensor | None
-    mask: Tensor | None
-    alibi_slopes: Tensor | None
-    q_offset: Tensor | None
-    q_lengths: Tensor | None
-    kv_lengths: Tensor | None
-    scale: float | None
-    causal: bool
-    left: int | None
-    right: int | None
-    softcap: float | None
-
-    def on(self, bridge: Bridge) -> tuple[list[Any], dict[str, Any]]:
-        """The backend's q, k and v, and its options."""
-        options = {
-            "bias": bridge.array(self.bias),
-            "sinks": bridge.array(self.sinks),
-            "mask": bridge.array(self.mask),
-            "alibi_slopes": bridge.array(self.alibi_slopes),
-            "q_offset": bridge.integers(self.q_offset),
-            "q_lengths": bridge.integers(self.q_lengths),
-            "kv_lengths": bridge.integers(self.kv_lengths),
-            "scale": self.scale,
-            "causal": self.causal,
-            "window": (self.left, self.right),
-            "softcap": self.softcap,
-        }
-        return [bridge.array(x) for x in self[:3]], options
-
-
-_COUNT, _TENSORS, _DIFFERENTIABLE = len(Arguments._fields), 10, 5
-_SCHEMA = (
-    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? mask, "
-    "Tensor? alibi_slopes, Tensor? q_offset, Tensor? q_lengths, Tensor? kv_lengths, "
-    "float? scale, bool causal, SymInt? left, SymInt? right, float? softcap"
+from .arguments import (
+    CONSTANT_ARRAYS,
+    COUNT,
+    DIFFERENTIABLE,
+    SCHEMA,
+    TENSORS,
+    Arguments,
+    for_backend,
 )
+from .bridge import Bridge, Underivable
+
 _SECOND_ORDER = "anyattn's attention has no second derivatives"
 
 
 def _attention(*args: Any) -> tuple[Tensor, Tensor]:
     bridge = Bridge(args[0].device)
-    operands, options = Arguments(*args[:_COUNT]).on(bridge)
+    operands, options = for_backend(Arguments(*args[:COUNT]), bridge)
     out, lse = bridge.be.attention(*operands, return_lse=True, **options)
     return bridge.tensor(out), bridge.tensor(lse)
 
@@ -68,26 +33,28 @@ def _attention_shapes(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Te
 
 
 def _vjp(*args: Any) -> tuple[Tensor, ...]:
-    a, (*results, wants_dbias) = Arguments(*args[:_COUNT]), args[_COUNT:]
+    a, (*results, wants_dbias, d_lse) = Arguments(*args[:COUNT]), args[COUNT:]
     if a.bias is not None and not wants_dbias:  # As a mask it gets no gradient, which is faster.
         hidden = a.bias if a.mask is None else torch.where(a.mask, a.bias, -torch.inf)
         a = a._replace(mask=hidden, bias=None)
     bridge = Bridge(a.q.device)
-    operands, options = a.on(bridge)
-    gradients = bridge.be.attention_vjp(*operands, *map(bridge.array, results), **options)
+    operands, options = for_backend(a, bridge)
+    gradients = bridge.be.attention_vjp(
+        *operands, *map(bridge.array, results), d_lse=bridge.array(d_lse), **options
+    )
     return tuple(a.q.new_empty(0) if x is None else bridge.tensor(x) for x in gradients)
 
 
 def _vjp_shapes(*args: Any) -> tuple[Tensor, ...]:
-    q, k, v, bias, sinks = args[:_DIFFERENTIABLE]
-    likes = q, k, v, bias if args[-1] else None, sinks
+    q, k, v, bias, sinks = args[:DIFFERENTIABLE]
+    likes = q, k, v, bias if args[-2] else None, sinks
     return tuple(q.new_empty(0) if x is None else x.new_empty(x.shape) for x in likes)
 
 
 def _jvp(*args: Any) -> Tensor:
     bridge = Bridge(args[0].device)
-    operands, options = Arguments(*args[:_COUNT]).on(bridge)
-    *tangents, dbias, dsinks = map(bridge.array, args[_COUNT:])
+    operands, options = for_backend(Arguments(*args[:COUNT]), bridge)
+    *tangents, dbias, dsinks = map(bridge.array, args[COUNT:])
     _, d_out = bridge.be.attention_jvp(*operands, *tangents, dbias=dbias, dsinks=dsinks, **options)
     return bridge.tensor(d_out)
 
@@ -97,7 +64,7 @@ def _jvp_shapes(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Tensor:
 
 
 def _operator(name: str, rest_of_schema: str, run: Any, shapes: Any) -> Any:
-    torch.library.define(f"anyattn::{name}", f"({_SCHEMA}, {rest_of_schema}")
+    torch.library.define(f"anyattn::{name}", f"({SCHEMA}, {rest_of_schema}")
     torch.library.impl(f"anyattn::{name}", "default", run)
     torch.library.register_fake(f"anyattn::{name}", shapes)
     return getattr(torch.ops.anyattn, name).default
@@ -108,7 +75,7 @@ attention = _operator(
 )
 attention_vjp = _operator(
     "attention_vjp",
-    "Tensor out, Tensor lse, Tensor d_out, bool wants_dbias) "
+    "Tensor out, Tensor lse, Tensor d_out, bool wants_dbias, Tensor? d_lse) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _vjp,
     _vjp_shapes,
@@ -134,38 +101,29 @@ class Attention(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs[:_TENSORS], *output)
-        ctx.save_for_forward(*inputs[:_TENSORS], *output)
-        *ctx.scalars, ctx.lse_is_used = inputs[_TENSORS:]
+        ctx.save_for_backward(*inputs[:TENSORS], *output)
+        ctx.save_for_forward(*inputs[:TENSORS], *output)
+        *ctx.scalars, ctx.lse_is_used = inputs[TENSORS:]
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
         *tensors, out, lse = ctx.saved_tensors
         a = Arguments(*tensors, *ctx.scalars)
-        wanted = Arguments(*ctx.needs_input_grad[:_COUNT])
-        _refuse_slopes(wanted.alibi_slopes)
+        wanted = Arguments(*ctx.needs_input_grad[:COUNT])
+        _refuse_constants(wanted)
         d_out = torch.zeros_like(out) if d_out is None else d_out
-        if d_lse is not None and ctx.lse_is_used:
-            # A score's gradient is its weight times (d_out . v - d_out . out + d_lse). One more
-            # column, where v is 0, out is -d_lse and d_out is 1, brings in the last term.
-            column = d_lse.unsqueeze(3).to(out.dtype)
-            a = a._replace(v=torch.nn.functional.pad(a.v, (0, 1)))
-            out, d_out = (
-                torch.cat([out, -column], 3),
-                torch.cat([d_out, torch.ones_like(column)], 3),
-            )
-        dq, dk, dv, *others = Underivable.apply(
-            _SECOND_ORDER, attention_vjp, *a, out, lse, d_out, wanted.bias
+        d_lse = d_lse if ctx.lse_is_used else None
+        gradients = Underivable.apply(
+            _SECOND_ORDER, attention_vjp, *a, out, lse, d_out, wanted.bias, d_lse
         )
-        gradients = dq, dk, dv[..., : tensors[2].shape[3]], *others
         kept = (x if is_wanted else None for x, is_wanted in zip(gradients, wanted, strict=False))
-        return *kept, *[None] * (len(ctx.needs_input_grad) - _DIFFERENTIABLE)
+        return *kept, *[None] * (len(ctx.needs_input_grad) - DIFFERENTIABLE)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor, Tensor]:
         *tensors, _, lse = ctx.saved_tensors
-        a, t = Arguments(*tensors, *ctx.scalars), Arguments(*tangents[:_COUNT])
-        _refuse_slopes(t.alibi_slopes is not None)
+        a, t = Arguments(*tensors, *ctx.scalars), Arguments(*tangents[:COUNT])
+        _refuse_constants(Arguments(*[x is not None for x in t]))
         if ctx.lse_is_used:
             raise ArgumentError(
                 "return_lse is set, but lse has no forward derivative; use backward"
@@ -177,11 +135,12 @@ class Attention(torch.autograd.Function):  # type: ignore[misc]
         return d_out, torch.zeros_like(lse)
 
 
-def _refuse_slopes(is_differentiated: object) -> None:
-    if is_differentiated:
-        raise ArgumentError(
-            "alibi_slopes has no derivative; detach it, or give learned ones as bias"
-        )
+def _refuse_constants(differentiated: Any) -> None:
+    for name in CONSTANT_ARRAYS:
+        if getattr(differentiated, name):
+            raise ArgumentError(
+                f"{name} has no derivative; detach it, or give learned ones as bias"
+            )
 
 
 # An exported graph calls the operator itself. With register_autograd, it would drop tangents.

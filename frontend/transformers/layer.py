@@ -10,7 +10,7 @@ from transformers.cache_utils import CacheLayerMixin
 
 from ..backend_api import ArgumentError, ArgumentTypeError, KVCache
 from ..backend_api.checks.arrays import MAX_POSITION
-from ..torch_bridge import Bridge, Underivable
+from ..torch.bridge import Bridge, Underivable
 
 _NO_GRADIENT = "no gradient flows through a PagedCache; train without one"
 _NOT_A_TENSOR = (

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from ...backend_api.checks.arrays import MAX_POSITION
-from ...backend_api.codes import LARGEST
+from ...backend_api.codes import CODECS
 from ...backend_api.dtypes import FLOATS, HALVES, numpy_dtype
 from ...backend_api.errors import ArgumentError
 from ...backend_api.primitives import AllPrimitives
@@ -132,7 +132,7 @@ def _settings(metadata: dict[str, str]) -> dict[str, Any]:
 
     tests: dict[str, Callable[[Any], bool]] = {
         "dtype": lambda x: x in tuple(FLOATS),
-        "codec": lambda x: x in (None, *LARGEST),
+        "codec": lambda x: x in (None, *CODECS),
         "max_seq_len": is_count,
         "window_size": lambda x: x is None or (is_count(x, 1) and x <= MAX_POSITION),
         "last_tokens": lambda x: x is None or is_count(x),

@@ -2,45 +2,95 @@
 
 import math
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
-from ...backend_api.calls import AxisCall, TopkCall
 from ...backend_api.checks import arrays, tensors, values
-from ...backend_api.dtypes import FLOATS, HALVES, NUMBERS
+from ...backend_api.dtypes import DTYPES, FLOATS, HALVES, NUMBERS
 from ...backend_api.errors import ArgumentError
-from ...backend_api.primitives import Array
+from ...backend_api.primitives import AllPrimitives, Array
+from ...backend_api.protocols import TensorOps
 from ...backend_api.protocols.tensor import Axes
 from ...fallback.expr import Expr
-from .base import Ops
+from .base import Methods, Work
 
 
-class ArithmeticMethods(Ops[Array]):
+def _as_arrays(p: AllPrimitives, operands: list[Any], dtype: str) -> list[Any]:
+    return [p.full((), x, dtype) if isinstance(x, int | float) else x for x in operands]
+
+
+def _unary(p: AllPrimitives, x: Any, op: str) -> Work:
+    arrays.array(p, "x", x)
+    primitive: Work = getattr(p, op)
+    return primitive
+
+
+def _binary(op: str, dtypes: Collection[str], p: AllPrimitives, a: Any, b: Any) -> Work:
+    sides, shapes, dtype = tensors.operands(p, set(dtypes) & set(p.dtypes), a=a, b=b)
+    arrays.broadcast(**shapes)
+    primitive: Work = getattr(p, op)
+    if len(shapes) == 2:
+        return primitive
+    # In float16, a number such as 1e-8 would be 0, and 1e5 infinite.
+    widens = dtype in HALVES and op not in ("less", "equal")
+
+    number_is_first = "a" not in shapes
+    number = sides[0 if number_is_first else 1]
+
+    def with_number(a: Any, b: Any) -> Any:
+        array = b if number_is_first else a
+        array = p.cast(array, "float32") if widens else array
+        scalar = p.full((), number, "float32" if widens else dtype)
+        result = primitive(scalar, array) if number_is_first else primitive(array, scalar)
+        return p.cast(result, dtype) if widens else result
+
+    return with_number
+
+
+_BINARY = {
+    op: partial(_binary, op, dtypes)
+    for op, dtypes in {
+        **dict.fromkeys(("add", "sub", "mul", "maximum", "less"), NUMBERS),
+        "div": FLOATS,
+        "equal": DTYPES,
+    }.items()
+}
+
+
+def _matmul(p: AllPrimitives, a: Any, b: Any) -> Work:
+    left, right, result = tensors.matmul(p, a, b)
+    return lambda a, b: p.reshape(p.matmul(p.reshape(a, left), p.reshape(b, right)), result)
+
+
+class ArithmeticMethods(Methods[Array], TensorOps[Array]):
     def add(self, a: Array | float, b: Array | float) -> Array:
-        return self._arithmetic("add", a, b, NUMBERS)
+        return self._call_generic("add", _BINARY["add"], (a, b))
 
     def sub(self, a: Array | float, b: Array | float) -> Array:
-        return self._arithmetic("sub", a, b, NUMBERS)
+        return self._call_generic("sub", _BINARY["sub"], (a, b))
 
     def mul(self, a: Array | float, b: Array | float) -> Array:
-        return self._arithmetic("mul", a, b, NUMBERS)
+        return self._call_generic("mul", _BINARY["mul"], (a, b))
 
     def div(self, a: Array | float, b: Array | float) -> Array:
-        return self._arithmetic("div", a, b, FLOATS)
+        return self._call_generic("div", _BINARY["div"], (a, b))
 
     def maximum(self, a: Array | float, b: Array | float) -> Array:
-        return self._arithmetic("maximum", a, b, NUMBERS)
+        return self._call_generic("maximum", _BINARY["maximum"], (a, b))
 
     def less(self, a: Array | float, b: Array | float) -> Array:
-        return self._comparison("less", a, b, NUMBERS)
+        return self._call_generic("less", _BINARY["less"], (a, b))
 
     def equal(self, a: Array | float, b: Array | float) -> Array:
-        return self._comparison("equal", a, b, self._p.dtypes)
+        return self._call_generic("equal", _BINARY["equal"], (a, b))
 
     def where(self, condition: Array, a: Array | float, b: Array | float) -> Array:
         shape, _ = arrays.array(self._p, "condition", condition, ("bool",))
         sides, shapes, dtype = tensors.operands(self._p, self._p.dtypes, a=a, b=b)
         arrays.broadcast(condition=shape, **shapes)
-        return self._run_generic("where", self._p.where, condition, *self._arrays(sides, dtype))
+        return self._run_generic(
+            "where", self._p.where, condition, *_as_arrays(self._p, sides, dtype)
+        )
 
     def mask_fill(self, x: Array, mask: Array, value: float) -> Array:
         p = self._p
@@ -65,31 +115,31 @@ class ArithmeticMethods(Ops[Array]):
         return self._run_generic("clamp", clamped)
 
     def exp(self, x: Array) -> Array:
-        return self._unary("exp", x)
+        return self._call_generic("exp", _unary, (x,), ("exp",))
 
     def expm1(self, x: Array) -> Array:
-        return self._unary("expm1", x)
+        return self._call_generic("expm1", _unary, (x,), ("expm1",))
 
     def log(self, x: Array) -> Array:
-        return self._unary("log", x)
+        return self._call_generic("log", _unary, (x,), ("log",))
 
     def log1p(self, x: Array) -> Array:
-        return self._unary("log1p", x)
+        return self._call_generic("log1p", _unary, (x,), ("log1p",))
 
     def sqrt(self, x: Array) -> Array:
-        return self._unary("sqrt", x)
+        return self._call_generic("sqrt", _unary, (x,), ("sqrt",))
 
     def tanh(self, x: Array) -> Array:
-        return self._unary("tanh", x)
+        return self._call_generic("tanh", _unary, (x,), ("tanh",))
 
     def sin(self, x: Array) -> Array:
-        return self._unary("sin", x)
+        return self._call_generic("sin", _unary, (x,), ("sin",))
 
     def cos(self, x: Array) -> Array:
-        return self._unary("cos", x)
+        return self._call_generic("cos", _unary, (x,), ("cos",))
 
     def erfc(self, x: Array) -> Array:
-        return self._unary("erfc", x)
+        return self._call_generic("erfc", _unary, (x,), ("erfc",))
 
     def sum(self, x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
         return self._reduction("sum", x, axis, keepdims, self._p.dtypes, Expr.sum)
@@ -105,23 +155,17 @@ class ArithmeticMethods(Ops[Array]):
         shape, _ = arrays.array(p, "x", x, NUMBERS)
         axis = None if axis is None else values.axis("axis", axis, len(shape))
         _, result = tensors.reduction("argmax", shape, axis, keepdims)
-        call = AxisCall(p.reshape(x, (math.prod(shape),)), 0) if axis is None else AxisCall(x, axis)
-        indices: Array = p.reshape(self._run("argmax", call), result)
+        found = self._call("argmax", (x,), (axis,))
+        indices: Array = p.reshape(found, result)
         return indices
 
     def topk(self, x: Array, k: int, axis: int = -1) -> tuple[Array, Array]:
-        shape, _ = arrays.array(self._p, "x", x, NUMBERS)
-        axis = values.axis("axis", axis, len(shape))
-        call = TopkCall(x, values.integer("k", k, 0, shape[axis]), axis)
+        call = self._record("topk", (x,), (k, axis))
         largest, indices = self._dispatcher.run("topk", call)
         return largest, indices
 
     def matmul(self, a: Array, b: Array) -> Array:
-        p = self._p
-        left, right, result = tensors.matmul(p, a, b)
-        return self._run_generic(
-            "matmul", lambda: p.reshape(p.matmul(p.reshape(a, left), p.reshape(b, right)), result)
-        )
+        return self._call_generic("matmul", _matmul, (a, b))
 
     def bmm(self, a: Array, b: Array) -> Array:
         tensors.bmm(self._p, a, b, "NMK", "NKP")
@@ -134,35 +178,6 @@ class ArithmeticMethods(Ops[Array]):
     def bmm_tn(self, a: Array, b: Array) -> Array:
         tensors.bmm(self._p, a, b, "NKM", "NKP")
         return self._run_generic("bmm_tn", self._p.matmul, self._p.permute(a, (0, 2, 1)), b)
-
-    def _arrays(self, operands: list[Any], dtype: str) -> list[Any]:
-        return [self._p.full((), x, dtype) if isinstance(x, int | float) else x for x in operands]
-
-    def _unary(self, op: str, x: Array) -> Array:
-        arrays.array(self._p, "x", x)
-        return self._run_generic(op, getattr(self._p, op), x)
-
-    def _arithmetic(self, op: str, a: Any, b: Any, dtypes: Collection[str]) -> Array:
-        p = self._p
-        if type(a) is type(b) is p.array_type:  # Sorting out numbers costs more than a small op.
-            shape, dtype = arrays.array(p, "a", a, dtypes)
-            arrays.broadcast(a=shape, b=arrays.matching(p, "b", b, dtype, "a"))
-            return self._run_generic(op, getattr(p, op), a, b)
-        sides, shapes, dtype = tensors.operands(p, dtypes, a=a, b=b)
-        arrays.broadcast(**shapes)
-        if dtype not in HALVES or len(shapes) == 2:
-            return self._run_generic(op, getattr(p, op), *self._arrays(sides, dtype))
-
-        def with_unrounded_number() -> Any:  # In float16, 1e-8 would be 0 and 1e5 infinite.
-            wide = [p.cast(x, "float32") if p.owns(x) else x for x in sides]
-            return p.cast(getattr(p, op)(*self._arrays(wide, "float32")), dtype)
-
-        return self._run_generic(op, with_unrounded_number)
-
-    def _comparison(self, op: str, a: Any, b: Any, dtypes: Collection[str]) -> Array:
-        sides, shapes, dtype = tensors.operands(self._p, dtypes, a=a, b=b)
-        arrays.broadcast(**shapes)
-        return self._run_generic(op, getattr(self._p, op), *self._arrays(sides, dtype))
 
     def _reduction(
         self,

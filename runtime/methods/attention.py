@@ -1,47 +1,72 @@
 """`AttentionOps`."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal, Unpack, overload
 
 import numpy as np
 
 from ...backend_api.calls import AttentionGradients
 from ...backend_api.checks import arrays, values
 from ...backend_api.checks import attention as checks
+from ...backend_api.checks.options import AttentionOptions, check_names, spells_out
 from ...backend_api.dtypes import FLOATS
 from ...backend_api.errors import ArgumentError, ArgumentTypeError
-from ...backend_api.primitives import Array
-from ...fallback.attention import heads, ring
+from ...backend_api.primitives import AllPrimitives, Array
+from ...backend_api.protocols import AttentionOps
+from ...fallback.attention import ring
 from ...fallback.attention.forward import attention_weights
-from ...fallback.expr import Expr
-from .base import Ops
+from .base import Methods, Work
 
 
-class AttentionMethods(Ops[Array]):
+def _split_heads(p: AllPrimitives, x: Any, num_heads: Any) -> Work:
+    (batch, length, width), _ = arrays.array(p, "x", x, FLOATS, ("B", "L", "H*D"))
+    heads = values.integer("num_heads", num_heads, 1)
+    if width % heads:
+        raise ArgumentError(f"num_heads is {heads}; it must divide x's last size, {width}")
+    shape = batch, length, heads, width // heads
+    return lambda x: p.permute(p.reshape(x, shape), (0, 2, 1, 3))
+
+
+def _merge_heads(p: AllPrimitives, x: Any) -> Work:
+    (batch, heads, length, dim), _ = arrays.array(p, "x", x, FLOATS, ("B", "H", "L", "D"))
+    shape = batch, length, heads * dim
+    return lambda x: p.reshape(p.permute(x, (0, 2, 1, 3)), shape)
+
+
+class AttentionMethods(Methods[Array], AttentionOps[Array]):
+    @overload
     def attention(
         self,
         q: Array,
         k: Array,
         v: Array,
         *,
-        scale: float | None = None,
-        causal: bool = False,
-        window: Sequence[int | None] | None = None,
-        mask: Array | None = None,
-        bias: Array | None = None,
-        alibi_slopes: Array | None = None,
-        softcap: float | None = None,
-        sinks: Array | None = None,
-        q_offset: Any = None,
-        q_lengths: Any = None,
-        kv_lengths: Any = None,
-        return_lse: bool = False,
-    ) -> Any:
-        sizes, dtype = checks.operands(self._p, q, k, v)
-        call = checks.call(
-            self._p, q, k, v, sizes, dtype, scale, causal, window, mask, bias, alibi_slopes,
-            softcap, sinks, q_offset, q_lengths, kv_lengths, return_lse,
-        )  # fmt: skip
+        return_lse: Literal[False] = False,
+        **options: Unpack[AttentionOptions[Array]],
+    ) -> Array: ...
+    @overload
+    def attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        *,
+        return_lse: Literal[True],
+        **options: Unpack[AttentionOptions[Array]],
+    ) -> tuple[Array, Array]: ...
+    @overload
+    def attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        *,
+        return_lse: bool,
+        **options: Unpack[AttentionOptions[Array]],
+    ) -> Any: ...
+    @spells_out()
+    def attention(self, q: Array, k: Array, v: Array, **options: Any) -> Any:
+        call = self._record("attention", (q, k, v, options))
         out, lse = self._dispatcher.run("attention", call)
         return (out, lse) if call.return_lse else out
 
@@ -55,7 +80,7 @@ class AttentionMethods(Ops[Array]):
         causal: bool = False,
         **options: Any,
     ) -> Any:
-        checks.option_names("flash_attention", options)
+        check_names("flash_attention", options)
         return self.attention(q, k, v, mask=mask, scale=scale, causal=causal, **options)
 
     def flash_attention_fp8(
@@ -68,9 +93,9 @@ class AttentionMethods(Ops[Array]):
         causal: bool = False,
         **options: Any,
     ) -> Any:
-        checks.option_names("flash_attention_fp8", options)
-        sizes, dtype = checks.operands(self._p, q, k, v)
-        call = checks.call(self._p, q, k, v, sizes, dtype, scale, causal, mask=mask, **options)
+        check_names("flash_attention_fp8", options)
+        options.update(mask=mask, scale=scale, causal=causal)
+        call = self._record("flash_attention_fp8", (q, k, v, options))
         out, lse = self._dispatcher.run("flash_attention_fp8", call)
         return (out, lse) if call.return_lse else out
 
@@ -85,7 +110,7 @@ class AttentionMethods(Ops[Array]):
         num_kv_groups: int | None = None,
         **options: Any,
     ) -> Any:
-        checks.option_names("grouped_query_attention", options)
+        check_names("grouped_query_attention", options)
         if num_kv_groups is not None:
             groups = values.integer("num_kv_groups", num_kv_groups)
             self._expect_kv_heads(q, k, v, groups, "num_kv_groups")
@@ -101,7 +126,7 @@ class AttentionMethods(Ops[Array]):
         causal: bool = False,
         **options: Any,
     ) -> Any:
-        checks.option_names("multi_query_attention", options)
+        check_names("multi_query_attention", options)
         self._expect_kv_heads(q, k, v, 1, "multi_query_attention")
         return self.attention(q, k, v, mask=mask, scale=scale, causal=causal, **options)
 
@@ -114,7 +139,7 @@ class AttentionMethods(Ops[Array]):
         scale: float | None = None,
         **options: Any,
     ) -> Any:
-        checks.option_names("sliding_window_attention", options, without=("window",))
+        check_names("sliding_window_attention", options, without=("window",))
         if not values.flag("causal", options.pop("causal", True)):
             raise ArgumentError("causal is False; for a two-sided window use attention(window=...)")
         window = values.integer("window_size", window_size, 1) - 1, 0
@@ -134,7 +159,7 @@ class AttentionMethods(Ops[Array]):
         **options: Any,
     ) -> Any:
         p = self._p
-        checks.option_names("ring_attention", options)
+        check_names("ring_attention", options)
         if chunk_size is not None:
             chunk_size = values.integer("chunk_size", chunk_size, 1)
         if progress is not None and not callable(progress):
@@ -142,21 +167,23 @@ class AttentionMethods(Ops[Array]):
         q_shape, dtype = arrays.array(p, "q", q, FLOATS, checks.Q_LAYOUT)
         shapes = self._resident_or_host("k", k, dtype), self._resident_or_host("v", v, dtype)
         sizes = checks.sizes_of(q_shape, *shapes)
-        call = checks.call(p, q, k, v, sizes, dtype, scale, causal, mask=mask, **options)
+        options.update(mask=mask, scale=scale, causal=causal)
+        call = checks.with_options(p, sizes, dtype, options)(q, k, v, options)
         out, lse = ring.ring_attention(self._dispatcher, call, chunk_size, progress)
         return (out, lse) if call.return_lse else out
 
     def merge_attention(
         self, out_a: Array, lse_a: Array, out_b: Array, lse_b: Array
     ) -> tuple[Array, Array]:
-        call = checks.merge(self._p, out_a, lse_a, out_b, lse_b)
+        call = self._record("merge_attention", (out_a, lse_a, out_b, lse_b))
         out, lse = self._dispatcher.run("merge_attention", call)
         return out, lse
 
     def attention_vjp(
         self, q: Array, k: Array, v: Array, out: Array, lse: Array, d_out: Array, **options: Any
     ) -> AttentionGradients:
-        call = checks.vjp(self._p, q, k, v, out, lse, d_out, options)
+        d_lse = options.pop("d_lse", None)
+        call = self._record("attention_vjp", (q, k, v, options, out, lse, d_out, d_lse))
         gradients = AttentionGradients(*self._dispatcher.run("attention_vjp", call))
         if call.wants_dbias:  # The record has it at rank 4.
             shape = self._p.shape(options["bias"])
@@ -176,37 +203,30 @@ class AttentionMethods(Ops[Array]):
         dsinks: Array | None = None,
         **options: Any,
     ) -> tuple[Array, Array]:
-        call = checks.jvp(self._p, q, k, v, dq, dk, dv, dbias, dsinks, options)
+        call = self._record("attention_jvp", (q, k, v, options, dq, dk, dv, dbias, dsinks))
         out, d_out = self._dispatcher.run("attention_jvp", call)
         return out, d_out
 
     def attention_weights(self, q: Array, k: Array, **options: Any) -> Array:
-        checks.option_names("attention_weights", options, without=("return_lse",))
-        sizes, dtype = checks.operands(self._p, q, k, k)
-        call = checks.call(self._p, q, k, None, sizes._replace(value_dim=1), dtype, **options)
+        operands = q, k, None, options
+        call = self._checked(checks.weights, operands)(*operands)
         return self._run_generic("attention_weights", attention_weights, self._p, call)
 
     def softmax_scaled_masked(
         self, scores: Array, scale: float, mask: Array | None = None
     ) -> Array:
-        call = checks.masked_softmax(self._p, scores, scale, mask)
-        return self._run("softmax_scaled_masked", call)
+        return self._call("softmax_scaled_masked", (scores, mask), (scale,))
 
     def split_heads(self, x: Array, num_heads: int) -> Array:
-        shape, _ = arrays.array(self._p, "x", x, FLOATS, ("B", "L", "H*D"))
-        count = values.integer("num_heads", num_heads, 1)
-        if shape[2] % count:
-            raise ArgumentError(f"num_heads is {count}; it must divide x's last size, {shape[2]}")
-        return self._run_generic("split_heads", heads.split_heads, Expr(self._p, x), count)
+        return self._call_generic("split_heads", _split_heads, (x,), (num_heads,))
 
     def merge_heads(self, x: Array) -> Array:
-        arrays.array(self._p, "x", x, FLOATS, ("B", "H", "L", "D"))
-        return self._run_generic("merge_heads", heads.merge_heads, Expr(self._p, x))
+        return self._call_generic("merge_heads", _merge_heads, (x,))
 
     def attention_reshape(
         self, qkv: Array, past_key: Array, past_value: Array
     ) -> tuple[Array, Array, Array]:
-        call = checks.reshape(self._p, qkv, past_key, past_value)
+        call = self._record("attention_reshape", (qkv, past_key, past_value))
         q, k, v = self._dispatcher.run("attention_reshape", call)
         return q, k, v
 

@@ -4,29 +4,24 @@ import math
 from os import PathLike
 from typing import Any
 
-import numpy as np
-
-from ...backend_api.calls import CacheWriteCall, HostInts
+from ...backend_api.calls import HostInts
 from ...backend_api.checks import arrays, values
-from ...backend_api.checks import attention as checks
 from ...backend_api.checks import cache as cache_checks
 from ...backend_api.checks.arrays import MAX_POSITION
 from ...backend_api.dtypes import FLOATS
 from ...backend_api.errors import ArgumentError, ArgumentTypeError
 from ...backend_api.primitives import Array
-from ...backend_api.protocols import KVCache
+from ...backend_api.protocols import KVCache, KVCacheOps
 from ...fallback.expr import Expr
 from ..cache import edits, reads, rebuilds
 from ..cache import scores as policy
 from ..cache.pool import Pool
 from ..cache.row import empty_rows
 from ..cache.state import Cache
-from .base import Ops
-
-_NO_SLOTS = np.zeros((0, 0), np.int32)
+from .base import Methods
 
 
-class CacheMethods(Ops[Array]):
+class CacheMethods(Methods[Array], KVCacheOps[Array]):
     def create_cache(
         self,
         batch_size: int,
@@ -59,76 +54,62 @@ class CacheMethods(Ops[Array]):
         entropy: Any = None,
     ) -> None:
         p, own = self._p, self._own(cache)
-        key_shape, _ = arrays.array(p, "key", key, FLOATS, ("B", "H", "T", "D"))
-        value_shape, _ = arrays.array(p, "value", value, FLOATS, ("B", "H", "T", "Dv"))
-        leading = batch, _, tokens = len(own.rows), own.pool.heads, key_shape[2]
-        key_dim, value_dim = own.pool.dims
-        arrays.expect_shape("key", key_shape, (*leading, key_dim), "to fit the cache")
-        arrays.expect_shape("value", value_shape, (*leading, value_dim), "to fit key and the cache")
+        pool, batch = own.pool, len(own.rows)
+        form = batch, pool.heads, *pool.dims, pool.dtype, pool.codec
+        call = self._record("update_cache", (key, value, pool.planes), form)
+        tokens = p.shape(key)[2]
         if position is not None:
             position = self._positions(own, position)
         if lengths is not None:
             lengths = arrays.per_row(p, "lengths", lengths, batch, 0, tokens)
         if entropy is not None:
             entropy = cache_checks.entropy(p, entropy, batch, tokens)
-        pool = own.pool
-        call = CacheWriteCall(pool.planes, key, value, pool.dtype, _NO_SLOTS, pool.codec)
         self._dispatcher.run_within(
             "update_cache", call, edits.update, own, tokens, position, lengths, entropy
         )
 
     def get_cache(self, cache: KVCache) -> tuple[Array, Array]:
-        return self._dispatcher.run_generic("get_cache", reads.contents, self._own(cache))
+        return self._run_other("get_cache", reads.contents, self._own(cache))
 
     def cache_length(self, cache: KVCache) -> int:
         return self._own(cache).longest
 
     def clear_cache(self, cache: KVCache) -> None:
-        self._dispatcher.run_generic("clear_cache", edits.clear, self._own(cache))
+        self._run_other("clear_cache", edits.clear, self._own(cache))
 
     def clone_cache(self, cache: KVCache) -> KVCache:
-        return self._dispatcher.run_generic("clone_cache", self._own(cache).clone)
+        return self._run_other("clone_cache", self._own(cache).clone)
 
     def truncate_cache(self, cache: KVCache, position: Any) -> None:
         own = self._own(cache)
         positions = self._positions(own, position)
-        self._dispatcher.run_generic("truncate_cache", edits.truncate, own, positions)
+        self._run_other("truncate_cache", edits.truncate, own, positions)
 
     def reorder_cache(self, cache: KVCache, rows: Any) -> None:
         own = self._own(cache)
         order = arrays.indices(self._p, "rows", rows, len(own.rows))
         if order.ndim != 1:
             raise ArgumentError(f"rows has shape {order.shape}; it must be a flat list of rows")
-        self._dispatcher.run_generic("reorder_cache", edits.reorder, own, order)
+        self._run_other("reorder_cache", edits.reorder, own, order)
 
     def cache_attention(
         self, q: Array, cache: KVCache, *, causal: bool = True, **options: Any
     ) -> Any:
         p, own = self._p, self._own(cache)
-        checks.option_names("cache_attention", options)
-        q_shape, dtype = arrays.array(p, "q", q, FLOATS, checks.Q_LAYOUT)
-        pool = own.pool
-        leading = len(own.rows), pool.heads, own.longest
-        sizes = checks.sizes_of(
-            q_shape, (*leading, pool.dims[0]), (*leading, pool.dims[1]), "cache"
-        )
+        pool, options["causal"] = own.pool, causal
         with pool.lock:  # A clone's write may consume the planes, or renumber the pages.
-            k, v = pool.planes[:2]
-            call = checks.call(p, q, k, v, sizes, dtype, causal=causal, **options)
+            operands = q, *pool.planes[:2], options
+            call = self._record("cache_attention", operands, (len(own.rows), own.longest))
             call = reads.paged_call(own, call, default_window=options.get("window") is None)
             out, lse = self._dispatcher.run("cache_attention", call)
             p.schedule(pool.planes, (out, lse) if call.return_lse else (out,))
         return (out, lse) if call.return_lse else out
 
     def quantize_cache_fp8(self, cache: KVCache) -> None:
-        self._dispatcher.run_generic(
-            "quantize_cache_fp8", rebuilds.quantize, self._own(cache), "fp8"
-        )
+        self._run_other("quantize_cache_fp8", rebuilds.quantize, self._own(cache), "fp8")
 
     def quantize_cache_int8(self, cache: KVCache) -> None:
-        self._dispatcher.run_generic(
-            "quantize_cache_int8", rebuilds.quantize, self._own(cache), "int8"
-        )
+        self._run_other("quantize_cache_int8", rebuilds.quantize, self._own(cache), "int8")
 
     def evict_by_entropy(
         self,
@@ -156,7 +137,7 @@ class CacheMethods(Ops[Array]):
             rows = zip(own.entropy, own.lengths, strict=True)
             return rebuilds.evict(own, [policy.kept_by_entropy(x[:n], *rule) for x, n in rows])
 
-        return self._dispatcher.run_generic("evict_by_entropy", evict)
+        return self._run_other("evict_by_entropy", evict)
 
     def evict_cache(
         self,
@@ -173,13 +154,13 @@ class CacheMethods(Ops[Array]):
             policy.kept_by_score(x, *rule)
             for x in cache_checks.scores(self._p, scores, own.lengths)
         ]
-        return self._dispatcher.run_generic("evict_cache", rebuilds.evict, own, kept)
+        return self._run_other("evict_cache", rebuilds.evict, own, kept)
 
     def set_cache_entropy(self, cache: KVCache, entropy: Any, position: Any) -> None:
         own = self._own(cache)
         given = cache_checks.entropy(self._p, entropy, len(own.rows))
         positions = self._positions(own, position)
-        self._dispatcher.run_generic("set_cache_entropy", edits.set_entropy, own, given, positions)
+        self._run_other("set_cache_entropy", edits.set_entropy, own, given, positions)
 
     def token_entropy(self, logits: Array) -> Array:
         shape, _ = arrays.array(self._p, "logits", logits)
@@ -190,16 +171,12 @@ class CacheMethods(Ops[Array]):
     def save_cache(self, cache: KVCache, path: str | PathLike[str]) -> None:
         from ..cache import files  # Its imports would slow down every `import anyattn`.
 
-        self._dispatcher.run_generic(
-            "save_cache", files.save, self._own(cache), cache_checks.path(path)
-        )
+        self._run_other("save_cache", files.save, self._own(cache), cache_checks.path(path))
 
     def load_cache(self, path: str | PathLike[str]) -> KVCache:
         from ..cache import files
 
-        return self._dispatcher.run_generic(
-            "load_cache", files.load, self._p, cache_checks.path(path)
-        )
+        return self._run_other("load_cache", files.load, self._p, cache_checks.path(path))
 
     def _own(self, cache: KVCache) -> Cache:
         if not isinstance(cache, Cache):

@@ -10,13 +10,42 @@ from numpy.typing import NDArray
 
 from ...backend_api.checks import arrays, tensors, values
 from ...backend_api.errors import ArgumentError, ArgumentTypeError
-from ...backend_api.primitives import Array, Shape
+from ...backend_api.primitives import AllPrimitives, Array, Shape
+from ...backend_api.protocols import TensorOps
 from ...fallback import host
 from ...fallback.expr import Expr
-from .base import Ops
+from .base import Methods, Work
 
 
-class LayoutMethods(Ops[Array]):
+def _reshape(p: AllPrimitives, x: Any, shape: Any) -> Work:
+    own, _ = arrays.array(p, "x", x, p.dtypes)
+    count, wanted = math.prod(own), values.integers("shape", shape, -1)
+    known = math.prod(size for size in wanted if size != -1)
+    sizes = tuple(count // known if size == -1 and known else size for size in wanted)
+    if wanted.count(-1) > 1 or -1 in sizes or math.prod(sizes) != count:
+        raise ArgumentError(
+            f"shape is {wanted}, but x has shape {own}; "
+            f"the sizes must multiply to {count}, with at most one left to infer as -1"
+        )
+    arrays.allocatable(sizes)
+    return lambda x: p.reshape(x, sizes)
+
+
+def _permute(p: AllPrimitives, x: Any, axes: Any) -> Work:
+    rank = len(arrays.array(p, "x", x, p.dtypes)[0])
+    order = values.axes("axes", axes, rank)
+    if len(order) != rank:
+        raise ArgumentError(f"axes is {order}; it must name all {rank} axes of x")
+    return lambda x: p.permute(x, order)
+
+
+def _transpose(p: AllPrimitives, x: Any, axis0: Any, axis1: Any) -> Work:
+    rank = len(arrays.array(p, "x", x, p.dtypes)[0])
+    a, b = values.axis("axis0", axis0, rank), values.axis("axis1", axis1, rank)
+    return _permute(p, x, [{a: b, b: a}.get(axis, axis) for axis in range(rank)])
+
+
+class LayoutMethods(Methods[Array], TensorOps[Array]):
     def asarray(self, x: Any, dtype: object = None) -> Array:
         p = self._p
         name = None if dtype is None else arrays.supported_dtype(p, dtype)
@@ -35,7 +64,7 @@ class LayoutMethods(Ops[Array]):
 
     def to_numpy(self, x: Array) -> NDArray[Any]:
         self.shape(x)
-        return self._dispatcher.run_generic("to_numpy", self._p.to_numpy, x)
+        return self._run_other("to_numpy", self._p.to_numpy, x)
 
     def dtype_of(self, x: Array) -> str:
         return arrays.array(self._p, "x", x, self._p.dtypes)[1]
@@ -68,7 +97,7 @@ class LayoutMethods(Ops[Array]):
 
     def synchronize(self, x: Array) -> None:
         self.shape(x)
-        self._dispatcher.run_generic("synchronize", self._p.synchronize, x)
+        self._run_other("synchronize", self._p.synchronize, x)
 
     def full(self, shape: int | Sequence[int], value: float, dtype: object = "float32") -> Array:
         sizes = arrays.allocatable(values.integers("shape", shape, 0))
@@ -89,27 +118,13 @@ class LayoutMethods(Ops[Array]):
         return self._run_generic("arange", lambda: (Expr(p, p.arange(count)) * step + start).data)
 
     def reshape(self, x: Array, shape: int | Sequence[int]) -> Array:
-        count, wanted = self.numel(x), values.integers("shape", shape, -1)
-        known = math.prod(size for size in wanted if size != -1)
-        sizes = tuple(count // known if size == -1 and known else size for size in wanted)
-        if wanted.count(-1) > 1 or -1 in sizes or math.prod(sizes) != count:
-            raise ArgumentError(
-                f"shape is {wanted}, but x has shape {self.shape(x)}; "
-                f"the sizes must multiply to {count}, with at most one left to infer as -1"
-            )
-        return self._run_generic("reshape", self._p.reshape, x, arrays.allocatable(sizes))
+        return self._call_generic("reshape", _reshape, (x,), (shape,))
 
     def permute(self, x: Array, axes: Sequence[int]) -> Array:
-        rank = len(self.shape(x))
-        order = values.axes("axes", axes, rank)
-        if len(order) != rank:
-            raise ArgumentError(f"axes is {order}; it must name all {rank} axes of x")
-        return self._run_generic("permute", self._p.permute, x, order)
+        return self._call_generic("permute", _permute, (x,), (axes,))
 
     def transpose(self, x: Array, axis0: int = -2, axis1: int = -1) -> Array:
-        rank = len(self.shape(x))
-        a, b = values.axis("axis0", axis0, rank), values.axis("axis1", axis1, rank)
-        return self._run_generic("transpose", lambda: Expr(self._p, x).swap(a, b).data)
+        return self._call_generic("transpose", _transpose, (x,), (axis0, axis1))
 
     def expand(self, x: Array, shape: Sequence[int]) -> Array:
         own, wanted = self.shape(x), values.integers("shape", shape, -1)

@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from ...backend_api.checks import arrays, modules, values
+from ...backend_api.checks import arrays, values
 from ...backend_api.dtypes import FLOATS
 from ...backend_api.primitives import Array
+from ...backend_api.protocols import ModuleOps
 from ...backend_api.protocols.module import IntOrPair
 from ...fallback import layers
 from ...fallback.expr import Expr
-from .base import Ops
+from .base import Methods
 
 
-class ModuleMethods(Ops[Array]):
+class ModuleMethods(Methods[Array], ModuleOps[Array]):
     def conv2d(
         self,
         x: Array,
@@ -22,8 +23,7 @@ class ModuleMethods(Ops[Array]):
         dilation: IntOrPair = 1,
         groups: int = 1,
     ) -> Array:
-        call = modules.conv2d(self._p, x, weight, bias, stride, padding, dilation, groups)
-        return self._run("conv2d", call)
+        return self._call("conv2d", (x, weight, bias), (stride, padding, dilation, groups))
 
     def max_pool2d(
         self,
@@ -32,8 +32,7 @@ class ModuleMethods(Ops[Array]):
         stride: IntOrPair | None = None,
         padding: IntOrPair = 0,
     ) -> Array:
-        call = modules.pool2d(self._p, x, kernel_size, stride, padding, True)
-        return self._run("max_pool2d", call)
+        return self._call("max_pool2d", (x,), (kernel_size, stride, padding, True))
 
     def avg_pool2d(
         self,
@@ -44,8 +43,7 @@ class ModuleMethods(Ops[Array]):
         *,
         count_include_pad: bool = True,
     ) -> Array:
-        call = modules.pool2d(self._p, x, kernel_size, stride, padding, count_include_pad)
-        return self._run("avg_pool2d", call)
+        return self._call("avg_pool2d", (x,), (kernel_size, stride, padding, count_include_pad))
 
     def batch_norm(
         self,
@@ -61,8 +59,10 @@ class ModuleMethods(Ops[Array]):
         return_stats: bool = False,
     ) -> Any:
         wanted = values.flag("return_stats", return_stats)
-        call = modules.batch_norm(
-            self._p, x, running_mean, running_var, weight, bias, training, momentum, eps, wanted
+        call = self._record(
+            "batch_norm",
+            (x, running_mean, running_var, weight, bias),
+            (training, momentum, eps, wanted),
         )
         result = self._dispatcher.run("batch_norm", call)
         return result if wanted else result[0]
@@ -76,7 +76,7 @@ class ModuleMethods(Ops[Array]):
         return self._run_generic("dropout", layers.dropout, Expr(self._p, x), prob, seed)
 
     def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
-        return self._run("linear", modules.linear(self._p, x, weight, bias))
+        return self._call("linear", (x, weight, bias))
 
     def embedding(self, indices: Any, weight: Array) -> Array:
         (count, width), _ = arrays.array(self._p, "weight", weight, FLOATS, ("V", "E"))
@@ -89,10 +89,10 @@ class ModuleMethods(Ops[Array]):
     def layer_norm(
         self, x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5
     ) -> Array:
-        return self._run("layer_norm", modules.norm(self._p, x, weight, bias, eps))
+        return self._call("layer_norm", (x, weight, bias), (eps,))
 
     def rms_norm(self, x: Array, weight: Array | None = None, eps: float = 1e-6) -> Array:
-        return self._run("rms_norm", modules.norm(self._p, x, weight, None, eps))
+        return self._call("rms_norm", (x, weight, None), (eps,))
 
     def rope(
         self,
@@ -104,5 +104,4 @@ class ModuleMethods(Ops[Array]):
         rotary_dim: int | None = None,
         inv_freq: Array | None = None,
     ) -> Array:
-        call = modules.rope(self._p, x, positions, base, interleaved, rotary_dim, inv_freq)
-        return self._run("rope", call)
+        return self._call("rope", (x, positions, inv_freq), (base, interleaved, rotary_dim))

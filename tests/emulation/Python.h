@@ -2,7 +2,6 @@
 // Each call's arguments arrive on standard input, and its outputs leave on standard output.
 #pragma once
 
-#include <cstdarg>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -22,10 +21,14 @@ struct PyObject {
   std::vector<Py_ssize_t> axes;
   std::vector<char> bytes;
   bool written;
+  int64_t integer;
+  double number;
 };
+using PyCFunction = PyObject* (*)(PyObject*, PyObject*);
+using FastCall = PyObject* (*)(PyObject*, PyObject* const*, Py_ssize_t, PyObject*);
 struct PyMethodDef {
   const char* name;
-  PyObject* (*call)(PyObject*, PyObject*);
+  PyCFunction call;
   int flags;
   const char* doc;
 };
@@ -36,11 +39,12 @@ struct PyModuleDef {
   PyMethodDef* methods;
   int slots, traverse, clear, free;
 };
-enum { PyModuleDef_HEAD_INIT, METH_VARARGS, METH_NOARGS, PyExc_ValueError };
+enum { PyModuleDef_HEAD_INIT, METH_FASTCALL, METH_KEYWORDS, METH_NOARGS, PyExc_ValueError };
 enum { PyBUF_STRIDES = 1, PyBUF_C_CONTIGUOUS = 2, PyBUF_WRITABLE = 4 };
 
 inline PyObject none;
-inline std::deque<PyObject> arrays;
+inline std::deque<PyObject> objects;
+inline std::vector<PyObject*> names, values;
 #define Py_None (&none)
 #define Py_RETURN_NONE return Py_None
 #define PyMODINIT_FUNC PyObject*
@@ -52,35 +56,37 @@ T receive() {
   return value;
 }
 
-inline PyObject* receive_array() {
-  const int rank = receive();
-  if (rank < 0) return Py_None;
-  PyObject& array = arrays.emplace_back();
-  for (int i = 0; i < 2 * rank; ++i) array.axes.push_back(receive());
-  const int64_t item_size = receive(), length = receive(), first = receive();
-  array.bytes.resize(receive());
-  if (std::fread(array.bytes.data(), 1, array.bytes.size(), stdin) != array.bytes.size())
+inline void receive_bytes(PyObject& object) {
+  object.bytes.resize(receive());
+  if (std::fread(object.bytes.data(), 1, object.bytes.size(), stdin) != object.bytes.size())
     std::abort();
-  array.buffer = {array.bytes.data() + first, length, item_size, rank, &array.axes[0],
-                  &array.axes[rank]};
-  return &array;
 }
 
-inline int PyArg_ParseTuple(PyObject*, const char* format, ...) {
-  va_list targets;
-  va_start(targets, format);
-  for (; *format; ++format) {
-    if (*format == 'O')
-      *va_arg(targets, PyObject**) = receive_array();
-    else if (*format == 'f')
-      *va_arg(targets, float*) = receive<double>();
-    else if (*format == 'L')
-      *va_arg(targets, long long*) = receive();
-    else
-      *va_arg(targets, int*) = receive();
-  }
-  va_end(targets);
-  return 1;
+// A letter says what follows: nothing, an integer, a float, a string or an array.
+inline PyObject* receive_object() {
+  const char kind = receive<char>();
+  if (kind == 'n') return Py_None;
+  PyObject& object = objects.emplace_back();
+  if (kind == 'i') object.number = object.integer = receive();
+  if (kind == 'f') object.number = receive<double>();
+  if (kind == 's') receive_bytes(object);
+  if (kind != 'a') return &object;
+  const int rank = receive();
+  for (int i = 0; i < 2 * rank; ++i) object.axes.push_back(receive());
+  const int64_t item_size = receive(), length = receive(), first = receive();
+  receive_bytes(object);
+  Py_ssize_t* axes = object.axes.data();
+  object.buffer = {object.bytes.data() + first, length, item_size, rank, axes, axes + rank};
+  return &object;
+}
+
+inline Py_ssize_t PyTuple_Size(PyObject*) { return names.size(); }
+inline PyObject* PyTuple_GetItem(PyObject*, Py_ssize_t index) { return names[index]; }
+inline long long PyLong_AsLongLong(PyObject* object) { return object->integer; }
+inline double PyFloat_AsDouble(PyObject* object) { return object->number; }
+inline const char* PyUnicode_AsUTF8AndSize(PyObject* object, Py_ssize_t* size) {
+  *size = object->bytes.size();
+  return object->bytes.data();
 }
 
 inline int PyObject_GetBuffer(PyObject* object, Py_buffer* buffer, int flags) {
@@ -98,13 +104,16 @@ inline PyThreadState* PyEval_SaveThread() { return nullptr; }
 inline void PyEval_RestoreThread(PyThreadState*) {}
 inline PyObject* PyUnicode_FromString(const char*) { return nullptr; }
 
-// Serves calls until the input ends. Each starts with its method's number.
+// Serves calls until the input ends. Each is its method's number, a count, and names and values.
 inline PyObject* PyModule_Create(PyModuleDef* module) {
-  for (;; arrays.clear()) {
-    module->methods[receive()].call(nullptr, nullptr);
-    for (const PyObject& array : arrays) {
-      std::fputc(array.written, stdout);
-      if (array.written) std::fwrite(array.bytes.data(), 1, array.bytes.size(), stdout);
+  for (;; objects.clear(), names.clear(), values.clear()) {
+    const auto call = reinterpret_cast<void (*)()>(module->methods[receive()].call);
+    for (int64_t count = receive(); count; --count)
+      names.push_back(receive_object()), values.push_back(receive_object());
+    reinterpret_cast<FastCall>(call)(nullptr, values.data(), 0, Py_None);
+    for (const PyObject* array : values) {
+      std::fputc(array->written, stdout);
+      if (array->written) std::fwrite(array->bytes.data(), 1, array->bytes.size(), stdout);
     }
     std::fflush(stdout);
   }

@@ -13,8 +13,9 @@ from ....backend_api.calls import (
     AttentionJvpCall,
     AttentionVjpCall,
 )
+from ....backend_api.plan import AttentionPlan, plan_of
 from ....fallback.attention.tiling import pieces
-from ..blas_attention import FEATURES, saturated
+from ..blas_attention import saturated
 from ..primitives import Array, name_of, quietly
 
 NO_FLOAT64 = "computes in float32, so float64 would lose precision"
@@ -22,17 +23,24 @@ NO_FLOAT64 = "computes in float32, so float64 would lose precision"
 _SUM_ELEMENTS = 2**24
 """Half-precision dk and dv are summed in float32, for so many elements at a time."""
 
-# `Dtype` in problem.h.
-CODES = {"float32": 0, "float16": 1, "bfloat16": 2, "float64": 3, "int8": 5, "fp8": 6}
+_FEATURES = frozenset({
+    "causal", "window", "mask", "bias", "extra_bias", "alibi_slopes", "softcap", "sinks",
+    "q_offset", "q_lengths", "kv_lengths", "pages", "return_lse", "codes", "key_positions",
+})  # fmt: skip
 
 
 def kernels(extension: Any, build: int, threads: int) -> list[Kernel]:
     simd = _Attention(extension, build, threads)
-    kernel = partial(Kernel, name="simd", features=FEATURES)
+    kernel = partial(Kernel, name="simd", features=_FEATURES)
     return [
         kernel(op="attention", run=simd.forward, check=_declines),
         kernel(op="cache_attention", run=simd.forward, check=_declines),
-        kernel(op="attention_vjp", run=simd.vjp, check=lambda call: _declines(call.forward)),
+        kernel(
+            op="attention_vjp",
+            run=simd.vjp,
+            check=lambda call: _declines(call.forward),
+            features=_FEATURES | {"d_lse"},
+        ),
         kernel(op="attention_jvp", run=simd.jvp, check=lambda call: _declines(call.forward)),
     ]
 
@@ -49,7 +57,7 @@ class _Attention:
         batch, heads, _, queries, _, _, value_dim = call.sizes
         out = np.empty((batch, heads, queries, value_dim), call.q.dtype)
         lse = np.empty((batch, heads, queries), np.float32) if call.return_lse else None
-        self._extension.attention(*self._arguments(call, out, lse))
+        self._extension.attention(**self._arguments(call, out, lse))
         return out, lse
 
     def jvp(self, call: AttentionJvpCall) -> tuple[Array, Array]:
@@ -57,7 +65,7 @@ class _Attention:
         shape = *forward.q.shape[:3], forward.sizes.value_dim
         out, d_out = (np.zeros(shape, forward.q.dtype) for _ in range(2))
         arguments = self._arguments(forward, out, None)
-        self._extension.jvp(*arguments, call.dq, call.dk, call.dv, d_out, None, 0)
+        self._extension.jvp(**arguments, dq=call.dq, dk=call.dk, dv=call.dv, d_out=d_out)
         return out, d_out
 
     @quietly
@@ -69,55 +77,63 @@ class _Attention:
         dk, dv = (np.zeros((len(heads), *x.shape[2:]), q.dtype) for x in (k, v))
         by_row = None if sinks is None else np.zeros(q.shape[:3], np.float32)
         arguments = self._arguments(forward, call.out, call.lse)
+        arguments.update(d_out=call.d_out, d_lse=call.d_lse, dq=dq, d_sinks=by_row)
         if q.dtype == np.float32:
-            self._extension.vjp(*arguments, dq, dk, dv, call.d_out, by_row, 0)
+            self._extension.vjp(**arguments, dk=dk, dv=dv, first_head=0)
         else:
             each = sizes.keys * (sizes.head_dim + sizes.value_dim)
             for some in pieces(heads, max(1, _SUM_ELEMENTS // max(1, each))):
                 part = slice(some.start, some.stop)
                 sums = [np.zeros(x[part].shape, np.float32) for x in (dk, dv)]
-                self._extension.vjp(*arguments, dq, *sums, call.d_out, by_row, some.start)
+                self._extension.vjp(**arguments, dk=sums[0], dv=sums[1], first_head=some.start)
                 dk[part], dv[part] = sums
                 del sums  # Or two sets would be held at once.
         dsinks = None if by_row is None else by_row.sum((0, 2), np.float64).astype(sinks.dtype)
         return AttentionGradients(dq, dk.reshape(k.shape), dv.reshape(v.shape), None, dsinks)
 
-    def _arguments(self, call: AttentionCall, out: Array, lse: Array | None) -> tuple[Any, ...]:
-        """`Arguments` in problem_reader.h."""
-        q, bias, extra_bias = call.q, call.bias, call.extra_bias
-        pages, codes = call.pages, call.codes
-        batch, heads, _, queries, keys, _, _ = call.sizes
-        left, right = call.window or (None, None)
-        is_long = batch * heads * queries * keys > 2**12
-        return (
-            self._build,
-            self._threads,
-            is_long and threading.current_thread() is threading.main_thread(),  # It hears Ctrl-C.
-            q,
-            call.k,
-            call.v,
-            out,
-            lse,
-            CODES[call.dtype],
-            CODES[codes.codec if codes else pages.dtype if pages else call.dtype],
-            call.scale,
-            call.softcap or 0.0,
-            -1 if left is None else left,
-            0 if call.causal else -1 if right is None else right,
-            call.mask,
-            bias,
-            0 if bias is None else CODES[name_of(bias.dtype)],
-            extra_bias,
-            0 if extra_bias is None else CODES[name_of(extra_bias.dtype)],
-            None if call.alibi_slopes is None else saturated(call.alibi_slopes, np.float32),
-            None if call.sinks is None else saturated(call.sinks, np.float32)[None],
-            call.q_offset,
-            call.q_lengths,
-            call.kv_lengths,
-            pages and pages.table,
-            pages and pages.starts,
-            pages.size if pages else 0,
-            keys,
-            *(codes.scales if codes else (None, None)),
-            call.key_positions,
-        )
+    def _arguments(self, call: AttentionCall, out: Array, lse: Array | None) -> dict[str, Any]:
+        """What problem_reader.h reads. It refuses a name that it has no use for."""
+        plan, pages, codes = plan_of(call), call.pages, call.codes
+        arguments = plan.derived(self, self._planned).copy()
+        arguments["q"], arguments["k"], arguments["v"] = call.q, call.k, call.v
+        arguments["q_dtype"] = arguments["kv_dtype"] = call.dtype
+        arguments["out"], arguments["scale"] = out, call.scale
+        if arguments["interruptible"]:  # Only the main thread hears Ctrl-C.
+            arguments["interruptible"] = threading.current_thread() is threading.main_thread()
+        if lse is not None:
+            arguments["lse"] = lse
+        if call.softcap is not None:
+            arguments["softcap"] = call.softcap
+        if call.mask is not None:
+            arguments["mask"] = call.mask
+        if call.bias is not None:
+            arguments.update(bias=call.bias, bias_dtype=name_of(call.bias.dtype))
+        if (extra := call.extra_bias) is not None:
+            arguments.update(extra_bias=extra, extra_bias_dtype=name_of(extra.dtype))
+        if call.alibi_slopes is not None:
+            arguments["slopes"] = saturated(call.alibi_slopes, np.float32)
+        if call.sinks is not None:
+            arguments["sinks"] = saturated(call.sinks, np.float32)[None]
+        if pages is not None:
+            arguments["kv_dtype"] = pages.dtype if codes is None else codes.codec
+        if codes is not None:
+            arguments["k_scales"], arguments["v_scales"] = codes.scales
+        return arguments
+
+    def _planned(self, plan: AttentionPlan) -> dict[str, Any]:
+        """The arguments that are the same for every call of a plan."""
+        sizes, pages = plan.sizes, plan.pages
+        arguments = {
+            "build": self._build,
+            "threads": self._threads,
+            "interruptible": sizes.batch * sizes.q_heads * sizes.queries * sizes.keys > 2**12,
+            "keys": sizes.keys,
+            "keys_in_sight": plan.keys_in_sight(sizes.queries),
+            "sequences": plan.sequences,
+            "left": plan.left,
+            "right": plan.right,
+            "table": pages and pages.table,
+            "page_size": pages and pages.size,
+            "key_positions": plan.key_positions,
+        }
+        return {name: value for name, value in arguments.items() if value is not None}

@@ -3,20 +3,20 @@
 import math
 import sys
 import threading
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from ....backend_api import Kernel
-from ....backend_api.calls import ElementwiseCall, LinearCall, NormCall, RopeCall
+from ....backend_api.calls import ElementwiseCall, HostInts, LinearCall, NormCall, RopeCall
 from ....fallback.rope import rope_frequencies
 from ..primitives import Array, name_of, quietly
-from .attention import CODES, NO_FLOAT64
+from .attention import NO_FLOAT64
 
 _FEW_ROWS = 16  # `Linear::kFewRows` in problem.h.
 _NARROWEST_WEIGHT = 48
-_SILU, _RMS_NORM, _LAYER_NORM, _ROPE = range(4)  # `RowOp::Kind` in problem.h.
+_MAX_KEPT_ANGLES = 2**16
 
 
 def kernels(extension: Any, build: int, threads: int) -> list[Kernel]:
@@ -25,8 +25,8 @@ def kernels(extension: Any, build: int, threads: int) -> list[Kernel]:
     return [
         kernel(op="linear", run=simd.linear, features={"bias"}, check=_declines_linear),
         kernel(op="silu", run=simd.silu),
-        kernel(op="rms_norm", run=partial(simd.norm, _RMS_NORM), features={"weight"}),
-        kernel(op="layer_norm", run=partial(simd.norm, _LAYER_NORM), features={"weight", "bias"}),
+        kernel(op="rms_norm", run=partial(simd.norm, "rms_norm"), features={"weight"}),
+        kernel(op="layer_norm", run=partial(simd.norm, "layer_norm"), features={"weight", "bias"}),
         kernel(op="rope", run=simd.rope, features={"inv_freq"}),
     ]
 
@@ -36,55 +36,100 @@ def _declines(call: Any) -> str | None:
 
 
 def _declines_linear(call: LinearCall) -> str | None:
-    if math.prod(call.x.shape[:-1]) > _FEW_ROWS:
+    x, weight, _ = call
+    if x.size > _FEW_ROWS * weight.shape[1]:
         if sys.platform == "darwin":
             return f"leaves over {_FEW_ROWS} rows to Accelerate, which has the matrix units"
-        if min(call.weight.shape) < _NARROWEST_WEIGHT:
+        if min(weight.shape) < _NARROWEST_WEIGHT:
             return f"is slower than BLAS on many rows and a weight under {_NARROWEST_WEIGHT} wide"
-    if call.weight.strides[1] != call.weight.itemsize:
+    if weight.strides[1] != weight.itemsize:
         return "reads the weight in place, so its rows must be packed"
-    return _declines(call)
+    return NO_FLOAT64 if x.itemsize == 8 else None
 
 
-def _as_rows(x: Array) -> Array:
-    return x.reshape(1, 1, math.prod(x.shape[:-1]), x.shape[-1] if x.ndim else 1)
+def _as_matrix(x: Array) -> Array:
+    """The extension takes up to four axes."""
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+@quietly
+def _cos_and_sin(positions: HostInts, inv_freq: Array) -> tuple[Array, Array]:
+    """Each is `[1 or B, 1, L, pairs]`. In float32, an angle at position 100,000 is off by 0.004."""
+    angles = positions[:, None, :, None] * inv_freq.astype(np.float64)
+    return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+
+
+@lru_cache(maxsize=4)
+def _kept_cos_and_sin(
+    positions: bytes, shape: tuple[int, ...], inv_freq: bytes, dtype: np.dtype[Any]
+) -> tuple[Array, Array]:
+    """The queries and keys of every layer turn by the same angles."""
+    return _cos_and_sin(
+        np.frombuffer(positions, np.int64).reshape(shape), np.frombuffer(inv_freq, dtype)
+    )
 
 
 class _Layers:
     def __init__(self, extension: Any, build: int, threads: int) -> None:
-        self._extension, self._runner = extension, (build, threads)
+        self._linear, self._rows = extension.linear, extension.rows
+        self._build, self._threads = build, threads
 
     def linear(self, call: LinearCall) -> Array:
         x, weight, bias = call
-        rows = _as_rows(x)[0, 0]
-        y = np.empty((len(rows), len(weight)), x.dtype)
-        is_long = len(rows) > _FEW_ROWS
-        hears_ctrl_c = is_long and threading.current_thread() is threading.main_thread()
-        dtype = CODES[name_of(x.dtype)]
-        self._extension.linear(*self._runner, hears_ctrl_c, dtype, rows, weight, bias, y)
-        return y.reshape(*x.shape[:-1], len(weight))
+        y = np.empty((*x.shape[:-1], len(weight)), x.dtype)
+        is_long = y.size > _FEW_ROWS * len(weight)
+        self._linear(
+            build=self._build,
+            threads=self._threads,
+            interruptible=is_long and threading.current_thread() is threading.main_thread(),
+            dtype=name_of(x.dtype),
+            x=x if x.ndim <= 4 else _as_matrix(x),
+            weight=weight,
+            bias=bias,
+            y=y if x.ndim <= 4 else _as_matrix(y),
+        )
+        return y
 
     def silu(self, call: ElementwiseCall) -> Array:
-        return self._by_row(_SILU, _as_rows(call.x)).reshape(call.x.shape)
+        return self._by_row("silu", call.x)
 
-    def norm(self, kind: int, call: NormCall) -> Array:
-        weight, bias = (x if x is None else x[None, None, None] for x in (call.weight, call.bias))
-        return self._by_row(kind, _as_rows(call.x), weight, bias, call.eps).reshape(call.x.shape)
+    def norm(self, op: str, call: NormCall) -> Array:
+        return self._by_row(op, call.x, call.eps, call.weight, call.bias)
 
-    @quietly
     def rope(self, call: RopeCall) -> Array:
-        inv_freq = call.inv_freq
+        positions, inv_freq = call.positions, call.inv_freq
         if inv_freq is None:
             inv_freq = rope_frequencies(call.base, call.x.shape[3] // 2)
-        # In float32 an angle at position 100,000 would be off by 0.004.
-        angles = call.positions[:, None, :, None] * inv_freq.astype(np.float64)
-        cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
-        return self._by_row(_ROPE, call.x, cos, sin)
+        if positions.size * inv_freq.size <= _MAX_KEPT_ANGLES:
+            key = positions.tobytes(), positions.shape, inv_freq.tobytes(), inv_freq.dtype
+            cos, sin = _kept_cos_and_sin(*key)
+        else:
+            cos, sin = _cos_and_sin(positions, inv_freq)
+        return self._by_row("rope", call.x, cos=cos, sin=sin)
 
     def _by_row(
-        self, kind: int, x: Array, first: Any = None, second: Any = None, eps: float = 0.0
+        self,
+        op: str,
+        x: Array,
+        eps: float | None = None,
+        weight: Array | None = None,
+        bias: Array | None = None,
+        cos: Array | None = None,
+        sin: Array | None = None,
     ) -> Array:
+        """One pass over x is soon over, so it doesn't listen for Ctrl-C."""
         y = np.empty(x.shape, x.dtype)
-        dtype, hears_ctrl_c = CODES[name_of(x.dtype)], False  # One pass over x is soon over.
-        self._extension.rows(*self._runner, hears_ctrl_c, kind, dtype, x, first, second, eps, y)
+        self._rows(
+            build=self._build,
+            threads=self._threads,
+            op=op,
+            dtype=name_of(x.dtype),
+            x=x if x.ndim <= 4 else _as_matrix(x),
+            y=y if x.ndim <= 4 else _as_matrix(y),
+            eps=eps,
+            weight=weight,
+            bias=bias,
+            cos=cos,
+            sin=sin,
+        )
         return y

@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <string_view>
 #include <thread>
 #include <type_traits>
 #include <utility>
@@ -25,11 +26,13 @@ constexpr int64_t kUnbounded = int64_t{1} << 56;
 
 constexpr float kCoarseLse = 256;  // `COARSE_LSE` in calls.py
 
-// The order of `CODES` in fused_attention.py.
-enum class Dtype { kFloat32, kFloat16, kBFloat16, kFloat64, kBool, kInt8, kFloat8 };
+enum class Dtype { kFloat32, kFloat16, kBFloat16, kInt8, kFloat8, kFloat64, kBool };
+constexpr std::string_view kDtypeNames[] = {"float32", "float16", "bfloat16",
+                                            "int8",    "fp8",     "float64"};
+constexpr bool is_code(Dtype dtype) { return dtype == Dtype::kInt8 || dtype == Dtype::kFloat8; }
 
 constexpr int item_size(Dtype dtype) {
-  constexpr int sizes[] = {4, 2, 2, 8, 1, 1, 1};
+  constexpr int sizes[] = {4, 2, 2, 1, 1, 8, 1};
   return sizes[static_cast<int>(dtype)];
 }
 
@@ -48,7 +51,7 @@ struct View {
   }
 };
 
-// One row of the batch.
+// One line of `AttentionPlan.sequences`.
 struct Sequence {
   int64_t queries, keys;
   int64_t offset;      // the position of query 0
@@ -72,9 +75,11 @@ struct Problem {
   // from `first_head` on, counted through the batch. It writes their dq and each row's part of
   // d_sinks, and adds to dk and dv, which are float32 [1, head_count, S, D].
   View dq, dk, dv, d_out, d_sinks;
+  View d_lse;  // for the vjp, if the loss depends on lse
   int64_t first_head, head_count;
-  float scale, softcap;  // a softcap of 0 is none
-  int64_t left, right;   // key j is visible from position p where -left <= j - p <= right
+  float scale, softcap;   // a softcap of 0 is none
+  int64_t left, right;    // key j is visible from position p where -left <= j - p <= right
+  int64_t keys_in_sight;  // the most that one sequence's queries can see
   std::vector<Sequence> sequences;
   std::vector<float> slopes;  // [B, Hq], or empty
   std::vector<float> sinks;   // [Hq], or empty
@@ -116,12 +121,18 @@ struct Task {
 // A row's softmax over some keys: its peak score, its total, then the weighted sum of values.
 constexpr int64_t partial_floats(int64_t value_dim) { return 2 + value_dim; }
 
-// A linear layer. The views use their last axes, and the weight's rows are packed.
+// A linear layer. x has its rows along three axes, the other views use their last axes, and the
+// weight's rows are packed.
 struct Linear {
   static constexpr int64_t kFewRows = 16, kTaskOutputs = 64;  // for the kernel in linear.h
   int64_t rows, inputs, outputs;
   View x, weight, bias, y;
+  int64_t x_shape[4];
 
+  const char* x_row(int64_t row) const {
+    const int64_t outer = row / x_shape[2];
+    return x.at(outer / x_shape[1], outer % x_shape[1], row % x_shape[2]);
+  }
   int64_t padded_inputs() const { return round_up(inputs, 16); }
 };
 

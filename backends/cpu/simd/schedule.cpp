@@ -19,7 +19,8 @@ constexpr double kWorkPerThread = 1 << 19;
 constexpr int64_t kRowTaskElements = 1 << 16;
 constexpr size_t kLineFloats = 16;
 
-struct Plan {
+// How a problem is cut into tasks.
+struct Schedule {
   const Kernel* kernel;
   int threads;
   int64_t task_rows;
@@ -27,61 +28,61 @@ struct Plan {
   int64_t splits;  // tasks along the keys of one chunk
 };
 
-int64_t keys_in_sight(const Problem& p) { return std::min(p.keys, p.left + p.right + p.queries); }
-
 int useful_threads(const Problem& p, int threads) {
   // Reading a key takes as long as multiplying it with about 8 rows.
-  const double work = 1.0 * p.batch * p.kv_heads * (p.queries * p.group + 8) * keys_in_sight(p) *
+  const double work = 1.0 * p.batch * p.kv_heads * (p.queries * p.group + 8) * p.keys_in_sight *
                       (p.head_dim + p.value_dim + 1);
   return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, threads));
 }
 
 // Cuts a head's rows into at least `least` chunks of whole blocks, each of `fitting` rows at most.
-void cut_rows(Plan& plan, const Problem& p, const Build& build, int64_t fitting, int64_t least) {
+void cut_rows(Schedule& schedule, const Problem& p, const Build& build, int64_t fitting,
+              int64_t least) {
   const int64_t rows = p.queries * p.group, blocks = ceil_div(rows, build.block_rows);
   const int64_t each = std::max<int64_t>(std::min(kMaxTaskRows, fitting) / build.block_rows, 1);
-  plan.task_rows = ceil_div(blocks, std::max(ceil_div(blocks, each), least)) * build.block_rows;
-  plan.chunks = ceil_div(rows, plan.task_rows);
+  schedule.task_rows = ceil_div(blocks, std::max(ceil_div(blocks, each), least)) * build.block_rows;
+  schedule.chunks = ceil_div(rows, schedule.task_rows);
 }
 
-Plan derivative_plan(const Problem& p, const Build& build, const Kernel& kernel, int64_t heads,
-                     int threads) {
-  Plan plan{&kernel, useful_threads(p, threads), 0, 1, 1};
+Schedule derivative_schedule(const Problem& p, const Build& build, const Kernel& kernel,
+                             int64_t heads, int threads) {
+  Schedule schedule{&kernel, useful_threads(p, threads), 0, 1, 1};
   const int64_t row_bytes = 4 * (3 * p.head_dim + 2 * p.value_dim + 1);
-  const int64_t wanted = plan.threads == 1 ? 1 : plan.threads * kTasksPerThread;
-  cut_rows(plan, p, build, kDerivativeStateBytes / row_bytes, ceil_div(wanted, heads));
-  return plan;
+  const int64_t wanted = schedule.threads == 1 ? 1 : schedule.threads * kTasksPerThread;
+  cut_rows(schedule, p, build, kDerivativeStateBytes / row_bytes, ceil_div(wanted, heads));
+  return schedule;
 }
 
-Plan make_plan(const Problem& p, const Build& build, int threads) {
-  const int64_t heads = p.batch * p.kv_heads, rows = p.queries * p.group, keys = keys_in_sight(p);
+Schedule make_schedule(const Problem& p, const Build& build, int threads) {
+  const int64_t heads = p.batch * p.kv_heads, rows = p.queries * p.group, keys = p.keys_in_sight;
   threads = useful_threads(p, threads);
   const int64_t wanted = threads == 1 ? 1 : threads * kTasksPerThread;
 
-  Plan plan{&build.decode, threads, rows, 1, 1};
+  Schedule schedule{&build.decode, threads, rows, 1, 1};
   if (rows > build.decode_rows) {
     const int64_t blocks = ceil_div(rows, build.block_rows);
     // Every chunk reads K and V again. So where there are keys enough to split, chunks stay big.
     const int64_t most = keys >= wanted * kMinSplitKeys ? ceil_div(blocks, 4) : blocks;
-    plan.kernel = &build.prefill;
-    cut_rows(plan, p, build, kTaskStateBytes / (4 * (p.head_dim + p.value_dim + 1)),
+    schedule.kernel = &build.prefill;
+    cut_rows(schedule, p, build, kTaskStateBytes / (4 * (p.head_dim + p.value_dim + 1)),
              std::min(most, ceil_div(wanted, heads)));
   }
-  plan.splits = std::clamp<int64_t>(keys / kMinSplitKeys, 1, ceil_div(wanted, heads * plan.chunks));
-  return plan;
+  schedule.splits =
+      std::clamp<int64_t>(keys / kMinSplitKeys, 1, ceil_div(wanted, heads * schedule.chunks));
+  return schedule;
 }
 
 // `rows` is 0 where a ragged batch has only padding.
-Task make_task(const Problem& p, const Plan& plan, int64_t index, float* partials) {
-  const int64_t split = index % plan.splits, head = index / plan.splits / plan.chunks;
+Task make_task(const Problem& p, const Schedule& schedule, int64_t index, float* partials) {
+  const int64_t split = index % schedule.splits, head = index / schedule.splits / schedule.chunks;
   // Under a causal mask the last rows have the most keys, so they start first.
-  const int64_t chunk = plan.chunks - 1 - index / plan.splits % plan.chunks;
-  const int64_t first_row = chunk * plan.task_rows;
+  const int64_t chunk = schedule.chunks - 1 - index / schedule.splits % schedule.chunks;
+  const int64_t first_row = chunk * schedule.task_rows;
   Task task{};
   task.batch = head / p.kv_heads, task.kv_head = head % p.kv_heads;
   task.first_query = first_row / p.group, task.first_member = first_row % p.group;
   const Sequence& sequence = p.sequences[task.batch];
-  const int64_t stop_row = std::min(first_row + plan.task_rows, sequence.queries * p.group);
+  const int64_t stop_row = std::min(first_row + schedule.task_rows, sequence.queries * p.group);
   if (stop_row <= first_row) return task;
   task.rows = static_cast<int>(stop_row - first_row);
 
@@ -91,10 +92,10 @@ Task make_task(const Problem& p, const Plan& plan, int64_t index, float* partial
   };
   const int64_t first = key(sequence.offset + task.first_query - p.left);
   const int64_t stop = key(sequence.offset + (stop_row - 1) / p.group + p.right + 1);
-  const int64_t share = round_up(ceil_div(stop - first, plan.splits), kTileKeys);
+  const int64_t share = round_up(ceil_div(stop - first, schedule.splits), kTileKeys);
   task.first_key = std::min(stop, first + split * share);
   task.stop_key = std::min(stop, task.first_key + share);
-  if (partials) task.partial = partials + index * plan.task_rows * partial_floats(p.value_dim);
+  if (partials) task.partial = partials + index * schedule.task_rows * partial_floats(p.value_dim);
   return task;
 }
 
@@ -118,9 +119,9 @@ class Memory {
       : seats_(seats),
         seat_floats_(round_up(seat_floats, kLineFloats)),
         floats_(new float[kLineFloats + seats_ * seat_floats_ + extra]) {}
-  Memory(const Problem& p, const Plan& plan, int64_t tasks, size_t extra = 0)
-      : Memory(std::min<int64_t>(plan.threads, tasks),
-               plan.kernel->scratch_floats(p, plan.task_rows), extra) {}
+  Memory(const Problem& p, const Schedule& schedule, int64_t tasks, size_t extra = 0)
+      : Memory(std::min<int64_t>(schedule.threads, tasks),
+               schedule.kernel->scratch_floats(p, schedule.task_rows), extra) {}
 
   float* seat(size_t index) const { return aligned(floats_.get()) + index * seat_floats_; }
   float* extra() const { return seat(seats_); }
@@ -130,13 +131,13 @@ class Memory {
   const std::unique_ptr<float[]> floats_;
 };
 
-bool run_tasks(const Problem& p, const Plan& plan, int64_t count, const Memory& memory,
+bool run_tasks(const Problem& p, const Schedule& schedule, int64_t count, const Memory& memory,
                float* partials, const InterruptCheck& interrupted) {
   const auto run_task = [&](int64_t index, int seat, Pulse& pulse) {
-    const Task task = make_task(p, plan, index, partials);
-    if (task.rows) plan.kernel->run(p, task, memory.seat(seat), pulse);
+    const Task task = make_task(p, schedule, index, partials);
+    if (task.rows) schedule.kernel->run(p, task, memory.seat(seat), pulse);
   };
-  return parallel_for(count, plan.threads, std::cref(run_task), interrupted);
+  return parallel_for(count, schedule.threads, std::cref(run_task), interrupted);
 }
 
 bool is_empty(const Problem& p) { return p.batch == 0 || p.group == 0 || p.queries == 0; }
@@ -167,49 +168,50 @@ bool linear_by_blocks(const Linear& p, const Build& build, int threads,
 
 bool attend(const Problem& p, const Build& build, int threads, InterruptCheck interrupted) {
   if (is_empty(p)) return true;
-  const Plan plan = make_plan(p, build, threads);
-  const int64_t count = p.batch * p.kv_heads * plan.chunks * plan.splits;
-  const size_t task_floats = plan.splits > 1 ? plan.task_rows * partial_floats(p.value_dim) : 0;
-  const Memory memory(p, plan, count, count * task_floats);
+  const Schedule schedule = make_schedule(p, build, threads);
+  const int64_t count = p.batch * p.kv_heads * schedule.chunks * schedule.splits;
+  const size_t task_floats =
+      schedule.splits > 1 ? schedule.task_rows * partial_floats(p.value_dim) : 0;
+  const Memory memory(p, schedule, count, count * task_floats);
   float* const partials = task_floats ? memory.extra() : nullptr;
-  if (!run_tasks(p, plan, count, memory, partials, interrupted)) return false;
+  if (!run_tasks(p, schedule, count, memory, partials, interrupted)) return false;
 
-  for (int64_t index = 0; partials && index < count; index += plan.splits)
-    build.merge(p, make_task(p, plan, index, partials), plan.splits, task_floats);
+  for (int64_t index = 0; partials && index < count; index += schedule.splits)
+    build.merge(p, make_task(p, schedule, index, partials), schedule.splits, task_floats);
   write_padding(p);
   return true;
 }
 
 bool attend_jvp(const Problem& p, const Build& build, int threads, InterruptCheck interrupted) {
   if (is_empty(p)) return true;
-  const Plan plan = derivative_plan(p, build, build.jvp, p.batch * p.kv_heads, threads);
-  const int64_t count = p.batch * p.kv_heads * plan.chunks;
-  return run_tasks(p, plan, count, Memory(p, plan, count), nullptr, interrupted);
+  const Schedule schedule = derivative_schedule(p, build, build.jvp, p.batch * p.kv_heads, threads);
+  const int64_t count = p.batch * p.kv_heads * schedule.chunks;
+  return run_tasks(p, schedule, count, Memory(p, schedule, count), nullptr, interrupted);
 }
 
 bool attend_vjp(const Problem& p, const Build& build, int threads, InterruptCheck interrupted) {
   if (is_empty(p) || p.head_count == 0) return true;
-  const Plan plan = derivative_plan(p, build, build.vjp, p.head_count, threads);
-  const int64_t count = p.head_count * plan.chunks;
-  const Memory memory(p, plan, count);
+  const Schedule schedule = derivative_schedule(p, build, build.vjp, p.head_count, threads);
+  const int64_t count = p.head_count * schedule.chunks;
+  const Memory memory(p, schedule, count);
   std::vector<std::atomic<int64_t>> finished(count);
 
   // A task waits only for one that started before it. Threads seldom wait at all, because tasks
   // that start together belong to different heads, as far as there are heads enough.
   const auto run_task = [&](int64_t order, int seat, Pulse& pulse) {
-    const int64_t first = order / (plan.threads * plan.chunks) * plan.threads;
-    const int64_t heads = std::min<int64_t>(plan.threads, p.head_count - first);
-    const int64_t within = order - first * plan.chunks, chunk = within / heads;
-    const int64_t index = (first + within % heads) * plan.chunks + chunk;
-    Task task = make_task(p, plan, p.first_head * plan.chunks + index, nullptr);
+    const int64_t first = order / (schedule.threads * schedule.chunks) * schedule.threads;
+    const int64_t heads = std::min<int64_t>(schedule.threads, p.head_count - first);
+    const int64_t within = order - first * schedule.chunks, chunk = within / heads;
+    const int64_t index = (first + within % heads) * schedule.chunks + chunk;
+    Task task = make_task(p, schedule, p.first_head * schedule.chunks + index, nullptr);
     task.turn = {chunk ? &finished[index - 1] : nullptr, &finished[index]};
     if (!task.rows) return task.turn.pass(p.keys);  // Padding comes before a head's real rows.
-    plan.kernel->run(p, task, memory.seat(seat), pulse);
+    schedule.kernel->run(p, task, memory.seat(seat), pulse);
     // Later tasks have earlier rows, so none reaches past this one's keys.
     task.turn.wait_for(task.stop_key, pulse);
     task.turn.pass(task.stop_key);
   };
-  return parallel_for(count, plan.threads, std::cref(run_task), interrupted);
+  return parallel_for(count, schedule.threads, std::cref(run_task), interrupted);
 }
 
 bool linear(const Linear& p, const Build& build, int threads, InterruptCheck interrupted) {

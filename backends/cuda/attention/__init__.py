@@ -46,7 +46,7 @@ def has_fp8(device: Device) -> bool:
 
 
 def kernels(device: Device) -> list[Kernel]:
-    def kernel(op: str, run: Callable[..., Any], check: Callable[..., Any], *more: str) -> Kernel:
+    def kernel(op: Any, run: Callable[..., Any], check: Callable[..., Any], *more: str) -> Kernel:
         work = guarded(partial(run, device))
         return Kernel(name="triton", op=op, run=work, check=check, features=_OPTIONS | {*more})
 
@@ -62,6 +62,6 @@ def kernels(device: Device) -> list[Kernel]:
         kernel("attention", forward.attend, _declines),
         kernel("cache_attention", forward.attend, _declines, "pages", "codes", "key_positions"),
         kernel("flash_attention_fp8", fp8.attend, fp8_declines),
-        kernel("attention_vjp", derivatives.vjp, derivative_declines, "wants_dbias"),
+        kernel("attention_vjp", derivatives.vjp, derivative_declines, "wants_dbias", "d_lse"),
         kernel("attention_jvp", derivatives.jvp, derivative_declines, "dbias", "dsinks"),
     ]

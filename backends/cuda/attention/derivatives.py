@@ -38,9 +38,18 @@ def vjp(device: Device, call: AttentionVjpCall) -> AttentionGradients:
             q,
             streamed(k, tma, by_rows.keys, problem.width),
             streamed(v, tma, by_rows.keys, problem.value_width),
-            *(out, view(call.lse), d_out, dq, optional_view(dbias), dsinks, packed),
+            *(
+                out,
+                view(call.lse),
+                d_out,
+                optional_view(call.d_lse),
+                dq,
+                optional_view(dbias),
+                dsinks,
+                packed,
+            ),
             *problem.arguments(blocks),
-            problem.plan(by_rows, tma),
+            problem.constants(by_rows, tma),
         )
     blocks = cdiv(sizes.keys, by_keys.keys)
     if programs := blocks * problem.pairs:
@@ -53,7 +62,7 @@ def vjp(device: Device, call: AttentionVjpCall) -> AttentionGradients:
             streamed(packed_d_out, tma, by_keys.rows, problem.value_width),
             *(bases, deltas, k, v, dk, dv),
             *problem.arguments(blocks),
-            problem.plan(by_keys, tma),
+            problem.constants(by_keys, tma),
         )
     if dbias is not None:
         dbias = dbias.to(forward.bias.dtype)
@@ -83,6 +92,6 @@ def jvp(device: Device, call: AttentionJvpCall) -> tuple[Tensor, Tensor]:
             *map(vectors, (forward.q, forward.k, forward.v)),
             *(given, out, d_out),
             *problem.arguments(blocks),
-            problem.plan(tiles),
+            problem.constants(tiles),
         )
     return out, d_out

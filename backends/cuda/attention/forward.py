@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from ....backend_api.calls import AttentionCall
-from ....fallback.attention.tiling import band
 from ..device import Device, Launch
 from ..kernels import forward as kernels
-from ..kernels.records import Plan, Scales, View
+from ..kernels.records import Constants, Scales, View
 from . import tuning
 from .operands import cdiv, code_dtype, streamed, vectors
 from .problem import Problem
@@ -26,8 +25,8 @@ def attend(device: Device, call: AttentionCall) -> tuple[Tensor, Tensor]:
         tiles = tuning.forward(problem.demand())
         # Triton shares the stages between the loads of page numbers and those of their tokens.
         tiles = tiles._replace(stages=2 * tiles.stages - 1)
-        plan = problem.plan(tiles, False, quick_tanh)
-        return launch(problem, tiles, plan, vectors(q), *_pool(device, call))
+        constants = problem.constants(tiles, False, quick_tanh)
+        return launch(problem, tiles, constants, vectors(q), *_pool(device, call))
 
     k, v = vectors(call.k), vectors(call.v)
     # TMA can't stop at a row's length, and what lies beyond that may be NaN.
@@ -36,7 +35,7 @@ def attend(device: Device, call: AttentionCall) -> tuple[Tensor, Tensor]:
     return launch(
         problem,
         tiles,
-        problem.plan(tiles, tma, quick_tanh),
+        problem.constants(tiles, tma, quick_tanh),
         vectors(q),
         streamed(k, tma, tiles.keys, problem.width),
         streamed(v, tma, tiles.keys, problem.value_width),
@@ -57,7 +56,7 @@ def _pool(device: Device, call: AttentionCall) -> tuple[Any, Any, Scales]:
 
 
 def launch(
-    problem: Problem, tiles: tuning.Tiles, plan: Plan, *operands: Any
+    problem: Problem, tiles: tuning.Tiles, constants: Constants, *operands: Any
 ) -> tuple[Tensor, Tensor]:
     """`operands` are the kernel's q, k, v and scales."""
     device, call = problem.device, problem.call
@@ -66,9 +65,10 @@ def launch(
     blocks = cdiv(problem.rows, tiles.rows)
     if not (programs := blocks * problem.pairs):
         return out, lse
-    splits = tuning.splits(device.card, programs, _keys_in_sight(call), tiles.rows)
+    keys = problem.plan.keys_in_sight(cdiv(tiles.rows, problem.group))
+    splits = tuning.splits(device.card, programs, keys, tiles.rows)
     how = tiles.launch(programs, splits)
-    common = *problem.arguments(blocks), plan
+    common = *problem.arguments(blocks), constants
     if splits == 1:
         device.run_triton(kernels.forward, how, *operands, out, lse, None, *common)
         return out, lse
@@ -80,10 +80,3 @@ def launch(
         tuning.MOST_SPLITS, dim, problem.value_width,
     )  # fmt: skip
     return out, lse
-
-
-def _keys_in_sight(call: AttentionCall) -> int:
-    """About how many keys a block of rows will visit."""
-    left, _ = band(call)
-    keys = call.sizes.keys if call.kv_lengths is None else int(call.kv_lengths.max())
-    return keys if left is None or not call.causal else min(keys, left + call.sizes.queries)

@@ -60,5 +60,5 @@ def attend(device: Device, call: AttentionCall) -> tuple[Tensor, Tensor]:
         streamed(view(v if tma else v.mT), tma, problem.value_width, tiles.keys),
         Scales(q_scales, k_scales, v_scales),
     )
-    plan = problem.plan(tiles, tma, quick_tanh=True)
-    return forward.launch(problem, tiles, plan, *operands)
+    constants = problem.constants(tiles, tma, quick_tanh=True)
+    return forward.launch(problem, tiles, constants, *operands)

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from ....backend_api.calls import AttentionCall
-from ....fallback.attention.tiling import band
+from ....backend_api.plan import AttentionPlan, plan_of
 from ..device import Device
-from ..kernels.records import Bounds, Plan, Terms, View
+from ..kernels.records import Bounds, Constants, Terms, View
 from ..primitives import allows_tf32
 from .operands import cdiv, head_view, optional_view, suits_tma, view, width_of
 from .tuning import Demand, Tiles
@@ -19,7 +19,7 @@ class Problem:
 
     def __init__(self, device: Device, call: AttentionCall, dtype: torch.dtype) -> None:
         self.device, self.call, self.dtype = device, call, dtype
-        sizes = call.sizes
+        self.plan, sizes = plan_of(call), call.sizes
         self.group = sizes.q_heads // sizes.kv_heads
         self.rows, self.pairs = sizes.queries * self.group, sizes.batch * sizes.kv_heads
         least = 32 if dtype == torch.float8_e4m3fn else 16
@@ -30,7 +30,8 @@ class Problem:
         self._dense_bytes = sum(x.itemsize for x in dense)
         adds = call.bias is not None or call.alibi_slopes is not None
         self._defers_scale = not adds and call.softcap is None and 1e-10 <= call.scale <= 1e10
-        table, self.uniform = self._bounds()
+        # An upload is ordered only on its own stream, so each stream gets a copy.
+        table, positions, self.uniform = self.plan.derived((device, device.stream()), self._tables)
         self.terms = Terms(
             scale=1.0 if self._defers_scale else call.scale,
             deferred=call.scale if self._defers_scale else 1.0,
@@ -40,7 +41,7 @@ class Problem:
             mask=None if call.mask is None else view(call.mask.view(torch.uint8)),
             bias=optional_view(call.bias),
             extra_bias=optional_view(call.extra_bias),
-            positions=None if call.key_positions is None else self._uploaded(call.key_positions),
+            positions=positions,
             table=table,
         )
 
@@ -66,10 +67,10 @@ class Problem:
             and all(map(suits_tma, operands))
         )
 
-    def plan(self, tiles: Tiles, tma: bool = False, quick_tanh: bool = False) -> Plan:
+    def constants(self, tiles: Tiles, tma: bool = False, quick_tanh: bool = False) -> Constants:
         call, is_float32 = self.call, self.dtype == torch.float32
         is_fp8 = self.dtype == torch.float8_e4m3fn
-        return Plan(
+        return Constants(
             group=self.group,
             dim=self.width if is_fp8 else call.sizes.head_dim,
             value_dim=call.sizes.value_dim,
@@ -89,35 +90,33 @@ class Problem:
         )
 
     def arguments(self, blocks: int) -> tuple[Any, ...]:
-        """What every attention kernel takes just before its plan."""
+        """What every attention kernel takes just before its constants."""
         return self.terms, self.call.sizes.kv_heads, blocks, *self.uniform
 
-    def _bounds(self) -> tuple[View | None, Bounds]:
-        """A table of each row's bounds if rows may differ, and the bounds that serve otherwise."""
-        call, pages = self.call, self.call.pages
-        batch, _, _, queries, keys, _, _ = call.sizes
-        left, right = band(call)
-        # Clamped to just beyond what j - i can be, so that they fit int32.
-        least, most = -queries, keys
-        if call.key_positions is not None:
-            most = int(call.key_positions.max(initial=0)) + 1
-        if all(x is None for x in (pages, call.q_offset, call.q_lengths, call.kv_lengths)):
-            offset = keys - queries
-            low = least if left is None else max(offset - left, least)
-            high = most if right is None else min(offset + right, most)
-            return None, Bounds(queries, keys, low, high, float(offset))
+    def _tables(self, plan: AttentionPlan) -> tuple[View | None, View | None, Bounds]:
+        """Each sequence's bounds and pages, and the keys' positions, if the kernels need them.
 
-        counts = queries if call.q_lengths is None else call.q_lengths
-        lengths = keys if call.kv_lengths is None else call.kv_lengths
-        offsets: Any = lengths - counts if call.q_offset is None else call.q_offset
-        table = np.empty((batch, 6 + (pages.table.shape[1] if pages else 0)), np.int32)
-        table[:, 0], table[:, 1] = counts, lengths
-        table[:, 2] = least if left is None else np.clip(offsets - left, least, most)
-        table[:, 3] = most if right is None else np.clip(offsets + right, least, most)
-        table.view(np.float32)[:, 4] = offsets
+        Last come the bounds that serve when there is no table.
+        """
+        queries, keys, pages = plan.sizes.queries, plan.sizes.keys, plan.pages
+        lowest, highest, positions = -queries, keys, None
+        if plan.key_positions is not None:
+            highest = int(plan.key_positions.max(initial=0)) + 1
+            positions = self._uploaded(plan.key_positions)
+        low, high = plan.diagonals(lowest, highest)
+        if plan.is_uniform and pages is None and plan.sizes.batch:
+            return (
+                None,
+                positions,
+                Bounds(queries, keys, int(low[0]), int(high[0]), float(keys - queries)),
+            )
+
+        table = np.empty((plan.sizes.batch, 6 + (pages.table.shape[1] if pages else 0)), np.int32)
+        table[:, 0], table[:, 1], table[:, 2], table[:, 3] = plan.queries, plan.keys, low, high
+        table.view(np.float32)[:, 4] = plan.offsets
         if pages:
-            table[:, 5], table[:, 6:] = pages.starts, pages.table
-        return self._uploaded(table), Bounds(queries, keys, least, most, 0.0)
+            table[:, 5], table[:, 6:] = plan.first_slots, pages.table
+        return self._uploaded(table), positions, Bounds(queries, keys, lowest, highest, 0.0)
 
     def _uploaded(self, table: Any) -> View:
         """As int32, and padded, so that a new length never causes a recompilation."""

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ....backend_api.plan import key_splits
 from ..device import Card, Launch
 
 DECODE_ROWS = 32
@@ -167,4 +168,4 @@ def splits(card: Card, programs: int, keys: int, rows: int) -> int:
     if rows > DECODE_ROWS and 2 * programs > card.processors:
         return 1  # Big tiles fill a processor each, and their partial results are big too.
     wanted = card.processors * (_PROGRAMS_A_PROCESSOR if rows <= DECODE_ROWS else 1)
-    return max(1, min(wanted // programs, keys // _LEAST_SPLIT_KEYS, MOST_SPLITS))
+    return key_splits(keys, programs, wanted, _LEAST_SPLIT_KEYS, MOST_SPLITS)

@@ -32,6 +32,9 @@ class Emulator(Device):
     def upload(self, host: NDArray[Any]) -> torch.Tensor:
         return torch.from_numpy(host)
 
+    def stream(self) -> None:
+        """There is only one."""
+
     def synchronize(self) -> None:
         """Everything has run already."""
 

@@ -47,7 +47,7 @@ class Packed(NamedTuple):
     q: Any
     d_out: Any
     base: Any  # A weight is `exp((score - base) * deferred)`.
-    delta: Any  # -(out . d_out)
+    delta: Any  # d_lse - out . d_out
 
 
 @triton.jit
@@ -137,6 +137,7 @@ def backward_rows(
     out: View,
     lse: View,
     d_out: View,
+    d_lse: View,
     dq: tl.tensor,
     dbias: View,
     dsinks: tl.tensor,
@@ -170,14 +171,19 @@ def backward_rows(
 
     d_out_tile = load_rows(d_out, block, P.value_dim, P.value_width)
     out_tile = load_rows(out, block, P.value_dim, P.value_width).to(tl.float32)
+    lse_gradient = 0.0
+    if d_lse is not None:
+        lse_gradient = tl.load(entries(d_lse, block.batch, block.head, block.query), counts, 0.0)
     if dsinks is not None:
         sink = per_head(terms.sinks, block.batch, block.head)
         sunk = tl.where(is_coarse, sunk, tl.exp(sink - row_lse))
-        d_sink = -sunk * tl.sum(out_tile * d_out_tile.to(tl.float32), 1)
+        d_sink = -sunk * (tl.sum(out_tile * d_out_tile.to(tl.float32), 1) - lse_gradient)
         tl.store(dsinks + block.index, tl.where(counts, d_sink, 0.0), block.exists)
     # Every gradient is linear in d_out, so that carries the new factor.
     d_out_tile = (d_out_tile * tl.where(is_coarse, factor, 1.0)[:, None]).to(q_tile.dtype)
     delta = tl.sum(out_tile * d_out_tile.to(tl.float32), 1)
+    if d_lse is not None:
+        delta -= lse_gradient * tl.where(is_coarse, factor, 1.0)
 
     pair = block.batch * kv_heads + block.kv_head
     place = pair * blocks * P.rows + block.start + tl.arange(0, P.rows)

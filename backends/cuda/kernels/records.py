@@ -57,7 +57,7 @@ class Scales(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Constants:
     """The compile-time constants.
 
     A *row* is one query of one head. The heads that share a KV head are packed together: row r is

@@ -80,6 +80,7 @@ class Vjp : RowBlocks {
         dot = fma(load(d_out + d), load(out + d), dot);
       }
       peaks_[i] = sum.peak, expected_[i] = sum_of_lanes(dot);
+      if (p_.d_lse) expected_[i] -= load<float>(row.in(p_.d_lse)) / sum.total;
       if (!p_.sinks.empty()) {
         const float d_sink = -std::exp(p_.sinks[row.head] - sum.peak) * expected_[i];
         std::memcpy(row.in(p_.d_sinks), &d_sink, sizeof d_sink);
@@ -196,7 +197,7 @@ class Vjp : RowBlocks {
 
   const int64_t key_stride_;
   float *const d_outs_, *const d_queries_;
-  float* const expected_;                        // each row's out . d_out
+  float* const expected_;                        // each row's out . d_out - d_lse
   float *const query_rows_, *const d_out_rows_;  // [row][dim]
   float *const finite_keys_, *const d_keys_, *const d_values_;
   float *const d_scores_, *const cap_slopes_;

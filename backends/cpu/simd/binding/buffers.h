@@ -25,38 +25,6 @@ inline void require(bool condition, const char* name, const char* problem) {
   if (!condition) throw std::invalid_argument(std::string(name) + " " + problem);
 }
 
-// The buffers that one call holds. They are released by hand and not by a destructor, which would
-// run without the GIL when the interpreter's exit unwinds a daemon thread.
-class Buffers {
- public:
-  // `shape` is what each axis must measure, or kAny. With `broadcasts`, 1 will do too.
-  const Py_buffer& get(const char* name, PyObject* object, int item_bytes,
-                       std::initializer_list<int64_t> shape, bool broadcasts = false,
-                       int flags = PyBUF_STRIDES) {
-    Py_buffer& buffer = held_.at(count_);
-    if (PyObject_GetBuffer(object, &buffer, flags) < 0) throw PythonError{};
-    ++count_;
-    require(buffer.itemsize == item_bytes, name, "has the wrong item size");
-    require(buffer.ndim == static_cast<int>(shape.size()) && buffer.strides, name,
-            "has the wrong rank");
-    const Py_ssize_t* size = buffer.shape;
-    for (const int64_t expected : shape) {
-      require(expected == kAny || *size == expected || (broadcasts && *size == 1), name,
-              "has the wrong shape");
-      require(*size++ <= kMaxCount, name, "is too long");
-    }
-    return buffer;
-  }
-
-  void release() {
-    while (count_) PyBuffer_Release(&held_[--count_]);
-  }
-
- private:
-  std::array<Py_buffer, 24> held_;
-  size_t count_ = 0;
-};
-
 // The buffer's axes become the view's, from `first_axis` on.
 inline View view_of(const Py_buffer& buffer, Dtype dtype, int first_axis = 0) {
   View view{static_cast<char*>(buffer.buf), dtype};
@@ -65,16 +33,61 @@ inline View view_of(const Py_buffer& buffer, Dtype dtype, int first_axis = 0) {
   return view;
 }
 
+// The buffers that one call holds. They are released by hand and not by a destructor, which would
+// run without the GIL when the interpreter's exit unwinds a daemon thread.
+class Buffers {
+ public:
+  // `shape` is what each axis must measure, or kAny. With `broadcasts`, 1 will do too.
+  const Py_buffer& get(const char* name, PyObject* object, int item_bytes,
+                       std::initializer_list<int64_t> shape, bool broadcasts = false,
+                       int flags = PyBUF_STRIDES) {
+    const Py_buffer& buffer = hold(name, object, item_bytes, flags);
+    require(buffer.ndim == static_cast<int>(shape.size()), name, "has the wrong rank");
+    const Py_ssize_t* size = buffer.shape;
+    for (const int64_t expected : shape) {
+      require(expected == kAny || *size == expected || (broadcasts && *size == 1), name,
+              "has the wrong shape");
+      ++size;
+    }
+    return buffer;
+  }
+
+  // A buffer of up to four axes, with axes of size 1 put in front. `shape` receives their sizes.
+  View get_padded(const char* name, PyObject* object, Dtype dtype, int64_t (&shape)[4],
+                  int flags = PyBUF_STRIDES) {
+    const Py_buffer& buffer = hold(name, object, item_size(dtype), flags);
+    require(buffer.ndim <= 4, name, "has the wrong rank");
+    std::fill_n(shape, 4, 1);
+    std::copy_n(buffer.shape, buffer.ndim, shape + 4 - buffer.ndim);
+    return view_of(buffer, dtype, 4 - buffer.ndim);
+  }
+
+  void release() {
+    while (count_) PyBuffer_Release(&held_[--count_]);
+  }
+
+ private:
+  const Py_buffer& hold(const char* name, PyObject* object, int item_bytes, int flags) {
+    require(object != Py_None, name, "is missing");
+    Py_buffer& buffer = held_.at(count_);
+    if (PyObject_GetBuffer(object, &buffer, flags) < 0) throw PythonError{};
+    ++count_;
+    require(buffer.itemsize == item_bytes, name, "has the wrong item size");
+    require(buffer.ndim == 0 || buffer.strides, name, "has no strides");
+    for (int axis = 0; axis < buffer.ndim; ++axis)
+      require(buffer.shape[axis] <= kMaxCount, name, "is too long");
+    return buffer;
+  }
+
+  std::array<Py_buffer, 24> held_;
+  size_t count_ = 0;
+};
+
 template <class T>
 T item(const View& view, int64_t row, int64_t column = 0) {
   T value;
   std::memcpy(&value, view.at(row, column, 0), sizeof value);
   return value;
-}
-
-inline Dtype float_dtype(int code, Dtype widest) {
-  require(code >= 0 && code <= static_cast<int>(widest), "a dtype", "is not supported");
-  return static_cast<Dtype>(code);
 }
 
 }  // namespace anyattn

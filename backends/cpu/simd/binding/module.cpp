@@ -1,4 +1,4 @@
-// The Python entry points. The fused_*.py files show their arguments.
+// The Python entry points. The files of ../../extension show their arguments.
 #include "../builds.h"
 #include "problem_reader.h"
 
@@ -9,10 +9,12 @@ const std::vector<const Build*> builds = usable_builds();
 
 // Calls work(build, threads, interrupted), which returns false if it was interrupted.
 template <class Work>
-void without_gil(const Runner& runner, Work work) {
-  require(runner.build >= 0 && static_cast<size_t>(runner.build) < builds.size(), "build",
-          "is out of range");
-  require(runner.threads >= 1 && runner.threads <= 1024, "threads", "is out of range");
+void without_gil(Arguments& a, Work work) {
+  const int64_t build = a.integer("build"), threads = a.integer("threads");
+  const bool interruptible = a.integer("interruptible", false);
+  require(build >= 0 && static_cast<size_t>(build) < builds.size(), "build", "is out of range");
+  require(threads >= 1 && threads <= 1024, "threads", "is out of range");
+  a.expect_all_read();
   PyThreadState* state = PyEval_SaveThread();
   const auto signal_raised = [&] {
     PyEval_RestoreThread(state);
@@ -22,8 +24,8 @@ void without_gil(const Runner& runner, Work work) {
   };
   bool finished;
   try {
-    const InterruptCheck check = runner.interruptible ? InterruptCheck(signal_raised) : nullptr;
-    finished = work(*builds[runner.build], runner.threads, check);
+    const InterruptCheck check = interruptible ? InterruptCheck(signal_raised) : nullptr;
+    finished = work(*builds[build], static_cast<int>(threads), check);
   } catch (const std::exception&) {
     PyEval_RestoreThread(state);
     throw;
@@ -32,12 +34,13 @@ void without_gil(const Runner& runner, Work work) {
   if (!finished) throw PythonError{};
 }
 
-// Calls body(buffers), and turns what it throws into Python's errors.
-template <class Body>
-PyObject* guarded(Body body) {
+// Calls `body`, and turns what it throws into Python's errors.
+template <void (*body)(Arguments&, Buffers&)>
+PyObject* entry(PyObject*, PyObject* const* values, Py_ssize_t positional, PyObject* names) {
   Buffers buffers;
   try {
-    body(buffers);
+    Arguments arguments(values, positional, names);
+    body(arguments, buffers);
   } catch (const std::invalid_argument& error) {
     PyErr_SetString(PyExc_ValueError, error.what());
   } catch (const std::bad_alloc&) {
@@ -52,73 +55,66 @@ PyObject* guarded(Body body) {
 }
 
 template <Pass pass, auto compute>
-PyObject* attention(PyObject*, PyObject* args) {
-  Arguments a;
-  // The forward pass's format ends before the derivatives' arguments.
-  const char* format = pass == Pass::kForward ? "iipOOOOOiiffLLOOiOiOOOOOOOLLOOO"
-                                              : "iipOOOOOiiffLLOOiOiOOOOOOOLLOOOOOOOOL";
-  if (!PyArg_ParseTuple(args, format, &a.runner.build, &a.runner.threads, &a.runner.interruptible,
-                        &a.q, &a.k, &a.v, &a.out, &a.lse, &a.q_dtype, &a.kv_dtype, &a.scale,
-                        &a.softcap, &a.left, &a.right, &a.mask, &a.bias, &a.bias_dtype,
-                        &a.extra_bias, &a.extra_bias_dtype, &a.slopes, &a.sinks, &a.q_offset,
-                        &a.q_lengths, &a.kv_lengths, &a.table, &a.starts, &a.page_size, &a.keys,
-                        &a.k_scales, &a.v_scales, &a.key_positions, &a.dq, &a.dk, &a.dv, &a.d_out,
-                        &a.d_sinks, &a.first_head))
-    return nullptr;
-  return guarded([&](Buffers& buffers) {
-    const Problem problem = ProblemReader(a, buffers).read(pass);
-    without_gil(a.runner, [&](auto&&... how) { return compute(problem, how...); });
-  });
+void attention(Arguments& a, Buffers& buffers) {
+  const Problem problem = ProblemReader(a, buffers).read(pass);
+  without_gil(a, [&](auto&&... how) { return compute(problem, how...); });
 }
 
-PyObject* linear_layer(PyObject*, PyObject* args) {
-  Runner runner;
-  int code;
-  PyObject *x, *weight, *bias, *y;
-  if (!PyArg_ParseTuple(args, "iipiOOOO", &runner.build, &runner.threads, &runner.interruptible,
-                        &code, &x, &weight, &bias, &y))
-    return nullptr;
-  return guarded([&](Buffers& buffers) {
-    const Dtype dtype = float_dtype(code, Dtype::kBFloat16);
-    const int size = item_size(dtype);
-    const Py_buffer& rows = buffers.get("x", x, size, {kAny, kAny});
-    const Py_buffer& matrix = buffers.get("weight", weight, size, {kAny, rows.shape[1]});
-    Linear p{rows.shape[0], rows.shape[1], matrix.shape[0], {}, {}, {}, {}};
-    require(matrix.strides[1] == size || p.inputs < 2 || !p.outputs, "weight", "has strided rows");
-    p.x = view_of(rows, dtype, 2);
-    p.weight = view_of(matrix, dtype, 2);
-    if (bias != Py_None) p.bias = view_of(buffers.get("bias", bias, size, {p.outputs}), dtype, 3);
-    p.y = view_of(buffers.get("y", y, size, {p.rows, p.outputs}, false, kWritable), dtype, 2);
-    without_gil(runner, [&](auto&&... how) { return linear(p, how...); });
-  });
+void linear_layer(Arguments& a, Buffers& buffers) {
+  const Dtype dtype = a.dtype("dtype", Dtype::kBFloat16);
+  const int size = item_size(dtype);
+  Linear p{};
+  p.x = buffers.get_padded("x", a.object("x"), dtype, p.x_shape);
+  p.inputs = p.x_shape[3];
+  const Py_buffer& weight = buffers.get("weight", a.object("weight"), size, {kAny, p.inputs});
+  p.outputs = weight.shape[0];
+  require(weight.strides[1] == size || p.inputs < 2 || !p.outputs, "weight", "has strided rows");
+  p.weight = view_of(weight, dtype, 2);
+  if (a.has("bias"))
+    p.bias = view_of(buffers.get("bias", a.object("bias"), size, {p.outputs}), dtype, 3);
+  int64_t shape[4];
+  p.y = buffers.get_padded("y", a.object("y"), dtype, shape, kWritable);
+  require(std::equal(shape, shape + 3, p.x_shape) && shape[3] == p.outputs, "y",
+          "has the wrong shape");
+  if (p.outputs) p.rows = shape[0] * shape[1] * shape[2];  // They are all in memory, so it fits.
+  p.y.strides[2] = p.outputs * size;
+  without_gil(a, [&](auto&&... how) { return linear(p, how...); });
 }
 
-PyObject* row_op(PyObject*, PyObject* args) {
-  Runner runner;
-  int kind, code;
-  PyObject *x, *first, *second, *y;
+void row_op(Arguments& a, Buffers& buffers) {
+  constexpr std::string_view kinds[] = {"silu", "rms_norm", "layer_norm", "rope"};
   RowOp p{};
-  if (!PyArg_ParseTuple(args, "iipiiOOOfO", &runner.build, &runner.threads, &runner.interruptible,
-                        &kind, &code, &x, &first, &second, &p.eps, &y))
-    return nullptr;
-  return guarded([&](Buffers& buffers) {
-    require(kind >= 0 && kind <= RowOp::kRope, "kind", "is out of range");
-    p.kind = static_cast<RowOp::Kind>(kind);
-    const Dtype dtype = float_dtype(code, Dtype::kBFloat16);
-    const Py_buffer& given = buffers.get("x", x, item_size(dtype), {kAny, kAny, kAny, kAny});
-    std::copy_n(given.shape, 4, p.shape);
-    const auto [a, b, c, dim] = p.shape;
-    p.x = view_of(given, dtype);
-    p.y = view_of(buffers.get("y", y, item_size(dtype), {a, b, c, dim}, false, kWritable), dtype);
-    const bool is_rope = p.kind == RowOp::kRope;
-    const Dtype own = is_rope ? Dtype::kFloat32 : dtype;
-    const auto shape = {a, b, c, is_rope ? dim / 2 : dim};
-    if (is_rope || first != Py_None)
-      p.first = view_of(buffers.get("first", first, item_size(own), shape, true), own);
-    if (is_rope || second != Py_None)
-      p.second = view_of(buffers.get("second", second, item_size(own), shape, true), own);
-    without_gil(runner, [&](auto&&... how) { return map_rows(p, how...); });
-  });
+  p.kind = static_cast<RowOp::Kind>(a.choice("op", kinds));
+  const Dtype dtype = a.dtype("dtype", Dtype::kBFloat16);
+  p.x = buffers.get_padded("x", a.object("x"), dtype, p.shape);
+  // An array whose last axis has `dim` entries. Only y may not broadcast along the others.
+  const auto beside_x = [&](const char* name, Dtype own, int64_t dim, int flags = PyBUF_STRIDES) {
+    int64_t shape[4];
+    const View view = buffers.get_padded(name, a.object(name), own, shape, flags);
+    for (int axis = 0; axis < 3; ++axis)
+      require(shape[axis] == p.shape[axis] || (shape[axis] == 1 && flags != kWritable), name,
+              "has the wrong shape");
+    require(shape[3] == dim, name, "has the wrong shape");
+    return view;
+  };
+  const int64_t dim = p.shape[3];
+  p.y = beside_x("y", dtype, dim, kWritable);
+  if (p.kind == RowOp::kRope) {
+    p.first = beside_x("cos", Dtype::kFloat32, dim / 2);
+    p.second = beside_x("sin", Dtype::kFloat32, dim / 2);
+  } else if (p.kind != RowOp::kSilu) {
+    p.eps = a.number("eps");
+    if (a.has("weight")) p.first = beside_x("weight", dtype, dim);
+    if (a.has("bias")) p.second = beside_x("bias", dtype, dim);
+  }
+  without_gil(a, [&](auto&&... how) { return map_rows(p, how...); });
+}
+
+template <void (*body)(Arguments&, Buffers&)>
+PyMethodDef method(const char* name, const char* doc) {
+  // Through void (*)(), as CPython itself casts functions of this kind.
+  const auto function = reinterpret_cast<void (*)()>(entry<body>);
+  return {name, reinterpret_cast<PyCFunction>(function), METH_FASTCALL | METH_KEYWORDS, doc};
 }
 
 PyObject* build_names(PyObject*, PyObject*) {
@@ -128,11 +124,11 @@ PyObject* build_names(PyObject*, PyObject*) {
 }
 
 PyMethodDef methods[] = {
-    {"attention", attention<Pass::kForward, attend>, METH_VARARGS, "Fills out and lse."},
-    {"jvp", attention<Pass::kJvp, attend_jvp>, METH_VARARGS, "Fills out and d_out."},
-    {"vjp", attention<Pass::kVjp, attend_vjp>, METH_VARARGS, "Fills dq, and adds to dk and dv."},
-    {"linear", linear_layer, METH_VARARGS, "Fills y."},
-    {"rows", row_op, METH_VARARGS, "Fills y."},
+    method<attention<Pass::kForward, attend>>("attention", "Fills out and lse."),
+    method<attention<Pass::kJvp, attend_jvp>>("jvp", "Fills out and d_out."),
+    method<attention<Pass::kVjp, attend_vjp>>("vjp", "Fills dq, and adds to dk and dv."),
+    method<linear_layer>("linear", "Fills y."),
+    method<row_op>("rows", "Fills y."),
     {"builds", build_names, METH_NOARGS, "The usable builds, the fastest first, between spaces."},
     {},
 };

@@ -34,7 +34,7 @@ void four_outputs(const Linear& p, const float* x, int64_t first, float* y) {
 
 inline void widen_linear_rows(const Linear& p, float* x) {
   for (int64_t r = 0; r < p.rows; ++r)
-    read_row(p.x, p.x.at(0, 0, r), p.inputs, x + r * p.padded_inputs());
+    read_row(p.x, p.x_row(r), p.inputs, x + r * p.padded_inputs());
 }
 
 inline void linear_outputs(const Linear& p, const float* x, int64_t first) {

@@ -18,8 +18,10 @@ class LinearBlocks {
     std::fill(x_ + task_.rows * x_stride_, x_ + rows_ * x_stride_, 0.f);
     for (int64_t first = 0; first < p_.inputs && !pulse.stopped(); first += x_depth_) {
       const int64_t stop = std::min(p_.inputs, first + x_depth_);
-      pack_tile(p_.x, p_.x.at(0, 0, task_.first_row, first), task_.rows, stop - first, x_,
-                x_stride_);
+      for (int64_t r = 0; r < task_.rows; ++r) {
+        const char* from = p_.x_row(task_.first_row + r) + first * p_.x.strides[3];
+        read_row(p_.x, from, stop - first, x_ + r * x_stride_);
+      }
       for (int64_t n = 0; n < task_.outputs && !pulse.stopped(); n += kOutputs)
         for (int64_t d = first; d < stop; d += kDepth) {
           const int64_t depth = std::min(kDepth, stop - d);

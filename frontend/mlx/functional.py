@@ -1,15 +1,15 @@
-"""Attention for MLX programs, with our derivatives, so that `mx.grad` and `mx.jvp` work."""
+"""Attention as an MLX custom function."""
 
 import math
 from typing import Any, NoReturn
 
 import mlx.core as mx
 
-from .backend_api import ArgumentError, Backend
-from .backend_api.checks.attention import option_names
-from .runtime.registry import get_backend
+from ..backend_api import ArgumentError, Backend
+from ..backend_api.checks.options import ARRAY_OPTIONS, check_names
+from ..runtime.registry import get_backend
 
-__all__ = ["attention"]
+_DIFFERENTIABLE = "q", "k", "v", *(name for name, x in ARRAY_OPTIONS.items() if x.has_gradient)
 
 
 def attention(
@@ -22,12 +22,12 @@ def attention(
     be = get_backend(backend)
     if not be.owns(mx.array(0)):
         raise ArgumentError(f"backend is {backend!r}, which has no MLX arrays; use 'metal'")
-    option_names("attention", options)
+    check_names("attention", options)
     be.explain("attention", q, k, v, **options)  # Our checks, ahead of any of MLX's.
     return_lse = options.pop("return_lse", False)
 
     arrays = {"q": q, "k": k, "v": v}
-    for name in ("bias", "sinks", "mask", "alibi_slopes"):
+    for name in ARRAY_OPTIONS:
         x = options.get(name)
         if x is not None and x.dtype != mx.bool_:
             del options[name]
@@ -38,9 +38,6 @@ def attention(
     attend.jvp(call.jvp)
     out, lse = attend(*arrays.values())
     return (out, lse) if return_lse else out
-
-
-_DIFFERENTIABLE = "q", "k", "v", "bias", "sinks"
 
 
 def _constant(name: str, x: mx.array) -> Any:
@@ -74,17 +71,10 @@ class _Call:
         return self._be.attention(**self._arguments(arrays), return_lse=True)
 
     def vjp(self, arrays: Any, cotangents: Any, results: Any) -> tuple[mx.array, ...]:
-        be, arguments = self._be, self._arguments(arrays)
-        v, (out, lse), (d_out, d_lse) = arguments["v"], results, cotangents
-        # A score's gradient is weight * (d_out . v - d_out . out + d_lse). One more column, in
-        # which v is 0, out is 1 and d_out is -d_lse, brings in the last term.
-        last = be.reshape(be.cast(be.mul(d_lse, -1), out.dtype), (*d_lse.shape, 1))
-        columns = be.full((*v.shape[:3], 1), 0, v.dtype), be.full(last.shape, 1, out.dtype), last
-        arguments["v"], out, d_out = (
-            be.concat(pair, 3) for pair in zip((v, out, d_out), columns, strict=True)
+        (out, lse), (d_out, d_lse) = results, cotangents
+        found = self._be.attention_vjp(
+            out=out, lse=lse, d_out=d_out, d_lse=d_lse, **self._arguments(arrays)
         )
-        found = be.attention_vjp(out=out, lse=lse, d_out=d_out, **arguments)
-        found = found._replace(dv=be.slice(found.dv, 3, 0, -1))
         return tuple(
             getattr(found, f"d{name}") if name in _DIFFERENTIABLE else self._zeros_like(x)
             for name, x in zip(self._names, arrays, strict=True)
@@ -97,7 +87,9 @@ class _Call:
             for x, tangent in zip(arrays, given, strict=True)
         ]
         named = zip(self._names, tangents, strict=True)
-        moves = {f"d{name}": tangent for name, tangent in named if name in _DIFFERENTIABLE}
+        moves: dict[str, Any] = {
+            f"d{name}": tangent for name, tangent in named if name in _DIFFERENTIABLE
+        }
         _, d_out = be.attention_jvp(**moves, **self._arguments(arrays))
 
         # MLX finds the lse's tangent from the fallback's ops, and computes it only if it is used.

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from .backend_api import ArgumentError, ArgumentTypeError, Backend
-from .backend_api.dtypes import numpy_dtype
-from .runtime.registry import get_backend
+from ..backend_api import ArgumentError, ArgumentTypeError, Backend
+from ..backend_api.dtypes import numpy_dtype
+from ..runtime.registry import get_backend
 
 
 class Bridge:

@@ -1,0 +1,140 @@
+"""The plan of an attention call: which keys each query can see, and how to share out the work.
+
+Every backend and the fallback take their lengths, offsets and key splits from here, and choose
+only their tile sizes and how much parallel work they want. Calls with the same sizes and options,
+as a model's layers make, share one plan and whatever a backend has derived from it.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from .calls import AttentionCall, HostInts
+
+Derived = TypeVar("Derived")
+
+_MAX_PLANS = 16
+_MAX_DERIVED = 16
+_MAX_SHARED_ENTRIES = 2**18
+"""Of page numbers, positions and lengths. A larger plan would be slow to find, and big to keep."""
+
+
+class Run(NamedTuple):
+    """Consecutive sequences of the batch that agree on their lengths and offset."""
+
+    sequences: range
+    queries: int
+    keys: int
+    offset: int
+
+
+class AttentionPlan:
+    """Sequence b has its first `queries[b]` queries and `keys[b]` keys; the rest is padding.
+
+    Query i stands at position `p = offsets[b] + i`. Key j stands at j, or at `key_positions[b, j]`,
+    and is visible where that lies from `p - left` to `p + right`. None means no bound. Plans are
+    shared, so nothing in one may be changed.
+    """
+
+    def __init__(self, call: AttentionCall) -> None:
+        self.sizes = sizes = call.sizes
+        self.pages, self.key_positions = call.pages, call.key_positions
+        self.left, right = call.window or (None, None)
+        self.right = 0 if call.causal else right
+        self.is_uniform = (
+            call.q_lengths is None and call.kv_lengths is None and call.q_offset is None
+        )
+        """Whether no sequence is padded, and each has its last query at its last key."""
+
+        self.sequences: HostInts = np.empty((sizes.batch, 4), np.int64)
+        """A line for each sequence: its queries, keys, offset, and first slot in its first page."""
+        self.queries, self.keys, self.offsets, self.first_slots = self.sequences.T
+        self.queries[:] = sizes.queries if call.q_lengths is None else call.q_lengths
+        self.keys[:] = sizes.keys if call.kv_lengths is None else call.kv_lengths
+        self.offsets[:] = self.keys - self.queries if call.q_offset is None else call.q_offset
+        self.first_slots[:] = 0 if call.pages is None else call.pages.starts
+        self._longest = sizes.keys if call.kv_lengths is None else int(self.keys.max(initial=0))
+        self._derived: dict[Hashable, Any] = {}
+
+    def derived(self, key: Hashable, derive: Callable[["AttentionPlan"], Derived]) -> Derived:
+        """`derive(plan)`, computed once for each key: a table, or its copy on a device."""
+        result: Derived | None = self._derived.get(key)
+        if result is None:
+            if len(self._derived) >= _MAX_DERIVED:
+                self._derived.clear()
+            result = self._derived[key] = derive(self)
+        return result
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        """Sequences whose keys have positions of their own each stand alone."""
+        return list(self._find_runs())
+
+    def visible_keys(self, run: Run, queries: range) -> range:
+        """From the first key that any of these queries sees to the last."""
+        positions: Any = range(run.keys)
+        if self.key_positions is not None:
+            positions = self.key_positions[run.sequences.start, : run.keys]
+        first, stop = 0, run.keys
+        if self.left is not None:
+            first = bisect_left(positions, run.offset + queries.start - self.left)
+        if self.right is not None:
+            stop = bisect_left(positions, run.offset + queries.stop + self.right)
+        return range(first, stop)
+
+    def diagonals(self, lowest: int, highest: int, origin: int = 0) -> tuple[HostInts, HostInts]:
+        """`(low, high)`: query i sees the key at position `origin + j` if `low <= j - i <= high`.
+
+        Offsets have up to 48 bits. Clamped to just beyond what j - i can be, these fit in 32.
+        """
+        offsets = self.offsets - origin
+        low = np.full_like(offsets, lowest) if self.left is None else offsets - self.left
+        high = np.full_like(offsets, highest) if self.right is None else offsets + self.right
+        return np.clip(low, lowest, highest), np.clip(high, lowest, highest)
+
+    def keys_in_sight(self, tile_queries: int) -> int:
+        """The most keys that a tile of this many queries can have to visit."""
+        if self.left is None or self.right is None:
+            return self._longest
+        return min(self._longest, self.left + self.right + min(tile_queries, self.sizes.queries))
+
+    def _find_runs(self) -> Iterator[Run]:
+        lines, first = self.sequences[:, :3].tolist(), 0
+        for line, same in groupby(lines):
+            stop = first + len(list(same))
+            step = stop - first if self.key_positions is None else 1
+            yield from (Run(range(b, b + step), *line) for b in range(first, stop, step))
+            first = stop
+
+
+def key_splits(keys: int, tasks: int, wanted_tasks: int, least_keys: int, most_splits: int) -> int:
+    """Into how many parts to cut `keys`, where `tasks` alone would leave the device partly idle."""
+    return max(1, min(wanted_tasks // tasks, keys // least_keys, most_splits))
+
+
+_plans: dict[Hashable, AttentionPlan] = {}
+
+
+def plan_of(call: AttentionCall) -> AttentionPlan:
+    """The plan of this call, or of an earlier one with the same sizes, lengths and pages."""
+    identity: list[Hashable] = [call.sizes, call.causal, call.window]
+    tables: list[Any] = [call.q_offset, call.q_lengths, call.kv_lengths, call.key_positions]
+    if pages := call.pages:
+        identity += pages.size, pages.dtype
+        tables += pages.table, pages.starts
+    entries = 4 * call.sizes.batch
+    for table in tables:
+        entries += 0 if table is None else table.size
+        if entries > _MAX_SHARED_ENTRIES:
+            return AttentionPlan(call)
+        identity.append(None if table is None else table.tobytes())
+    plan = _plans.get(key := tuple(identity))
+    if plan is None:
+        if len(_plans) >= _MAX_PLANS:
+            _plans.clear()
+        plan = _plans[key] = AttentionPlan(call)
+    return plan

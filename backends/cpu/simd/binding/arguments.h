@@ -1,0 +1,85 @@
+// The arguments of a call from Python, which all come by name.
+#pragma once
+
+#include <Python.h>
+
+#include <string_view>
+
+#include "buffers.h"
+
+namespace anyattn {
+
+class Arguments {
+ public:
+  // As METH_FASTCALL | METH_KEYWORDS gives them.
+  Arguments(PyObject* const* values, Py_ssize_t positional, PyObject* names) : values_(values) {
+    require(positional == 0 && names, "every argument", "must have a name");
+    count_ = static_cast<int>(PyTuple_Size(names));
+    require(count_ <= kMaxArguments, "the call", "has too many arguments");
+    for (int i = 0; i < count_; ++i) names_[i] = text_of(PyTuple_GetItem(names, i));
+  }
+
+  // None if it wasn't given.
+  PyObject* object(std::string_view name) {
+    for (int i = 0; i < count_; ++i)
+      if (names_[i] == name) return unread_ &= ~(uint64_t{1} << i), values_[i];
+    return Py_None;
+  }
+  bool has(std::string_view name) { return object(name) != Py_None; }
+
+  int64_t integer(const char* name) { return checked(PyLong_AsLongLong(required(name))); }
+  int64_t integer(const char* name, int64_t absent) { return has(name) ? integer(name) : absent; }
+  float number(const char* name) { return checked(PyFloat_AsDouble(required(name))); }
+  float number(const char* name, float absent) { return has(name) ? number(name) : absent; }
+
+  // The place of a string among `choices`.
+  template <size_t N>
+  int choice(const char* name, const std::string_view (&choices)[N]) {
+    const size_t index = std::find(choices, choices + N, text_of(required(name))) - choices;
+    require(index < N, name, "is not supported");
+    return static_cast<int>(index);
+  }
+
+  // A dtype up to `last` in the order of `Dtype`. Bool is never named.
+  Dtype dtype(const char* name, Dtype last) {
+    const auto dtype = static_cast<Dtype>(choice(name, kDtypeNames));
+    require(dtype <= last, name, "is not supported");
+    return dtype;
+  }
+
+  // An option that nothing has read would be silently ignored.
+  void expect_all_read() const {
+    for (int i = 0; i < count_; ++i)
+      if (unread_ >> i & 1 && values_[i] != Py_None)
+        throw std::invalid_argument(std::string(names_[i]) + " has no meaning in this call");
+  }
+
+ private:
+  static constexpr int kMaxArguments = 48;
+
+  PyObject* required(const char* name) {
+    PyObject* value = object(name);
+    require(value != Py_None, name, "is missing");
+    return value;
+  }
+
+  template <class T>
+  static T checked(T value) {
+    if (value == -1 && PyErr_Occurred()) throw PythonError{};
+    return value;
+  }
+
+  static std::string_view text_of(PyObject* text) {
+    Py_ssize_t size;
+    const char* bytes = PyUnicode_AsUTF8AndSize(text, &size);
+    if (!bytes) throw PythonError{};
+    return {bytes, static_cast<size_t>(size)};
+  }
+
+  PyObject* const* values_;
+  std::string_view names_[kMaxArguments];
+  int count_;
+  uint64_t unread_ = ~uint64_t{0};
+};
+
+}  // namespace anyattn

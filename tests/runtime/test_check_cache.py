@@ -1,0 +1,138 @@
+"""A remembered check never changes a result or hides an error."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import anyattn
+from anyattn.backends.cpu.primitives import NumpyPrimitives
+from anyattn.runtime import check_cache
+
+rng = np.random.default_rng(0)
+Q, K, V = rng.standard_normal((3, 2, 2, 5, 8), np.float32)
+X, INTS = Q[0, 0], np.arange(4, dtype=np.int32)
+
+
+class Counting(NumpyPrimitives):
+    """Only a check asks for a dtype before a kernel that returns its input."""
+
+    asked = 0
+
+    def dtype_of(self, x):
+        self.asked += 1
+        return super().dtype_of(x)
+
+
+def fresh():
+    return anyattn.GenericBackend(NumpyPrimitives(), name="fresh")
+
+
+def test_a_second_call_with_other_arrays_is_not_checked_again():
+    p = Counting()
+    kernel = anyattn.Kernel(
+        name="echo",
+        op="attention",
+        run=lambda call: (call, None),
+        features={"causal", "window", "kv_lengths", "mask"},
+    )
+    be = anyattn.GenericBackend(p, name="counting", kernels=[kernel])
+    options = {"causal": True, "window": (3, 0), "scale": np.float32(0.5)}
+    be.attention(Q, Q, Q, mask=np.ones(5, bool), kv_lengths=[1, 2], **options)
+    asked, mask = p.asked, np.arange(5) < 2
+    call = be.attention(Q.copy(), K, V, mask=mask, kv_lengths=[3, 4], **options)
+    assert asked > 0 and p.asked == asked
+    assert call.k is K and call.v is V and call.kv_lengths.tolist() == [3, 4]
+    assert call.mask.tolist() == [[[mask.tolist()]]]
+
+
+def attend(**options):
+    return lambda be: be.attention(Q, K, V, **options)
+
+
+GOOD_THEN_BAD = {
+    "a float for an int": (attend(window=(1, 0)), attend(window=(1.0, 0))),
+    "a bool for an int": (lambda be: be.softmax(X, 1), lambda be: be.softmax(X, True)),
+    "a bool for a float": (attend(softcap=1.0), attend(softcap=True)),
+    "None for False": (attend(causal=False), attend(causal=None)),
+    "another option": (attend(scale=-1.0), attend(softcap=-1.0)),
+    "lengths out of range": (attend(kv_lengths=[5, 5]), attend(kv_lengths=[5, 6])),
+    "an array out of range": (attend(q_lengths=INTS[:2]), attend(q_lengths=INTS[:2] - 1)),
+    "too few positions": (lambda be: be.rope(Q, [0] * 5), lambda be: be.rope(Q, [0] * 4)),
+    "a number out of range": (lambda be: be.add(INTS, 1), lambda be: be.add(INTS, 2**40)),
+    "a masked array": (lambda be: be.relu(X), lambda be: be.relu(np.ma.array(X))),
+    "another byte order": (lambda be: be.relu(X), lambda be: be.relu(X.astype(">f4"))),
+    "a list in a shape": (lambda be: be.reshape(X, [40]), lambda be: be.reshape(X, [[40]])),
+}
+
+
+@pytest.mark.parametrize(("good", "bad"), GOOD_THEN_BAD.values(), ids=GOOD_THEN_BAD)
+def test_an_error_is_the_same_after_a_good_call_that_looks_alike(good, bad):
+    with pytest.raises(anyattn.AnyAttnError) as first:
+        bad(fresh())
+    be = fresh()
+    good(be)
+    for _ in range(2):
+        with pytest.raises(type(first.value)) as later:
+            bad(be)
+        assert str(later.value) == str(first.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "index", "new"),
+    [
+        ("scale", np.array(0.1), (), 3),
+        ("causal", np.array(False), (), True),
+        ("window", np.array([4, 4]), 0, 1),
+        ("window", [4, 4], 0, 1),
+        ("window", [np.array(4), 4], 0, np.array(1)),
+        ("kv_lengths", np.array([5, 5]), 0, 1),
+    ],
+)
+def test_an_option_that_is_edited_in_place_takes_effect(name, value, index, new):
+    be, value = fresh(), value.copy()
+    before = be.attention(Q, K, V, **{name: value})
+    value[index] = new
+    after = be.attention(Q, K, V, **{name: value})
+    assert np.array_equal(after, fresh().attention(Q, K, V, **{name: value}))
+    assert not np.array_equal(after, before)
+
+
+def test_the_two_zeros_are_different_numbers():
+    be, ones = fresh(), np.ones(2, np.float32)
+    assert be.div(ones, 0.0)[0] == np.inf and be.div(ones, -0.0)[0] == -np.inf
+
+
+def test_subclasses_of_the_array_type_are_told_apart_by_shape(tmp_path):
+    be = fresh()
+    for size in (4, 6):
+        mapped = np.memmap(tmp_path / str(size), np.float32, "w+", shape=(size,))
+        assert be.reshape(mapped, (2, -1)).shape == (2, size // 2)
+
+
+def test_no_array_is_kept_alive(cpu):
+    x, bias, slopes = Q.copy(), np.zeros((5, 5), np.float32), np.ones(2, np.float32)
+    out, lse = cpu.attention(x, x, x, bias=bias, alibi_slopes=slopes, return_lse=True)
+    cpu.attention_vjp(x, x, x, out, lse, out, bias=bias)
+    cpu.attention_jvp(x, x, x, x, x, x, bias=bias, dbias=bias)
+    for result in (cpu.add(x, 1), cpu.rms_norm(x), cpu.rope(x, range(5)), cpu.merge_heads(x)):
+        assert result.size == x.size
+    references = [weakref.ref(array) for array in (x, bias, slopes, out, lse)]
+    del x, bias, slopes, out, lse, result
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 5
+
+
+def test_the_oldest_signatures_are_forgotten(monkeypatch):
+    monkeypatch.setattr(check_cache, "MAX_SIGNATURES", 10)
+    checked = []
+    cache = check_cache.CheckCache(fresh()._p)
+
+    def check(p, setting):
+        checked.append(setting)
+        return print
+
+    for setting in (0, 0, *range(1, 11), 10, 0):
+        cache.checked(check, (), (setting,))
+    assert checked == [*range(11), 0]
