@@ -77,7 +77,7 @@ def softmax(x: Expr, call: AxisCall) -> Expr:
 @_in_working_dtype
 def log_softmax(x: Expr, call: AxisCall) -> Expr:
     shifted = x - x.max(call.axis)
-    # Leaving the peak's own 1 out of the sum keeps a result such as -1e-13 accurate.
-    at_peak = shifted.equals(0)
-    ties = at_peak.cast(x.dtype).sum(call.axis) - 1
-    return shifted - (shifted.exp().fill(at_peak, 0).sum(call.axis) + ties).log1p()
+    # Leaving the maximum's own 1 out of the sum keeps a result such as -1e-13 accurate.
+    at_highest = shifted.equals(0)
+    ties = at_highest.cast(x.dtype).sum(call.axis) - 1
+    return shifted - (shifted.exp().fill(at_highest, 0).sum(call.axis) + ties).log1p()

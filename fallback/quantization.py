@@ -9,8 +9,8 @@ from .expr import Expr
 def quantized(x: Expr, codec: str) -> tuple[Expr, Expr]:
     """Codes `[..., D]` and scales `[..., 1]`. A vector that isn't all finite becomes all NaN."""
     x = x.saturated("float32")
-    peak = abs(x).max(-1)
-    scales = (peak / CODECS[codec].largest).where(peak < np.inf, np.nan)
+    amax = abs(x).max(-1)
+    scales = (amax / CODECS[codec].largest).where(amax < np.inf, np.nan)
     encode = getattr(x.p, CODECS[codec].encode)
     return x.wrap(encode((x / scales).where(scales > 0, 0).data)), scales
 

@@ -17,16 +17,16 @@ def _places(x: Expr, axis: int) -> Expr:
     return x.arange(x.shape[axis]).reshape(*shape)
 
 
-def _first_peak(x: Expr, peak: Expr, places: Expr, axis: int) -> Expr:
-    """The least of `places` at which `x` is `peak` or NaN."""
+def _first_highest(x: Expr, highest: Expr, places: Expr, axis: int) -> Expr:
+    """The least of `places` at which `x` is `highest` or NaN."""
     nowhere = x.shape[axis]
-    return -(-places.where(x.equals(peak), nowhere).where(x.equals(x), places)).max(axis)
+    return -(-places.where(x.equals(highest), nowhere).where(x.equals(x), places)).max(axis)
 
 
 def argmax(context: Context, call: AxisCall) -> Any:
     """Keeps the axis."""
     x = Expr(context.primitives, call.x)
-    return _first_peak(x, x.max(call.axis), _places(x, call.axis), call.axis).data
+    return _first_highest(x, x.max(call.axis), _places(x, call.axis), call.axis).data
 
 
 def topk(context: Context, call: TopkCall) -> tuple[Any, Any]:
@@ -37,7 +37,7 @@ def topk(context: Context, call: TopkCall) -> tuple[Any, Any]:
     places, lowest = _places(x, axis), -math.inf if x.dtype in FLOATS else np.iinfo(x.dtype).min
     for _ in range(call.k):
         values.append(x.max(axis))
-        indices.append(_first_peak(x, values[-1], places, axis))
+        indices.append(_first_highest(x, values[-1], places, axis))
         taken = places.equals(indices[-1])
         # A taken entry loses its place too, or it would tie with a real one that low.
         x, places = x.fill(taken, lowest), places.fill(taken, x.shape[axis])

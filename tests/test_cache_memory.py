@@ -216,6 +216,8 @@ def test_100_000_steps_leak_no_page(cpu):
             del cache
             for each in caches:
                 sharers = (other for other in caches if other.pool is each.pool)
-                referred = {page for other in sharers for page in other.rows[0].pages.ids.tolist()}
+                referred = {
+                    page for other in sharers for page in other.sequences[0].pages.ids.tolist()
+                }
                 count = len(referred)
                 assert pages_in_use(each) == count and each.pool.capacity <= 3 * count

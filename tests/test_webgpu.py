@@ -129,7 +129,7 @@ def test_a_program_may_have_set_wgpu_up_itself(be):
 
 def test_what_is_missing_is_named(monkeypatch):
     from anyattn.backends import webgpu as package
-    from anyattn.backends.webgpu import adapters
+    from anyattn.backends.webgpu.device import adapters
 
     monkeypatch.setattr(adapters, "devices", list)
     with pytest.raises(anyattn.BackendUnavailableError, match="no Vulkan, Metal or Direct3D"):

@@ -155,7 +155,9 @@ def indices(p: AllPrimitives, name: str, value: Any, count: int) -> HostInts:
     return host_ints(p, name, value, 0, min(count, 2**31) - 1, OutOfRangeError)
 
 
-def per_row(p: AllPrimitives, name: str, value: Any, batch: int, low: int, high: int) -> HostInts:
+def per_sequence(
+    p: AllPrimitives, name: str, value: Any, batch: int, low: int, high: int
+) -> HostInts:
     """One integer for all rows or one for each, as `[batch]`."""
     host = host_ints(p, name, value, low, high)
     if host.ndim == 0:

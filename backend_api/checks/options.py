@@ -111,7 +111,7 @@ class IntegersOption(NamedTuple):
     default: None = None
 
     def read(self, p: AllPrimitives, sizes: AttentionSizes, value: Any) -> HostInts:
-        return arrays.per_row(p, self.name, value, sizes.batch, *self.limits(sizes))
+        return arrays.per_sequence(p, self.name, value, sizes.batch, *self.limits(sizes))
 
 
 Option = Setting | ArrayOption | IntegersOption

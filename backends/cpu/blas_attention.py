@@ -106,13 +106,13 @@ def _attend(call: AttentionCall, block: Block, dtype: Any) -> tuple[Array, Array
     q *= call.scale
 
     # Finite, so that an empty row never meets -inf less -inf.
-    peak = np.full((*shape, 1), np.finfo(dtype).min)
-    total = np.zeros_like(peak)
+    row_max = np.full((*shape, 1), np.finfo(dtype).min)
+    row_sum = np.zeros_like(row_max)
     weighted = np.zeros((*shape, call.sizes.value_dim), dtype)
     if call.sinks is not None:
         sinks = saturated(_part(call.sinks, block.q_heads), dtype)[:, None, None]
-        peak = np.maximum(peak, sinks)
-        total = np.exp(sinks - peak)
+        row_max = np.maximum(row_max, sinks)
+        row_sum = np.exp(sinks - row_max)
 
     for keys in block.key_tiles:
         bias, hidden = _bias_and_hidden(call, block, keys, dtype)
@@ -131,15 +131,15 @@ def _attend(call: AttentionCall, block: Block, dtype: Any) -> tuple[Array, Array
         if hidden is not None:
             np.copyto(scores, -np.inf, where=hidden)
 
-        new_peak = np.maximum(peak, scores.max(-1, keepdims=True))
-        scores -= new_peak
+        new_max = np.maximum(row_max, scores.max(-1, keepdims=True))
+        scores -= new_max
         np.exp(scores, out=scores)
-        decay, peak = np.exp(peak - new_peak), new_peak
-        total = total * decay + scores.sum(-1, keepdims=True)
+        decay, row_max = np.exp(row_max - new_max), new_max
+        row_sum = row_sum * decay + scores.sum(-1, keepdims=True)
         values = _read(call, 1, block, keys, dtype)
         weighted *= decay
         weighted += (scores.reshape(*stacked, len(keys)) @ values).reshape(weighted.shape)
-    return np.where(total == 0, 0, weighted / total), (peak + np.log(total))[..., 0]
+    return np.where(row_sum == 0, 0, weighted / row_sum), (row_max + np.log(row_sum))[..., 0]
 
 
 @quietly

@@ -158,8 +158,8 @@ class NumpyPrimitives:
 
     @quietly
     def max(self, x: Array, axis: int) -> Array:
-        peak: Array = np.maximum.reduce(x, axis, keepdims=True)
-        return peak
+        highest: Array = np.maximum.reduce(x, axis, keepdims=True)
+        return highest
 
     @quietly
     def matmul(self, a: Array, b: Array) -> Array:

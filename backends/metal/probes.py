@@ -27,7 +27,7 @@ def _dense(like: AttentionCall, queries: int, keys: int) -> AttentionCall:
     drawn[1][:, :, -1] = np.nan
     q, k, v = (_array(x, like.dtype) for x in drawn)
     sizes = AttentionSizes(1, 2, 1, queries, keys, *dims)
-    # Scores so far apart that a row's peak keeps rising.
+    # Scores so far apart that a row's maximum keeps rising.
     return AttentionCall(q, k, v, sizes, like.dtype, 4 * (dims[0] or 1) ** -0.5, causal=True)
 
 

@@ -10,7 +10,7 @@ def create(device: str | None = None) -> Backend[Any]:
     """`device` is an adapter's number, or a part of its description. By default, the best one."""
     if find_spec("wgpu") is None:
         raise BackendUnavailableError("wgpu is not installed", 'pip install "anyattn[webgpu]"')
-    from .adapters import chosen_device
     from .backend import backend_on
+    from .device.adapters import chosen_device
 
     return backend_on(chosen_device(device))

@@ -7,10 +7,11 @@ from typing import Any
 from ...backend_api import Backend, Kernel
 from ...backend_api.calls import AxisCall, GeluCall, MaskedSoftmaxCall, NormCall
 from ...runtime.backend import GenericBackend
-from . import attention, cache_write, images, products, rope, rows
-from .array import Array
-from .device import Device
-from .elementwise import apply
+from .attention import cache_write, forward
+from .device.array import Array
+from .device.device import Device
+from .layers import images, products, rope, rows
+from .layers.elementwise import apply
 from .primitives import WebGpuPrimitives
 
 
@@ -44,9 +45,9 @@ KERNELS = (
         Kernel(
             name=name,
             op=op,
-            run=partial(attention.attention, is_decode=name == "decode"),
-            features=attention.FEATURES,
-            check=partial(attention.declines, is_decode=name == "decode"),
+            run=partial(forward.attention, is_decode=name == "decode"),
+            features=forward.FEATURES,
+            check=partial(forward.declines, is_decode=name == "decode"),
         )
         for op in ("attention", "cache_attention")
         for name in ("decode", "flash")

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from ...backend_api.dtypes import FLOATS, HALVES, REQUIRED, numpy_dtype
 from ...backend_api.primitives import Shape
-from . import elementwise, products, rows
-from .array import Array
-from .device import Device
-from .elementwise import apply
-from .layout import packed
+from .device.array import Array
+from .device.device import Device
+from .layers import elementwise, products, rows
+from .layers.elementwise import apply
+from .planning.layout import packed
 
 
 def _function(name: str) -> Callable[..., Array]:

@@ -11,7 +11,7 @@ from ...backend_api.plan import plan_of
 from ...backend_api.primitives import AllPrimitives, Shape
 from ..context import Context
 from ..expr import Expr, concat
-from .forward import TILE_ELEMENTS, BlockAttention, Partial, part, safe_peak, unnormalised
+from .forward import TILE_ELEMENTS, BlockAttention, Partial, part, safe_max, unnormalised
 from .tiling import blocks
 
 
@@ -58,7 +58,7 @@ class _Vjp:
         expected = (d_out * a.rows_of(self.call.out)).sum(-1)  # Of d_out . v, under the weights.
         if self.call.d_lse is not None:
             expected = expected - a.rows_of(self.call.d_lse).reshape(*a.shape, 1).fill(is_empty, 0)
-        peak, total = _normaliser(a, lse)
+        row_max, row_sum = _normaliser(a, lse)
         q = a.stacked(a.unstacked(a.q).fill(is_empty, 0))
         dq, d_out, d_biases = q.full(q.shape, 0), a.stacked(d_out), []
 
@@ -66,7 +66,7 @@ class _Vjp:
             k = a.read(0, keys)
             scores, tanh = a.scores(k, keys)
             is_hidden = scores.equals(-math.inf)
-            weights = ((scores - peak).exp() / total).fill(is_hidden, 0)
+            weights = ((scores - row_max).exp() / row_sum).fill(is_hidden, 0)
             d_scores = weights * (a.unstacked(d_out @ a.read(1, keys).swap()) - expected)
             if self.dbias is not None:
                 d_biases.append(self.dbias.reduced(d_scores.fill(is_hidden, 0)))
@@ -88,7 +88,7 @@ class _Vjp:
                 d_biases = [before, *d_biases, after]
             self.dbias.add(spans, concat(d_biases, 3))
         if a.call.sinks is not None:
-            self.dsinks.add(spans, -(a.sink().peak - peak).exp() / total * expected)
+            self.dsinks.add(spans, -(a.sink().row_max - row_max).exp() / row_sum * expected)
 
     def result(self) -> AttentionGradients:
         p, forward = self.p, self.call.forward
@@ -102,7 +102,7 @@ class _Vjp:
 
 
 def _normaliser(a: BlockAttention, lse: Expr) -> tuple[Expr, Expr]:
-    """`(peak, total)` such that a weight is `exp(score - peak) / total`.
+    """`(row_max, row_sum)` such that a weight is `exp(score - row_max) / row_sum`.
 
     Every row is summed afresh, since asking whether any lse is coarse would wait for the device.
     """
@@ -110,8 +110,8 @@ def _normaliser(a: BlockAttention, lse: Expr) -> tuple[Expr, Expr]:
     for keys in a.block.key_tiles:
         tile = unnormalised(a.scores(a.read(0, keys), keys)[0])
         state = state.merged(tile._replace(weighted=state.weighted))
-    is_coarse = abs(safe_peak(lse)).maximum(COARSE_LSE).equals(abs(lse))
-    return safe_peak(state.peak.where(is_coarse, lse)), state.total.where(is_coarse, 1)
+    is_coarse = abs(safe_max(lse)).maximum(COARSE_LSE).equals(abs(lse))
+    return safe_max(state.row_max.where(is_coarse, lse)), state.row_sum.where(is_coarse, 1)
 
 
 def attention_vjp(context: Context, call: AttentionVjpCall) -> AttentionGradients:
@@ -129,8 +129,8 @@ def _block_jvp(a: BlockAttention, call: AttentionJvpCall) -> tuple[Expr, Expr]:
     block, dim = a.block, a.call.sizes.value_dim
     dq = a.stacked(a.rows_of(call.dq) * a.call.scale)
     sink = a.sink()
-    sunk = sink.weighted if call.dsinks is None else sink.total * a.per_head(call.dsinks)
-    state = Partial(concat([dq.full((*a.shape, 2 * dim), 0), sunk], 3), sink.peak, sink.total)
+    sunk = sink.weighted if call.dsinks is None else sink.row_sum * a.per_head(call.dsinks)
+    state = Partial(concat([dq.full((*a.shape, 2 * dim), 0), sunk], 3), sink.row_max, sink.row_sum)
     for keys in block.key_tiles:
         k, v = a.read(0, keys), a.read(1, keys)
         dk, dv = (

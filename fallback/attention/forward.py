@@ -18,37 +18,37 @@ TILE_ELEMENTS = 2**19
 
 
 class Partial(NamedTuple):
-    """A softmax over some of the keys, with sums relative to `peak`.
+    """A softmax over some of the keys, with sums relative to `row_max`.
 
-    It carries (peak, total) and not their lse, which a huge bias would make too coarse.
+    It carries (row_max, row_sum) and not their lse, which a huge bias would make too coarse.
     """
 
     weighted: Expr  # [..., Dv]
-    peak: Expr  # [..., 1]; -inf while no key is visible
-    total: Expr  # [..., 1]
+    row_max: Expr  # [..., 1]; -inf while no key is visible
+    row_sum: Expr  # [..., 1]
 
     def merged(self, other: "Partial") -> "Partial":
-        peak = self.peak.maximum(other.peak)
-        base = safe_peak(peak)
-        mine, theirs = (self.peak - base).exp(), (other.peak - base).exp()
+        row_max = self.row_max.maximum(other.row_max)
+        base = safe_max(row_max)
+        mine, theirs = (self.row_max - base).exp(), (other.row_max - base).exp()
         weighted = self.weighted * mine + other.weighted * theirs
-        return Partial(weighted, peak, self.total * mine + other.total * theirs)
+        return Partial(weighted, row_max, self.row_sum * mine + other.row_sum * theirs)
 
     def result(self) -> tuple[Expr, Expr]:
         """The output and lse, `[..., Dv]` and `[..., 1]`."""
-        out = (self.weighted / self.total).fill(self.total.equals(0), 0)
-        return out, self.peak + self.total.log()
+        out = (self.weighted / self.row_sum).fill(self.row_sum.equals(0), 0)
+        return out, self.row_max + self.row_sum.log()
 
 
-def safe_peak(peak: Expr) -> Expr:
+def safe_max(row_max: Expr) -> Expr:
     """What to subtract before exp. In an empty row, -inf less -inf would be NaN."""
-    return peak.fill(peak.equals(-math.inf), 0)
+    return row_max.fill(row_max.equals(-math.inf), 0)
 
 
 def unnormalised(scores: Expr) -> Partial:
-    peak = scores.max(-1)
-    weights = (scores - safe_peak(peak)).exp()
-    return Partial(weights, peak, weights.sum(-1))
+    row_max = scores.max(-1)
+    weights = (scores - safe_max(row_max)).exp()
+    return Partial(weights, row_max, weights.sum(-1))
 
 
 def _biased(scores: Expr, bias: Expr) -> Expr:
@@ -92,8 +92,8 @@ class BlockAttention:
         zeros = self.q.full((*self.shape, 1), 0)
         if self.call.sinks is None:
             return Partial(zeros, zeros - math.inf, zeros)
-        peak = zeros + self.per_head(self.call.sinks)
-        return Partial(zeros, peak, (peak - safe_peak(peak)).exp())
+        row_max = zeros + self.per_head(self.call.sinks)
+        return Partial(zeros, row_max, (row_max - safe_max(row_max)).exp())
 
     def stacked(self, x: Expr) -> Expr:
         """A group's query heads as extra rows of one matmul, so K and V aren't repeated."""
@@ -238,8 +238,10 @@ def merge_attention(context: Context, call: MergeCall) -> tuple[Any, Any]:
     out_a, lse_a, out_b, lse_b = (Expr(context.primitives, x) for x in call)
 
     def partial(out: Expr, lse: Expr) -> Partial:
-        peak = lse.reshape(*lse.shape, 1)
-        return Partial(out.widened().fill(peak.equals(-math.inf), 0), peak, peak.full((), 1))
+        row_max = lse.reshape(*lse.shape, 1)
+        return Partial(
+            out.widened().fill(row_max.equals(-math.inf), 0), row_max, row_max.full((), 1)
+        )
 
     out, lse = partial(out_a, lse_a).merged(partial(out_b, lse_b)).result()
     return out.cast(out_a.dtype).data, lse.reshape(*lse_a.shape).data

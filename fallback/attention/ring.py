@@ -78,8 +78,8 @@ def ring_attention(
 
     def attend(keys: range, sinks: Any) -> Partial:
         out, lse = context.run("attention", _chunk_call(p, call._replace(sinks=sinks), keys))
-        peak = Expr(p, lse).reshape(*p.shape(lse), 1)
-        return Partial(Expr(p, out).widened(), peak, peak.full((), 1))
+        row_max = Expr(p, lse).reshape(*p.shape(lse), 1)
+        return Partial(Expr(p, out).widened(), row_max, row_max.full((), 1))
 
     state = None
     chunks = pieces(seen, chunk_size) or [seen]

@@ -19,7 +19,7 @@ from ...backend_api.dtypes import FLOATS, HALVES, numpy_dtype
 from ...backend_api.errors import ArgumentError
 from ...backend_api.primitives import AllPrimitives
 from .pool import Pool, pages_for
-from .row import Row
+from .sequence import Sequence
 from .state import Cache, Update
 
 FORMAT, VERSION = "anyattn-kv-cache", 1
@@ -50,22 +50,24 @@ def _joined(parts: list[NDArray[Any]], dtype: type) -> NDArray[Any]:
 
 
 def save(cache: Cache, path: Path) -> None:
-    pool, rows, last = cache.pool, cache.rows, cache.ragged_update
+    pool, sequences, last = cache.pool, cache.sequences, cache.ragged_update
     with pool.lock:
-        planes = pool.read(_joined([row.slots(0, row.length) for row in rows], np.int32))
+        planes = pool.read(
+            _joined([sequence.slots(0, sequence.length) for sequence in sequences], np.int32)
+        )
     tensors: Tensors = {
-        # safetensors would scramble an array that isn't row-major.
+        # safetensors would scramble an array that isn't sequence-major.
         **{
             name: np.ascontiguousarray(pool.p.to_numpy(x))
             for name, x in zip(_PLANES, planes, strict=False)
         },
-        "positions": _joined([row.positions for row in rows], np.int64),
-        "entropy": _joined([row.entropy for row in rows], np.float32),
+        "positions": _joined([sequence.positions for sequence in sequences], np.int64),
+        "entropy": _joined([sequence.entropy for sequence in sequences], np.float32),
         "lengths": cache.lengths,
         "next_positions": cache.next_positions,
-        "window_floors": np.array([row.window_floor for row in rows], np.int64),
-        "next_entropy": np.array([row.next_entropy for row in rows], np.float32),
-        "last_lengths": last.lengths if last else np.zeros(len(rows), np.int64),
+        "window_floors": np.array([sequence.window_floor for sequence in sequences], np.int64),
+        "next_entropy": np.array([sequence.next_entropy for sequence in sequences], np.float32),
+        "last_lengths": last.lengths if last else np.zeros(len(sequences), np.int64),
     }
     settings = json.dumps(
         {
@@ -104,7 +106,7 @@ def load(p: AllPrimitives, path: Path) -> Cache:
             _check_layout(file, settings)
             numpy_dtype(settings["dtype"])  # NumPy learns of bfloat16 here.
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        _check_rows(tensors, settings)
+        _check_sequences(tensors, settings)
         if _checksum(metadata["settings"], tensors) != metadata.get("crc32"):
             raise _Unreadable("is damaged: its checksum doesn't match")
     except SafetensorError as error:
@@ -151,9 +153,11 @@ def _check_layout(file: Any, settings: dict[str, Any]) -> None:
     """From the header alone. safetensors has checked that against the file's size."""
     slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
     found = {name: (x.get_dtype(), tuple(x.get_shape())) for name, x in slices.items()}
-    keys, values, rows = (found.get(name, ("", ()))[1] for name in ("keys", "values", "lengths"))
+    keys, values, sequences = (
+        found.get(name, ("", ()))[1] for name in ("keys", "values", "lengths")
+    )
     _require(
-        (len(keys), len(values), len(rows)) == (3, 3, 1),
+        (len(keys), len(values), len(sequences)) == (3, 3, 1),
         "keys, values or lengths is missing or has the wrong rank",
     )
     heads, tokens, _ = keys
@@ -166,16 +170,16 @@ def _check_layout(file: Any, settings: dict[str, Any]) -> None:
         "positions": ("I64", (tokens,)),
         "entropy": ("F32", (tokens,)),
         **dict.fromkeys(
-            ("lengths", "next_positions", "window_floors", "last_lengths"), ("I64", rows)
+            ("lengths", "next_positions", "window_floors", "last_lengths"), ("I64", sequences)
         ),
-        "next_entropy": ("F32", rows),
+        "next_entropy": ("F32", sequences),
     }
     for name in sorted({*found, *wanted}):
         own, right = found.get(name, "absent"), wanted.get(name, "absent")
         _require(own == right, f"{name} is {own}, but should be {right}")
 
 
-def _check_rows(tensors: Tensors, settings: dict[str, Any]) -> None:
+def _check_sequences(tensors: Tensors, settings: dict[str, Any]) -> None:
     lengths, ends, floors = (
         tensors[name] for name in ("lengths", "next_positions", "window_floors")
     )
@@ -198,7 +202,7 @@ def _check_rows(tensors: Tensors, settings: dict[str, Any]) -> None:
         "last_lengths doesn't fit last_tokens",
     )
     _require(not np.isinf(tensors["entropy"]).any(), "entropy is infinite")
-    for floor, held, end in zip(floors, _by_row(tensors, "positions"), ends, strict=True):
+    for floor, held, end in zip(floors, _by_sequence(tensors, "positions"), ends, strict=True):
         ordered = np.concatenate([[floor - 1], held, [end]])
         _require(
             (ordered[1:] > ordered[:-1]).all(), "positions must rise, and stay within each row"
@@ -206,7 +210,7 @@ def _check_rows(tensors: Tensors, settings: dict[str, Any]) -> None:
         _require(not len(held) or held[-1] - held[0] < 2**31, "positions lie 2**31 or more apart")
 
 
-def _by_row(tensors: Tensors, name: str) -> list[NDArray[Any]]:
+def _by_sequence(tensors: Tensors, name: str) -> list[NDArray[Any]]:
     return np.split(tensors[name], tensors["lengths"].cumsum())[:-1]
 
 
@@ -220,24 +224,28 @@ def _restored(p: AllPrimitives, tensors: Tensors, settings: dict[str, Any]) -> C
     )
     counts = np.array([pages_for(n) for n in tensors["lengths"].tolist()], np.int64)
     tables = np.split(pool.free_pages(int(counts.sum())), counts.cumsum())[:-1]
-    rows = []
+    sequences = []
     for i, (positions, entropy) in enumerate(
-        zip(_by_row(tensors, "positions"), _by_row(tensors, "entropy"), strict=True)
+        zip(_by_sequence(tensors, "positions"), _by_sequence(tensors, "entropy"), strict=True)
     ):
-        row = Row(
+        sequence = Sequence(
             pool.lease(tables[i]),
             next_position=int(tensors["next_positions"][i]),
             window_floor=int(tensors["window_floors"][i]),
             next_entropy=float(tensors["next_entropy"][i]),
         )
-        rows.append(row.holding(row.pages, positions, entropy if settings["has_entropy"] else None))
-    slots = _joined([row.slots(0, row.length) for row in rows], np.int32)
+        sequences.append(
+            sequence.holding(
+                sequence.pages, positions, entropy if settings["has_entropy"] else None
+            )
+        )
+    slots = _joined([sequence.slots(0, sequence.length) for sequence in sequences], np.int32)
     pool.write(slots, [p.from_numpy(x) for x in planes])
     tokens = settings["last_tokens"]
     last = None if tokens is None else Update(tokens, tensors["last_lengths"])
     return Cache(
         pool,
-        tuple(rows),
+        tuple(sequences),
         settings["max_seq_len"],
         settings["window_size"],
         last,

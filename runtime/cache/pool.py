@@ -115,7 +115,7 @@ class Pool:
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[None]:
-        """Locks the pool, and takes back the pages of rows dropped before or during the edit."""
+        """Locks the pool, and takes back the pages that were dropped before or during the edit."""
         with self.lock:
             self._tidy()
             yield

@@ -27,9 +27,9 @@ def paged_call(cache: Cache, call: AttentionCall, default_window: bool) -> Atten
     if (
         is_simple
         and call.kv_lengths is None
-        and all(row.length == row.next_position == keys for row in cache.rows)
+        and all(sequence.length == sequence.next_position == keys for sequence in cache.sequences)
     ):
-        return call._replace(pages=pages, codes=codes)  # Slots are positions, in every row.
+        return call._replace(pages=pages, codes=codes)  # Slots are positions, in every sequence.
 
     held, ends, queries = cache.lengths, cache.next_positions, call.sizes.queries
     q_lengths, window = call.q_lengths, call.window
@@ -44,9 +44,12 @@ def paged_call(cache: Cache, call: AttentionCall, default_window: bool) -> Atten
     # Gaps that lie behind all the queries matter only to a window or to ALiBi.
     measures_distance = window is not None or call.alibi_slopes is not None
     needs_positions = any(
-        len(row.scattered)
-        and (measures_distance or offset < row.next_position - row.length + len(row.scattered))
-        for row, offset in zip(cache.rows, offsets.tolist(), strict=True)
+        len(sequence.scattered)
+        and (
+            measures_distance
+            or offset < sequence.next_position - sequence.length + len(sequence.scattered)
+        )
+        for sequence, offset in zip(cache.sequences, offsets.tolist(), strict=True)
     )
     q_offset: HostInts | None = offsets if needs_positions else offsets - (ends - held)
     if not needs_positions and call.q_offset is None and call.kv_lengths is None:
@@ -63,11 +66,11 @@ def paged_call(cache: Cache, call: AttentionCall, default_window: bool) -> Atten
 
 
 def _refuse_dropped(cache: Cache, offsets: HostInts, counts: HostInts, left: int | None) -> None:
-    for index, row in enumerate(cache.rows):
+    for index, sequence in enumerate(cache.sequences):
         oldest_needed = 0 if left is None else max(0, offsets[index] - left)
-        if counts[index] and oldest_needed < row.window_floor:
+        if counts[index] and oldest_needed < sequence.window_floor:
             raise ArgumentError(
-                f"q needs tokens before position {row.window_floor}, which row {index} has "
+                f"q needs tokens before position {sequence.window_floor}, which row {index} has "
                 f"dropped; with window_size {cache.window_size}, attend with no more queries than "
                 "the last update had, and no wider a window"
             )

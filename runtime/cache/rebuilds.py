@@ -3,8 +3,6 @@
 The old pool is freed, or left to the clones that still use it.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,14 +15,14 @@ from .state import Cache
 _ELEMENTS_AT_ONCE = 2**21
 
 
-def _rebuild(cache: Cache, kept: Sequence[Indices], codec: str | None) -> None:
+def _rebuild(cache: Cache, kept: list[Indices], codec: str | None) -> None:
     old = cache.pool
-    # Rows that shared a page, and keep the same tokens of it, share the new one.
+    # Sequences that shared a page, and keep the same tokens of it, share the new one.
     page_of: dict[bytes, int] = {}
     contents: list[NDArray[np.int32]] = []
     tables = []
-    for row, indices in zip(cache.rows, kept, strict=True):
-        slots, ids = row.slots(0, row.length)[indices], []
+    for sequence, indices in zip(cache.sequences, kept, strict=True):
+        slots, ids = sequence.slots(0, sequence.length)[indices], []
         for first in range(0, len(slots), PAGE_SIZE):
             content = slots[first : first + PAGE_SIZE]
             ids.append(page_of.setdefault(content.tobytes(), len(contents)))
@@ -43,20 +41,20 @@ def _rebuild(cache: Cache, kept: Sequence[Indices], codec: str | None) -> None:
             planes = encoded(old.tokens(0, sources), old.tokens(1, sources), new.dtype, new.codec)
         new.write(slots_of(pages[span.start : span.stop]), planes)
 
-    rows = tuple(
-        row.holding(
+    sequences = tuple(
+        sequence.holding(
             new.lease(ids),
-            row.positions[indices],
-            row.entropy[indices] if row.entropy_pieces else None,
+            sequence.positions[indices],
+            sequence.entropy[indices] if sequence.entropy_pieces else None,
         )
-        for row, indices, ids in zip(cache.rows, kept, tables, strict=True)
+        for sequence, indices, ids in zip(cache.sequences, kept, tables, strict=True)
     )
-    cache.pool, cache.rows = new, rows
+    cache.pool, cache.sequences = new, sequences
 
 
-def evict(cache: Cache, kept: Sequence[Indices]) -> int:
-    """Keep only these tokens of each row, and count the others."""
-    count = sum(row.length for row in cache.rows) - sum(map(len, kept))
+def evict(cache: Cache, kept: list[Indices]) -> int:
+    """Keep only these tokens of each sequence, and count the others."""
+    count = sum(sequence.length for sequence in cache.sequences) - sum(map(len, kept))
     if count:
         with cache.pool.editing():
             _rebuild(cache, kept, cache.pool.codec)
@@ -66,4 +64,4 @@ def evict(cache: Cache, kept: Sequence[Indices]) -> int:
 def quantize(cache: Cache, codec: str) -> None:
     if cache.pool.codec != codec:
         with cache.pool.editing():
-            _rebuild(cache, [np.arange(row.length) for row in cache.rows], codec)
+            _rebuild(cache, [np.arange(sequence.length) for sequence in cache.sequences], codec)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ...backend_api.dtypes import FLOAT32_MAX
 from ...fallback.expr import Expr
 from .pool import Pool
-from .row import Entropies, Row
+from .sequence import Entropies, Sequence
 
 Indices = NDArray[np.intp]
 
@@ -25,11 +25,11 @@ def token_entropy(logits: Expr) -> Any:
     return (total.log() - (weights * shifted).sum(-1) / total).reshape(*x.shape[:-1]).data
 
 
-def key_dissimilarity(pool: Pool, row: Row) -> Entropies:
+def key_dissimilarity(pool: Pool, sequence: Sequence) -> Entropies:
     """`-ln((1 + cos(k, mean k)) / 2)`, averaged over heads. A zero vector is like no other."""
-    if row.length == 0:
+    if sequence.length == 0:
         return np.zeros(0, np.float32)
-    keys = pool.tokens(0, row.slots(0, row.length)).widened()
+    keys = pool.tokens(0, sequence.slots(0, sequence.length)).widened()
     mean = keys.mean(1)
     norms = (keys * keys).sum(2).sqrt() * (mean * mean).sum(2).sqrt()
     cosine = ((keys @ mean.swap()) / norms).fill(norms.equals(0), 0)

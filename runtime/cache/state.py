@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from ...backend_api.calls import HostInts, Pages
 from .pool import PAGE_SIZE, PageIds, Pool
-from .row import Entropies, Row
 from .scores import key_dissimilarity
+from .sequence import Entropies, Sequence
 
 
 class Update(NamedTuple):
@@ -21,15 +21,18 @@ class Update(NamedTuple):
 
 
 class PageTable:
-    """The rows' pages as arrays. Most appends leave them as they were, so they are kept."""
+    """The sequences' pages as arrays. Most appends leave them as they were, so they are kept."""
 
     def __init__(self) -> None:
         self._pages: Pages | None = None
         self._ids: list[PageIds] = []
         self._starts: list[int] = []
 
-    def of(self, pool: Pool, rows: tuple[Row, ...]) -> Pages:
-        ids, starts = [row.pages.ids for row in rows], [row.start for row in rows]
+    def of(self, pool: Pool, sequences: tuple[Sequence, ...]) -> Pages:
+        ids, starts = (
+            [sequence.pages.ids for sequence in sequences],
+            [sequence.start for sequence in sequences],
+        )
         pages = self._pages
         if pages is None or starts != self._starts or not all(map(operator.is_, ids, self._ids)):
             table = np.zeros((len(ids), max(map(len, ids), default=0)), np.int32)
@@ -44,12 +47,12 @@ class PageTable:
 class Cache:
     """Implements `KVCache`.
 
-    An op builds new rows on the side, writes only to slots that no row holds, and then calls
-    `commit`, so one that fails has changed nothing.
+    An op builds new sequences on the side, writes only to slots that no sequence holds, and then
+    calls `commit`, so one that fails has changed nothing.
     """
 
     pool: Pool
-    rows: tuple[Row, ...]
+    sequences: tuple[Sequence, ...]
     max_seq_len: int
     window_size: int | None
     ragged_update: Update | None = None
@@ -57,38 +60,38 @@ class Cache:
     """It stays set when those tokens go, so that a threshold never changes scale unasked."""
     _table: PageTable = field(init=False, default_factory=PageTable)
 
-    def commit(self, rows: tuple[Row, ...], ragged_update: Update | None = None) -> None:
-        self.rows, self.ragged_update = rows, ragged_update
+    def commit(self, sequences: tuple[Sequence, ...], ragged_update: Update | None = None) -> None:
+        self.sequences, self.ragged_update = sequences, ragged_update
 
     @property
     def longest(self) -> int:
-        return max((row.length for row in self.rows), default=0)
+        return max((sequence.length for sequence in self.sequences), default=0)
 
     @property
     def lengths(self) -> HostInts:
-        return np.array([row.length for row in self.rows], np.int64)
+        return np.array([sequence.length for sequence in self.sequences], np.int64)
 
     @property
     def next_positions(self) -> HostInts:
-        return np.array([row.next_position for row in self.rows], np.int64)
+        return np.array([sequence.next_position for sequence in self.sequences], np.int64)
 
     @property
     def positions(self) -> HostInts:
-        return self._padded([row.positions for row in self.rows], np.int64(-1))
+        return self._padded([sequence.positions for sequence in self.sequences], np.int64(-1))
 
     @property
     def entropy(self) -> Entropies:
         if self.was_given_entropy:
-            scores = [row.entropy for row in self.rows]
+            scores = [sequence.entropy for sequence in self.sequences]
         else:
             with self.pool.lock:
-                scores = [key_dissimilarity(self.pool, row) for row in self.rows]
+                scores = [key_dissimilarity(self.pool, sequence) for sequence in self.sequences]
         return self._padded(scores, np.float32(np.nan))
 
     @property
     def nbytes(self) -> int:
         with self.pool.lock:
-            pages = {page for row in self.rows for page in row.pages.ids.tolist()}
+            pages = {page for sequence in self.sequences for page in sequence.pages.ids.tolist()}
         return len(pages) * self.pool.page_bytes
 
     @property
@@ -97,11 +100,13 @@ class Cache:
 
     def page_table(self) -> Pages:
         """Valid while the pool is locked."""
-        return self._table.of(self.pool, self.rows)
+        return self._table.of(self.pool, self.sequences)
 
     def clone(self) -> "Cache":
         with self.pool.lock:
-            return replace(self, rows=tuple(row.shared(self.pool) for row in self.rows))
+            return replace(
+                self, sequences=tuple(sequence.shared(self.pool) for sequence in self.sequences)
+            )
 
     __copy__ = clone  # A plain copy would have two caches append into one page.
 
@@ -112,8 +117,8 @@ class Cache:
         pool = self.pool
         return f"<KVCache {pool.codec or pool.dtype}, {pool.heads} heads, lengths {self.lengths}>"
 
-    def _padded(self, rows: list[NDArray[Any]], padding: np.generic) -> NDArray[Any]:
-        table = np.full((len(rows), self.longest), padding)
-        for line, row in zip(table, rows, strict=True):
-            line[: len(row)] = row
+    def _padded(self, sequences: list[NDArray[Any]], padding: np.generic) -> NDArray[Any]:
+        table = np.full((len(sequences), self.longest), padding)
+        for line, sequence in zip(table, sequences, strict=True):
+            line[: len(sequence)] = sequence
         return table

@@ -16,7 +16,7 @@ from ...fallback.expr import Expr
 from ..cache import edits, reads, rebuilds
 from ..cache import scores as policy
 from ..cache.pool import Pool
-from ..cache.row import empty_rows
+from ..cache.sequence import empty_sequences
 from ..cache.state import Cache
 from .base import Methods
 
@@ -41,7 +41,7 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         if window_size is not None:
             window_size = values.integer("window_size", window_size, 1, MAX_POSITION)
         pool = Pool(self._p, heads, dims, arrays.supported_dtype(self._p, dtype, FLOATS))
-        return Cache(pool, empty_rows(pool, batch), limit, window_size)
+        return Cache(pool, empty_sequences(pool, batch), limit, window_size)
 
     def update_cache(
         self,
@@ -54,14 +54,14 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         entropy: Any = None,
     ) -> None:
         p, own = self._p, self._own(cache)
-        pool, batch = own.pool, len(own.rows)
+        pool, batch = own.pool, len(own.sequences)
         form = batch, pool.heads, *pool.dims, pool.dtype, pool.codec
         call = self._record("update_cache", (key, value, pool.planes), form)
         tokens = p.shape(key)[2]
         if position is not None:
             position = self._positions(own, position)
         if lengths is not None:
-            lengths = arrays.per_row(p, "lengths", lengths, batch, 0, tokens)
+            lengths = arrays.per_sequence(p, "lengths", lengths, batch, 0, tokens)
         if entropy is not None:
             entropy = cache_checks.entropy(p, entropy, batch, tokens)
         self._dispatcher.run_within(
@@ -87,7 +87,7 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
 
     def reorder_cache(self, cache: KVCache, rows: Any) -> None:
         own = self._own(cache)
-        order = arrays.indices(self._p, "rows", rows, len(own.rows))
+        order = arrays.indices(self._p, "rows", rows, len(own.sequences))
         if order.ndim != 1:
             raise ArgumentError(f"rows has shape {order.shape}; it must be a flat list of rows")
         self._run_other("reorder_cache", edits.reorder, own, order)
@@ -99,7 +99,7 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         pool, options["causal"] = own.pool, causal
         with pool.lock:  # A clone's write may consume the planes, or renumber the pages.
             operands = q, *pool.planes[:2], options
-            call = self._record("cache_attention", operands, (len(own.rows), own.longest))
+            call = self._record("cache_attention", operands, (len(own.sequences), own.longest))
             call = reads.paged_call(own, call, default_window=options.get("window") is None)
             out, lse = self._dispatcher.run("cache_attention", call)
             p.schedule(pool.planes, (out, lse) if call.return_lse else (out,))
@@ -134,8 +134,8 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         )
 
         def evict() -> int:
-            rows = zip(own.entropy, own.lengths, strict=True)
-            return rebuilds.evict(own, [policy.kept_by_entropy(x[:n], *rule) for x, n in rows])
+            sequences = zip(own.entropy, own.lengths, strict=True)
+            return rebuilds.evict(own, [policy.kept_by_entropy(x[:n], *rule) for x, n in sequences])
 
         return self._run_other("evict_by_entropy", evict)
 
@@ -158,7 +158,7 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
 
     def set_cache_entropy(self, cache: KVCache, entropy: Any, position: Any) -> None:
         own = self._own(cache)
-        given = cache_checks.entropy(self._p, entropy, len(own.rows))
+        given = cache_checks.entropy(self._p, entropy, len(own.sequences))
         positions = self._positions(own, position)
         self._run_other("set_cache_entropy", edits.set_entropy, own, given, positions)
 
@@ -188,4 +188,6 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         return cache
 
     def _positions(self, cache: Cache, position: Any) -> HostInts:
-        return arrays.per_row(self._p, "position", position, len(cache.rows), 0, MAX_POSITION)
+        return arrays.per_sequence(
+            self._p, "position", position, len(cache.sequences), 0, MAX_POSITION
+        )

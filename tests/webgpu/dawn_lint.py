@@ -12,9 +12,9 @@ from itertools import product
 from pydawn import utils
 from pydawn import webgpu as dawn
 
-from anyattn.backends.webgpu.adapters import chosen_device
 from anyattn.backends.webgpu.backend import backend_on
-from anyattn.backends.webgpu.device import Device
+from anyattn.backends.webgpu.device.adapters import chosen_device
+from anyattn.backends.webgpu.device.device import Device
 
 FLOATS = "float32", "float16", "bfloat16"
 FUNCTIONS = "exp expm1 log log1p sqrt tanh sin cos erfc relu leaky_relu sigmoid gelu silu mish"

@@ -18,9 +18,9 @@ def webgpu():
 def private_backend(**options):
     """A backend and its device. `options` go to `Device`: wgpu enforces the limits among them."""
     webgpu()
-    from anyattn.backends.webgpu.adapters import chosen_device
     from anyattn.backends.webgpu.backend import backend_on
-    from anyattn.backends.webgpu.device import Device
+    from anyattn.backends.webgpu.device.adapters import chosen_device
+    from anyattn.backends.webgpu.device.device import Device
 
     device = Device(chosen_device(None).adapter, **options)
     return backend_on(device), device

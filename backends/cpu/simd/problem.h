@@ -98,8 +98,8 @@ struct Problem {
 struct Turn {
   std::atomic<int64_t>*before = nullptr, *own = nullptr;
 
-  void wait_for(int64_t key, Pulse& pulse) const {
-    while (before && before->load(std::memory_order_acquire) < key && !pulse.stopped())
+  void wait_for(int64_t key, StopCheck& stop_check) const {
+    while (before && before->load(std::memory_order_acquire) < key && !stop_check.stopped())
       std::this_thread::yield();
   }
   void pass(int64_t key) const { own->store(key, std::memory_order_release); }
@@ -118,7 +118,7 @@ struct Task {
   Turn turn;
 };
 
-// A row's softmax over some keys: its peak score, its total, then the weighted sum of values.
+// A row's softmax over some keys: its maximum score, its sum, then the weighted sum of values.
 constexpr int64_t partial_floats(int64_t value_dim) { return 2 + value_dim; }
 
 // A linear layer. x has its rows along three axes, the other views use their last axes, and the
@@ -154,7 +154,7 @@ struct RowOp {
 
 struct Kernel {
   size_t (*scratch_floats)(const Problem&, int rows);
-  void (*run)(const Problem&, const Task&, float* scratch, Pulse&);
+  void (*run)(const Problem&, const Task&, float* scratch, StopCheck&);
 };
 
 struct Build {
@@ -168,7 +168,7 @@ struct Build {
   void (*widen_rows)(const Linear&, float* x);
   void (*linear)(const Linear&, const float* x, int64_t first_output);
   size_t (*linear_scratch_floats)(const Linear&, const LinearTask&);
-  void (*linear_block)(const Linear&, const LinearTask&, float* scratch, Pulse&);
+  void (*linear_block)(const Linear&, const LinearTask&, float* scratch, StopCheck&);
   void (*rows)(const RowOp&, int64_t first, int64_t stop);
 };
 

@@ -115,27 +115,27 @@ float* aligned(float* x) { return x + -(reinterpret_cast<uintptr_t>(x) / 4) % kL
 // Each thread's scratch, then `extra` floats. All is taken before the tasks, so that none can fail.
 class Memory {
  public:
-  Memory(size_t seats, size_t seat_floats, size_t extra = 0)
-      : seats_(seats),
-        seat_floats_(round_up(seat_floats, kLineFloats)),
-        floats_(new float[kLineFloats + seats_ * seat_floats_ + extra]) {}
+  Memory(size_t workers, size_t worker_floats, size_t extra = 0)
+      : workers_(workers),
+        worker_floats_(round_up(worker_floats, kLineFloats)),
+        floats_(new float[kLineFloats + workers_ * worker_floats_ + extra]) {}
   Memory(const Problem& p, const Schedule& schedule, int64_t tasks, size_t extra = 0)
       : Memory(std::min<int64_t>(schedule.threads, tasks),
                schedule.kernel->scratch_floats(p, schedule.task_rows), extra) {}
 
-  float* seat(size_t index) const { return aligned(floats_.get()) + index * seat_floats_; }
-  float* extra() const { return seat(seats_); }
+  float* scratch(size_t index) const { return aligned(floats_.get()) + index * worker_floats_; }
+  float* extra() const { return scratch(workers_); }
 
  private:
-  const size_t seats_, seat_floats_;
+  const size_t workers_, worker_floats_;
   const std::unique_ptr<float[]> floats_;
 };
 
 bool run_tasks(const Problem& p, const Schedule& schedule, int64_t count, const Memory& memory,
                float* partials, const InterruptCheck& interrupted) {
-  const auto run_task = [&](int64_t index, int seat, Pulse& pulse) {
+  const auto run_task = [&](int64_t index, int worker, StopCheck& stop_check) {
     const Task task = make_task(p, schedule, index, partials);
-    if (task.rows) schedule.kernel->run(p, task, memory.seat(seat), pulse);
+    if (task.rows) schedule.kernel->run(p, task, memory.scratch(worker), stop_check);
   };
   return parallel_for(count, schedule.threads, std::cref(run_task), interrupted);
 }
@@ -155,11 +155,11 @@ bool linear_by_blocks(const Linear& p, const Build& build, int threads,
   const int64_t across = ceil_div(p.outputs, outputs), count = down * across;
   const Memory memory(std::min<int64_t>(threads, count),
                       build.linear_scratch_floats(p, {0, rows, 0, outputs, rows}));
-  const auto run_task = [&](int64_t index, int seat, Pulse& pulse) {
+  const auto run_task = [&](int64_t index, int worker, StopCheck& stop_check) {
     const int64_t row = index / across * rows, output = index % across * outputs;
     const LinearTask task{row, std::min(rows, p.rows - row), output,
                           std::min(outputs, p.outputs - output), rows};
-    build.linear_block(p, task, memory.seat(seat), pulse);
+    build.linear_block(p, task, memory.scratch(worker), stop_check);
   };
   return parallel_for(count, threads, std::cref(run_task), interrupted);
 }
@@ -198,7 +198,7 @@ bool attend_vjp(const Problem& p, const Build& build, int threads, InterruptChec
 
   // A task waits only for one that started before it. Threads seldom wait at all, because tasks
   // that start together belong to different heads, as far as there are heads enough.
-  const auto run_task = [&](int64_t order, int seat, Pulse& pulse) {
+  const auto run_task = [&](int64_t order, int worker, StopCheck& stop_check) {
     const int64_t first = order / (schedule.threads * schedule.chunks) * schedule.threads;
     const int64_t heads = std::min<int64_t>(schedule.threads, p.head_count - first);
     const int64_t within = order - first * schedule.chunks, chunk = within / heads;
@@ -206,9 +206,9 @@ bool attend_vjp(const Problem& p, const Build& build, int threads, InterruptChec
     Task task = make_task(p, schedule, p.first_head * schedule.chunks + index, nullptr);
     task.turn = {chunk ? &finished[index - 1] : nullptr, &finished[index]};
     if (!task.rows) return task.turn.pass(p.keys);  // Padding comes before a head's real rows.
-    schedule.kernel->run(p, task, memory.seat(seat), pulse);
+    schedule.kernel->run(p, task, memory.scratch(worker), stop_check);
     // Later tasks have earlier rows, so none reaches past this one's keys.
-    task.turn.wait_for(task.stop_key, pulse);
+    task.turn.wait_for(task.stop_key, stop_check);
     task.turn.pass(task.stop_key);
   };
   return parallel_for(count, schedule.threads, std::cref(run_task), interrupted);
@@ -220,9 +220,9 @@ bool linear(const Linear& p, const Build& build, int threads, InterruptCheck int
   threads = static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, threads));
   if (p.rows > Linear::kFewRows) return linear_by_blocks(p, build, threads, interrupted);
   const Memory memory(1, p.rows * p.padded_inputs());
-  float* const x = memory.seat(0);
+  float* const x = memory.scratch(0);
   build.widen_rows(p, x);
-  const auto run_task = [&](int64_t index, int, Pulse&) {
+  const auto run_task = [&](int64_t index, int, StopCheck&) {
     build.linear(p, x, index * Linear::kTaskOutputs);
   };
   const int64_t count = ceil_div(p.outputs, Linear::kTaskOutputs);
@@ -233,7 +233,7 @@ bool map_rows(const RowOp& p, const Build& build, int threads, InterruptCheck in
   if (std::find(p.shape, p.shape + 4, 0) != p.shape + 4) return true;
   const int64_t rows = p.shape[0] * p.shape[1] * p.shape[2];
   const int64_t each = ceil_div(kRowTaskElements, p.shape[3]);
-  const auto run_task = [&](int64_t index, int, Pulse&) {
+  const auto run_task = [&](int64_t index, int, StopCheck&) {
     build.rows(p, index * each, std::min(rows, (index + 1) * each));
   };
   return parallel_for(ceil_div(rows, each), threads, std::cref(run_task), interrupted);

@@ -183,15 +183,15 @@ __device__ void write_vector(const Write& job, const Side& side, Word vector) {
   }
 
   // As integers, sizes keep their order, and NaN lies above infinity.
-  unsigned peak = 0;
+  unsigned amax = 0;
   for (Word i = lane; i < side.dim; i += kWarp) {
     const unsigned size = __float_as_uint(load_rounded(side, from + i * in[3], job.dtype)) << 1 >> 1;
-    peak = size > peak ? size : peak;
+    amax = size > amax ? size : amax;
   }
-  peak = __reduce_max_sync(~0u, peak);
+  amax = __reduce_max_sync(~0u, amax);
   const float largest = job.codec == kFp8 ? 448 : 127;
   const float scale =
-      peak < kInfinityBits ? __uint_as_float(peak) / largest : __uint_as_float(kNanBits);
+      amax < kInfinityBits ? __uint_as_float(amax) / largest : __uint_as_float(kNanBits);
   for (Word i = lane; i < side.dim; i += kWarp) {
     const float x = scale > 0 ? load_rounded(side, from + i * in[3], job.dtype) / scale : 0;
     static_cast<unsigned char*>(side.plane.data)[to + i * out[2]] =

@@ -15,7 +15,7 @@ from .scores import (
     only_finite,
     pairs,
     per_head,
-    subtrahend,
+    safe_max,
     with_sink,
     within,
 )
@@ -54,9 +54,9 @@ class Packed(NamedTuple):
 def _renormalised(
     q: tl.tensor, k: View, terms: Terms, block: Block, span: Span, P: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each row's peak, in the scores' unit, what its weights must be scaled by, and its sink's."""
-    peak = tl.full([P.rows], -INF, tl.float32)
-    total = tl.full([P.rows], 0, tl.float32)
+    """Each row's maximum score, the factor for its weights, and its sink's weight."""
+    row_max = tl.full([P.rows], -INF, tl.float32)
+    row_sum = tl.full([P.rows], 0, tl.float32)
     for tile in tl.range(0, span.end - span.begin, num_stages=1):
         start = (span.begin + tile) * P.keys
         key = start + tl.arange(0, P.keys)
@@ -66,17 +66,17 @@ def _renormalised(
         )
         products = tl.dot(q, tl.trans(keys), input_precision=P.precision)
         scores, _ = block_scores(products, terms, block, key, P, True)
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        base = subtrahend(new_peak)
-        total *= tl.exp((peak - base) * terms.deferred)
-        total += tl.sum(tl.exp((scores - base[:, None]) * terms.deferred), 1)
-        peak = new_peak
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        base = safe_max(new_max)
+        row_sum *= tl.exp((row_max - base) * terms.deferred)
+        row_sum += tl.sum(tl.exp((scores - base[:, None]) * terms.deferred), 1)
+        row_max = new_max
     kept, sunk = 1.0, 0.0
     if terms.sinks is not None:
         sink = per_head(terms.sinks, block.batch, block.head)
-        _, total, kept, sunk = with_sink(peak * terms.deferred, total, sink)
-    total = tl.where(total == 0, 1.0, total)
-    return subtrahend(peak), kept / total, sunk / total
+        _, row_sum, kept, sunk = with_sink(row_max * terms.deferred, row_sum, sink)
+    row_sum = tl.where(row_sum == 0, 1.0, row_sum)
+    return safe_max(row_max), kept / row_sum, sunk / row_sum
 
 
 @triton.jit
@@ -166,8 +166,10 @@ def backward_rows(
     # Rows with a coarse lse are normalised afresh. In nearly every block that loop is empty.
     is_coarse = (tl.abs(row_lse) >= COARSE_LSE) & (tl.abs(row_lse) < INF)
     end = tl.where(tl.max(is_coarse.to(tl.int32), 0) > 0, span.end, span.begin)
-    peak, factor, sunk = _renormalised(q_tile, k, terms, block, Span(span.begin, end, end, end), P)
-    base = tl.where(counts, tl.where(is_coarse, peak, row_lse / terms.deferred), INF)
+    row_max, factor, sunk = _renormalised(
+        q_tile, k, terms, block, Span(span.begin, end, end, end), P
+    )
+    base = tl.where(counts, tl.where(is_coarse, row_max, row_lse / terms.deferred), INF)
 
     d_out_tile = load_rows(d_out, block, P.value_dim, P.value_width)
     out_tile = load_rows(out, block, P.value_dim, P.value_width).to(tl.float32)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .records import SIZES, Bounds, Scales, Terms, View
-from .scores import INF, LOG2_E, block_scores, per_head, subtrahend, with_sink
+from .scores import INF, LOG2_E, block_scores, per_head, safe_max, with_sink
 from .tiles import (
     Block,
     Span,
@@ -49,8 +49,8 @@ def _token_scales(x: View, block: Block, slots: tl.tensor, inside: tl.tensor) ->
 @triton.jit
 def _attend(
     acc: tl.tensor,
-    peak: tl.tensor,
-    total: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
     q: tl.tensor,
     k: View,
     v: View,
@@ -83,17 +83,17 @@ def _attend(
             products *= q_scale[:, None]
         scores, _ = block_scores(products, terms, block, key, P, EDGE)
 
-        # The peak is subtracted before the multiply. Fused, a huge score would miss its own peak.
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        base = subtrahend(new_peak)
+        # Subtract before multiplying. With the two fused, a huge score would not cancel itself.
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        base = safe_max(new_max)
         exponents = (scores - base[:, None]) * unit[:, None]
         if P.fp8:
             exponents += FP8_HEADROOM
         weights = tl.exp2(exponents)
-        shrink = tl.exp2((peak - base) * unit)
-        total = total * shrink + tl.sum(weights, 1)
+        shrink = tl.exp2((row_max - base) * unit)
+        row_sum = row_sum * shrink + tl.sum(weights, 1)
         acc *= shrink[:, None]
-        peak = new_peak
+        row_max = new_max
 
         if P.page_size:
             values = load_slots(v, block, slots, inside, P.value_dim, P.value_width)
@@ -113,7 +113,7 @@ def _attend(
             acc += tl.dot((weights / top).to(q.dtype), values) * top
         else:
             acc = tl.dot(weights.to(q.dtype), values, acc, input_precision=P.precision)
-    return acc, peak, total
+    return acc, row_max, row_sum
 
 
 @triton.jit
@@ -133,7 +133,7 @@ def forward(
     scales: Scales,
     out: tl.tensor,
     lse: tl.tensor,
-    totals: tl.tensor,
+    row_sums: tl.tensor,
     terms: Terms,
     kv_heads: tl.tensor,
     blocks: tl.tensor,
@@ -146,12 +146,12 @@ def forward(
 ) -> None:
     """One program a block of rows. Writes `out` `[B, Hq, L, Dv]` and `lse` `[B, Hq, L]`.
 
-    With `totals`, keys are split. All three then have an axis of splits after L, and `lse` gets
-    each split's peak, since under a huge bias a real lse would be too coarse to merge.
+    With `row_sums`, keys are split. All three then have an axis of splits after L, and `lse` gets
+    each split's row_max, since under a huge bias a real lse would be too coarse to merge.
     """
     block = query_block(terms, kv_heads, blocks, Bounds(queries, keys, low, high, origin), P)
     span = key_span(terms, block, P)
-    if totals is not None:
+    if row_sums is not None:
         span = _share(span)
 
     q_tile = load_rows(q, block, P.dim, P.width)
@@ -164,46 +164,46 @@ def forward(
     unit = deferred * LOG2_E
 
     acc = tl.full([P.rows, P.value_width], 0, tl.float32)
-    peak = tl.full([P.rows], -INF, tl.float32)
-    total = tl.full([P.rows], 0, tl.float32)
+    row_max = tl.full([P.rows], -INF, tl.float32)
+    row_sum = tl.full([P.rows], 0, tl.float32)
     if not P.all_edges:
-        acc, peak, total = _attend(
-            acc, peak, total, q_tile, k, v, scales, q_scale, unit, terms, block, span, P, False
+        acc, row_max, row_sum = _attend(
+            acc, row_max, row_sum, q_tile, k, v, scales, q_scale, unit, terms, block, span, P, False
         )
-    acc, peak, total = _attend(
-        acc, peak, total, q_tile, k, v, scales, q_scale, unit, terms, block, span, P, True
+    acc, row_max, row_sum = _attend(
+        acc, row_max, row_sum, q_tile, k, v, scales, q_scale, unit, terms, block, span, P, True
     )
-    peak *= deferred
+    row_max *= deferred
 
     if P.fp8:
         channels = scales.v.data + block.batch * scales.v.batch + block.kv_head * scales.v.head
         acc *= tl.load(channels + tl.arange(0, P.value_width))[None, :] / FP8_GAIN
-        total /= FP8_GAIN
-    is_empty = (total == 0) | ~block.live
+        row_sum /= FP8_GAIN
+    is_empty = (row_sum == 0) | ~block.live
     kept = 1.0
     if terms.sinks is not None:
         sink = per_head(terms.sinks, block.batch, block.head)
         sink = tl.where(tl.program_id(1) == 0, sink, -INF)
-        peak, total, kept, _ = with_sink(peak, total, sink)
-        is_empty &= total == total  # A NaN sink spoils even a row with no key.
-    result = tl.where((is_empty | ~block.live)[:, None], 0.0, acc * (kept / total)[:, None])
-    peak, total = tl.where(block.live, peak, -INF), tl.where(block.live, total, 0.0)
+        row_max, row_sum, kept, _ = with_sink(row_max, row_sum, sink)
+        is_empty &= row_sum == row_sum  # A NaN sink spoils even a row with no key.
+    result = tl.where((is_empty | ~block.live)[:, None], 0.0, acc * (kept / row_sum)[:, None])
+    row_max, row_sum = tl.where(block.live, row_max, -INF), tl.where(block.live, row_sum, 0.0)
 
     index = block.index
-    if totals is not None:
+    if row_sums is not None:
         index = index * tl.num_programs(1) + tl.program_id(1)
-        tl.store(totals + index, total, block.exists)
+        tl.store(row_sums + index, row_sum, block.exists)
     else:
-        peak += tl.log(total)
-    tl.store(lse + index, peak, block.exists)
+        row_max += tl.log(row_sum)
+    tl.store(lse + index, row_max, block.exists)
     store_rows(out, index, block.exists, result, P.value_dim)
 
 
 @triton.jit(do_not_specialize=["splits"])
 def merge_splits(
     parts: tl.tensor,
-    peaks: tl.tensor,
-    totals: tl.tensor,
+    row_maxes: tl.tensor,
+    row_sums: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
     splits: tl.tensor,
@@ -211,16 +211,16 @@ def merge_splits(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """One program a row, of `parts` `[rows, splits, DIM]`, and `peaks` and `totals`."""
+    """One program a row, of `parts` `[rows, splits, DIM]`, and `row_maxes` and `row_sums`."""
     row = tl.program_id(0).to(tl.int64)
     split, column = tl.arange(0, MOST), tl.arange(0, WIDTH)
     index, exists = row * splits + split, split < splits
-    peak = tl.load(peaks + index, exists, -INF)
-    top = tl.max(peak, 0)
-    weights = tl.load(totals + index, exists, 0.0) * tl.exp(peak - subtrahend(top))
-    total = tl.sum(weights, 0)
+    row_max = tl.load(row_maxes + index, exists, -INF)
+    top = tl.max(row_max, 0)
+    weights = tl.load(row_sums + index, exists, 0.0) * tl.exp(row_max - safe_max(top))
+    row_sum = tl.sum(weights, 0)
     pointers = parts + (index * DIM)[:, None] + column[None, :]
     tile = tl.load(pointers, exists[:, None] & (column < DIM)[None, :], 0.0)
-    result = tl.where(total == 0, 0.0, tl.sum(tile * weights[:, None], 0) / total)
+    result = tl.where(row_sum == 0, 0.0, tl.sum(tile * weights[:, None], 0) / row_sum)
     tl.store(out + row * DIM + column, result, column < DIM)
-    tl.store(lse + row, top + tl.log(total))
+    tl.store(lse + row, top + tl.log(row_sum))

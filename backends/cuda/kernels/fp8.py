@@ -64,9 +64,9 @@ def round_rotated(
     rotated *= WIDTH**-0.5
 
     size = tl.abs(rotated)
-    peak = tl.maximum(tl.max(tl.where(size < INF, size, INF), 1), LEAST_PEAK)
-    scale = tl.where(peak < INF, peak / FP8_MAX, float("nan"))
-    scaled = tl.where((peak < INF)[:, None], rotated * (1 / scale)[:, None], 0.0)
+    amax = tl.maximum(tl.max(tl.where(size < INF, size, INF), 1), LEAST_PEAK)
+    scale = tl.where(amax < INF, amax / FP8_MAX, float("nan"))
+    scaled = tl.where((amax < INF)[:, None], rotated * (1 / scale)[:, None], 0.0)
     place = pair * blocks * COUNT + token
     tl.store(scales + place, scale)
     columns = tl.arange(0, WIDTH)[None, :]
@@ -99,8 +99,8 @@ def round_values(
     is_finite = tl.abs(tile) < INF
     channels = scales + pair * WIDTH + column
     if codes is None:
-        peak = tl.maximum(tl.max(tl.where(is_finite, tl.abs(tile), 0.0), 0), LEAST_PEAK)
-        tl.atomic_max(channels, peak / FP8_MAX, sem="relaxed")
+        amax = tl.maximum(tl.max(tl.where(is_finite, tl.abs(tile), 0.0), 0), LEAST_PEAK)
+        tl.atomic_max(channels, amax / FP8_MAX, sem="relaxed")
     else:
         scaled = tl.where(is_finite, tile * (1 / tl.load(channels))[None, :], float("nan"))
         lines = codes + (pair * WIDTH + column) * blocks * COUNT

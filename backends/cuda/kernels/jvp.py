@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from .records import SIZES, Bounds, Terms, View
-from .scores import INF, LOG2_E, block_scores, pairs, per_head, saturated, subtrahend, with_sink
+from .scores import INF, LOG2_E, block_scores, pairs, per_head, safe_max, saturated, with_sink
 from .tiles import key_span, load_rows, load_tokens, query_block, store_rows
 
 
@@ -49,9 +49,9 @@ def jvp(
 
     acc = tl.full([P.rows, P.value_width], 0, tl.float32)
     d_acc = tl.full([P.rows, P.value_width], 0, tl.float32)
-    peak = tl.full([P.rows], -INF, tl.float32)
-    total = tl.full([P.rows], 0, tl.float32)
-    d_total = tl.full([P.rows], 0, tl.float32)
+    row_max = tl.full([P.rows], -INF, tl.float32)
+    row_sum = tl.full([P.rows], 0, tl.float32)
+    d_row_sum = tl.full([P.rows], 0, tl.float32)
     for step in range(span.end - span.begin):
         start = (span.begin + step) * P.keys
         key = start + tl.arange(0, P.keys)
@@ -67,15 +67,15 @@ def jvp(
             places = pairs(d.bias, batch, block.head[:, None], block.query[:, None], key[None, :])
             d_scores += saturated(tl.load(places, block.live[:, None] & inside[None, :], 0.0))
 
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        base = subtrahend(new_peak)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        base = safe_max(new_max)
         weights = tl.exp2((scores - base[:, None]) * unit)
-        shrink = tl.exp2((peak - base) * unit)
-        peak = new_peak
+        shrink = tl.exp2((row_max - base) * unit)
+        row_max = new_max
         # Summed as they are rounded, so that the formula's two terms cancel where they should.
         d_weights = tl.where(scores == -INF, 0.0, weights * d_scores).to(q_tile.dtype)
-        total = total * shrink + tl.sum(weights, 1)
-        d_total = d_total * shrink + tl.sum(d_weights.to(tl.float32), 1)
+        row_sum = row_sum * shrink + tl.sum(weights, 1)
+        d_row_sum = d_row_sum * shrink + tl.sum(d_weights.to(tl.float32), 1)
 
         v_tile = load_tokens(
             v, batch, head, start, inside, P.keys, P.value_dim, P.value_width, False
@@ -88,16 +88,16 @@ def jvp(
         d_acc = tl.dot(rounded, dv_tile, d_acc * shrink[:, None], input_precision=P.precision)
         d_acc = tl.dot(d_weights, v_tile, d_acc, input_precision=P.precision)
 
-    is_empty = (total == 0)[:, None]
+    is_empty = (row_sum == 0)[:, None]
     kept = 1.0
     if terms.sinks is not None:
         sink = per_head(terms.sinks, batch, block.head)
-        _, total, kept, sunk = with_sink(peak * terms.deferred, total, sink)
-        d_total *= kept
+        _, row_sum, kept, sunk = with_sink(row_max * terms.deferred, row_sum, sink)
+        d_row_sum *= kept
         if d.sinks is not None:
-            d_total += sunk * per_head(d.sinks, batch, block.head)
-    factor = (kept / total)[:, None]
+            d_row_sum += sunk * per_head(d.sinks, batch, block.head)
+    factor = (kept / row_sum)[:, None]
     result = acc * factor
-    tangent = d_acc * factor - (d_total / total)[:, None] * result
+    tangent = d_acc * factor - (d_row_sum / row_sum)[:, None] * result
     store_rows(out, block.index, block.exists, tl.where(is_empty, 0.0, result), P.value_dim)
     store_rows(d_out, block.index, block.exists, tl.where(is_empty, 0.0, tangent), P.value_dim)

@@ -39,9 +39,9 @@ def only_finite(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def subtrahend(peak: tl.tensor) -> tl.tensor:
+def safe_max(row_max: tl.tensor) -> tl.tensor:
     """What to take from scores before exp. In an empty row, -inf less -inf would be NaN."""
-    return tl.where(peak == -INF, 0.0, peak)
+    return tl.where(row_max == -INF, 0.0, row_max)
 
 
 @triton.jit
@@ -139,10 +139,10 @@ def block_scores(
 
 @triton.jit
 def with_sink(
-    peak: tl.tensor, total: tl.tensor, sink: tl.tensor
+    row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The new peak and total, what the keys' weights shrink by, and the sink's own weight."""
-    top = tl.maximum(peak, sink)
-    base = subtrahend(top)
-    kept, sunk = tl.exp(peak - base), tl.exp(sink - base)
-    return top, total * kept + sunk, kept, sunk
+    """The new maximum and sum, what the keys' weights shrink by, and the sink's own weight."""
+    top = tl.maximum(row_max, sink)
+    base = safe_max(top)
+    kept, sunk = tl.exp(row_max - base), tl.exp(sink - base)
+    return top, row_sum * kept + sunk, kept, sunk

@@ -65,7 +65,7 @@ struct Arrays {
   const device int32_t* positions;  // [B, S], counted from each batch row's first key
   device T* out;                    // [B, Hq, L, Dv]
   device float* lse;                // [B, Hq, L]
-  device float* partials;           // [B, Hq, L, splits, Dv + 2]: sums, then peak and total
+  device float* partials;           // [B, Hq, L, splits, Dv + 2]: sums, then maximum and sum
 };
 
 // A threadgroup's work: some rows of one KV head, one split of their keys, and some columns of V.
@@ -265,14 +265,14 @@ inline float score_of(const thread A& a, const thread Task& t, const thread Row&
   return added == -INFINITY ? -INFINITY : score + added;
 }
 
-// exp(score - peak). While a row has seen nothing its peak is -inf, which would make that NaN.
-inline float weight_of(float score, float peak) {
-  return metal::precise::exp2((score - (peak == -INFINITY ? 0.0f : peak)) * M_LOG2E_F);
+// exp(score - row_max). Until a row sees a key its maximum is -inf, which would make that NaN.
+inline float weight_of(float score, float row_max) {
+  return metal::precise::exp2((score - (row_max == -INFINITY ? 0.0f : row_max)) * M_LOG2E_F);
 }
 
 // Output. With one split it is final. Otherwise merge.metal finishes it.
 
-inline float mean_of(float sum, float total) { return total == 0.0f ? 0.0f : sum / total; }
+inline float mean_of(float sum, float row_sum) { return row_sum == 0.0f ? 0.0f : sum / row_sum; }
 
 inline long index_of(const thread Task& t, const thread Row& r) {
   return (long(t.batch) * t.kv_heads * t.group + r.head) * t.queries + r.query;
@@ -284,24 +284,24 @@ inline long partial_of(const thread Task& t, const thread Row& r) {
 
 template <typename T, typename KV>
 inline void write_sum(const thread Arrays<T, KV>& a, const thread Task& t, const thread Row& r,
-                      int column, float sum, float total) {
+                      int column, float sum, float row_sum) {
   if (!r.exists || column >= t.value_dim) return;
   if (t.splits == 1) {
-    a.out[index_of(t, r) * t.value_dim + column] = static_cast<T>(mean_of(sum, total));
+    a.out[index_of(t, r) * t.value_dim + column] = static_cast<T>(mean_of(sum, row_sum));
   } else {
     a.partials[partial_of(t, r) + column] = sum;
   }
 }
 
 template <typename A>
-inline void write_total(const thread A& a, const thread Task& t, const thread Row& r, float peak,
-                        float total) {
+inline void write_total(const thread A& a, const thread Task& t, const thread Row& r, float row_max,
+                        float row_sum) {
   if (!r.exists || t.first_column != 0) return;
   if (t.splits == 1) {
-    a.lse[index_of(t, r)] = peak + metal::precise::log(total);
+    a.lse[index_of(t, r)] = row_max + metal::precise::log(row_sum);
   } else {
-    a.partials[partial_of(t, r) + t.value_dim] = peak;
-    a.partials[partial_of(t, r) + t.value_dim + 1] = total;
+    a.partials[partial_of(t, r) + t.value_dim] = row_max;
+    a.partials[partial_of(t, r) + t.value_dim + 1] = row_sum;
   }
 }
 

@@ -57,12 +57,12 @@ inline void decode(const thread A& a, const device int64_t* plan, threadgroup in
   const int first_column = t.first_column + COLUMNS_EACH * lane;
 
   Row rows[ROWS];
-  float4 peak = zeros();
-  float4 total = zeros();  // Of this lane's keys.
+  float4 row_max = zeros();
+  float4 row_sum = zeros();  // Of this lane's keys.
   UNROLLED for (int i = 0; i < ROWS; ++i) {
     rows[i] = row_of(a, t, i);
-    peak[i] = rows[i].sink;
-    total[i] = lane == 0 ? weight_of(rows[i].sink, rows[i].sink) : 0.0f;
+    row_max[i] = rows[i].sink;
+    row_sum[i] = lane == 0 ? weight_of(rows[i].sink, rows[i].sink) : 0.0f;
   }
   float4 sums[COLUMNS_EACH];
   UNROLLED for (int d = 0; d < COLUMNS_EACH; ++d) sums[d] = zeros();
@@ -80,12 +80,12 @@ inline void decode(const thread A& a, const device int64_t* plan, threadgroup in
     const float4 top = metal::simd_max(scores);
     float4 factor = zeros(), weight = zeros();
     UNROLLED for (int i = 0; i < ROWS; ++i) {
-      const float new_peak = metal::fmax(peak[i], top[i]);
-      factor[i] = weight_of(peak[i], new_peak);
-      weight[i] = weight_of(scores[i], new_peak);
-      peak[i] = new_peak;
+      const float new_max = metal::fmax(row_max[i], top[i]);
+      factor[i] = weight_of(row_max[i], new_max);
+      weight[i] = weight_of(scores[i], new_max);
+      row_max[i] = new_max;
     }
-    total = total * factor + weight;
+    row_sum = row_sum * factor + weight;
     weights[lane] = weight * scale_of(a.v_scales, t, slot);
     metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup);  // Every weight is known.
 
@@ -100,11 +100,11 @@ inline void decode(const thread A& a, const device int64_t* plan, threadgroup in
     }
   }
 
-  total = metal::simd_sum(total);
+  row_sum = metal::simd_sum(row_sum);
   UNROLLED for (int i = 0; i < ROWS; ++i) {
-    if (lane == 0) write_total(a, t, rows[i], peak[i], total[i]);
+    if (lane == 0) write_total(a, t, rows[i], row_max[i], row_sum[i]);
     UNROLLED for (int d = 0; d < COLUMNS_EACH; ++d) {
-      write_sum(a, t, rows[i], first_column + d, sums[d][i], total[i]);
+      write_sum(a, t, rows[i], first_column + d, sums[d][i], row_sum[i]);
     }
   }
 }

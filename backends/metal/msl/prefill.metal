@@ -140,8 +140,8 @@ inline void prefill(const thread A& a, const device int64_t* plan, threadgroup f
   Matrix queries[WIDTH / 8], sums[COLUMNS / 8];
   clear<WIDTH / 8>(queries);
   clear<COLUMNS / 8>(sums);
-  float peak = r.sink;                                           // What weights are relative to.
-  float total = pad.part == 0 ? weight_of(r.sink, peak) : 0.0f;  // Of this lane's keys.
+  float row_max = r.sink;                                           // What weights are relative to.
+  float row_sum = pad.part == 0 ? weight_of(r.sink, row_max) : 0.0f;  // Of this lane's keys.
 
   // Backward, since the nearest keys tend to score highest, and always do under a steep ALiBi.
   const int tiles = pieces_in(t.stop_key - t.first_key, KEYS);
@@ -172,24 +172,24 @@ inline void prefill(const thread A& a, const device int64_t* plan, threadgroup f
     if (!has_rows) continue;
 
     to_pad<KEYS / 8>(pad, products);
-    float scores[KEYS_EACH], top = peak;
+    float scores[KEYS_EACH], top = row_max;
     UNROLLED for (int j = 0; j < KEYS_EACH; ++j) {
       const int column = KEYS_EACH * pad.part + j;
       scores[j] = score_of(a, t, r, first_key + column, pad.row[column]);
       top = metal::fmax(top, scores[j]);
     }
-    // Rescaling is dear, and weights up to e^4 do no harm, so the peak is let lag by that much.
-    if (metal::simd_any(top > peak + 4.0f)) {
+    // Rescaling is dear, and weights up to e^4 do no harm, so the maximum is let lag by that much.
+    if (metal::simd_any(top > row_max + 4.0f)) {
       top = metal::fmax(top, metal::simd_shuffle_xor(top, ushort(1)));
       top = metal::fmax(top, metal::simd_shuffle_xor(top, ushort(2)));
-      const float factor = weight_of(peak, top);
-      peak = top;
-      total *= factor;
+      const float factor = weight_of(row_max, top);
+      row_max = top;
+      row_sum *= factor;
       if (done > 0) rescale<COLUMNS>(sums, pad, factor);
     }
     UNROLLED for (int j = 0; j < KEYS_EACH; ++j) {
-      const float weight = weight_of(scores[j], peak);
-      total += weight;
+      const float weight = weight_of(scores[j], row_max);
+      row_sum += weight;
       pad.row[KEYS_EACH * pad.part + j] = weight;
     }
     Matrix weights[KEYS / 8];
@@ -197,13 +197,13 @@ inline void prefill(const thread A& a, const device int64_t* plan, threadgroup f
     multiply_values<WIDTH>(sums, weights, tile);
   }
 
-  total += metal::simd_shuffle_xor(total, ushort(1));
-  total += metal::simd_shuffle_xor(total, ushort(2));
-  if (pad.part == 0) write_total(a, t, r, peak, total);
+  row_sum += metal::simd_shuffle_xor(row_sum, ushort(1));
+  row_sum += metal::simd_shuffle_xor(row_sum, ushort(2));
+  if (pad.part == 0) write_total(a, t, r, row_max, row_sum);
   UNROLLED for (int i = 0; i < COLUMNS / 16; ++i) {
     to_pad<2>(pad, sums + 2 * i);
     for (int j = 4 * pad.part; j < 4 * pad.part + 4; ++j) {
-      write_sum(a, t, r, t.first_column + 16 * i + j, pad.row[j], total);
+      write_sum(a, t, r, t.first_column + 16 * i + j, pad.row[j], row_sum);
     }
   }
 }

@@ -11,8 +11,8 @@ const TEAMS = THREADS / TEAM;
 
 // q as [dimension] of rows. Later the teams meet here.
 var<workgroup> staged: array<vec4<f32>, MAX_HEAD_DIM>;
-var<workgroup> team_peaks: array<vec4<f32>, TEAMS>;
-var<workgroup> team_totals: array<vec4<f32>, TEAMS>;
+var<workgroup> team_maxes: array<vec4<f32>, TEAMS>;
+var<workgroup> team_sums: array<vec4<f32>, TEAMS>;
 var<workgroup> factors: array<vec2<f32>, ROWS>;
 
 // Half of the team keeps `low` and half `high`, each added to the other half's.
@@ -53,8 +53,8 @@ fn main(
     workgroupBarrier();
 
     var sums = array<array<vec4<f32>, ROWS>, QUADS_EACH>();
-    var peaks = vec4(LOWEST);
-    var totals = vec4(0.0);  // Over this thread's own keys.
+    var row_maxes = vec4(LOWEST);
+    var row_sums = vec4(0.0);  // Over this thread's own keys.
     for (var tile = sequence.first; tile < sequence.stop; tile += THREADS) {
         let key = tile + thread;
         let slot = slot_of(sequence, key);
@@ -82,14 +82,14 @@ fn main(
             scores[r] = score_of(sequence, rows[r], key, slot != NO_SLOT, scores[r]);
         }
 
-        var top = max(peaks, scores);
+        var top = max(row_maxes, scores);
         #unroll bit < 3 {
             top = max(top, swapped(top, 1u << bit));
         }
-        let fades = weights_of(peaks, top);
+        let fades = weights_of(row_maxes, top);
         let weights = weights_of(scores, top);
-        peaks = top;
-        totals = totals * fades + weights;
+        row_maxes = top;
+        row_sums = row_sums * fades + weights;
         #unroll n < QUADS_EACH {
             #unroll r < ROWS {
                 sums[n][r] *= fades[r];
@@ -111,23 +111,23 @@ fn main(
 
     // The teams' softmaxes become one.
     #unroll bit < 3 {
-        totals += swapped(totals, 1u << bit);
+        row_sums += swapped(row_sums, 1u << bit);
     }
     if (lane == 0u) {
-        team_peaks[thread / TEAM] = peaks;
-        team_totals[thread / TEAM] = totals;
+        team_maxes[thread / TEAM] = row_maxes;
+        team_sums[thread / TEAM] = row_sums;
     }
     workgroupBarrier();
-    var top = peaks;
-    for (var team = 0u; team < TEAMS; team++) { top = max(top, team_peaks[team]); }
-    let fades = weights_of(peaks, top);
-    let row_total = min(ROWS, row_count() - task.w * ROWS);
-    if (thread < row_total) {
-        var total = 0.0;
+    var top = row_maxes;
+    for (var team = 0u; team < TEAMS; team++) { top = max(top, team_maxes[team]); }
+    let fades = weights_of(row_maxes, top);
+    let whole_sum = min(ROWS, row_count() - task.w * ROWS);
+    if (thread < whole_sum) {
+        var row_sum = 0.0;
         for (var team = 0u; team < TEAMS; team++) {
-            total += team_totals[team][thread] * weight_of(team_peaks[team][thread], top[thread]);
+            row_sum += team_sums[team][thread] * weight_of(team_maxes[team][thread], top[thread]);
         }
-        let state = joined(partial_at(task, thread), top[thread], total, p.resumes != 0u);
+        let state = joined(partial_at(task, thread), top[thread], row_sum, p.resumes != 0u);
         partials[partial_at(task, thread) + quads_in(p.value_dim)] = state;
         factors[thread] = state.zw;
     }
@@ -137,7 +137,7 @@ fn main(
         }
         workgroupBarrier();
         let row = thread / TEAM;
-        if (row < row_total && first + lane < quads_in(p.value_dim)) {
+        if (row < whole_sum && first + lane < quads_in(p.value_dim)) {
             var sum = vec4(0.0);
             for (var team = 0u; team < TEAMS; team++) { sum += staged[row * THREADS + team * TEAM + lane]; }
             add_to_partial(partial_at(task, row) + first + lane, sum, factors[row], p.resumes != 0u);

@@ -22,29 +22,29 @@ fn main(thread: Thread) {
     let first = partial_at(task, place.z);
 
     let sink = sinks_or(minus_infinity(), sinks_at(index, 0u));
-    var peak = max(sink, LOWEST);
+    var row_max = max(sink, LOWEST);
     for (var split = 0u; split < p.tasks.z; split++) {
-        peak = max(peak, partials[first + split * (quads + 1u) + quads].x);
+        row_max = max(row_max, partials[first + split * (quads + 1u) + quads].x);
     }
-    var total = weight_of(sink, peak);
+    var row_sum = weight_of(sink, row_max);
     var sum = vec4(0.0);
     for (var split = 0u; split < p.tasks.z; split++) {
         let at = first + split * (quads + 1u);
         let state = partials[at + quads];
-        let factor = weight_of(state.x, peak);
-        total += state.y * factor;
+        let factor = weight_of(state.x, row_max);
+        row_sum += state.y * factor;
         sum += partials[at + place.w] * factor;
     }
 
     let query_count = sequences[sequences_at(vec4(task.x, 0u, 0u, 0u), 0u) + QUERY_COUNT];
-    let is_empty = size_bits(total) == 0u || i32(p.first_query + index.w) >= query_count;
-    let values = select(sum / total, vec4(0.0), is_empty);
+    let is_empty = size_bits(row_sum) == 0u || i32(p.first_query + index.w) >= query_count;
+    let values = select(sum / row_sum, vec4(0.0), is_empty);
     for (var c = 0u; c < min(4u, p.value_dim - 4u * place.w); c++) {
         out_store(out_at(index, 4u * place.w + c), values[c]);
     }
     #if LSE
     if (place.w == 0u) {
-        lse_store(lse_at(index, 0u), select(peak + log_of(total), minus_infinity(), is_empty));
+        lse_store(lse_at(index, 0u), select(row_max + log_of(row_sum), minus_infinity(), is_empty));
     }
     #end
 }

@@ -44,8 +44,8 @@ fn attend(task: vec4<u32>, sequence: Sequence, start: u32, resumes: bool, thread
     let head_quads = quads_in(p.head_dim);
 
     var sums = array<array<vec4<f32>, 2>, TEAM>();
-    var peak = LOWEST;
-    var total = 0.0;  // Over this column's keys.
+    var row_max = LOWEST;
+    var row_sum = 0.0;  // Over this column's keys.
     for (var tile = start; tile < min(start + RUN, sequence.stop); tile += KEYS) {
         if (thread < KEYS) {
             let slot = slot_of(sequence, tile + thread);
@@ -82,7 +82,7 @@ fn attend(task: vec4<u32>, sequence: Sequence, start: u32, resumes: bool, thread
         workgroupBarrier();
 
         // The softmax, by each row's owner in each column.
-        var top = peak;
+        var top = row_max;
         for (var n = column * 8u; n < column * 8u + 8u; n++) {
             var quad = scores[n * ROW_PITCH + row];
             #unroll c < 4 {
@@ -97,15 +97,15 @@ fn attend(task: vec4<u32>, sequence: Sequence, start: u32, resumes: bool, thread
             workgroupBarrier();
             top = max(top, by_thread[(thread + ROWS) % THREADS]);
         }
-        let fade = weight_of(peak, top);
-        peak = top;
+        let fade = weight_of(row_max, top);
+        row_max = top;
         var added = vec4(0.0);
         for (var n = column * 8u; n < column * 8u + 8u; n++) {
-            let weights = weights_of(scores[n * ROW_PITCH + row], vec4(peak));
+            let weights = weights_of(scores[n * ROW_PITCH + row], vec4(row_max));
             scores[n * ROW_PITCH + row] = weights;
             added += weights;
         }
-        total = total * fade + (added.x + added.y + added.z + added.w);
+        row_sum = row_sum * fade + (added.x + added.y + added.z + added.w);
         if (column == 0u) { by_row[row].x = fade; }
         workgroupBarrier();
         #unroll r < 8 {
@@ -143,12 +143,12 @@ fn attend(task: vec4<u32>, sequence: Sequence, start: u32, resumes: bool, thread
         }
     }
 
-    by_thread[thread] = total;
+    by_thread[thread] = row_sum;
     workgroupBarrier();
     let rows = min(ROWS, row_count() - task.w * ROWS);
     if (thread < rows) {
-        if (WIDTH > 1u) { total += by_thread[(thread + ROWS) % THREADS]; }
-        let state = joined(partial_at(task, row), peak, total, resumes);
+        if (WIDTH > 1u) { row_sum += by_thread[(thread + ROWS) % THREADS]; }
+        let state = joined(partial_at(task, row), row_max, row_sum, resumes);
         partials[partial_at(task, row) + quads_in(p.value_dim)] = state;
         by_row[row] = state.zw;
     }

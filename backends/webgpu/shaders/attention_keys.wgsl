@@ -119,14 +119,14 @@ fn score_of(sequence: Sequence, row: vec4<u32>, key: u32, is_held: bool, product
     return select(minus_infinity(), score, is_visible);
 }
 
-// A row's (peak, total) joined to those in `partials`, and then the factors that bring the new
-// sums and the earlier ones to that peak.
-fn joined(at: u32, peak: f32, total: f32, resumes: bool) -> vec4<f32> {
-    if (!resumes) { return vec4(peak, total, 1.0, 0.0); }
+// A row's (row_max, row_sum) joined to those in `partials`, and then the factors that bring the new
+// sums and the earlier ones to that maximum.
+fn joined(at: u32, row_max: f32, row_sum: f32, resumes: bool) -> vec4<f32> {
+    if (!resumes) { return vec4(row_max, row_sum, 1.0, 0.0); }
     let earlier = partials[at + quads_in(p.value_dim)];
-    let top = max(peak, earlier.x);
-    let factors = weights_of(vec4(peak, earlier.x, top, top), vec4(top)).xy;
-    return vec4(top, dot(factors, vec2(total, earlier.y)), factors);
+    let top = max(row_max, earlier.x);
+    let factors = weights_of(vec4(row_max, earlier.x, top, top), vec4(top)).xy;
+    return vec4(top, dot(factors, vec2(row_sum, earlier.y)), factors);
 }
 
 fn add_to_partial(at: u32, sum: vec4<f32>, factors: vec2<f32>, resumes: bool) {

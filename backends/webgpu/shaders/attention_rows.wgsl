@@ -31,7 +31,7 @@ fn index_of_row(task: vec4<u32>, row: u32) -> vec4<u32> {
 }
 
 // Each split leaves a softmax over its keys in `partials`: the quads of the weighted sum of V, and
-// then (peak, total). It keeps those two and not their lse, which a huge bias would make too coarse.
+// then (row_max, row_sum). Their lse would be too coarse under a huge bias.
 fn partial_at(task: vec4<u32>, row: u32) -> u32 {
     let n = (task.x * p.tasks.y + task.y) * row_count() + task.w * ROWS + row;
     return (n * p.tasks.z + task.z) * (quads_in(p.value_dim) + 1u);
@@ -43,12 +43,12 @@ fn q_quad_at(task: vec4<u32>, quad: u32, row: u32) -> u32 {
     return (n * quads_in(p.head_dim) + quad) * ROWS + row;
 }
 
-// exp(score - peak). A hidden key scores minus infinity, and a peak is at least LOWEST.
-fn weights_of(scores: vec4<f32>, peaks: vec4<f32>) -> vec4<f32> {
-    let shifted = scores - peaks;
+// exp(score - row_max). A hidden key scores minus infinity, and a maximum is at least LOWEST.
+fn weights_of(scores: vec4<f32>, row_maxes: vec4<f32>) -> vec4<f32> {
+    let shifted = scores - row_maxes;
     let sizes = bitcast<vec4<u32>>(shifted) & vec4(~SIGN);
     let weights = select(exp(max(shifted, vec4(-100.0))), vec4(0.0), sizes >= vec4(0x42c80000u));
     return select(weights, shifted, sizes > vec4(INFINITY));
 }
 
-fn weight_of(score: f32, peak: f32) -> f32 { return weights_of(vec4(score), vec4(peak)).x; }
+fn weight_of(score: f32, row_max: f32) -> f32 { return weights_of(vec4(score), vec4(row_max)).x; }

@@ -27,11 +27,11 @@ fn main(thread: Thread) {
     let size = select(0u, share.length, slot < p.slot_count);
     let place = vec4(share.row.xyz, slot);
     #if CODED
-    var peak = 0u;  // As bits, where NaN is the largest of all.
-    for (var i = share.lane; i < size; i += p.lanes) { peak = max(peak, size_bits(token(share.row, i))); }
-    peak = across_row(share, peak);
-    let scale = select(from_bits(NAN), rounded(bitcast<f32>(peak) / p.largest), peak < INFINITY);
-    let has_codes = peak < INFINITY && scale > 0.0;
+    var amax = 0u;  // As bits, where NaN is the largest of all.
+    for (var i = share.lane; i < size; i += p.lanes) { amax = max(amax, size_bits(token(share.row, i))); }
+    amax = across_row(share, amax);
+    let scale = select(from_bits(NAN), rounded(bitcast<f32>(amax) / p.largest), amax < INFINITY);
+    let has_codes = amax < INFINITY && scale > 0.0;
     if (share.leads && size > 0u) { scales_store(scales_at(place, 0u), scale); }
     for (var i = share.lane; i < size; i += p.lanes) {
         plane_store(plane_at(place, i), select(0.0, token(share.row, i) / scale, has_codes));

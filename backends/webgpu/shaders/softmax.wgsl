@@ -28,25 +28,25 @@ fn score(row: vec4<u32>, i: u32) -> f32 {
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread) {
     let share = share_of(group_at(thread.place, thread.grid), thread.local.x);
-    var peak = LOWEST;
+    var row_max = LOWEST;
     for (var i = share.lane; i < share.length; i += p.lanes) {
-        peak = larger(peak, score(share.row, i));
+        row_max = larger(row_max, score(share.row, i));
     }
-    peak = across_row(share, vec3(peak, 0.0, 0.0)).x;
+    row_max = across_row(share, vec3(row_max, 0.0, 0.0)).x;
 
-    // Leaving the peak's own 1 out of the sum keeps a log such as -1e-13 accurate.
+    // Leaving the maximum's own 1 out of the sum keeps a log such as -1e-13 accurate.
     var sums = vec2(0.0);
     for (var i = share.lane; i < share.length; i += p.lanes) {
-        let shifted = score(share.row, i) - peak;
+        let shifted = score(share.row, i) - row_max;
         sums += select(vec2(0.0, exp_of(shifted)), vec2(1.0, 0.0), size_bits(shifted) == 0u);
     }
     sums = across_row(share, vec3(0.0, sums)).yz;
     let is_empty = size_bits(sums.x + sums.y) == 0u;
-    let log_total = log1p_of(rounded(sums.x - 1.0) + sums.y);
+    let log_sum = log1p_of(rounded(sums.x - 1.0) + sums.y);
 
     for (var i = share.lane; i < share.length; i += p.lanes) {
-        let shifted = rounded(score(share.row, i) - peak);
-        let value = select(exp_of(shifted) / (sums.x + sums.y), shifted - log_total, LOG);
+        let shifted = rounded(score(share.row, i) - row_max);
+        let value = select(exp_of(shifted) / (sums.x + sums.y), shifted - log_sum, LOG);
         y_store(y_at(share.row, i), select(value, select(from_bits(NAN), 0.0, MASKED), is_empty));
     }
 }

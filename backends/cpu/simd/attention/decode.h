@@ -16,17 +16,17 @@ class Decode {
         bias_(scratch.take(task.rows * kTileKeys)),
         packed_(scratch.take(kTileKeys * std::max(k_.padded, v_.padded))) {}
 
-  void run(Pulse& pulse) {
+  void run(StopCheck& stop_check) {
     Row row(p_, task_, 0);
     for (int r = 0; r < task_.rows; ++r, ++row) {
       read_query(row, p_.q, queries_ + r * k_.padded);
-      peaks_[r] = kLowestPeak;
-      totals_[r] = Vec{};
+      row_maxes_[r] = kLowestMax;
+      row_sums_[r] = Vec{};
     }
     if (k_.in_pairs) reorder_pairs(queries_, task_.rows * k_.padded, false);
     std::memset(weighted_, 0, task_.rows * v_.padded * sizeof(float));
 
-    for (Tile tile = tile_at(p_, task_, task_.first_key); tile.count && !pulse.stopped();) {
+    for (Tile tile = tile_at(p_, task_, task_.first_key); tile.count && !stop_check.stopped();) {
       const Tile next = tile_at(p_, task_, tile.stop());
       attend_tile(tile, next.count ? next : tile);
       tile = next;
@@ -35,7 +35,8 @@ class Decode {
     if (v_.in_pairs) reorder_pairs(weighted_, task_.rows * v_.padded, true);
     Row result(p_, task_, 0);
     for (int r = 0; r < task_.rows; ++r, ++result)
-      finish_row(task_, r, result, peaks_[r], sum_of_lanes(totals_[r]), weighted_ + r * v_.padded);
+      finish_row(task_, r, result, row_maxes_[r], sum_of_lanes(row_sums_[r]),
+                 weighted_ + r * v_.padded);
   }
 
  private:
@@ -150,22 +151,22 @@ class Decode {
   // Turns one row's scores into weights, and sets what its earlier sums must be multiplied by.
   ANYATTN_INLINE void exponentiate(int r) {
     float* scores = scores_ + r * kTileKeys;
-    Vec top = splat(peaks_[r]);
+    Vec top = splat(row_maxes_[r]);
     UNROLLED_FOR (int j = 0; j < kTileKeys; j += kLanes) top = max(top, load(scores + j));
     decays_[r] = 1;
-    if (lanes_unequal(top, splat(peaks_[r]))) {  // A new peak is rare in a long row.
-      const float peak = max_of_lanes(top);
-      decays_[r] = exp(splat(peaks_[r] - peak))[0];
-      peaks_[r] = peak;
+    if (lanes_unequal(top, splat(row_maxes_[r]))) {  // A new maximum is rare in a long row.
+      const float row_max = max_of_lanes(top);
+      decays_[r] = exp(splat(row_maxes_[r] - row_max))[0];
+      row_maxes_[r] = row_max;
     }
-    const Vec peak = splat(peaks_[r]);
-    Vec total = {};
+    const Vec row_max = splat(row_maxes_[r]);
+    Vec row_sum = {};
     UNROLLED_FOR (int j = 0; j < kTileKeys; j += kLanes) {
-      const Vec weight = exp(load(scores + j) - peak);
+      const Vec weight = exp(load(scores + j) - row_max);
       store(scores + j, weight);
-      total += weight;
+      row_sum += weight;
     }
-    totals_[r] = fma(totals_[r], splat(decays_[r]), total);
+    row_sums_[r] = fma(row_sums_[r], splat(decays_[r]), row_sum);
   }
 
   template <class Format>
@@ -198,7 +199,7 @@ class Decode {
   float *const queries_, *const weighted_;  // [row][dim]
   float *const scores_, *const bias_;       // [row][key]
   float* const packed_;                     // for a K or V that can't be read as whole vectors
-  Vec totals_[kMaxRows];                    // spread over the lanes
-  float peaks_[kMaxRows], decays_[kMaxRows];
+  Vec row_sums_[kMaxRows];                  // spread over the lanes
+  float row_maxes_[kMaxRows], decays_[kMaxRows];
   float key_offsets_[kTileKeys];  // for ALiBi
 };

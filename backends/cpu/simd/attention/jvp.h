@@ -14,7 +14,7 @@ class Jvp : RowBlocks {
         from_keys_(scratch.take(kScoreFloats)),
         cap_slopes_(scratch.take(kScoreFloats)) {}
 
-  void run(Pulse& pulse) {
+  void run(StopCheck& stop_check) {
     start_softmax();
     rows_to_lanes(d_queries_, head_dim_,
                   [&](int, const Row& row, float* to) { read_query(row, p_.dq, to); });
@@ -29,7 +29,7 @@ class Jvp : RowBlocks {
     const auto step = [&](auto n, int block, const Tile& tile, KeySpan keys) {
       attend_tile<n.value>(block, tile, keys);
     };
-    for_each_tile(pulse, pack_tangents, step, nothing);
+    for_each_tile(stop_check, pack_tangents, step, nothing);
     finish_rows();
   }
 
@@ -67,12 +67,12 @@ class Jvp : RowBlocks {
 
   void finish_rows() {
     const auto sum_of = [&](int i, const Row& row) {
-      return with_sink(row, peaks_[i], totals_[i]);
+      return with_sink(row, row_maxes_[i], row_sums_[i]);
     };
     lanes_to_rows(weighted_, value_dim_, [&](int i, const Row& row, const float* from) {
       const RowSum sum = sum_of(i, row);
       write_mean(row, p_.out, from, sum);
-      shifts_[i] *= sum.decay / sum.total;
+      shifts_[i] *= sum.decay / sum.row_sum;
     });
     for (int i = 0; i < task_.rows; i += kLanes) {
       const Vec shift = load(shifts_ + i);

@@ -4,7 +4,7 @@ class Prefill : RowBlocks {
   Prefill(const Problem& p, const Task& task, Scratch& scratch)
       : RowBlocks(p, task, scratch), weighted_(scratch.take(lane_floats(value_dim_))) {}
 
-  void run(Pulse& pulse) {
+  void run(StopCheck& stop_check) {
     start_softmax();
     std::fill_n(weighted_, lane_floats(value_dim_), 0.f);
     const auto step = [&](auto n, int block, const Tile& tile, KeySpan keys) {
@@ -14,9 +14,9 @@ class Prefill : RowBlocks {
       add_weighted<n.value>(block_of(weighted_, block, value_dim_), decay, scores_, values_,
                             value_stride_, p_.value_dim, keys);
     };
-    for_each_tile(pulse, nothing, step, nothing);
+    for_each_tile(stop_check, nothing, step, nothing);
     lanes_to_rows(weighted_, value_dim_, [&](int i, const Row& row, const float* weighted) {
-      finish_row(task_, i, row, peaks_[i], totals_[i], weighted);
+      finish_row(task_, i, row, row_maxes_[i], row_sums_[i], weighted);
     });
   }
 

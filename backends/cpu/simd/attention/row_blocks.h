@@ -25,8 +25,8 @@ class RowBlocks {
         prefetch_step_(
             static_cast<int>(ceil_div(kTileKeys * kSteps, blocks_ * (kTileKeys + value_dim_)))),
         queries_(scratch.take(lane_floats(head_dim_))),
-        peaks_(scratch.take(lane_floats(1))),
-        totals_(scratch.take(lane_floats(1))),
+        row_maxes_(scratch.take(lane_floats(1))),
+        row_sums_(scratch.take(lane_floats(1))),
         keys_(scratch.take(kTileKeys * head_dim_)),
         values_(scratch.take(kTileKeys * value_stride_)),
         scores_(scratch.take(kScoreFloats)),
@@ -74,16 +74,16 @@ class RowBlocks {
   void start_softmax() {
     rows_to_lanes(queries_, head_dim_,
                   [&](int, const Row& row, float* to) { read_query(row, p_.q, to); });
-    std::fill_n(peaks_, lane_floats(1), kLowestPeak);
-    std::fill_n(totals_, lane_floats(1), 0.f);
+    std::fill_n(row_maxes_, lane_floats(1), kLowestMax);
+    std::fill_n(row_sums_, lane_floats(1), 0.f);
   }
 
   // For each tile that any row sees: start(tile); then step(n, block, tile, keys) for each block
   // that sees it, with n its number of vectors, as a constant; then finish(tile).
   template <class Start, class Step, class Finish>
-  ANYATTN_INLINE void for_each_tile(Pulse& pulse, Start start, Step step, Finish finish) {
+  ANYATTN_INLINE void for_each_tile(StopCheck& stop_check, Start start, Step step, Finish finish) {
     Tile tile = tile_at(p_, task_, task_.first_key);
-    while (tile.count && !pulse.stopped()) {
+    while (tile.count && !stop_check.stopped()) {
       ahead_ = tile_at(p_, task_, tile.stop());
       prefetched_ = 0;
       bool packed = false;
@@ -165,22 +165,22 @@ class RowBlocks {
   // be multiplied by.
   template <int N>
   void exponentiate(int block, KeySpan keys, Vec* decay) {
-    float *peaks = peaks_ + block * kBlockRows, *totals = totals_ + block * kBlockRows;
+    float *row_maxes = row_maxes_ + block * kBlockRows, *row_sums = row_sums_ + block * kBlockRows;
     float *first = scores_ + keys.first * kBlockRows, *stop = scores_ + keys.stop * kBlockRows;
-    Vec peak[N], total[N] = {};
-    UNROLLED_FOR (int n = 0; n < N; ++n) peak[n] = load(peaks + n * kLanes);
+    Vec row_max[N], row_sum[N] = {};
+    UNROLLED_FOR (int n = 0; n < N; ++n) row_max[n] = load(row_maxes + n * kLanes);
     for (const float* scores = first; scores < stop; scores += kBlockRows)
-      UNROLLED_FOR (int n = 0; n < N; ++n) peak[n] = max(peak[n], load(scores + n * kLanes));
+      UNROLLED_FOR (int n = 0; n < N; ++n) row_max[n] = max(row_max[n], load(scores + n * kLanes));
     for (float* scores = first; scores < stop; scores += kBlockRows)
       UNROLLED_FOR (int n = 0; n < N; ++n) {
-        const Vec weight = exp(load(scores + n * kLanes) - peak[n]);
+        const Vec weight = exp(load(scores + n * kLanes) - row_max[n]);
         store(scores + n * kLanes, weight);
-        total[n] += weight;
+        row_sum[n] += weight;
       }
     UNROLLED_FOR (int n = 0; n < N; ++n) {
-      decay[n] = exp(load(peaks + n * kLanes) - peak[n]);
-      store(peaks + n * kLanes, peak[n]);
-      store(totals + n * kLanes, fma(load(totals + n * kLanes), decay[n], total[n]));
+      decay[n] = exp(load(row_maxes + n * kLanes) - row_max[n]);
+      store(row_maxes + n * kLanes, row_max[n]);
+      store(row_sums + n * kLanes, fma(load(row_sums + n * kLanes), decay[n], row_sum[n]));
     }
   }
 
@@ -189,7 +189,7 @@ class RowBlocks {
   const int blocks_;
   const int64_t head_dim_, value_dim_, value_stride_;  // padded
   const int prefetch_step_;
-  float *const queries_, *const peaks_, *const totals_;
+  float *const queries_, *const row_maxes_, *const row_sums_;
   float *const keys_, *const values_;  // the tile, [key][dim]
   float* const scores_;
   const Vec no_decay_[kVectors] = {splat(1), splat(1), splat(1)};

@@ -24,9 +24,9 @@ size_t scratch_floats(const Problem& p, int rows) {
 }
 
 template <class TaskKernel>
-void run_task(const Problem& p, const Task& task, float* memory, Pulse& pulse) {
+void run_task(const Problem& p, const Task& task, float* memory, StopCheck& stop_check) {
   Scratch scratch{memory};
-  TaskKernel(p, task, scratch).run(pulse);
+  TaskKernel(p, task, scratch).run(stop_check);
 }
 
 // Bits `first` to `stop`, of those below `count`.
@@ -168,18 +168,19 @@ struct KeySpan {
 ANYATTN_INLINE Vec soft_capped(Vec score, float cap) { return tanh(score * (1 / cap)) * cap; }
 
 // The running maximum starts finite, so that a row with no visible key never meets -inf - -inf.
-constexpr float kLowestPeak = -FLT_MAX;
+constexpr float kLowestMax = -FLT_MAX;
 
-// A row's `total` is relative to its `peak`. `decay` makes what was relative to an older one so.
+// A row's `row_sum` is relative to its `row_max`. `decay` makes what was relative to an older one
+// so.
 struct RowSum {
-  float peak, total, decay;
+  float row_max, row_sum, decay;
 };
 
-inline RowSum with_sink(const Row& row, float peak, float total) {
-  if (row.p.sinks.empty()) return {peak, total, 1};
-  const float sink = row.p.sinks[row.head], top = std::max(peak, sink);
-  const float decay = std::exp(peak - top);
-  return {top, total * decay + std::exp(sink - top), decay};
+inline RowSum with_sink(const Row& row, float row_max, float row_sum) {
+  if (row.p.sinks.empty()) return {row_max, row_sum, 1};
+  const float sink = row.p.sinks[row.head], top = std::max(row_max, sink);
+  const float decay = std::exp(row_max - top);
+  return {top, row_sum * decay + std::exp(sink - top), decay};
 }
 
 inline void write_row(const Row& row, const View& to, int64_t dim, const float* from,
@@ -190,34 +191,34 @@ inline void write_row(const Row& row, const View& to, int64_t dim, const float* 
 
 // A row that sees no key gives zeros, whatever `weighted` holds.
 inline void write_mean(const Row& row, const View& to, const float* weighted, RowSum sum) {
-  if (sum.total == 0)
+  if (sum.row_sum == 0)
     std::memset(row.in(to), 0, row.p.value_dim * item_size(to.dtype));
   else
-    write_row(row, to, row.p.value_dim, weighted, sum.decay / sum.total);
+    write_row(row, to, row.p.value_dim, weighted, sum.decay / sum.row_sum);
 }
 
-// Normalises and writes a row whose `total` and `weighted` values are relative to `peak`.
-inline void write_result(const Row& row, float peak, float total, const float* weighted) {
+// Normalises and writes a row whose `row_sum` and `weighted` values are relative to `row_max`.
+inline void write_result(const Row& row, float row_max, float row_sum, const float* weighted) {
   const Problem& p = row.p;
-  const RowSum sum = with_sink(row, peak, total);
+  const RowSum sum = with_sink(row, row_max, row_sum);
   write_mean(row, p.out, weighted, sum);
   if (p.lse) {
-    const float lse = sum.peak + std::log(sum.total);
+    const float lse = sum.row_max + std::log(sum.row_sum);
     std::memcpy(row.in(p.lse), &lse, sizeof lse);
   }
 }
 
 // `index` counts within the task.
-inline void finish_row(const Task& task, int index, const Row& row, float peak, float total,
+inline void finish_row(const Task& task, int index, const Row& row, float row_max, float row_sum,
                        const float* weighted) {
-  if (!task.partial) return write_result(row, peak, total, weighted);
+  if (!task.partial) return write_result(row, row_max, row_sum, weighted);
   float* partial = task.partial + index * partial_floats(row.p.value_dim);
-  partial[0] = peak;
-  partial[1] = total;
+  partial[0] = row_max;
+  partial[1] = row_sum;
   std::memcpy(partial + 2, weighted, row.p.value_dim * sizeof(float));
 }
 
-// Parts carry (peak, total) and not their lse, which a huge bias would make too coarse.
+// Parts carry (row_max, row_sum) and not their lse, which a huge bias would make too coarse.
 inline void merge_partials(const Problem& p, const Task& task, int64_t count, int64_t stride) {
   const int64_t floats = partial_floats(p.value_dim);
   Row row(p, task, 0);
@@ -225,9 +226,9 @@ inline void merge_partials(const Problem& p, const Task& task, int64_t count, in
     float* merged = task.partial + index * floats;
     for (int64_t part = 1; part < count; ++part) {
       const float* other = merged + part * stride;
-      const float peak = std::max(merged[0], other[0]);
-      const float mine = std::exp(merged[0] - peak), theirs = std::exp(other[0] - peak);
-      merged[0] = peak;
+      const float row_max = std::max(merged[0], other[0]);
+      const float mine = std::exp(merged[0] - row_max), theirs = std::exp(other[0] - row_max);
+      merged[0] = row_max;
       for (int64_t i = 1; i < floats; ++i) merged[i] = merged[i] * mine + other[i] * theirs;
     }
     write_result(row, merged[0], merged[1], merged + 2);

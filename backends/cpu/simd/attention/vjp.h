@@ -18,9 +18,9 @@ class Vjp : RowBlocks {
         d_scores_(scratch.take(kScoreFloats)),
         cap_slopes_(scratch.take(kScoreFloats)) {}
 
-  void run(Pulse& pulse) {
+  void run(StopCheck& stop_check) {
     start_softmax();
-    if (has_coarse_lse()) sum_rows_afresh(pulse);
+    if (has_coarse_lse()) sum_rows_afresh(stop_check);
     rows_to_lanes(d_outs_, value_dim_,
                   [&](int i, const Row& row, float* to) { start_row(i, row, to); });
     std::fill_n(d_queries_, lane_floats(head_dim_), 0.f);
@@ -28,8 +28,8 @@ class Vjp : RowBlocks {
       differentiate_tile<n.value>(block, tile, keys);
     };
     for_each_tile(
-        pulse, [&](const Tile& tile) { start_tile(tile); }, step,
-        [&](const Tile& tile) { finish_tile(tile, pulse); });
+        stop_check, [&](const Tile& tile) { start_tile(tile); }, step,
+        [&](const Tile& tile) { finish_tile(tile, stop_check); });
     lanes_to_rows(d_queries_, head_dim_, [&](int, const Row& row, const float* from) {
       write_row(row, p_.dq, p_.head_dim, from, p_.scale);
     });
@@ -50,39 +50,40 @@ class Vjp : RowBlocks {
     return false;
   }
 
-  void sum_rows_afresh(Pulse& pulse) {
+  void sum_rows_afresh(StopCheck& stop_check) {
     const auto step = [&](auto n, int block, const Tile& tile, KeySpan keys) {
       Vec decay[n.value];
       score<n.value>(block, tile, keys);
       exponentiate<n.value>(block, keys, decay);
     };
-    for_each_tile(pulse, nothing, step, nothing);
+    for_each_tile(stop_check, nothing, step, nothing);
   }
 
-  // Leaves in `peaks_` what to subtract from the row's scores. Its d_out takes on the rest of the
-  // normalisation, since every gradient is linear in it.
+  // Leaves in `row_maxes_` what to subtract from the row's scores. Its d_out takes on the rest of
+  // the normalisation, since every gradient is linear in it.
   void start_row(int i, const Row& row, float* d_out) {
     const float lse = lse_of(row);
     float* query = query_rows_ + i * head_dim_;
     if (lse == -INFINITY) {
-      peaks_[i] = INFINITY, expected_[i] = 0;
+      row_maxes_[i] = INFINITY, expected_[i] = 0;
       std::fill_n(query, head_dim_, 0.f);
       std::fill_n(d_out, value_dim_, 0.f);
     } else {
-      const RowSum sum = is_coarse(lse) ? with_sink(row, peaks_[i], totals_[i]) : RowSum{lse, 1, 1};
+      const RowSum sum =
+          is_coarse(lse) ? with_sink(row, row_maxes_[i], row_sums_[i]) : RowSum{lse, 1, 1};
       float* out = d_out_rows_ + i * value_dim_;  // Borrowed.
       read_query(row, p_.q, query);
       read_row(p_.out, row.in(p_.out), p_.value_dim, out);
       read_row(p_.d_out, row.in(p_.d_out), p_.value_dim, d_out);
       Vec dot = {};
       for (int64_t d = 0; d < p_.value_dim; d += kLanes) {
-        store(d_out + d, load(d_out + d) * (1 / sum.total));
+        store(d_out + d, load(d_out + d) * (1 / sum.row_sum));
         dot = fma(load(d_out + d), load(out + d), dot);
       }
-      peaks_[i] = sum.peak, expected_[i] = sum_of_lanes(dot);
-      if (p_.d_lse) expected_[i] -= load<float>(row.in(p_.d_lse)) / sum.total;
+      row_maxes_[i] = sum.row_max, expected_[i] = sum_of_lanes(dot);
+      if (p_.d_lse) expected_[i] -= load<float>(row.in(p_.d_lse)) / sum.row_sum;
       if (!p_.sinks.empty()) {
-        const float d_sink = -std::exp(p_.sinks[row.head] - sum.peak) * expected_[i];
+        const float d_sink = -std::exp(p_.sinks[row.head] - sum.row_max) * expected_[i];
         std::memcpy(row.in(p_.d_sinks), &d_sink, sizeof d_sink);
       }
     }
@@ -111,10 +112,11 @@ class Vjp : RowBlocks {
                 d_scores_);
     float *const weights = scores_, *const d_scores = d_scores_;
     for (int lane = 0; lane < N * kLanes; lane += kLanes) {
-      const Vec peak = load(peaks_ + first + lane), expected = load(expected_ + first + lane);
+      const Vec row_max = load(row_maxes_ + first + lane),
+                expected = load(expected_ + first + lane);
       for (int j = keys.first; j < keys.stop; ++j) {
         const int at = j * kBlockRows + lane;
-        const Vec weight = exp(load(weights + at) - peak);
+        const Vec weight = exp(load(weights + at) - row_max);
         store(weights + at, weight);
         store(d_scores + at, weight * (load(d_scores + at) - expected));
       }
@@ -173,9 +175,9 @@ class Vjp : RowBlocks {
     return view.at(0, task_.batch * p_.kv_heads + task_.kv_head - p_.first_head, tile.first);
   }
 
-  void finish_tile(const Tile& tile, Pulse& pulse) {
-    task_.turn.wait_for(tile.stop(), pulse);
-    if (pulse.stopped()) return;
+  void finish_tile(const Tile& tile, StopCheck& stop_check) {
+    task_.turn.wait_for(tile.stop(), stop_check);
+    if (stop_check.stopped()) return;
     add_rows(sums_at(p_.dk, tile), p_.head_dim, d_keys_, head_dim_, tile.count);
     add_rows(sums_at(p_.dv, tile), p_.value_dim, d_values_, value_dim_, tile.count);
     task_.turn.pass(tile.stop());

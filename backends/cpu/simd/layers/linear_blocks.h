@@ -13,16 +13,16 @@ class LinearBlocks {
         panel_(scratch.take(kDepth * kOutputs)),
         staging_(scratch.take(kLanes * kDepth)) {}
 
-  void run(Pulse& pulse) {
+  void run(StopCheck& stop_check) {
     std::fill_n(sums_, rows_ * round_up(task_.outputs, kOutputs), 0.f);
     std::fill(x_ + task_.rows * x_stride_, x_ + rows_ * x_stride_, 0.f);
-    for (int64_t first = 0; first < p_.inputs && !pulse.stopped(); first += x_depth_) {
+    for (int64_t first = 0; first < p_.inputs && !stop_check.stopped(); first += x_depth_) {
       const int64_t stop = std::min(p_.inputs, first + x_depth_);
       for (int64_t r = 0; r < task_.rows; ++r) {
         const char* from = p_.x_row(task_.first_row + r) + first * p_.x.strides[3];
         read_row(p_.x, from, stop - first, x_ + r * x_stride_);
       }
-      for (int64_t n = 0; n < task_.outputs && !pulse.stopped(); n += kOutputs)
+      for (int64_t n = 0; n < task_.outputs && !stop_check.stopped(); n += kOutputs)
         for (int64_t d = first; d < stop; d += kDepth) {
           const int64_t depth = std::min(kDepth, stop - d);
           pack_panel(n, d, depth);
@@ -107,7 +107,8 @@ inline size_t linear_scratch_floats(const Linear& p, const LinearTask& task) {
   return scratch.used;
 }
 
-inline void run_linear_task(const Linear& p, const LinearTask& task, float* memory, Pulse& pulse) {
+inline void run_linear_task(const Linear& p, const LinearTask& task, float* memory,
+                            StopCheck& stop_check) {
   Scratch scratch{memory};
-  LinearBlocks(p, task, scratch).run(pulse);
+  LinearBlocks(p, task, scratch).run(stop_check);
 }

@@ -47,15 +47,16 @@ void spin_until(Condition done) {
 struct Job {
   const TaskBody& body;
   const int64_t count;
-  const int seats;
-  int seats_taken = 1;  // The caller has seat 0.
+  const int workers;
+  int workers_joined = 1;  // The caller is worker 0.
   std::atomic<int> helpers{0};
   std::atomic<int64_t> next{0};
   std::atomic<bool> stop{false};
 
-  void work(int seat, Pulse& pulse) {
+  void work(int worker, StopCheck& stop_check) {
     const FlushDenormals flush(true);
-    for (int64_t task; !pulse.stopped() && (task = next++) < count;) body(task, seat, pulse);
+    for (int64_t task; !stop_check.stopped() && (task = next++) < count;)
+      body(task, worker, stop_check);
   }
 };
 
@@ -66,23 +67,23 @@ class Pool {
   void open(Job& job) {
     const std::lock_guard lock(mutex_);
     try {
-      for (; workers_ < job.seats - 1; ++workers_) std::thread([this] { serve(); }).detach();
+      for (; workers_ < job.workers - 1; ++workers_) std::thread([this] { serve(); }).detach();
     } catch (const std::system_error&) {
       // At the limit of threads, those that we have do the work.
     }
     open_.push_back(&job);
     ++openings_;
-    for (int seat = 1; seat < job.seats; ++seat) opened_.notify_one();
+    for (int worker = 1; worker < job.workers; ++worker) opened_.notify_one();
   }
 
-  void close(Job& job, Pulse& pulse) {
+  void close(Job& job, StopCheck& stop_check) {
     std::unique_lock lock(mutex_);
     open_.erase(std::remove(open_.begin(), open_.end(), &job), open_.end());
     const auto finished = [&] { return job.helpers == 0; };
     lock.unlock();
     spin_until(finished);
     while (!finished()) {
-      pulse.poll();
+      stop_check.poll();
       lock.lock();
       left_.wait_for(lock, kCheckInterval, finished);
       lock.unlock();
@@ -95,13 +96,13 @@ class Pool {
     for (;;) {
       opened_.wait(lock, [&] { return !open_.empty(); });
       Job& job = *open_.front();
-      const int seat = job.seats_taken++;
-      if (job.seats_taken == job.seats) open_.erase(open_.begin());
+      const int worker = job.workers_joined++;
+      if (job.workers_joined == job.workers) open_.erase(open_.begin());
       ++job.helpers;
       lock.unlock();
 
-      Pulse pulse(job.stop, nullptr);
-      job.work(seat, pulse);
+      StopCheck stop_check(job.stop, nullptr);
+      job.work(worker, stop_check);
 
       lock.lock();
       --job.helpers;  // The job may be gone from here on.
@@ -117,7 +118,7 @@ class Pool {
 
   std::mutex mutex_;
   std::condition_variable opened_, left_;
-  std::vector<Job*> open_;  // jobs with a free seat
+  std::vector<Job*> open_;  // jobs that want more workers
   std::atomic<uint64_t> openings_{0};
   int workers_ = 0;
 };
@@ -129,7 +130,7 @@ Pool* pool = new Pool;
 
 }  // namespace
 
-void Pulse::poll() {
+void StopCheck::poll() {
   if (!check_ || stop_) return;
   const auto now = Clock::now();
   if (next_check_ == Clock::time_point{}) next_check_ = now + kCheckInterval;
@@ -141,10 +142,10 @@ void Pulse::poll() {
 
 bool parallel_for(int64_t count, int threads, const TaskBody& body, const InterruptCheck& check) {
   Job job{body, count, static_cast<int>(std::min<int64_t>(threads, count))};
-  Pulse pulse(job.stop, check ? &check : nullptr);
-  if (job.seats > 1) pool->open(job);
-  job.work(0, pulse);
-  if (job.seats > 1) pool->close(job, pulse);
+  StopCheck stop_check(job.stop, check ? &check : nullptr);
+  if (job.workers > 1) pool->open(job);
+  job.work(0, stop_check);
+  if (job.workers > 1) pool->close(job, stop_check);
   return !job.stop;
 }
 

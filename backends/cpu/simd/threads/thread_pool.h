@@ -12,13 +12,13 @@ namespace anyattn {
 using InterruptCheck = std::function<bool()>;
 
 // Lets a long task notice that it should stop.
-class Pulse {
+class StopCheck {
  public:
-  Pulse(std::atomic<bool>& stop, const InterruptCheck* check) : stop_(stop), check_(check) {}
+  StopCheck(std::atomic<bool>& stop, const InterruptCheck* check) : stop_(stop), check_(check) {}
 
   // Cheap enough to call for every tile.
   bool stopped() {
-    if (check_ && ++beats_ % 16 == 0) poll();
+    if (check_ && ++calls_ % 16 == 0) poll();
     return stop_.load(std::memory_order_relaxed);
   }
   void poll();
@@ -26,12 +26,12 @@ class Pulse {
  private:
   std::atomic<bool>& stop_;
   const InterruptCheck* check_;
-  unsigned beats_ = 0;
+  unsigned calls_ = 0;
   std::chrono::steady_clock::time_point next_check_{};
 };
 
-// `seat` is below `threads`, and no two threads have the same one.
-using TaskBody = std::function<void(int64_t task, int seat, Pulse&)>;
+// `worker` is below `threads`, and no two threads have the same one.
+using TaskBody = std::function<void(int64_t task, int worker, StopCheck&)>;
 
 // Runs tasks 0 to count - 1, starting them in order, with denormal results flushed to zero.
 // Returns false if interrupted.

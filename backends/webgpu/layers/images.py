@@ -4,21 +4,21 @@ import math
 from functools import lru_cache
 from typing import Any
 
-from ...backend_api.calls import BatchNormCall, ConvCall, Pair, PoolCall
-from .array import Array, layout_of
-from .elementwise import reshape, with_rows_in_reach
-from .layout import Layout, packed
-from .plan import (
+from ....backend_api.calls import BatchNormCall, ConvCall, Pair, PoolCall
+from ..device.array import Array, layout_of
+from ..planning.layout import Layout, packed
+from ..planning.steps import (
     MAX_ITERATIONS,
     MEMORY_WORK,
     Limits,
     Operands,
-    Plan,
+    Steps,
     at_most,
     in_five_axes,
     pieces,
     step_per_element,
 )
+from .elementwise import reshape, with_rows_in_reach
 from .products import DEEPEST, TILE, tiled_step
 from .rows import over_rows, too_long
 
@@ -74,7 +74,7 @@ def _conv_plan(
     y: Layout,
     groups: int,
     *steps: Pair,
-) -> Plan:
+) -> Steps:
     if not y.size:
         return ()
     operands: Operands = {
@@ -122,7 +122,7 @@ def pool_declines(call: PoolCall) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def _pool_plan(limits: Limits, x: Layout, y: Layout, is_maximum: bool, call: PoolCall) -> Plan:
+def _pool_plan(limits: Limits, x: Layout, y: Layout, is_maximum: bool, call: PoolCall) -> Steps:
     if not y.size:
         return ()
     params = _geometry(x, call.kernel_size, call.stride, call.padding, (1, 1))
@@ -169,7 +169,7 @@ def _batch_statistics(call: BatchNormCall) -> list[Array]:
 @lru_cache(maxsize=1024)
 def _normalising_plan(
     limits: Limits, x: Layout, vectors: tuple[tuple[str, Layout], ...], eps: float
-) -> Plan:
+) -> Steps:
     layouts = {"y": packed(x.shape, x.dtype), "x": x}
     for name, vector in vectors:
         strides = tuple(vector.strides[0] * (axis == 1) for axis in range(len(x.shape)))

@@ -2,13 +2,13 @@
 
 from functools import lru_cache
 
-from ...backend_api.calls import CacheWriteCall
-from ...backend_api.codes import LARGEST
-from .array import Array, layout_of
-from .elementwise import with_rows_in_reach
-from .layout import Layout, packed
-from .plan import MEMORY_WORK, Limits, Operands, Plan, at_most, pieces
-from .rows import PASSES, row_step, too_long
+from ....backend_api.calls import CacheWriteCall
+from ....backend_api.codes import LARGEST
+from ..device.array import Array, layout_of
+from ..layers.elementwise import with_rows_in_reach
+from ..layers.rows import PASSES, row_step, too_long
+from ..planning.layout import Layout, packed
+from ..planning.steps import MEMORY_WORK, Limits, Operands, Steps, at_most, pieces
 
 
 def declines(call: CacheWriteCall) -> str | None:
@@ -18,7 +18,7 @@ def declines(call: CacheWriteCall) -> str | None:
 @lru_cache(maxsize=1024)
 def _plan(
     limits: Limits, x: Layout, plane: Layout, scales: Layout | None, dtype: str, codec: str | None
-) -> Plan:
+) -> Steps:
     batch, heads, tokens, dim = x.shape
     slots = packed((batch, tokens), "int32").inserted(1, heads)
     plane = plane._replace(dtype=codec or dtype)

@@ -4,18 +4,17 @@ from functools import lru_cache
 
 import numpy as np
 
-from ...backend_api.calls import RopeCall
-from ...backend_api.primitives import Shape
-from ...fallback.rope import rope_frequencies
-from .array import Array
-from .device import Device
+from ....backend_api.calls import RopeCall
+from ....backend_api.primitives import Shape
+from ....fallback.rope import rope_frequencies
+from ..device.array import Array, Owner
+from ..planning.layout import Layout, packed
+from ..planning.steps import MEMORY_WORK, Limits, Steps, at_most, pieces, step_per_element
 from .elementwise import copy_into, with_rows_in_reach
-from .layout import Layout, packed
-from .plan import MEMORY_WORK, Limits, Plan, at_most, pieces, step_per_element
 
 
 @lru_cache(maxsize=64)
-def _turns(device: Device, base: float, pairs: int) -> Array:
+def _turns(device: Owner, base: float, pairs: int) -> Array:
     """Each pair's frequency in turns a position, as a view of the high words of 64-bit pairs."""
     turns = rope_frequencies(base, pairs) / (2 * np.pi) % 1
     low, high = np.modf(turns * 2**32)
@@ -26,7 +25,7 @@ def _turns(device: Device, base: float, pairs: int) -> Array:
 @lru_cache(maxsize=1024)
 def _plan(
     limits: Limits, x: Layout, positions: Shape, frequencies: Layout, interleaved: bool
-) -> Plan:
+) -> Steps:
     batch, heads, tokens, _ = x.shape
     (pairs,) = frequencies.shape
     if not x.size or not pairs:

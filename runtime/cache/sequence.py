@@ -1,4 +1,4 @@
-"""One sequence of a cache: which tokens, at which positions, in which pages. Rows never change."""
+"""One sequence of a cache: which tokens, at which positions, in which pages. It never changes."""
 
 import math
 from typing import NamedTuple
@@ -13,7 +13,7 @@ Entropies = NDArray[np.float32]
 _MAX_ENTROPY_PIECES = 256
 
 
-class Row(NamedTuple):
+class Sequence(NamedTuple):
     """Token j lies `start + j` slots into the pages. Appending touches nothing that is long."""
 
     pages: Lease
@@ -53,14 +53,14 @@ class Row(NamedTuple):
         slots = slots_of(self.pages.ids[page : pages_for(self.start + stop)])
         return slots[skipped : skipped + stop - first]
 
-    def between(self, pool: Pool, low: int, high: int) -> "Row":
+    def between(self, pool: Pool, low: int, high: int) -> "Sequence":
         """Only the tokens at positions `low` to `high`, in only the pages that they need."""
         if low <= self.window_floor and high == self.next_position:
             return self
         first, stop = self.index_of(low), self.index_of(high)
         page, start = divmod(self.start + first, PAGE_SIZE) if stop > first else (0, 0)
         ids = self.pages.ids[page : page + pages_for(start + stop - first)]
-        return Row(
+        return Sequence(
             self.pages if len(ids) == len(self.pages.ids) else pool.lease(ids),
             start,
             stop - first,
@@ -71,7 +71,7 @@ class Row(NamedTuple):
             self.next_entropy if high == self.next_position else math.nan,
         )
 
-    def extended(self, pages: Lease, count: int, entropy: Entropies | None) -> "Row":
+    def extended(self, pages: Lease, count: int, entropy: Entropies | None) -> "Sequence":
         """With `count` more tokens, for which `pages` has room."""
         if count == 0:
             return self
@@ -83,9 +83,9 @@ class Row(NamedTuple):
             earlier = pieces if 0 < len(pieces) < _MAX_ENTROPY_PIECES else (self.entropy,)
             pieces = (*earlier, entropy)
         length, end = self.length + count, self.next_position + count
-        return Row(pages, self.start, length, end, self.scattered, self.window_floor, pieces)
+        return Sequence(pages, self.start, length, end, self.scattered, self.window_floor, pieces)
 
-    def holding(self, pages: Lease, positions: HostInts, entropy: Entropies | None) -> "Row":
+    def holding(self, pages: Lease, positions: HostInts, entropy: Entropies | None) -> "Sequence":
         """With other tokens, from the start of `pages`."""
         run = np.arange(self.next_position - len(positions), self.next_position)
         return self._replace(
@@ -96,10 +96,10 @@ class Row(NamedTuple):
             entropy_pieces=() if entropy is None else (entropy,),
         )
 
-    def shared(self, pool: Pool) -> "Row":
+    def shared(self, pool: Pool) -> "Sequence":
         return self._replace(pages=pool.lease(self.pages.ids))
 
 
-def empty_rows(pool: Pool, count: int) -> tuple[Row, ...]:
+def empty_sequences(pool: Pool, count: int) -> tuple[Sequence, ...]:
     # A lease of no pages can be shared: nothing is ever written through it.
-    return (Row(pool.lease(np.zeros(0, np.int32))),) * count
+    return (Sequence(pool.lease(np.zeros(0, np.int32))),) * count

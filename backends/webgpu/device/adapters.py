@@ -10,7 +10,7 @@ from typing import Any
 import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
-from ...backend_api import ArgumentError, BackendUnavailableError
+from ....backend_api import ArgumentError, BackendUnavailableError
 from .device import Device
 
 _BEST_FIRST = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}

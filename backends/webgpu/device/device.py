@@ -10,14 +10,14 @@ import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
-from ...backend_api import BackendUnavailableError, OutOfMemoryError
-from ...backend_api.dtypes import numpy_dtype
-from ...backend_api.primitives import Shape
+from ....backend_api import BackendUnavailableError, OutOfMemoryError
+from ....backend_api.dtypes import numpy_dtype
+from ....backend_api.primitives import Shape
+from ..planning.layout import ITEM_BYTES, Layout, packed
+from ..planning.steps import ALIGNMENT, Limits, Steps, step
+from ..planning.wgsl import Shader, with_stored_params
 from .array import Array
-from .layout import ITEM_BYTES, Layout, packed
 from .memory import SPARE_BYTES, Buffer, BufferPool, Memory, size_class
-from .plan import ALIGNMENT, Limits, Plan, step
-from .wgsl import Shader, with_stored_params
 
 BATCH_DISPATCHES = 1024
 BIND_GROUPS = 2**14
@@ -29,7 +29,7 @@ _ARENA_BYTES = 2**20
 _KEPT_SCRATCH_BYTES = 2**20
 # `Limits.work` and `.workgroups`. Watchdogs allow about 2 s, and a slow GPU of each kind should
 # need a fraction of that.
-_APPETITES = {"DiscreteGPU": (2**36, 1024), "IntegratedGPU": (2**33, 256), "CPU": (2**33, 16)}
+_WORK_LIMITS = {"DiscreteGPU": (2**36, 1024), "IntegratedGPU": (2**33, 256), "CPU": (2**33, 16)}
 
 Operand = Array | NDArray[np.int32] | None
 """A host array is a small table, such as page numbers. None is an option that wasn't given."""
@@ -55,7 +55,7 @@ class Device:
         self.features = ["subgroup"] if subgroups and "subgroup" in adapter.features else []
         limits = {key.replace("-", "_"): n for key, n in adapter.limits.items()} | lowered_limits
         self.max_operands = limits["max_storage_buffers_per_shader_stage"]
-        work, workgroups = _APPETITES.get(info["adapter_type"], _APPETITES["IntegratedGPU"])
+        work, workgroups = _WORK_LIMITS.get(info["adapter_type"], _WORK_LIMITS["IntegratedGPU"])
         self.limits = Limits(
             limits["max_buffer_size"] // ALIGNMENT * ALIGNMENT,
             # Below 2**31, so that a shader's indices fit either kind of integer.
@@ -150,7 +150,7 @@ class Device:
             self._wait()
             self._trim(SPARE_BYTES)
 
-    def run(self, plan: Plan, **operands: Operand) -> None:
+    def run(self, plan: Steps, **operands: Operand) -> None:
         """Adds a plan's dispatches to the batch."""
         with self._lock:
             if self._failure:

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...backend_api.calls import AttentionCall, AttentionSizes
-from ...backend_api.plan import AttentionPlan, key_splits, plan_of
-from .array import Array
-from .elementwise import with_rows_in_reach
-from .layout import Layout, packed
-from .plan import (
+from ....backend_api.calls import AttentionCall, AttentionSizes
+from ....backend_api.plan import AttentionPlan, key_splits, plan_of
+from ..device.array import Array
+from ..layers.elementwise import with_rows_in_reach
+from ..planning.layout import Layout, packed
+from ..planning.steps import (
     MAX_ITERATIONS,
     MEMORY_WORK,
     THREADS,
@@ -24,9 +24,9 @@ from .plan import (
     Limits,
     Operands,
     Piece,
-    Plan,
     Sizes,
     Step,
+    Steps,
     blocks_of,
     pieces,
     step,
@@ -272,7 +272,7 @@ class _Planner:
 
 
 @lru_cache(maxsize=1024)
-def _plan(problem: _Problem) -> tuple[Plan, dict[str, int]]:
+def _plan(problem: _Problem) -> tuple[Steps, dict[str, int]]:
     """The dispatches, and the floats in each scratch array."""
     value_dim = problem.sizes.value_dim
     # Two columns of `flash` need 27 KiB of workgroup memory, and WebGPU promises only 16.

@@ -5,26 +5,26 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from ...backend_api.calls import AxisCall, MaskedSoftmaxCall, NormCall
-from ...backend_api.dtypes import FLOATS
-from .array import Array, layout_of
-from .elementwise import with_rows_in_reach
-from .layout import Layout
-from .plan import (
+from ....backend_api.calls import AxisCall, MaskedSoftmaxCall, NormCall
+from ....backend_api.dtypes import FLOATS
+from ..device.array import Array, layout_of
+from ..planning.layout import Layout
+from ..planning.steps import (
     MAX_ITERATIONS,
     MEMORY_WORK,
     THREADS,
     Limits,
     Piece,
-    Plan,
     Step,
+    Steps,
     at_most,
     blocks_of,
     in_five_axes,
     pieces,
     step,
 )
-from .wgsl import Constant
+from ..planning.wgsl import Constant
+from .elementwise import with_rows_in_reach
 
 PASSES = 3
 """The most that a kernel makes over a row."""
@@ -70,7 +70,7 @@ def _plan(
     layouts: tuple[tuple[str, Layout | None], ...],
     constants: tuple[tuple[str, Constant], ...],
     params: tuple[tuple[str, Any], ...],
-) -> Plan:
+) -> Steps:
     x = dict(layouts)["x"]
     assert x is not None
     if not x.size:

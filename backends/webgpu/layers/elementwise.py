@@ -4,14 +4,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from ...backend_api.primitives import Shape
-from .array import Array
-from .layout import ITEM_BYTES, Layout, as_bits, as_words, merged, packed, reshaped
-from .plan import (
+from ....backend_api.primitives import Shape
+from ..device.array import Array
+from ..planning.layout import ITEM_BYTES, Layout, as_bits, as_words, merged, packed, reshaped
+from ..planning.steps import (
     MEMORY_WORK,
     THREADS,
     Limits,
-    Plan,
+    Steps,
     at_most,
     blocks_of,
     in_five_axes,
@@ -28,7 +28,7 @@ def _plan(
     y: Layout,
     parameter: float = 0.0,
     end: int = -1,
-) -> Plan:
+) -> Steps:
     """`end` is the element at which y's array ends, so that the rest of its word is free."""
     if not y.size:
         return ()
@@ -68,7 +68,7 @@ def _plan(
 @lru_cache(maxsize=4096)
 def _applied(
     limits: Limits, function: str, dtype: str, parameter: float, *inputs: Layout
-) -> tuple[Shape, Plan]:
+) -> tuple[Shape, Steps]:
     y = packed(np.broadcast_shapes(*(x.shape for x in inputs)), dtype)
     if y.nbytes > limits.buffer:
         return y.shape, ()  # It will be refused, and planning it could take for ever.
@@ -87,7 +87,7 @@ def apply(function: str, dtype: str, *inputs: Array, parameter: float = 0.0) -> 
 
 
 @lru_cache(maxsize=4096)
-def _copied(limits: Limits, x: Layout, y: Layout, end: int) -> Plan:
+def _copied(limits: Limits, x: Layout, y: Layout, end: int) -> Steps:
     x, y = as_words(merged([x.expanded(y.shape), y]))
     return _plan(limits, "copy", (x,), y, end=end)
 
@@ -124,7 +124,7 @@ def with_rows_in_reach(x: Array) -> Array:
 @lru_cache(maxsize=1024)
 def _indexed(
     limits: Limits, whole: Layout, indices: Layout, part: Layout, axis: int, is_put: bool
-) -> Plan:
+) -> Steps:
     if not part.size:
         return ()
     rank = len(part.shape)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...backend_api import OutOfMemoryError
+from ....backend_api import OutOfMemoryError
 from .layout import ITEM_BYTES, Layout, merged
 from .wgsl import Constant, Shader, shader
 
@@ -52,7 +52,7 @@ class Step(NamedTuple):
     work: int
 
 
-Plan = tuple[Step, ...]
+Steps = tuple[Step, ...]
 Sizes = Mapping[str, int]
 Operands = Mapping[str, tuple[Layout | None, str]]
 Budget = tuple[str, Callable[[Sizes], bool]]

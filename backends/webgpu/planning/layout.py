@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from ...backend_api.primitives import Shape
+from ....backend_api.primitives import Shape
 
 ITEM_BYTES = {
     "float32": 4,

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from .layout import ITEM_BYTES
 
-FOLDER = Path(__file__).with_name("shaders")
+FOLDER = Path(__file__).parent.with_name("shaders")
 OPERAND_KINDS = ("input", "loose", "quads", "table", "output", "scratch")
 
 Constant = bool | int | str

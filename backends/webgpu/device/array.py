@@ -1,14 +1,35 @@
 """The backend's array: a view of a buffer on a device."""
 
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
-from ...backend_api import ArgumentTypeError
-from ...backend_api.primitives import Shape
-from .layout import Layout
+from numpy.typing import NDArray
+
+from ....backend_api import ArgumentTypeError
+from ....backend_api.primitives import Shape
+from ..planning.layout import Layout
+from ..planning.steps import Limits, Steps
 from .memory import Memory
 
-if TYPE_CHECKING:
-    from .device import Device
+
+class Owner(Protocol):
+    """What an op needs of the device that its arrays are on. `Device` documents these."""
+
+    name: str
+    limits: Limits
+    max_operands: int
+
+    def __hash__(self) -> int: ...
+
+    @property
+    def has_teams(self) -> bool: ...
+
+    def empty(self, shape: Shape, dtype: str) -> "Array": ...
+
+    def scratch(self, name: str, floats: int) -> "Array": ...
+
+    def upload(self, host: NDArray[Any], dtype: str) -> "Array": ...
+
+    def run(self, plan: Steps, **operands: Any) -> None: ...
 
 
 class Array:
@@ -16,7 +37,7 @@ class Array:
 
     __slots__ = ("__weakref__", "device", "layout", "memory")
 
-    def __init__(self, device: "Device", memory: Memory, layout: Layout) -> None:
+    def __init__(self, device: Owner, memory: Memory, layout: Layout) -> None:
         self.device, self.memory, self.layout = device, memory, layout
 
     @property

@@ -5,23 +5,23 @@ from functools import lru_cache
 
 import numpy as np
 
-from ...backend_api.calls import LinearCall
-from ...backend_api.primitives import Shape
-from .array import Array, layout_of
-from .elementwise import reshape
-from .layout import ITEM_BYTES, Layout, merged, packed
-from .plan import (
+from ....backend_api.calls import LinearCall
+from ....backend_api.primitives import Shape
+from ..device.array import Array, layout_of
+from ..planning.layout import ITEM_BYTES, Layout, merged, packed
+from ..planning.steps import (
     MEMORY_WORK,
     Limits,
     Piece,
-    Plan,
     Sizes,
     Step,
+    Steps,
     blocks_of,
     leading_axes,
     pieces,
     step,
 )
+from .elementwise import reshape
 from .rows import row_step
 
 TILE = 64
@@ -63,7 +63,7 @@ def _thin_step(limits: Limits, piece: Piece) -> Step:
 
 
 @lru_cache(maxsize=4096)
-def _plan(limits: Limits, a: Layout, b: Layout, addend: Layout | None, y: Layout) -> Plan:
+def _plan(limits: Limits, a: Layout, b: Layout, addend: Layout | None, y: Layout) -> Steps:
     """y = a @ b.T + addend."""
     if not y.size:
         return ()

@@ -1,0 +1,1 @@
+"""Attention, and the writing of a cache."""

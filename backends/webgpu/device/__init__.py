@@ -1,0 +1,1 @@
+"""An adapter, its memory and its arrays."""

@@ -1,0 +1,1 @@
+"""From layouts to dispatches and their shaders. Nothing here touches a device."""
