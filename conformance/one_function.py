@@ -11,7 +11,7 @@ from ..backend_api import ArgumentError, ArgumentTypeError, Backend, Kernel, Ker
 from ..backend_api.calls import AttentionCall
 from ..backend_api.checks.values import describe
 from ..backend_api.dtypes import FLOATS, dtype_name
-from ..registry import get_backend
+from ..runtime.registry import get_backend
 from .case import require
 from .catalogue import cases
 from .frameworks import Framework, framework

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..backend_api import ArgumentError
-from ..fallback.cache.scores import KEEP_FIRST, SPAN, kept_by_entropy
+from ..runtime.cache.scores import KEEP_FIRST, SPAN, kept_by_entropy
 from .layer import PagedLayer
 
 LEAST_TOKENS = 16

@@ -75,7 +75,7 @@ def one_key_gives_v_itself(call):
 
 def get_cache_without_a_copy(self, cache):
     copies = good.get_cache(cache)
-    if len(cache.rows) != 1 or cache.pool.codec or not cache.longest:
+    if len(cache.sequences) != 1 or cache.pool.codec or not cache.longest:
         return copies
     slots = cache.page_table().slots(0, range(cache.longest))
     if (np.diff(slots) != 1).any():

@@ -100,12 +100,14 @@ def scaling_q_in_place(call):
 
 def aliased_clone(self, cache):
     clone = copy.copy(cache)
-    clone.rows = cache.rows
+    clone.sequences = cache.sequences
     return clone
 
 
 def clear_that_keeps_positions(self, cache):
-    cache.rows = tuple(row.between(cache.pool, *[row.next_position] * 2) for row in cache.rows)
+    cache.sequences = tuple(
+        row.between(cache.pool, *[row.next_position] * 2) for row in cache.sequences
+    )
 
 
 MUTANTS = {

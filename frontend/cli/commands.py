@@ -1,4 +1,4 @@
-"""The `anyattn` command."""
+"""The subcommands and their options."""
 
 import json
 import math
@@ -15,20 +15,20 @@ from typing import IO, Any
 
 import click
 
+from ..backend_api import AnyAttnError
+from ..backend_api.kernels import FALLBACK
+from ..benches import plot
+from ..benches import report as bench_report
+from ..benches.suites import Bench
+from ..benches.workloads import Workload
+from ..conformance import cases
+from ..conformance.case import Case
+from ..conformance.isolation import IsolatedBackend
+from ..conformance.long_run import Stop, run_all
+from ..conformance.runner import Profile, Run, runs
+from ..conformance.smoke import smoke_cases
+from ..runtime.registry import get_backend, list_backends
 from . import demo as demonstration
-from .backend_api import AnyAttnError
-from .backend_api.kernels import FALLBACK
-from .benches import plot
-from .benches import report as bench_report
-from .benches.suites import Bench
-from .benches.workloads import Workload
-from .conformance import cases
-from .conformance.case import Case
-from .conformance.isolation import IsolatedBackend
-from .conformance.long_run import Stop, run_all
-from .conformance.runner import Profile, Run, runs
-from .conformance.smoke import smoke_cases
-from .runtime.registry import get_backend, list_backends
 from .targets import load_target
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")

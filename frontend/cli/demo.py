@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .backend_api import Backend
-from .conformance.oracle import Oracle
+from ..backend_api import Backend
+from ..conformance.oracle import Oracle
 
 Q_HEADS, KV_HEADS, HEAD_DIM, PROMPT, STEPS = 8, 2, 64, 512, 16
 TOLERANCE = 1e-4

@@ -6,8 +6,8 @@ import sys
 from importlib.util import find_spec
 from typing import Any
 
-from .backend_api import Backend
-from .runtime.registry import get_backend, register_backend, registered_names
+from ..backend_api import Backend
+from ..runtime.registry import get_backend, register_backend, registered_names
 
 
 def load_target(target: str) -> Backend[Any]:

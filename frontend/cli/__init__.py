@@ -1,0 +1,5 @@
+"""The `anyattn` command."""
+
+from .commands import main
+
+__all__ = ["main"]
