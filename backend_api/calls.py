@@ -51,9 +51,16 @@ class Codes(NamedTuple):
 
 
 class AttentionCall(NamedTuple):
-    """A kernel returns `(out, lse)`; lse may be None unless `return_lse` is set.
+    """A kernel returns `(out, lse)`; lse may be None unless `return_lse` is set. A kernel of
+    `attention_mass` gets no v, and returns the mass.
 
     `mask` and the biases have rank 4, each axis full or of size 1.
+
+    With `cu_seqlens_q`, N sequences are packed along the token axes of arrays whose batch is 1, and
+    every `[B]` below is `[N]`. Queries past the last sequence give 0 and an lse of -inf.
+
+    With `block_table`, k and v are the caller's pages, `[pages, Hkv, page_size, D]`, with any
+    strides. `kv_lengths` is then set, and `sizes.keys` is the table's width times the page size.
     """
 
     q: Any  # [B, Hq, L, D]
@@ -77,6 +84,9 @@ class AttentionCall(NamedTuple):
     return_lse: bool = False
     codes: Codes | None = None  # only with `pages`
     key_positions: HostInts | None = None  # [B, S], rising; these replace j, and q_offset is set
+    cu_seqlens_q: HostInts | None = None  # [N + 1]
+    cu_seqlens_k: HostInts | None = None  # [N + 1]; set beside `cu_seqlens_q` unless K is in pages
+    block_table: NDArray[np.int32] | None = None  # [B, pages]; 0 past a sequence's last page
 
 
 COARSE_LSE = 256.0

@@ -25,6 +25,7 @@ FALLBACK = "fallback"
 
 _CODEC_OF: dict[str, Callable[[Any], str | None]] = {
     "cache_attention": lambda call: call.codes and call.codes.codec,
+    "attention_mass": lambda call: call.codes and call.codes.codec,
     "update_cache": attrgetter("codec"),
 }
 
@@ -69,7 +70,7 @@ class Kernel:
         def __init__(
             self,
             *,
-            op: Literal["attention", "cache_attention", "flash_attention_fp8"],
+            op: Literal["attention", "cache_attention", "flash_attention_fp8", "attention_mass"],
             **rest: Unpack[_For[calls.AttentionCall]],
         ) -> None: ...
         @overload

@@ -20,6 +20,7 @@ _ROWS: tuple[tuple[str, Any, Callable[..., Builder[Any]], str], ...] = (
     ("attention", calls.AttentionCall, attention.attention, "attention.forward"),
     ("cache_attention", calls.AttentionCall, attention.cache_attention, "attention.paged"),
     ("flash_attention_fp8", calls.AttentionCall, attention.attention, "attention.fp8"),
+    ("attention_mass", calls.AttentionCall, attention.mass, "attention.mass"),
     ("attention_vjp", calls.AttentionVjpCall, attention.vjp, "attention.derivatives"),
     ("attention_jvp", calls.AttentionJvpCall, attention.jvp, "attention.derivatives"),
     ("update_cache", calls.CacheWriteCall, cache.update, "pages"),

@@ -38,6 +38,10 @@ class AttentionPlan:
     Query i stands at position `p = offsets[b] + i`. Key j stands at j, or at `key_positions[b, j]`,
     and is visible where that lies from `p - left` to `p + right`. None means no bound. Plans are
     shared, so nothing in one may be changed.
+
+    Sequence b lies in row b of the batch. If the plan `is_packed`, it lies in row 0 instead, with
+    its queries from token `query_starts[b]` on and its keys from `key_starts[b]` on. With a
+    `page_table`, key j is `first_slots[b] + j` slots into the pages of `page_table[b]`.
     """
 
     def __init__(self, call: AttentionCall) -> None:
@@ -45,19 +49,33 @@ class AttentionPlan:
         self.pages, self.key_positions = call.pages, call.key_positions
         self.left, right = call.window or (None, None)
         self.right = 0 if call.causal else right
-        self.is_uniform = (
-            call.q_lengths is None and call.kv_lengths is None and call.q_offset is None
-        )
-        """Whether no sequence is padded, and each has its last query at its last key."""
+        self.is_packed = call.cu_seqlens_q is not None
+        self.page_table = call.block_table if call.pages is None else call.pages.table
+        lengths = call.q_lengths, call.kv_lengths, call.q_offset, call.cu_seqlens_q
+        self.is_uniform = all(x is None for x in lengths)
+        """Whether all sequences fill their rows, and have their last query at their last key."""
 
-        self.sequences: HostInts = np.empty((sizes.batch, 4), np.int64)
-        """A line for each sequence: its queries, keys, offset, and first slot in its first page."""
-        self.queries, self.keys, self.offsets, self.first_slots = self.sequences.T
+        count = sizes.batch if call.cu_seqlens_q is None else len(call.cu_seqlens_q) - 1
+        self.sequences: HostInts = np.zeros((count, 6), np.int64)
+        """A line for each sequence, whose columns have the six names below."""
+        columns = self.sequences.T
+        self.queries, self.keys, self.offsets = columns[:3]
+        self.first_slots, self.query_starts, self.key_starts = columns[3:]
         self.queries[:] = sizes.queries if call.q_lengths is None else call.q_lengths
-        self.keys[:] = sizes.keys if call.kv_lengths is None else call.kv_lengths
+        self.keys[:] = sizes.keys
+        if call.cu_seqlens_q is not None:
+            self.query_starts[:], self.queries[:] = (
+                call.cu_seqlens_q[:-1],
+                np.diff(call.cu_seqlens_q),
+            )
+        if call.cu_seqlens_k is not None:
+            self.key_starts[:], self.keys[:] = call.cu_seqlens_k[:-1], np.diff(call.cu_seqlens_k)
+        if call.kv_lengths is not None:
+            self.keys[:] = call.kv_lengths
+        if call.pages is not None:
+            self.first_slots[:] = call.pages.starts
         self.offsets[:] = self.keys - self.queries if call.q_offset is None else call.q_offset
-        self.first_slots[:] = 0 if call.pages is None else call.pages.starts
-        self._longest = sizes.keys if call.kv_lengths is None else int(self.keys.max(initial=0))
+        self._longest = sizes.keys if self.is_uniform else int(self.keys.max(initial=0))
         self._derived: dict[Hashable, Any] = {}
 
     def derived(self, key: Hashable, derive: Callable[["AttentionPlan"], Derived]) -> Derived:
@@ -71,7 +89,7 @@ class AttentionPlan:
 
     @cached_property
     def runs(self) -> list[Run]:
-        """Sequences whose keys have positions of their own each stand alone."""
+        """Of a padded batch. Sequences whose keys have positions of their own each stand alone."""
         return list(self._find_runs())
 
     def visible_keys(self, run: Run, queries: range) -> range:
@@ -102,6 +120,27 @@ class AttentionPlan:
             return self._longest
         return min(self._longest, self.left + self.right + min(tile_queries, self.sizes.queries))
 
+    def by_rows(self, most_rows: int) -> tuple[HostInts, HostInts]:
+        """The sequences with up to `most_rows` rows for each KV head, and those with more.
+
+        A row is one query of one head. Few suit a decode kernel. Empty sequences are left out.
+        """
+        rows = self.queries * (self.sizes.q_heads // self.sizes.kv_heads)
+        return np.flatnonzero((rows > 0) & (rows <= most_rows)), np.flatnonzero(rows > most_rows)
+
+    def row_tiles(self, sequences: HostInts, tile_rows: int) -> HostInts:
+        """The work for one KV head, `[tiles, 2]`: a sequence, and which of its tiles of rows.
+
+        No tile is all padding. Those that have the most keys before them come first.
+        """
+        group = self.sizes.q_heads // self.sizes.kv_heads
+        counts = -(-self.queries[sequences] * group // tile_rows)
+        owners = np.repeat(sequences, counts)
+        tiles = np.arange(len(owners)) - np.repeat(np.cumsum(counts) - counts, counts)
+        positions = self.offsets[owners] + tiles * tile_rows // max(group, 1)
+        work: HostInts = np.stack([owners, tiles], 1)[np.argsort(-positions, stable=True)]
+        return work
+
     def _find_runs(self) -> Iterator[Run]:
         lines, first = self.sequences[:, :3].tolist(), 0
         for line, same in groupby(lines):
@@ -123,6 +162,8 @@ def plan_of(call: AttentionCall) -> AttentionPlan:
     """The plan of this call, or of an earlier one with the same sizes, lengths and pages."""
     identity: list[Hashable] = [call.sizes, call.causal, call.window]
     tables: list[Any] = [call.q_offset, call.q_lengths, call.kv_lengths, call.key_positions]
+    if call.cu_seqlens_q is not None or call.block_table is not None:
+        tables += call.cu_seqlens_q, call.cu_seqlens_k, call.block_table
     if pages := call.pages:
         identity += pages.size, pages.dtype
         tables += pages.table, pages.starts

@@ -40,7 +40,7 @@ class Case:
     rule: str = ""
     """The promise that the case tests, as a sentence. A failure quotes it."""
     added: str = ""
-    """An option newer than the first release. A backend may refuse it by name, as unsupported."""
+    """An op or option newer than the first release. A backend that lacks it is not failed."""
 
     def __str__(self) -> str:
         return f"{self.stage}/{self.op}/{self.label}"

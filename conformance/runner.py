@@ -10,7 +10,7 @@ import numpy as np
 from ..backend_api import AnyAttnError, Backend, KernelDeclinedError
 from ..backend_api.calls import RECORDS
 from ..backend_api.kernels import FALLBACK
-from ..backend_api.protocols import OPS
+from ..backend_api.protocols import LATER_OPS, OPS
 from .case import Case, require
 from .inputs import Session
 from .judge import expectations, fault, flattened
@@ -36,7 +36,7 @@ class Profile(NamedTuple):
 
     @classmethod
     def of(cls, be: Backend[Any]) -> "Profile":
-        kernels = {op: tuple(be.kernels(op)) for op in OPS}
+        kernels = {op: tuple(be.kernels(op)) if hasattr(be, op) else () for op in OPS}
         unusable = tuple(getattr(be, "details", {}).get("unusable kernels", "").split())
         return cls(be.name, be.device, be.emulated, tuple(sorted(be.dtypes)), kernels, unusable)
 
@@ -87,6 +87,8 @@ def failure(fault: str, rule: str) -> Trial:
 def trial(be: Backend[Any], run: Run) -> Trial:
     if run.dtype not in be.dtypes:
         return Trial(UNSUPPORTED, f"the backend has no {run.dtype}")
+    if run.case.added in LATER_OPS and not hasattr(be, run.case.added):
+        return Trial(UNSUPPORTED, f"the backend has no {run.case.added}")
     if run.kernel == CHECKS:
         return _judged(run, be)
     try:

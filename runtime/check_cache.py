@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend_api.checks.options import SETTINGS
+from ..backend_api.checks.options import LAYOUTS, SETTINGS
 from ..backend_api.primitives import AllPrimitives
 
 Checked = Callable[..., Any]
@@ -78,11 +78,21 @@ class CheckCache:
             return _setting_signature(x)
         return (type(x), p.shape(x), p.dtype_of(x)) if p.owns(x) else type(x)
 
+    def _layout_signature(self, x: Any) -> object:
+        """Its shape sets the sizes of the call, so that counts for host data too."""
+        if isinstance(x, np.ndarray):
+            return type(x), x.shape
+        if x is not None and not self._p.owns(x):
+            raise _NoSignatureError
+        return self._signature_of[type(x)](x)
+
     def _options_signature(self, options: Mapping[str, Any]) -> object:
         parts: list[object] = [*options]
         for name, x in options.items():
             if name in SETTINGS:
                 parts.append(_setting_signature(x))
+            elif name in LAYOUTS:
+                parts.append(self._layout_signature(x))
             else:
                 parts.append(self._signature_of[type(x)](x))
         return tuple(parts)

@@ -8,8 +8,16 @@ from ..calls import AttentionCall, AttentionJvpCall, AttentionSizes, AttentionVj
 from ..dtypes import FLOATS, working_dtype
 from ..errors import ArgumentError
 from ..primitives import AllPrimitives, Shape
-from . import Builder, arrays
-from .options import OPTIONS, ArrayOption, Setting, check_names
+from . import Builder, arrays, packing
+from .options import (
+    INTEGERS_OPTIONS,
+    LAYOUTS,
+    OPTIONS,
+    ArrayOption,
+    IntegersOption,
+    Setting,
+    check_names,
+)
 
 Options = Mapping[str, Any]
 
@@ -46,11 +54,45 @@ def operands(p: AllPrimitives, q: Any, k: Any, v: Any) -> tuple[AttentionSizes, 
     return sizes_of(q_shape, k_shape, v_shape), dtype
 
 
+def _paged_operands(
+    p: AllPrimitives, q: Any, k: Any, v: Any, block_table: Any
+) -> tuple[AttentionSizes, str]:
+    q_shape, dtype = arrays.array(p, "q", q, FLOATS, Q_LAYOUT)
+    pages, heads, page_size, dim = arrays.matching(p, "k", k, dtype, "q", packing.PAGES_LAYOUT)
+    v_shape = arrays.matching(p, "v", v, dtype, "q", packing.PAGES_LAYOUT)
+    arrays.expect_shape("v", v_shape, (pages, heads, page_size, v_shape[3]), "with the pages of k")
+    if page_size == 0 or dim != q_shape[3]:
+        raise ArgumentError(
+            f"q has shape {q_shape} and k {p.shape(k)}; their head sizes (D) must agree, "
+            "and a page must hold at least one token"
+        )
+    leading = q_shape[0], heads, packing.table_width(p, block_table) * page_size
+    return sizes_of(q_shape, (*leading, dim), (*leading, v_shape[3])), dtype
+
+
+def any_operands(
+    p: AllPrimitives, q: Any, k: Any, v: Any, options: Options
+) -> tuple[AttentionSizes, str]:
+    table = options.get("block_table")
+    return operands(p, q, k, v) if table is None else _paged_operands(p, q, k, v, table)
+
+
+def _refuse_combinations(options: Options) -> None:
+    for name, option in INTEGERS_OPTIONS.items():
+        for other in option.excludes:
+            if options.get(name) is not None and options.get(other) is not None:
+                raise ArgumentError(f"{other} can't be given beside {name}; leave one out")
+
+
 def _to_rank(p: AllPrimitives, x: Any, rank: int) -> Callable[[Any], Any]:
     """What puts axes of size 1 in front of an array shaped like `x`."""
     shape = p.shape(x)
     padded = (1,) * (rank - len(shape)) + shape
     return lambda given: given if len(shape) == rank else p.reshape(given, padded)
+
+
+def _read(option: IntegersOption, p: AllPrimitives, sizes: AttentionSizes, value: Any) -> Any:
+    return option.read(p, option.name, value, sizes)
 
 
 def _field_of(p: AllPrimitives, name: str, options: Options) -> str:
@@ -64,6 +106,11 @@ def with_options(
     p: AllPrimitives, sizes: AttentionSizes, dtype: str, options: Options
 ) -> Builder[AttentionCall]:
     """Check the options of a call whose operands and option names have been checked."""
+    _refuse_combinations(options)
+    has_layout = any(options.get(name) is not None for name in LAYOUTS)
+    by_sequence = sizes  # Whatever has an entry for each row of a batch has one for each sequence.
+    if (bounds := options.get("cu_seqlens_q")) is not None:
+        by_sequence = sizes._replace(batch=packing.sequence_count(p, bounds, sizes.batch))
     settings: dict[str, Any] = {"scale": (sizes.head_dim or 1) ** -0.5}
     converters: list[tuple[int, str, Callable[[Any], Any]]] = []
     for name, option in OPTIONS.items():
@@ -74,10 +121,10 @@ def with_options(
             settings[name] = option.check(name, value)
             continue
         if isinstance(option, ArrayOption):
-            option.check(p, name, value, sizes)
+            option.check(p, name, value, by_sequence)
             convert = _to_rank(p, value, len(option.axes))
         else:
-            convert = partial(option.read, p, sizes)
+            convert = partial(_read, option, p, by_sequence)
         converters.append((AttentionCall._fields.index(_field_of(p, name, options)), name, convert))
     # Every field after q, k and v.
     template = AttentionCall(None, None, None, sizes, dtype, **settings)[3:]
@@ -86,21 +133,22 @@ def with_options(
         fields = [q, k, v, *template]
         for index, name, convert in converters:
             fields[index] = convert(given[name])
-        return AttentionCall._make(fields)
+        call = AttentionCall._make(fields)
+        return packing.completed(p, call) if has_layout else call
 
     return build
 
 
 def attention(p: AllPrimitives, q: Any, k: Any, v: Any, options: Options) -> Builder[AttentionCall]:
     check_names("attention", options)
-    return with_options(p, *operands(p, q, k, v), options)
+    return with_options(p, *any_operands(p, q, k, v, options), options)
 
 
 def cache_attention(
     p: AllPrimitives, q: Any, k: Any, v: Any, options: Options, batch: int, keys: int
 ) -> Builder[AttentionCall]:
     """k and v are the planes of a pool, `[Hkv, slots, D]`."""
-    check_names("cache_attention", options)
+    check_names("cache_attention", options, without=LAYOUTS)
     q_shape, dtype = arrays.array(p, "q", q, FLOATS, Q_LAYOUT)
     (heads, _, head_dim), value_dim = p.shape(k), p.shape(v)[2]
     leading = batch, heads, keys
@@ -110,9 +158,16 @@ def cache_attention(
 
 def weights(p: AllPrimitives, q: Any, k: Any, v: None, options: Options) -> Builder[AttentionCall]:
     """There is no V. The record has a value size of 1, which broadcasts over the keys."""
-    check_names("attention_weights", options, without=("return_lse",))
+    check_names("attention_weights", options, without=("return_lse", *LAYOUTS))
     sizes, dtype = operands(p, q, k, k)
     return with_options(p, sizes._replace(value_dim=1), dtype, options)
+
+
+def mass(p: AllPrimitives, q: Any, k: Any, v: None, options: Options) -> Builder[AttentionCall]:
+    """There is no V, so the record has a value size of 0."""
+    check_names("attention_mass", options, without=("return_lse",))
+    sizes, dtype = any_operands(p, q, k, k, options)
+    return with_options(p, sizes._replace(value_dim=0), dtype, options)
 
 
 def vjp(
@@ -126,7 +181,7 @@ def vjp(
     d_out: Any,
     d_lse: Any,
 ) -> Builder[AttentionVjpCall]:
-    check_names("attention_vjp", options, without=("return_lse",))
+    check_names("attention_vjp", options, without=("return_lse", "block_table"))
     sizes, dtype = operands(p, q, k, v)
     forward = with_options(p, sizes, dtype, options)
     rows, why = p.shape(q)[:3], "as attention gives it"
@@ -154,7 +209,7 @@ def jvp(
     dbias: Any,
     dsinks: Any,
 ) -> Builder[AttentionJvpCall]:
-    check_names("attention_jvp", options, without=("return_lse",))
+    check_names("attention_jvp", options, without=("return_lse", "block_table"))
     sizes, dtype = operands(p, q, k, v)
     forward = with_options(p, sizes, dtype, options)
     for name, x, tangent in (("q", q, dq), ("k", k, dk), ("v", v, dv)):

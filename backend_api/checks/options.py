@@ -14,7 +14,7 @@ from ..calls import AttentionSizes, HostInts, Window
 from ..dtypes import FLOAT32_MAX
 from ..errors import ArgumentError, ArgumentTypeError
 from ..primitives import AllPrimitives, Array
-from . import arrays, values
+from . import arrays, packing, values
 from .arrays import MAX_POSITION
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -37,6 +37,9 @@ class SharedOptions(ScoreOptions[Array], total=False):
     q_offset: Any
     q_lengths: Any
     kv_lengths: Any
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any
+    block_table: Any
 
 
 class RingOptions(ScoreOptions[Array], total=False):
@@ -103,15 +106,14 @@ class ArrayOption(NamedTuple):
 
 
 class IntegersOption(NamedTuple):
-    """An option that is one integer, or one for each sequence. The record has it on the host."""
+    """An option made of a few integers. The record has a checked copy of them on the host."""
 
     name: str
-    limits: Callable[[AttentionSizes], tuple[int, int]]
+    read: Callable[[AllPrimitives, str, Any, AttentionSizes], HostInts]
+    excludes: tuple[str, ...] = ()
+    """The options that are refused beside it."""
     uses_positions: bool = False
     default: None = None
-
-    def read(self, p: AllPrimitives, sizes: AttentionSizes, value: Any) -> HostInts:
-        return arrays.per_sequence(p, self.name, value, sizes.batch, *self.limits(sizes))
 
 
 Option = Setting | ArrayOption | IntegersOption
@@ -129,6 +131,12 @@ def _window(name: str, window: Any) -> Window | None:
         for side in window
     )
     return None if left is None and right is None else (left, right)
+
+
+def _per_sequence(
+    limits: Callable[[AttentionSizes], tuple[int, int]],
+) -> Callable[[AllPrimitives, str, Any, AttentionSizes], HostInts]:
+    return lambda p, name, x, sizes: arrays.per_sequence(p, name, x, sizes.batch, *limits(sizes))
 
 
 def _scores_shape(sizes: AttentionSizes) -> tuple[int, ...]:
@@ -167,16 +175,24 @@ OPTIONS: dict[str, Option] = {
         # Both the cap and its reciprocal must be ordinary float32 numbers.
         Setting("softcap", partial(values.finite, low=1e-30, high=1e30), "float"),
         ArrayOption("sinks", _sinks, ("Hq",), has_gradient=True),
-        IntegersOption("q_offset", lambda sizes: (-MAX_POSITION, MAX_POSITION)),
-        IntegersOption("q_lengths", lambda sizes: (0, sizes.queries)),
-        IntegersOption("kv_lengths", lambda sizes: (0, sizes.keys)),
+        IntegersOption("q_offset", _per_sequence(lambda sizes: (-MAX_POSITION, MAX_POSITION))),
+        IntegersOption("q_lengths", _per_sequence(lambda sizes: (0, sizes.queries))),
+        IntegersOption("kv_lengths", _per_sequence(lambda sizes: (0, sizes.keys))),
         Setting("return_lse", values.flag, "bool", default=False),
+        IntegersOption(
+            "cu_seqlens_q", packing.query_bounds, excludes=("mask", "bias", "q_lengths")
+        ),
+        IntegersOption("cu_seqlens_k", packing.key_bounds),
+        IntegersOption("block_table", packing.table, excludes=("cu_seqlens_k",)),
     )
 }
 
 SETTINGS = {name: x for name, x in OPTIONS.items() if isinstance(x, Setting)}
 ARRAY_OPTIONS = {name: x for name, x in OPTIONS.items() if isinstance(x, ArrayOption)}
 INTEGERS_OPTIONS = {name: x for name, x in OPTIONS.items() if isinstance(x, IntegersOption)}
+
+LAYOUTS = "cu_seqlens_q", "cu_seqlens_k", "block_table"
+"""The options that say where sequences lie in q, k and v."""
 
 FIELD_AXES = {name: x.axes for name, x in ARRAY_OPTIONS.items()} | {"extra_bias": SCORE_AXES}
 """The axes of each optional array in an `AttentionCall`."""
@@ -190,9 +206,10 @@ def uses_positions(options: Mapping[str, Any]) -> bool:
     )
 
 
-def check_names(op: str, given: Collection[str], without: Collection[str] = ()) -> None:
-    for name in given:
-        if name not in OPTIONS or name in without:
+def check_names(op: str, given: Mapping[str, Any], without: Collection[str] = ()) -> None:
+    for name, value in given.items():
+        # None is as good as leaving out an option that the op has no use for.
+        if name not in OPTIONS or (name in without and not (name in LAYOUTS and value is None)):
             usable = ", ".join(option for option in OPTIONS if option not in without)
             raise ArgumentTypeError(f"{op} has no option {name!r}; it takes {usable}")
 

@@ -4,8 +4,9 @@ No op changes its inputs, the cache ops' cache aside, and an op that raises has 
 """
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self, Unpack
 
+from ..checks.options import AttentionOptions
 from ..kernels import Explanation, Kernel
 from ..primitives import Array
 from .activation import ActivationOps
@@ -61,13 +62,25 @@ class Backend(
     def as_strict(self) -> Self:
         """A view that raises when all of an op's kernels decline, instead of falling back."""
 
-    if TYPE_CHECKING:  # At run time it is optional: a backend without it is still a `Backend`.
+    if TYPE_CHECKING:  # A backend of the first release lacks these, and is still a `Backend`.
 
         def with_kernels(self, *kernels: Kernel) -> Self:
             """A backend like this one, with these kernels first."""
 
+        def attention_mass(
+            self,
+            q: Array,
+            k: Array | KVCache,
+            *,
+            layer: int = 0,
+            **options: Unpack[AttentionOptions[Array]],
+        ) -> Array: ...
 
-OPS = tuple(
+
+LATER_OPS = ("attention_mass",)
+"""The ops that a backend of the first release lacks."""
+
+_FIRST_OPS = tuple(
     dict.fromkeys(
         name
         for protocol in (TensorOps, ModuleOps, ActivationOps, AttentionOps, KVCacheOps)
@@ -75,4 +88,5 @@ OPS = tuple(
         if not name.startswith("_")
     )
 )
+OPS = (*_FIRST_OPS, *LATER_OPS)
 """The name of every op."""

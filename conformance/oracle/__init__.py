@@ -50,7 +50,7 @@ class Oracle:
             **{key: convert(x, work) for key, x in kwargs.items()},
         )
         rounded = numpy_dtype("float64") if self.exact or dtype is None else dtype
-        if op == "token_entropy":
+        if op in ("token_entropy", "attention_mass"):
             return np.asarray(result)
         if not isinstance(result, tuple):
             return convert(np.asarray(result), rounded)

@@ -1,6 +1,7 @@
 """`AttentionOps`, with the whole score matrix in memory."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -99,7 +100,65 @@ def attention_weights(q: Any, k: Any, **options: Any) -> Any:
     return weights_and_lse(q, k, **options)[0][..., :-1]
 
 
+def sequences(options: dict[str, Any]) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
+    """For each packed sequence: the index of its queries, that of its keys, and its options."""
+    rest = {name: x for name, x in options.items() if not name.startswith("cu_seqlens")}
+    q_bounds, k_bounds = options["cu_seqlens_q"], options.get("cu_seqlens_k")
+    k_bounds = q_bounds if k_bounds is None else k_bounds
+    count = len(q_bounds) - 1
+    for n in range(count):
+        own = dict(rest)
+        for name in ("q_offset", "kv_lengths"):
+            if own.get(name) is not None:
+                own[name] = np.broadcast_to(own[name], count)[n]
+        if own.get("alibi_slopes") is not None:
+            slopes = own["alibi_slopes"]
+            own["alibi_slopes"] = np.broadcast_to(slopes, (count, slopes.shape[-1]))[n]
+        keys: Any = np.s_[:, :, k_bounds[n] : k_bounds[n + 1]]
+        if own.pop("block_table", None) is not None:  # `from_pages` gives it a row of its own.
+            keys = np.s_[n : n + 1]
+        yield np.s_[:, :, q_bounds[n] : q_bounds[n + 1]], keys, own
+
+
+def from_pages(x: Any, options: dict[str, Any]) -> Any:
+    """K or V as a padded batch, if it is in the caller's pages."""
+    if options.get("block_table") is None:
+        return x
+    table, (_, heads, page_size, dim) = np.asarray(options["block_table"]), x.shape
+    padded = np.zeros((len(table), heads, table.shape[1] * page_size, dim), x.dtype)
+    for b, length in enumerate(np.broadcast_to(options["kv_lengths"], len(table))):
+        j = np.arange(length)
+        padded[b, :, :length] = x[table[b, j // page_size], :, j % page_size].swapaxes(0, 1)
+    return padded
+
+
+def is_packed(options: dict[str, Any]) -> bool:
+    return options.get("cu_seqlens_q") is not None
+
+
+def attention_mass(q: Any, k: Any, **options: Any) -> Any:
+    k = from_pages(k, options)
+    if is_packed(options):
+        mass = np.zeros(k.shape[:3], q.dtype)
+        for queries, keys, own in sequences(options):
+            mass[keys] = attention_mass(q[queries], k[keys], **own)
+        return mass
+    options.pop("block_table", None)
+    weights = attention_weights(q, k, **options).sum(2)
+    return weights.reshape(*k.shape[:2], q.shape[1] // k.shape[1], k.shape[2]).sum(2)
+
+
 def attention(q: Any, k: Any, v: Any, return_lse: bool = False, **options: Any) -> Any:
+    k, v = from_pages(k, options), from_pages(v, options)
+    if is_packed(options):
+        out, lse = (
+            np.zeros((*q.shape[:3], v.shape[3]), q.dtype),
+            np.full(q.shape[:3], -np.inf, q.dtype),
+        )
+        for queries, keys, own in sequences(options):
+            out[queries], lse[queries] = attention(q[queries], k[keys], v[keys], True, **own)
+        return (out, lse) if return_lse else out
+    options.pop("block_table", None)
     weights, lse = weights_and_lse(q, k, **options)
     v = within(v, options.get("kv_lengths"))
     out = weights[..., :-1] @ np.repeat(v, q.shape[1] // k.shape[1], 1)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ...backend_api.calls import COARSE_LSE
-from .attention import attention, scale_of, weights_and_lse, within
+from .attention import attention, is_packed, scale_of, sequences, weights_and_lse, within
 
 
 def _per_query_head(x: Any, q: Any) -> Any:
@@ -33,6 +33,14 @@ def _without_nan(x: Any) -> Any:
 def attention_vjp(
     q: Any, k: Any, v: Any, out: Any, lse: Any, d_out: Any, d_lse: Any = None, **options: Any
 ) -> Any:
+    if is_packed(options):
+        dq, dk, dv = (np.zeros_like(x) for x in (q, k, v))
+        dsinks = None if options.get("sinks") is None else np.zeros_like(options["sinks"])
+        for i, j, own in sequences(options):
+            results = out[i], lse[i], d_out[i], None if d_lse is None else d_lse[i]
+            dq[i], dk[j], dv[j], _, part = attention_vjp(q[i], k[j], v[j], *results, **own)
+            dsinks = None if dsinks is None else dsinks + part
+        return dq, dk, dv, None, dsinks
     weights, own_lse = weights_and_lse(q, k, **options)
     share = np.where(
         np.abs(lse) < COARSE_LSE, np.exp(own_lse - lse), 1
@@ -67,6 +75,12 @@ def attention_jvp(
     dsinks: Any = None,
     **options: Any,
 ) -> Any:
+    if is_packed(options):
+        out, d_out = np.zeros((2, *q.shape[:3], v.shape[3]), q.dtype)
+        for i, j, own in sequences(options):
+            arrays = q[i], k[j], v[j], dq[i], dk[j], dv[j]
+            out[i], d_out[i] = attention_jvp(*arrays, dsinks=dsinks, **own)
+        return out, d_out
     out, weights = attention(q, k, v, **options), weights_and_lse(q, k, **options)[0]
     q, k, v = _without_nan(q), _without_nan(k), within(v, options.get("kv_lengths"))
     d_products = dq @ _per_query_head(k, q).mT + q @ _per_query_head(dk, q).mT

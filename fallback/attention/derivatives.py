@@ -11,11 +11,12 @@ from ...backend_api.plan import plan_of
 from ...backend_api.primitives import AllPrimitives, Shape
 from ..context import Context
 from ..expr import Expr, concat
+from . import packed
 from .forward import TILE_ELEMENTS, BlockAttention, Partial, part, safe_max, unnormalised
 from .tiling import blocks
 
 
-class _Sum:
+class TileSums:
     """Zeros of rank 4 that tiles are added into. Its axes of size 1 sum what is added."""
 
     def __init__(self, p: AllPrimitives, shape: Shape, dtype: str) -> None:
@@ -45,10 +46,10 @@ class _Vjp:
         self.p, self.call = p, call
         forward = call.forward
         dtype = working_dtype(forward.dtype)
-        self.dq = _Sum(p, p.shape(forward.q), forward.dtype)  # Each row is added once.
-        self.dk, self.dv = (_Sum(p, p.shape(x), dtype) for x in (forward.k, forward.v))
-        self.dbias = _Sum(p, p.shape(forward.bias), dtype) if call.wants_dbias else None
-        self.dsinks = _Sum(p, (1, forward.sizes.q_heads, 1, 1), dtype)
+        self.dq = TileSums(p, p.shape(forward.q), forward.dtype)  # Each row is added once.
+        self.dk, self.dv = (TileSums(p, p.shape(x), dtype) for x in (forward.k, forward.v))
+        self.dbias = TileSums(p, p.shape(forward.bias), dtype) if call.wants_dbias else None
+        self.dsinks = TileSums(p, (1, forward.sizes.q_heads, 1, 1), dtype)
 
     def add_block(self, a: BlockAttention) -> None:
         block, sizes = a.block, a.call.sizes
@@ -106,15 +107,14 @@ def _normaliser(a: BlockAttention, lse: Expr) -> tuple[Expr, Expr]:
 
     Every row is summed afresh, since asking whether any lse is coarse would wait for the device.
     """
-    state = a.sink()
-    for keys in a.block.key_tiles:
-        tile = unnormalised(a.scores(a.read(0, keys), keys)[0])
-        state = state.merged(tile._replace(weighted=state.weighted))
+    state = a.normaliser()
     is_coarse = abs(safe_max(lse)).maximum(COARSE_LSE).equals(abs(lse))
     return safe_max(state.row_max.where(is_coarse, lse)), state.row_sum.where(is_coarse, 1)
 
 
 def attention_vjp(context: Context, call: AttentionVjpCall) -> AttentionGradients:
+    if packed.has_layout(call.forward):
+        return packed.attention_vjp(context, call)
     vjp = _Vjp(context.primitives, call)
     for block in blocks(plan_of(call.forward), TILE_ELEMENTS):
         vjp.add_block(BlockAttention(context.primitives, call.forward, block))
@@ -156,9 +156,11 @@ def _block_jvp(a: BlockAttention, call: AttentionJvpCall) -> tuple[Expr, Expr]:
 
 
 def attention_jvp(context: Context, call: AttentionJvpCall) -> tuple[Any, Any]:
+    if packed.has_layout(call.forward):
+        return packed.attention_jvp(context, call)
     p, forward, sizes = context.primitives, call.forward, call.forward.sizes
     shape = sizes.batch, sizes.q_heads, sizes.queries, sizes.value_dim
-    out, d_out = (_Sum(p, shape, forward.dtype) for _ in range(2))
+    out, d_out = (TileSums(p, shape, forward.dtype) for _ in range(2))
     for block in blocks(plan_of(forward), TILE_ELEMENTS):
         tiles = _block_jvp(BlockAttention(p, forward, block), call)
         for whole, tile in zip((out, d_out), tiles, strict=True):

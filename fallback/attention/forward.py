@@ -12,6 +12,7 @@ from ...backend_api.primitives import AllPrimitives
 from ..context import Context
 from ..expr import Expr, concat
 from ..pages import pool_tokens
+from . import packed
 from .tiling import Block, blocks
 
 TILE_ELEMENTS = 2**19
@@ -82,6 +83,14 @@ class BlockAttention:
             weighted = self.unstacked(self.stacked(tile.weighted) @ self.read(1, keys))
             state = state.merged(tile._replace(weighted=weighted))
         return state.result()
+
+    def normaliser(self) -> Partial:
+        """Each row's maximum and sum, with no values."""
+        state = self.sink()
+        for keys in self.block.key_tiles:
+            tile = unnormalised(self.scores(self.read(0, keys), keys)[0])
+            state = state.merged(tile._replace(weighted=state.weighted))
+        return state
 
     def weights(self, keys: range) -> Expr:
         scores, _ = self.scores(self.read(0, keys), keys)
@@ -176,6 +185,8 @@ class BlockAttention:
 
 
 def attention(context: Context, call: AttentionCall) -> tuple[Any, Any]:
+    if packed.has_layout(call):
+        return packed.attention(context, call)
     return tiled(context.primitives, call, BlockAttention)
 
 

@@ -15,7 +15,7 @@ from .forward import attention, in_dtype
 def cache_attention(context: Context, call: AttentionCall) -> Any:
     """Gathers K and V for an `attention` kernel if there is one, or else works tile by tile."""
     pages = call.pages
-    if pages is None or not context.kernels.get("attention"):
+    if pages is None or call.cu_seqlens_q is not None or not context.kernels.get("attention"):
         return attention(context, call)
     p, keys = context.primitives, call.sizes.keys
     lengths = np.full(call.sizes.batch, keys) if call.kv_lengths is None else call.kv_lengths

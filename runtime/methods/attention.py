@@ -8,7 +8,7 @@ import numpy as np
 from ...backend_api.calls import AttentionGradients
 from ...backend_api.checks import arrays, values
 from ...backend_api.checks import attention as checks
-from ...backend_api.checks.options import AttentionOptions, check_names, spells_out
+from ...backend_api.checks.options import LAYOUTS, AttentionOptions, check_names, spells_out
 from ...backend_api.dtypes import FLOATS
 from ...backend_api.errors import ArgumentError, ArgumentTypeError
 from ...backend_api.primitives import AllPrimitives, Array
@@ -113,7 +113,7 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
         check_names("grouped_query_attention", options)
         if num_kv_groups is not None:
             groups = values.integer("num_kv_groups", num_kv_groups)
-            self._expect_kv_heads(q, k, v, groups, "num_kv_groups")
+            self._expect_kv_heads(q, k, v, options, groups, "num_kv_groups")
         return self.attention(q, k, v, mask=mask, scale=scale, causal=causal, **options)
 
     def multi_query_attention(
@@ -127,7 +127,7 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
         **options: Any,
     ) -> Any:
         check_names("multi_query_attention", options)
-        self._expect_kv_heads(q, k, v, 1, "multi_query_attention")
+        self._expect_kv_heads(q, k, v, options, 1, "multi_query_attention")
         return self.attention(q, k, v, mask=mask, scale=scale, causal=causal, **options)
 
     def sliding_window_attention(
@@ -159,7 +159,7 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
         **options: Any,
     ) -> Any:
         p = self._p
-        check_names("ring_attention", options)
+        check_names("ring_attention", options, without=LAYOUTS)
         if chunk_size is not None:
             chunk_size = values.integer("chunk_size", chunk_size, 1)
         if progress is not None and not callable(progress):
@@ -212,6 +212,15 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
         call = self._checked(checks.weights, operands)(*operands)
         return self._run_generic("attention_weights", attention_weights, self._p, call)
 
+    def attention_mass(self, q: Array, k: Any, **options: Any) -> Array:
+        """How much attention each key gets: the score that H2O and SnapKV evict by.
+
+        It is `attention_weights` summed over the queries and over each KV head's query heads, in
+        linear memory. q `[B, Hq, L, D]` and k `[B, Hkv, S, D]` give `[B, Hkv, S]`, in lse's dtype.
+        Packed keys give `[1, Hkv, Tk]`, and the caller's pages a line for each sequence.
+        """
+        return self._call("attention_mass", (q, k, None, options))
+
     def softmax_scaled_masked(
         self, scores: Array, scale: float, mask: Array | None = None
     ) -> Array:
@@ -240,7 +249,9 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
         arrays.expect_layout(name, x.shape, layout)
         return tuple(x.shape)
 
-    def _expect_kv_heads(self, q: Array, k: Array, v: Array, count: int, asker: str) -> None:
-        actual = checks.operands(self._p, q, k, v)[0].kv_heads
+    def _expect_kv_heads(
+        self, q: Array, k: Array, v: Array, options: dict[str, Any], count: int, asker: str
+    ) -> None:
+        actual = checks.any_operands(self._p, q, k, v, options)[0].kv_heads
         if actual != count:
             raise ArgumentError(f"k has {actual} heads, but {asker} calls for {count}")

@@ -129,7 +129,7 @@ class _Attention:
             "interruptible": sizes.batch * sizes.q_heads * sizes.queries * sizes.keys > 2**12,
             "keys": sizes.keys,
             "keys_in_sight": plan.keys_in_sight(sizes.queries),
-            "sequences": plan.sequences,
+            "sequences": plan.sequences[:, :4],
             "left": plan.left,
             "right": plan.right,
             "table": pages and pages.table,

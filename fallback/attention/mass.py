@@ -1,0 +1,44 @@
+"""How much attention each key gets, in two passes over the tiles, so that memory is linear."""
+
+import math
+from typing import Any
+
+from ...backend_api.calls import AttentionCall
+from ...backend_api.dtypes import working_dtype
+from ...backend_api.plan import plan_of
+from ..context import Context
+from . import packed
+from .derivatives import TileSums
+from .forward import TILE_ELEMENTS, BlockAttention, safe_max
+from .tiling import blocks
+
+
+def _by_sequence(context: Context, call: AttentionCall) -> Any:
+    p, sizes, dtype = context.primitives, call.sizes, working_dtype(call.dtype)
+    line = 1, sizes.kv_heads, sizes.keys
+    pieces = [(x.keys, context.run("attention_mass", x.call)) for x in packed.parts(p, call)]
+    if call.cu_seqlens_k is not None:
+        return packed.placed(p, pieces, line, dtype)
+    lines = [
+        p.full((0, *line[1:]), 0, dtype),
+        *(packed.placed(p, [x], line, dtype) for x in pieces),
+    ]
+    return p.concat(lines, 0)
+
+
+def attention_mass(context: Context, call: AttentionCall) -> Any:
+    if packed.has_layout(call):
+        return _by_sequence(context, call)
+    p, sizes, dtype = context.primitives, call.sizes, working_dtype(call.dtype)
+    shape = sizes.batch, sizes.kv_heads, sizes.keys
+    mass = TileSums(p, (*shape, 1), dtype)
+    for block in blocks(plan_of(call), TILE_ELEMENTS):
+        a = BlockAttention(p, call, block)
+        _, row_max, row_sum = a.normaliser()
+        for keys in block.key_tiles:
+            scores, _ = a.scores(a.read(0, keys), keys)
+            weights = ((scores - safe_max(row_max)).exp() / row_sum).fill(
+                scores.equals(-math.inf), 0
+            )
+            mass.add((block.sequences, block.kv_heads, keys), a.stacked(weights).sum(2).swap())
+    return p.reshape(mass.result(dtype), shape)
