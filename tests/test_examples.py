@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from conftest import ROOT, load, python
+from helpers import ROOT, load, python
 from PIL import Image
 
 generate, classify = load("examples/generate.py"), load("examples/classify.py")

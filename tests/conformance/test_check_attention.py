@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from conftest import ROOT, load, python
+from helpers import ROOT, load, python
 
 import anyattn
 from anyattn.conformance import cases, check_attention, one_function

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 from click.testing import CliRunner
-from conftest import cli
+from helpers import cli
 
 from anyattn.cli import main
 

@@ -1,7 +1,7 @@
 """The cpu backend passes the kit, on each of its paths."""
 
 import pytest
-from conftest import cli, kit_report
+from helpers import cli, kit_report
 
 from anyattn.backends.cpu import _simd
 from anyattn.conformance import cases, check

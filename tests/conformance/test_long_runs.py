@@ -8,7 +8,7 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
-from conftest import ROOT, cli, load
+from helpers import ROOT, cli, load
 
 from anyattn.conformance import cases, progress
 from anyattn.conformance.runner import Run, Trial

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 import triton
-from conftest import ROOT, python
+from helpers import ROOT, python
 
 from anyattn.backends.cuda.device import CPP_SOURCE
 from anyattn.backends.cuda.emulator import CARDS
@@ -33,7 +33,9 @@ MAIN_KERNELS = "forward", "backward_rows", "backward_keys", "jvp"
 
 def test_triton_kernels_use_the_tensor_cores_and_fit_the_card(tmp_path):
     words = [word for card, calls in CALLS.items() for word in (card, *calls)]
-    printed = python(ROOT / "tests/cuda/offline.py", *words, TRITON_CACHE_DIR=tmp_path).stdout
+    printed = python(
+        ROOT / "tests/backends/cuda/offline.py", *words, TRITON_CACHE_DIR=tmp_path
+    ).stdout
     kernels = [json.loads(line) for line in printed.splitlines()]
     main = [each for each in kernels if each["kernel"] in MAIN_KERNELS]
     assert len(main) == len(words)  # Backward calls have two, and cards none.

@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from conftest import cli, script
+from helpers import cli, script
 
 import anyattn
 from anyattn.backends.cpu import _simd, extension

@@ -4,7 +4,7 @@ import tempfile
 
 import numpy as np
 import pytest
-from conftest import load
+from helpers import load
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from click.testing import CliRunner
-from conftest import cli, script
+from helpers import cli, script
 from PIL import Image
 
 import anyattn

@@ -7,9 +7,9 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from conftest import ROOT, kit_report, load, python, script
+from devices import private_backend, webgpu
+from helpers import ROOT, kit_report, load, python, script
 from PIL import Image
-from webgpu.devices import private_backend, webgpu
 
 import anyattn
 
@@ -35,7 +35,7 @@ def test_the_kit_passes_and_every_kernel_runs(be):
 
 
 def test_dawn_accepts_every_shader(be):
-    report = json.loads(python(ROOT / "tests/webgpu/dawn_lint.py").stdout)
+    report = json.loads(python(ROOT / "tests/backends/webgpu/dawn_lint.py").stdout)
     assert not report["complaints"] and report["refuses divergence"]
     files = {x.stem: x.read_text() for x in (ROOT / "backends/webgpu/shaders").glob("*.wgsl")}
     included = {name for text in files.values() for name in re.findall(r"#include (\w+)", text)}
@@ -106,7 +106,7 @@ def test_creation_is_silent_and_opens_no_device(be):
         import anyattn.backends.webgpu
         assert "wgpu" not in sys.modules
         anyattn.get_backend("webgpu")
-        from anyattn.backends.webgpu.adapters import devices
+        from anyattn.backends.webgpu.device.adapters import devices
         assert dict(os.environ) == before and not any("gpu" in vars(x) for x in devices())
     """
     done = python("-c", source.replace("\n        ", "\n"))

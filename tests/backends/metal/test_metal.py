@@ -9,7 +9,7 @@ from itertools import islice
 import mlx.core as mx
 import numpy as np
 import pytest
-from conftest import load, script
+from helpers import load, script
 
 import anyattn
 import anyattn.mlx

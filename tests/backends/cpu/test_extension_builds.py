@@ -12,7 +12,7 @@ from itertools import chain
 
 import numpy as np
 import pytest
-from conftest import ROOT, asan_environment, need, python
+from helpers import ROOT, asan_environment, need, python
 
 import anyattn
 from anyattn.backends.cpu import _simd, extension
@@ -66,7 +66,15 @@ def test_the_kit_under_sanitizers(sanitized, name):
 
 
 def test_bad_arguments_under_sanitizers(sanitized):
-    python("-m", "pytest", "-q", "-s", "tests/test_extension_arguments.py", cwd=ROOT, **sanitized)
+    python(
+        "-m",
+        "pytest",
+        "-q",
+        "-s",
+        "tests/backends/cpu/test_extension_arguments.py",
+        cwd=ROOT,
+        **sanitized,
+    )
 
 
 class Emulated:
@@ -122,6 +130,10 @@ def test_the_neon_build_under_qemu(tmp_path):
     need("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
     need("qemu-aarch64", "qemu-user")
     program = build(
-        "aarch64-linux-gnu-g++", tmp_path / "neon", "-O2", "-static", f"-I{ROOT}/tests/emulation"
+        "aarch64-linux-gnu-g++",
+        tmp_path / "neon",
+        "-O2",
+        "-static",
+        f"-I{ROOT}/tests/backends/cpu/emulation",
     )
     assert passed_runs("qemu-aarch64", program) > 1000

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from conftest import ROOT, python
+from helpers import ROOT, python
 
 import anyattn
 from anyattn import distributed
@@ -14,15 +14,15 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "O
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_results_equal_one_process_and_faults_reach_every_rank(ranks):
-    python(ROOT / "tests/ring_ranks.py", "results", ranks, **LOOPBACK)
+    python(ROOT / "tests/frontend/distributed/ring_ranks.py", "results", ranks, **LOOPBACK)
 
 
 def test_after_one_ranks_error_the_next_call_is_right_or_the_group_is_refused():
-    python(ROOT / "tests/ring_ranks.py", "in-step", 3, **LOOPBACK)
+    python(ROOT / "tests/frontend/distributed/ring_ranks.py", "in-step", 3, **LOOPBACK)
 
 
 def test_a_dead_or_frozen_rank_gives_the_others_an_error():
-    python(ROOT / "tests/ring_ranks.py", "lost", 3, **LOOPBACK)
+    python(ROOT / "tests/frontend/distributed/ring_ranks.py", "lost", 3, **LOOPBACK)
 
 
 def test_the_example_under_torchrun():

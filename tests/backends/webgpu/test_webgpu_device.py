@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import ml_dtypes
 import numpy as np
 import pytest
-from webgpu.devices import private_backend, webgpu
+from devices import private_backend, webgpu
 
 import anyattn
 from anyattn.conformance import cases, check

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import triton.language as tl
-from conftest import kit_report, need, script
+from helpers import kit_report, need, script
 
 import anyattn
 from anyattn.backend_api.dtypes import numpy_dtype

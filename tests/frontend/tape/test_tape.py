@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import torch
-from conftest import need
+from helpers import need
 from torch.nn import functional as F
 
 import anyattn

@@ -7,7 +7,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from conftest import need
+from helpers import need
 
 import anyattn
 from anyattn.backends.cuda import assembly, gpu, library

@@ -6,7 +6,7 @@ import struct
 
 import numpy as np
 import pytest
-from conftest import ROOT
+from helpers import ROOT
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from conftest import cli, script
+from helpers import cli, script
 
 import anyattn
 from anyattn.runtime import registry

@@ -9,13 +9,13 @@ import warnings
 import mlx.core as mx
 import numpy as np
 import pytest
-from conftest import ROOT, asan_environment, kit_report, load, need, python
+from helpers import ROOT, asan_environment, kit_report, load, need, python
 
 import anyattn
 from anyattn.backends.metal import assembly, create_emulated, emulator, fused, programs
 from anyattn.conformance.oracle import Oracle
 
-HARNESS = "tests/metal/kernel_cases.py"
+HARNESS = "tests/backends/metal/kernel_cases.py"
 kernel_cases = load(HARNESS)
 HALVES_AND_FLOAT = "float32", "float16", "bfloat16"
 

@@ -5,7 +5,7 @@ import math
 import time
 
 import pytest
-from conftest import ROOT, load, python
+from helpers import ROOT, load, python
 
 import anyattn
 from anyattn.benches.gpu import cuda
