@@ -9,33 +9,49 @@ from torch import Tensor
 
 from ..backend_api import ArgumentTypeError
 from ..backend_api.checks import values
-from ..backend_api.checks.options import ARRAY_OPTIONS, INTEGERS_OPTIONS, SETTINGS
+from ..backend_api.checks.options import ARRAY_OPTIONS, INTEGERS_OPTIONS, OPTIONS, SETTINGS
 from .bridge import Bridge
 
-_WITH_GRADIENT = [name for name, option in ARRAY_OPTIONS.items() if option.has_gradient]
-CONSTANT_ARRAYS = [name for name in ARRAY_OPTIONS if name not in _WITH_GRADIENT]
-_SCALARS = [name for name in SETTINGS if name != "return_lse"]
+CONSTANT_ARRAYS = [name for name, option in ARRAY_OPTIONS.items() if not option.has_gradient]
 
-_SCHEMAS = {
-    "float": ["float? {}"],
-    "int": ["SymInt? {}"],
-    "bool": ["bool {}"],
-    "window": ["SymInt? left", "SymInt? right"],
-}
-_PARAMETERS = [
-    *(f"Tensor {name}" for name in "qkv"),
-    *(f"Tensor? {name}" for name in (*_WITH_GRADIENT, *CONSTANT_ARRAYS, *INTEGERS_OPTIONS)),
-    *(each.format(name) for name in _SCALARS for each in _SCHEMAS[SETTINGS[name].kind]),
-]
-SCHEMA = ", ".join(_PARAMETERS)
+# A saved exported program passes these by position, so options added later go after them.
+_FIRST = (
+    "bias", "sinks", "mask", "alibi_slopes", "q_offset", "q_lengths", "kv_lengths",
+    "scale", "causal", "window", "softcap", "return_lse",
+)  # fmt: skip
+_ORDER = [*_FIRST, *(name for name in OPTIONS if name not in _FIRST)]
 
-Arguments: Any = cast(Any, namedtuple)("Arguments", [each.split()[1] for each in _PARAMETERS])
+
+def _parameters(name: str) -> list[str]:
+    if name not in SETTINGS:
+        return [f"Tensor? {name}"]
+    if name == "return_lse":  # The operator always gives an lse, which the backward pass needs.
+        return ["bool lse_is_used"]
+    return {
+        "float": [f"float? {name}"],
+        "int": [f"SymInt? {name}"],
+        "bool": [f"bool {name}"],
+        "window": ["SymInt? left", "SymInt? right"],
+    }[SETTINGS[name].kind]
+
+
+_PARAMETERS = [f"Tensor {name}" for name in "qkv"]
+_PARAMETERS += [each for name in _ORDER for each in _parameters(name)]
+_NAMES = [each.split()[1] for each in _PARAMETERS]
+_REQUIRED = _NAMES.index("lse_is_used") + 1
+_DEFAULTS = [OPTIONS[name].default for name in _NAMES[_REQUIRED:]]
+
+Arguments: Any = cast(Any, namedtuple)("Arguments", _NAMES, defaults=_DEFAULTS)
 """The first arguments of every operator. A float mask has been added to `bias`."""
 
-COUNT = len(_PARAMETERS)
-TENSORS = 3 + len(ARRAY_OPTIONS) + len(INTEGERS_OPTIONS)
-DIFFERENTIABLE = 3 + len(_WITH_GRADIENT)
-"""So many arguments come first that have a gradient, and `TENSORS` that are tensors."""
+SCHEMA = ", ".join(_PARAMETERS)
+SCHEMA_WITH_DEFAULTS = ", ".join(
+    [*_PARAMETERS[:_REQUIRED], *map("{}={}".format, _PARAMETERS[_REQUIRED:], _DEFAULTS)]
+)
+COUNT = len(_NAMES)
+TENSORS = [name for name in _NAMES if name in ("q", "k", "v", *ARRAY_OPTIONS, *INTEGERS_OPTIONS)]
+DIFFERENTIABLE = "q", "k", "v", "bias", "sinks"
+"""They come first, in the order of `AttentionGradients`."""
 
 
 def checked_tensor(name: str, x: Any, optional: bool = True) -> Any:
@@ -78,16 +94,19 @@ def flattened(q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> li
         # The sum is at least float32, where two half-precision values of finfo.min stay finite.
         wide = torch.promote_types(mask.dtype, torch.float32)
         arrays["bias"], arrays["mask"] = mask if bias is None else bias + mask.to(wide), None
-    fields = [q, k, v, *[arrays[name] for name in (*_WITH_GRADIENT, *CONSTANT_ARRAYS)]]
-    fields += [_integers(name, options.get(name)) for name in INTEGERS_OPTIONS]
-    for name in _SCALARS:
-        fields += _scalars(name, options.get(name, SETTINGS[name].default))
+    fields = [q, k, v]
+    for name in _ORDER:
+        if name in SETTINGS:
+            fields += _scalars(name, options.get(name, SETTINGS[name].default))
+        else:
+            fields.append(arrays[name] if name in arrays else _integers(name, options.get(name)))
     return fields
 
 
 def for_backend(arguments: Any, bridge: Bridge) -> tuple[list[Any], dict[str, Any]]:
     """The backend's q, k and v, and its options."""
     options = {name: x for name, x in arguments._asdict().items() if x is not None}
+    del options["lse_is_used"]
     operands = [bridge.array(options.pop(name)) for name in "qkv"]
     for name, x in options.items():
         if isinstance(x, Tensor):

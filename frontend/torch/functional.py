@@ -61,10 +61,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     """`Backend.attention` on tensors, differentiable in q, k, v, bias, a float mask and sinks."""
     check_names("attention", options)
     q, k, v = (_autocast(checked_tensor(*each, False)) for each in (("q", q), ("k", k), ("v", v)))
-    arguments = flattened(q, k, v, options)
-    return_lse = values.flag("return_lse", options.get("return_lse", False))
-    out, lse = _attend(*arguments, return_lse)
-    return (out, lse) if return_lse else out
+    out, lse = _attend(*flattened(q, k, v, options))
+    return (out, lse) if options.get("return_lse") else out
 
 
 def _as_rank_4(x: Tensor, leading: Sequence[int]) -> Tensor:

@@ -11,6 +11,7 @@ from .arguments import (
     COUNT,
     DIFFERENTIABLE,
     SCHEMA,
+    SCHEMA_WITH_DEFAULTS,
     TENSORS,
     Arguments,
     for_backend,
@@ -46,7 +47,7 @@ def _vjp(*args: Any) -> tuple[Tensor, ...]:
 
 
 def _vjp_shapes(*args: Any) -> tuple[Tensor, ...]:
-    q, k, v, bias, sinks = args[:DIFFERENTIABLE]
+    q, k, v, bias, sinks = args[: len(DIFFERENTIABLE)]
     likes = q, k, v, bias if args[-2] else None, sinks
     return tuple(q.new_empty(0) if x is None else x.new_empty(x.shape) for x in likes)
 
@@ -63,26 +64,26 @@ def _jvp_shapes(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Tensor:
     return q.new_empty(*q.shape[:3], v.shape[-1])
 
 
-def _operator(name: str, rest_of_schema: str, run: Any, shapes: Any) -> Any:
-    torch.library.define(f"anyattn::{name}", f"({SCHEMA}, {rest_of_schema}")
+def _operator(name: str, schema: str, run: Any, shapes: Any) -> Any:
+    torch.library.define(f"anyattn::{name}", schema)
     torch.library.impl(f"anyattn::{name}", "default", run)
     torch.library.register_fake(f"anyattn::{name}", shapes)
     return getattr(torch.ops.anyattn, name).default
 
 
 attention = _operator(
-    "attention", "bool lse_is_used) -> (Tensor, Tensor)", _attention, _attention_shapes
+    "attention", f"({SCHEMA_WITH_DEFAULTS}) -> (Tensor, Tensor)", _attention, _attention_shapes
 )
 attention_vjp = _operator(
     "attention_vjp",
-    "Tensor out, Tensor lse, Tensor d_out, bool wants_dbias, Tensor? d_lse) "
+    f"({SCHEMA}, Tensor out, Tensor lse, Tensor d_out, bool wants_dbias, Tensor? d_lse) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _vjp,
     _vjp_shapes,
 )
 attention_jvp = _operator(
     "attention_jvp",
-    "Tensor dq, Tensor dk, Tensor dv, Tensor? dbias, Tensor? dsinks) -> Tensor",
+    f"({SCHEMA}, Tensor dq, Tensor dk, Tensor dv, Tensor? dbias, Tensor? dsinks) -> Tensor",
     _jvp,
     _jvp_shapes,
 )
@@ -101,30 +102,30 @@ class Attention(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs[:TENSORS], *output)
-        ctx.save_for_forward(*inputs[:TENSORS], *output)
-        *ctx.scalars, ctx.lse_is_used = inputs[TENSORS:]
+        given = Arguments(*inputs)
+        tensors = [getattr(given, name) for name in TENSORS]
+        ctx.save_for_backward(*tensors, *output)
+        ctx.save_for_forward(*tensors, *output)
+        ctx.scalars = given._replace(**dict.fromkeys(TENSORS))
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
-        *tensors, out, lse = ctx.saved_tensors
-        a = Arguments(*tensors, *ctx.scalars)
-        wanted = Arguments(*ctx.needs_input_grad[:COUNT])
+        a, out, lse = _saved(ctx)
+        wanted = Arguments(*ctx.needs_input_grad)
         _refuse_constants(wanted)
         d_out = torch.zeros_like(out) if d_out is None else d_out
-        d_lse = d_lse if ctx.lse_is_used else None
+        d_lse = d_lse if a.lse_is_used else None
         gradients = Underivable.apply(
             _SECOND_ORDER, attention_vjp, *a, out, lse, d_out, wanted.bias, d_lse
         )
         kept = (x if is_wanted else None for x, is_wanted in zip(gradients, wanted, strict=False))
-        return *kept, *[None] * (len(ctx.needs_input_grad) - DIFFERENTIABLE)
+        return *kept, *[None] * (len(ctx.needs_input_grad) - len(DIFFERENTIABLE))
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor, Tensor]:
-        *tensors, _, lse = ctx.saved_tensors
-        a, t = Arguments(*tensors, *ctx.scalars), Arguments(*tangents[:COUNT])
+        (a, _, lse), t = _saved(ctx), Arguments(*tangents)
         _refuse_constants(Arguments(*[x is not None for x in t]))
-        if ctx.lse_is_used:
+        if a.lse_is_used:
             raise ArgumentError(
                 "return_lse is set, but lse has no forward derivative; use backward"
             )
@@ -133,6 +134,12 @@ class Attention(torch.autograd.Function):  # type: ignore[misc]
         )
         d_out = Underivable.apply(_SECOND_ORDER, attention_jvp, *a, *given, t.bias, t.sinks)
         return d_out, torch.zeros_like(lse)
+
+
+def _saved(ctx: Any) -> tuple[Any, Tensor, Tensor]:
+    """The call's `Arguments`, its output and its lse."""
+    *tensors, out, lse = ctx.saved_tensors
+    return ctx.scalars._replace(**dict(zip(TENSORS, tensors, strict=True))), out, lse
 
 
 def _refuse_constants(differentiated: Any) -> None:
@@ -144,4 +151,6 @@ def _refuse_constants(differentiated: Any) -> None:
 
 
 # An exported graph calls the operator itself. With register_autograd, it would drop tangents.
-torch.library.impl("anyattn::attention", "Autograd", Attention.apply)
+torch.library.impl(
+    "anyattn::attention", "Autograd", lambda *args: Attention.apply(*Arguments(*args))
+)

@@ -156,10 +156,12 @@ def test_opcheck():
         4,
         0,
         3.0,
+        True,
+        *[None] * 3,
     )
-    torch.library.opcheck(operators.attention, (*common, True))
+    torch.library.opcheck(operators.attention, common)
     common = [x.detach() if isinstance(x, torch.Tensor) else x for x in common]
-    out, lse = operators.attention(*common, False)
+    out, lse = operators.attention(*common)
     torch.library.opcheck(operators.attention_vjp, (*common, out, lse, out, True, lse))
     torch.library.opcheck(operators.attention_jvp, (*common, *common[:5]))
 
