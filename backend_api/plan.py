@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
 from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -156,24 +157,26 @@ def key_splits(keys: int, tasks: int, wanted_tasks: int, least_keys: int, most_s
 
 
 _plans: dict[Hashable, AttentionPlan] = {}
+_tables_of: Callable[[AttentionCall], tuple[Any, ...]] = attrgetter(
+    "q_offset", "q_lengths", "kv_lengths", "key_positions",
+    "cu_seqlens_q", "cu_seqlens_k", "block_table",
+)  # fmt: skip
 
 
 def plan_of(call: AttentionCall) -> AttentionPlan:
     """The plan of this call, or of an earlier one with the same sizes, lengths and pages."""
-    identity: list[Hashable] = [call.sizes, call.causal, call.window]
-    tables: list[Any] = [call.q_offset, call.q_lengths, call.kv_lengths, call.key_positions]
-    if call.cu_seqlens_q is not None or call.block_table is not None:
-        tables += call.cu_seqlens_q, call.cu_seqlens_k, call.block_table
+    key: tuple[Hashable, ...] = call.sizes, call.causal, call.window
+    tables, entries = _tables_of(call), call.sizes.batch
     if pages := call.pages:
-        identity += pages.size, pages.dtype
+        key += pages.size, pages.dtype
         tables += pages.table, pages.starts
-    entries = 4 * call.sizes.batch
-    for table in tables:
-        entries += 0 if table is None else table.size
-        if entries > _MAX_SHARED_ENTRIES:
-            return AttentionPlan(call)
-        identity.append(None if table is None else table.tobytes())
-    plan = _plans.get(key := tuple(identity))
+    for index, table in enumerate(tables):
+        if table is not None:
+            entries += table.size
+            key += index, table.tobytes() if entries <= _MAX_SHARED_ENTRIES else None
+    if entries > _MAX_SHARED_ENTRIES:
+        return AttentionPlan(call)
+    plan = _plans.get(key)
     if plan is None:
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()

@@ -87,6 +87,8 @@ class CheckCache:
         return self._signature_of[type(x)](x)
 
     def _options_signature(self, options: Mapping[str, Any]) -> object:
+        if not options:
+            return ()
         parts: list[object] = [*options]
         for name, x in options.items():
             if name in SETTINGS:

@@ -133,7 +133,7 @@ def with_options(
         fields = [q, k, v, *template]
         for index, name, convert in converters:
             fields[index] = convert(given[name])
-        call = AttentionCall._make(fields)
+        call = tuple.__new__(AttentionCall, fields)  # `_make` takes three times as long.
         return packing.completed(p, call) if has_layout else call
 
     return build
