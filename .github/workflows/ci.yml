@@ -42,5 +42,5 @@ jobs:
         if: ${{ !cancelled() }}
       - run: anyattn conformance metal --full
         if: ${{ !cancelled() }}
-      - run: pytest tests/backends/metal/test_metal.py
+      - run: pytest tests/backends/metal/test_metal.py tests/frontend/mlx
         if: ${{ !cancelled() }}

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import mlx.core as mx
 
-from ..backend_api import ArgumentError, Backend
+from ..backend_api import ArgumentError, ArgumentTypeError, Backend
 from ..backend_api.checks.options import ARRAY_OPTIONS, check_names
 from ..runtime.registry import get_backend
 
@@ -17,7 +17,8 @@ def attention(
 ) -> Any:
     """`get_backend(backend).attention`, differentiable in q, k, v, `bias` and `sinks`.
 
-    Asking for a derivative in `mask` or `alibi_slopes` is an error.
+    Asking for a derivative in `mask` or `alibi_slopes`, or for any beside `block_table`, is an
+    error.
     """
     be = get_backend(backend)
     if not be.owns(mx.array(0)):
@@ -34,10 +35,18 @@ def attention(
             arrays[name] = x if name in _DIFFERENTIABLE else _constant(name, x)
     call = _Call(be, tuple(arrays), options)
     attend: Any = mx.custom_function(call.forward)
-    attend.vjp(call.vjp)
-    attend.jvp(call.jvp)
+    is_paged = options.get("block_table") is not None
+    attend.vjp(_refuse_beside_pages if is_paged else call.vjp)
+    attend.jvp(_refuse_beside_pages if is_paged else call.jvp)
     out, lse = attend(*arrays.values())
     return (out, lse) if return_lse else out
+
+
+def _refuse_beside_pages(*_: object) -> NoReturn:
+    raise ArgumentTypeError(
+        "attention has no derivative beside block_table; "
+        "give k and v packed, with cu_seqlens_k, or wrap the inputs in mx.stop_gradient"
+    )
 
 
 def _constant(name: str, x: mx.array) -> Any:

@@ -3,7 +3,6 @@
 import logging
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import islice
 
 import mlx.core as mx
@@ -12,7 +11,6 @@ import pytest
 from helpers import load, script
 
 import anyattn
-import anyattn.mlx
 from anyattn.backends import metal
 from anyattn.benches.gpu.metal import SUITES
 from anyattn.benches.suites import Bench
@@ -197,105 +195,3 @@ def test_real_sizes_are_not_benchmarked_under_emulation():
     suite, bench = SUITES["alibi"], Bench(anyattn.get_backend("metal-emulated"), 1, 1)
     with pytest.raises(anyattn.ArgumentError, match="on a Mac"):
         suite.measure(bench, suite.workloads[0])
-
-
-# anyattn.mlx.attention, against MLX's own derivatives of the plain formula.
-
-SLOPES = mx.array([0.1, 0.2, 0.3, 0.4])
-SHAPES = (2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 6), (5, 7), (4,)
-
-
-def ours(q, k, v, bias, sinks, **more):
-    options = {"causal": True, "softcap": 3.0, "alibi_slopes": SLOPES, **more}
-    return anyattn.mlx.attention(q, k, v, bias=bias, sinks=sinks, backend=NAME, **options)
-
-
-def plain(q, k, v, bias, sinks):
-    k, v = mx.repeat(k, 2, 1), mx.repeat(v, 2, 1)
-    behind = mx.arange(2, 7)[:, None] - mx.arange(7)
-    scores = mx.tanh(q @ k.swapaxes(2, 3) * 8**-0.5 / 3) * 3 + bias - SLOPES[:, None, None] * behind
-    weights = mx.exp(scores) * (behind >= 0)
-    total = weights.sum(-1) + mx.exp(sinks)[:, None]
-    return weights @ v / total[..., None], mx.log(total)
-
-
-def test_grad():
-    inputs, every = normal(*SHAPES), list(range(5))
-    got = mx.grad(lambda *x: mx.sin(ours(*x)).sum(), every)(*inputs)
-    assert_close(got, mx.grad(lambda *x: mx.sin(plain(*x)[0]).sum(), every)(*inputs))
-
-
-def test_vjp_through_the_lse_too():
-    inputs, cotangents = normal(*SHAPES), normal((2, 4, 5, 6), (2, 4, 5))
-    got = mx.vjp(lambda *x: ours(*x, return_lse=True), inputs, cotangents)
-    for results, wanted in zip(got, mx.vjp(plain, inputs, cotangents), strict=True):
-        assert_close(results, wanted)
-
-
-@pytest.mark.parametrize("moving", [(0, 1, 2, 3, 4), (1,), (2, 4)])
-def test_jvp_of_the_output_and_the_lse(moving):
-    inputs = normal(*SHAPES)
-    primals = [inputs[i] for i in moving]
-
-    def jvp(attend):
-        def of_moving(*x):
-            return attend(
-                *{**dict(enumerate(inputs)), **dict(zip(moving, x, strict=True))}.values()
-            )
-
-        return mx.jvp(of_moving, primals, [mx.cos(x) for x in primals])[1]
-
-    assert_close(jvp(partial(ours, return_lse=True)), jvp(plain))
-
-
-def test_second_derivatives():
-    q, *others = normal(*SHAPES)
-
-    def both_ways(attend):
-        slope = mx.grad(lambda q: mx.sin(attend(q, *others)).sum())
-        return mx.grad(lambda q: (slope(q) ** 2).sum())(q), mx.jvp(slope, [q], [mx.cos(q)])[1][0]
-
-    assert_close(both_ways(ours), both_ways(lambda *x: plain(*x)[0]))
-
-
-def test_a_row_with_no_keys_has_no_tangent():
-    inputs = normal(*SHAPES[:3])
-    attend = partial(anyattn.mlx.attention, backend=NAME, kv_lengths=[7, 0], return_lse=True)
-    for tangent in mx.jvp(attend, inputs, inputs)[1]:
-        assert mx.isfinite(tangent).all() and tangent[0].any() and not tangent[1].any()
-
-
-def test_no_derivative_is_silently_zero(be):
-    inputs = normal(*SHAPES)
-    with pytest.raises(anyattn.ArgumentError, match="mask"):
-        mx.grad(lambda mask: ours(*inputs, mask=mask).sum())(inputs[3])
-    with pytest.raises(anyattn.ArgumentError, match="alibi_slopes"):
-        mx.jvp(lambda slopes: ours(*inputs, alibi_slopes=slopes), [SLOPES], [SLOPES])
-    with pytest.raises((anyattn.AnyAttnError, ValueError), match=r"anyattn\.mlx|CustomKernel"):
-        mx.grad(lambda q: be.attention(q, *inputs[1:3]).sum())(inputs[0])
-    constant = mx.grad(lambda x: ours(*inputs[:3], x, inputs[4], mask=mx.stop_gradient(x)).sum())
-    assert constant(inputs[3]).any()
-
-
-def test_half_precision_gradients_keep_their_dtype():
-    q, k, v = normal(*SHAPES[:3])
-
-    def grad(dtype):
-        def loss(*x):
-            return anyattn.mlx.attention(*x, backend=NAME, kv_lengths=[7, 0]).sum()
-
-        return mx.grad(loss, 1)(*(x.astype(dtype) for x in (q, k, v)))
-
-    half = grad(mx.bfloat16)
-    assert half.dtype == mx.bfloat16 and not half[1].any()
-    assert mx.allclose(half, grad(mx.float32), atol=0.1)
-
-
-def test_the_bridge_names_what_it_refuses():
-    inputs = normal(*SHAPES)
-    with pytest.raises(anyattn.ArgumentError, match="backend is 'cpu'"):
-        anyattn.mlx.attention(*inputs[:3], backend="cpu")
-    with pytest.raises(anyattn.ArgumentTypeError, match="asarray"):
-        ours(np.zeros(SHAPES[0]), *inputs[1:])
-    with pytest.raises(anyattn.ArgumentTypeError, match="no option 'casual'"):
-        ours(*inputs, casual=True)
