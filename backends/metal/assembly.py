@@ -8,10 +8,11 @@ import mlx.core as mx
 
 from ...backend_api import Backend, BackendUnavailableError
 from ...runtime.backend import GenericBackend
-from . import fused, mlx_kernels, sdpa
+from . import mlx_kernels
+from .attention import fused, sdpa
+from .attention.self_check import SelfCheck
 from .primitives import CpuPrimitives, MlxPrimitives
 from .programs import Launcher, launch_on_gpu
-from .self_check import SelfCheck
 
 
 def on_gpu() -> Backend[mx.array]:

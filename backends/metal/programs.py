@@ -10,11 +10,13 @@ import mlx.core as mx
 from ...backend_api.primitives import Shape
 
 SOURCES = Path(__file__).parent / "msl"
+DEVICE_ELEMENTS = 8
+"""MLX declares a smaller input `constant`, and our kernels take only `device` pointers."""
 _BODY_MARK = "// The kernel's body\n"
 
 
 class Launch(NamedTuple):
-    """Inputs have 8 elements or more, or MLX would declare them `constant` and not `device`."""
+    """One run of a kernel. Each input has at least `DEVICE_ELEMENTS` elements."""
 
     program: str  # a file of SOURCES, without its suffix
     template: tuple[tuple[str, Any], ...]
@@ -50,12 +52,14 @@ def _kernel(folder: Path, program: str, inputs: tuple[str, ...], outputs: tuple[
         return (folder / f"{name}.metal").read_text("utf-8")
 
     functions, body = text(program).split(_BODY_MARK)
+    if program != "merge":
+        functions, body = text("common") + functions, text("arrays") + body
     return mx.fast.metal_kernel(
         name=f"anyattn_{program}",
         input_names=inputs,
         output_names=outputs,
-        header=text("common") + functions,
-        source=body if program == "merge" else text("arrays") + body,
+        header=text("plan") + text("spans") + functions,
+        source=body,
         ensure_row_contiguous=False,
         compile_options={"math_mode": "safe"},  # The kernels rely on infinities and NaN.
     )

@@ -1,44 +1,8 @@
 // What the attention kernels share: a call's arguments, the rules of the contract, and the output.
-//
-// MLX puts <metal_stdlib> ahead of this. Only what the specification promises is used: C++14, no
-// member functions, and no knowledge of which lane holds which element of a simdgroup_matrix.
-
-#define UNROLLED _Pragma("clang loop unroll(full)")
 
 namespace anyattn {
 
-enum { LANES = 32, LAST_POSITION = 0x7fffffff };
-
-// The entries of `plan`: `Plan` in fused.py, and then those of each batch row.
-enum {
-  PLAN_KV_HEADS,
-  PLAN_GROUP,
-  PLAN_QUERIES,
-  PLAN_KEYS,
-  PLAN_HEAD_DIM,
-  PLAN_VALUE_DIM,
-  PLAN_SPLITS,
-  PLAN_LEFT,
-  PLAN_RIGHT,
-  PLAN_SCALE,
-  PLAN_SOFTCAP,
-  PLAN_PAGE_SIZE,
-  PLAN_PAGES,
-  PLAN_GIVEN,
-  PLAN_SIZE
-};
-enum { BATCH_QUERIES, BATCH_KEYS, BATCH_OFFSET, BATCH_PAGE_START, BATCH_SIZE };
-
-// The bits of PLAN_GIVEN: `Given` in fused.py. An input that isn't given must not be read.
-enum {
-  GIVEN_MASK = 1,
-  GIVEN_BIAS = 2,
-  GIVEN_WIDE_BIAS = 4,
-  GIVEN_SLOPES = 8,
-  GIVEN_SINKS = 16,
-  GIVEN_SCALES = 32,
-  GIVEN_POSITIONS = 64
-};
+enum { LAST_POSITION = 0x7fffffff };
 
 // An array of rank 4. Its strides may be zero or negative.
 template <typename E>
@@ -52,38 +16,49 @@ inline View<E> view_of(const device E* data, const constant int64_t* strides) {
   return View<E>{data, strides[0], strides[1], strides[2], strides[3]};
 }
 
+// There are N sequences. If they are packed B is 1, and otherwise it is N.
 template <typename T, typename KV>
 struct Arrays {
   View<T> q;                        // [B, Hq, L, D]
-  View<KV> k, v;                    // [B, Hkv, slots, D]; a pool is broadcast over B
-  View<bool> mask;                  // [B, Hq, L, S]
-  View<T> bias;                     // [B, Hq, L, S]
-  View<float> wide_bias;            // [B, Hq, L, S]
-  View<float> slopes, sinks;        // [B, Hq, 1, 1]
-  View<float> k_scales, v_scales;   // [B, Hkv, slots, 1]
-  const device int32_t* table;      // [B, pages]
-  const device int32_t* positions;  // [B, S], counted from each batch row's first key
-  device T* out;                    // [B, Hq, L, Dv]
-  device float* lse;                // [B, Hq, L]
-  device float* partials;           // [B, Hq, L, splits, Dv + 2]: sums, then maximum and sum
+  View<KV> k, v;                    // [B or pages, Hkv, tokens, D]; a pool is [1, Hkv, slots, D]
+  View<bool> mask;                  // [N, Hq, L, S]
+  View<T> bias;                     // [N, Hq, L, S]
+  View<float> wide_bias;            // [N, Hq, L, S]
+  View<float> slopes, sinks;        // [N, Hq, 1, 1]
+  View<float> k_scales, v_scales;   // [1, Hkv, slots, 1]
+  const device int32_t* table;      // [N, table_width]
+  const device int32_t* positions;  // [N, positions_width], from each sequence's first key
+  const device int32_t* settings;
+  const device int64_t* plan;
+  const device float* earlier;  // the partial sums of earlier launches
+  device T* out;                // [B, Hq, L, Dv]
+  device float* lse;            // [B, Hq, L]
+  device float* partials;       // as spans.metal reads them
 };
 
-// A threadgroup's work: some rows of one KV head, one split of their keys, and some columns of V.
-// A row is one query of one head. Heads vary fastest, so that neighbouring rows see the same keys.
+// A threadgroup's work: some rows of one sequence and KV head, one split of their keys, and some
+// columns of V. A row is one query of one head. Heads vary fastest, so that neighbouring rows see
+// the same keys.
 struct Task {
-  int kv_heads, group, queries, keys, head_dim, value_dim, splits, page_size, pages, given;
+  int kv_heads, group, tokens, head_dim, value_dim, page_size, given;
+  bool is_last, is_pool;
   long left, right;
   float scale, softcap;  // a softcap of 0 is none
 
-  int batch, kv_head, first_row, split, first_column;
-  int own_queries, page_start;  // of the batch row
-  long offset;                  // the position of its first query
-  int first_key, stop_key;
+  int sequence, batch, queries, first_token, first_slot, splits;
+  long offset;  // the position of the sequence's first query
+  long first_partial, table_start, positions_start;
+
+  int kv_head, first_row, split, first_column, first_key, stop_key;
+};
+
+// Where a key lies along the first and third axes of K and V.
+struct Slot {
+  int batch, token;
 };
 
 struct Row {
-  bool exists;   // in the output
-  bool attends;  // and within q_lengths
+  bool exists;  // A sequence's last tile may have rows to spare.
   int head, query;
   int earliest, latest;  // the positions that it sees
   int position;          // its own, or the nearest that a key could have
@@ -136,14 +111,14 @@ inline int bounded(long x, int low, int high) { return x < low ? low : x > high 
 
 inline int pieces_in(int count, int size) { return count / size + (count % size != 0 ? 1 : 0); }
 
-// How many of the batch row's `keys` lie before a position.
+// How many of the sequence's `keys` lie before a position.
 template <typename A>
 inline int keys_before(const thread A& a, const thread Task& t, int keys, long position) {
   if (!(t.given & GIVEN_POSITIONS)) return bounded(position, 0, keys);
   int low = 0, high = keys;
   while (low < high) {
     const int middle = low + (high - low) / 2;
-    if (a.positions[long(t.batch) * t.keys + middle] < position) {
+    if (a.positions[t.positions_start + middle] < position) {
       low = middle + 1;
     } else {
       high = middle;
@@ -152,42 +127,45 @@ inline int keys_before(const thread A& a, const thread Task& t, int keys, long p
   return low;
 }
 
-// The grid's y counts blocks of `rows`, and its z splits and blocks of `columns`.
 template <typename A>
-inline Task task_of(const thread A& a, const device int64_t* plan, uint3 place, int rows,
-                    int tile_keys, int columns) {
+inline Task task_of(const thread A& a, uint3 place, int rows, int tile_keys, int columns) {
   Task t;
-  t.kv_heads = int(plan[PLAN_KV_HEADS]);
-  t.group = int(plan[PLAN_GROUP]);
-  t.queries = int(plan[PLAN_QUERIES]);
-  t.keys = int(plan[PLAN_KEYS]);
-  t.head_dim = int(plan[PLAN_HEAD_DIM]);
-  t.value_dim = int(plan[PLAN_VALUE_DIM]);
-  t.splits = int(plan[PLAN_SPLITS]);
-  t.left = plan[PLAN_LEFT];
-  t.right = plan[PLAN_RIGHT];
-  t.scale = as_type<float>(int(plan[PLAN_SCALE]));
-  t.softcap = as_type<float>(int(plan[PLAN_SOFTCAP]));
-  t.page_size = int(plan[PLAN_PAGE_SIZE]);
-  t.pages = int(plan[PLAN_PAGES]);
-  t.given = int(plan[PLAN_GIVEN]);
+  t.kv_heads = int(a.plan[HEADER_KV_HEADS]);
+  t.group = int(a.plan[HEADER_GROUP]);
+  t.tokens = int(a.plan[HEADER_TOKENS]);
+  t.head_dim = int(a.plan[HEADER_HEAD_DIM]);
+  t.value_dim = int(a.plan[HEADER_VALUE_DIM]);
+  t.left = a.plan[HEADER_LEFT];
+  t.right = a.plan[HEADER_RIGHT];
+  t.is_last = a.plan[HEADER_IS_LAST] != 0;
+  t.scale = as_type<float>(a.settings[SETTING_SCALE]);
+  t.softcap = as_type<float>(a.settings[SETTING_SOFTCAP]);
+  t.given = a.settings[SETTING_GIVEN];
+  t.page_size = a.settings[SETTING_PAGE_SIZE];
+  t.is_pool = a.settings[SETTING_IS_POOL] != 0;
 
-  const int blocks = pieces_in(t.group * t.queries, rows);
-  t.first_row = int(place.y) % blocks * rows;
-  t.kv_head = int(place.y) / blocks % t.kv_heads;
-  t.batch = int(place.y) / blocks / t.kv_heads;
-  t.split = int(place.z) % t.splits;
-  t.first_column = int(place.z) / t.splits * columns;
+  const device int64_t* tile = tile_line(a.plan, long(place.y));
+  t.sequence = int(tile[TILE_SEQUENCE]);
+  t.first_row = int(tile[TILE_FIRST_ROW]);
+  t.split = int(tile[TILE_SPLIT]);
+  t.kv_head = int(place.z) % t.kv_heads;
+  t.first_column = int(place.z) / t.kv_heads * columns;
 
-  const device int64_t* own = plan + int(PLAN_SIZE) + long(t.batch) * int(BATCH_SIZE);
-  t.own_queries = int(own[BATCH_QUERIES]);
-  t.page_start = int(own[BATCH_PAGE_START]);
-  t.offset = own[BATCH_OFFSET];
+  const device int64_t* sequence = sequence_line(a.plan, t.sequence);
+  t.queries = int(sequence[SEQUENCE_QUERIES]);
+  t.offset = sequence[SEQUENCE_OFFSET];
+  t.batch = int(sequence[SEQUENCE_BATCH]);
+  t.first_token = int(sequence[SEQUENCE_FIRST_TOKEN]);
+  t.first_slot = int(sequence[SEQUENCE_FIRST_SLOT]);
+  t.splits = int(sequence[SEQUENCE_SPLITS]);
+  t.first_partial = sequence[SEQUENCE_FIRST_PARTIAL];
+  t.table_start = t.sequence * a.plan[HEADER_TABLE_WIDTH];
+  t.positions_start = t.sequence * a.plan[HEADER_POSITIONS_WIDTH];
 
   // Keys that none of these rows sees are never read. The splits share the rest, in whole tiles.
   const int first_query = t.first_row / t.group;
-  const int last_query = metal::min((t.first_row + rows - 1) / t.group, t.own_queries - 1);
-  const int keys = first_query <= last_query ? int(own[BATCH_KEYS]) : 0;
+  const int last_query = metal::min((t.first_row + rows - 1) / t.group, t.queries - 1);
+  const int keys = int(sequence[SEQUENCE_KEYS]);
   const int first = keys_before(a, t, keys, t.offset + first_query - t.left);
   const int stop = keys_before(a, t, keys, t.offset + last_query + t.right + 1);
   const long share = long(pieces_in(pieces_in(stop - first, tile_keys), t.splits)) * tile_keys;
@@ -202,17 +180,16 @@ inline Row row_of(const thread A& a, const thread Task& t, int index) {
   r.query = (t.first_row + index) / t.group;
   r.head = t.kv_head * t.group + (t.first_row + index) % t.group;
   r.exists = r.query < t.queries;
-  r.attends = r.query < t.own_queries;
 
   const long position = t.offset + r.query;
   r.earliest = bounded(position - t.left, 0, LAST_POSITION);
-  r.latest = r.attends ? bounded(position + t.right, -1, LAST_POSITION) : -1;
+  r.latest = r.exists ? bounded(position + t.right, -1, LAST_POSITION) : -1;
   r.position = bounded(position, 0, LAST_POSITION);
   r.beyond = metal::fabs(float(position - r.position));
 
-  r.slope = (t.given & GIVEN_SLOPES) ? element_of(a.slopes, t.batch, r.head, 0, 0) : 0.0f;
-  const bool has_sink = (t.given & GIVEN_SINKS) && r.attends && t.split == 0;
-  r.sink = has_sink ? element_of(a.sinks, t.batch, r.head, 0, 0) : -INFINITY;
+  r.slope = (t.given & GIVEN_SLOPES) ? element_of(a.slopes, t.sequence, r.head, 0, 0) : 0.0f;
+  const bool has_sink = (t.given & GIVEN_SINKS) && r.exists && t.split == 0;
+  r.sink = has_sink ? element_of(a.sinks, t.sequence, r.head, 0, 0) : -INFINITY;
   return r;
 }
 
@@ -220,24 +197,30 @@ inline Row row_of(const thread A& a, const thread Task& t, int index) {
 template <typename A>
 inline void read_query(thread float* into, const thread A& a, const thread Task& t,
                        const thread Row& r, int column) {
-  const long start = start_of(a.q, t.batch, r.head, r.query);
-  read_columns<4>(into, a.q, start, column, r.attends ? t.head_dim : 0);
+  const long start = start_of(a.q, t.batch, r.head, t.first_token + r.query);
+  read_columns<4>(into, a.q, start, column, r.exists ? t.head_dim : 0);
   UNROLLED for (int i = 0; i < 4; ++i) into[i] *= t.scale;
 }
 
 // Keys
 
-// Where a key lies in K and V. Past the task's last key, it is where that one lies.
+// Past the task's last key, this is that key's slot, so no other sequence's memory is ever read.
 template <typename A>
-inline int slot_of(const thread A& a, const thread Task& t, int key) {
-  const int held = metal::min(key, t.stop_key - 1) + t.page_start;
-  if (t.page_size == 0) return held;
-  return a.table[long(t.batch) * t.pages + held / t.page_size] * t.page_size + held % t.page_size;
+inline Slot slot_of(const thread A& a, const thread Task& t, int key) {
+  const int held = metal::min(key, t.stop_key - 1) + t.first_slot;
+  if (t.page_size == 0) return Slot{t.batch, held};
+  const int page = a.table[t.table_start + held / t.page_size], within = held % t.page_size;
+  return t.is_pool ? Slot{0, page * t.page_size + within} : Slot{page, within};
+}
+
+template <typename E>
+inline long slot_start(const thread View<E>& x, const thread Task& t, Slot slot) {
+  return start_of(x, slot.batch, t.kv_head, slot.token);
 }
 
 // What a slot's codes must be multiplied by.
-inline float scale_of(const thread View<float>& scales, const thread Task& t, int slot) {
-  return (t.given & GIVEN_SCALES) ? element_of(scales, t.batch, t.kv_head, slot, 0) : 1.0f;
+inline float scale_of(const thread View<float>& scales, const thread Task& t, Slot slot) {
+  return (t.given & GIVEN_SCALES) ? scales.data[slot_start(scales, t, slot)] : 1.0f;
 }
 
 // The score for a scaled product of q and k. A hidden key's is -inf, even if its product is NaN.
@@ -245,8 +228,7 @@ template <typename A>
 inline float score_of(const thread A& a, const thread Task& t, const thread Row& r, int key,
                       float product) {
   if (key >= t.stop_key) return -INFINITY;
-  const int position =
-      (t.given & GIVEN_POSITIONS) ? a.positions[long(t.batch) * t.keys + key] : key;
+  const int position = (t.given & GIVEN_POSITIONS) ? a.positions[t.positions_start + key] : key;
   if (position < r.earliest || position > r.latest) return -INFINITY;
 
   float score = product;
@@ -256,37 +238,35 @@ inline float score_of(const thread A& a, const thread Task& t, const thread Row&
   }
   if (!(t.given & (GIVEN_MASK | GIVEN_BIAS | GIVEN_WIDE_BIAS))) return score;
 
-  if ((t.given & GIVEN_MASK) && !element_of(a.mask, t.batch, r.head, r.query, key)) {
+  if ((t.given & GIVEN_MASK) && !element_of(a.mask, t.sequence, r.head, r.query, key)) {
     return -INFINITY;
   }
   float added = 0.0f;
-  if (t.given & GIVEN_BIAS) added += number_of(element_of(a.bias, t.batch, r.head, r.query, key));
-  if (t.given & GIVEN_WIDE_BIAS) added += element_of(a.wide_bias, t.batch, r.head, r.query, key);
+  if (t.given & GIVEN_BIAS) {
+    added += number_of(element_of(a.bias, t.sequence, r.head, r.query, key));
+  }
+  if (t.given & GIVEN_WIDE_BIAS) {
+    added += element_of(a.wide_bias, t.sequence, r.head, r.query, key);
+  }
   return added == -INFINITY ? -INFINITY : score + added;
 }
 
-// exp(score - row_max). Until a row sees a key its maximum is -inf, which would make that NaN.
-inline float weight_of(float score, float row_max) {
-  return metal::precise::exp2((score - (row_max == -INFINITY ? 0.0f : row_max)) * M_LOG2E_F);
-}
-
-// Output. With one split it is final. Otherwise merge.metal finishes it.
-
-inline float mean_of(float sum, float row_sum) { return row_sum == 0.0f ? 0.0f : sum / row_sum; }
+// Output. The last launch writes it, and any other leaves partial sums.
 
 inline long index_of(const thread Task& t, const thread Row& r) {
-  return (long(t.batch) * t.kv_heads * t.group + r.head) * t.queries + r.query;
+  return (long(t.batch) * t.kv_heads * t.group + r.head) * t.tokens + t.first_token + r.query;
 }
 
 inline long partial_of(const thread Task& t, const thread Row& r) {
-  return (index_of(t, r) * t.splits + t.split) * (t.value_dim + 2);
+  const long row = long(r.query) * t.kv_heads * t.group + r.head;
+  return (t.first_partial + row * t.splits + t.split) * (t.value_dim + 2);
 }
 
 template <typename T, typename KV>
 inline void write_sum(const thread Arrays<T, KV>& a, const thread Task& t, const thread Row& r,
                       int column, float sum, float row_sum) {
   if (!r.exists || column >= t.value_dim) return;
-  if (t.splits == 1) {
+  if (t.is_last) {
     a.out[index_of(t, r) * t.value_dim + column] = static_cast<T>(mean_of(sum, row_sum));
   } else {
     a.partials[partial_of(t, r) + column] = sum;
@@ -297,7 +277,7 @@ template <typename A>
 inline void write_total(const thread A& a, const thread Task& t, const thread Row& r, float row_max,
                         float row_sum) {
   if (!r.exists || t.first_column != 0) return;
-  if (t.splits == 1) {
+  if (t.is_last) {
     a.lse[index_of(t, r)] = row_max + metal::precise::log(row_sum);
   } else {
     a.partials[partial_of(t, r) + t.value_dim] = row_max;

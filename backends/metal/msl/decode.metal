@@ -14,13 +14,13 @@ inline float4 zeros() { return float4{0.0f, 0.0f, 0.0f, 0.0f}; }
 // The products of this lane's key with the four queries.
 template <typename A>
 inline float4 key_products(const thread A& a, const thread Task& t, const thread Row* rows,
-                           const threadgroup int* slots, int lane) {
+                           const threadgroup long* k_starts, int lane) {
   // Eight lanes share eight keys, by columns, so that together they read runs of memory.
   const int sharer = lane % 8;
   long starts[8];
   float4 products[8];
   UNROLLED for (int j = 0; j < 8; ++j) {
-    starts[j] = start_of(a.k, t.batch, t.kv_head, slots[lane - sharer + j]);
+    starts[j] = k_starts[lane - sharer + j];
     products[j] = zeros();
   }
   for (int column = 4 * sharer; column < t.head_dim; column += 32) {
@@ -50,10 +50,14 @@ inline float4 key_products(const thread A& a, const thread Task& t, const thread
 }
 
 template <int WIDTH, typename A>
-inline void decode(const thread A& a, const device int64_t* plan, threadgroup int* slots,
+inline void decode(const thread A& a, threadgroup long* k_starts, threadgroup long* v_starts,
                    threadgroup float4* weights, uint3 place, int lane) {
   constexpr int COLUMNS_EACH = WIDTH / int(LANES);
-  const Task t = task_of(a, plan, place, ROWS, LANES, WIDTH);
+  if (has_span(a.plan, place)) {
+    merge_span<WIDTH, 1>(a.plan, a.earlier, a.out, a.lse, place, 0, lane);
+    return;
+  }
+  const Task t = task_of(a, place, ROWS, LANES, WIDTH);
   const int first_column = t.first_column + COLUMNS_EACH * lane;
 
   Row rows[ROWS];
@@ -68,12 +72,13 @@ inline void decode(const thread A& a, const device int64_t* plan, threadgroup in
   UNROLLED for (int d = 0; d < COLUMNS_EACH; ++d) sums[d] = zeros();
 
   for (int first_key = t.first_key; first_key < t.stop_key; first_key += LANES) {
-    const int slot = slot_of(a, t, first_key + lane);
+    const Slot slot = slot_of(a, t, first_key + lane);
     metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup);  // The last tile is done with.
-    slots[lane] = slot;
+    k_starts[lane] = slot_start(a.k, t, slot);
+    v_starts[lane] = slot_start(a.v, t, slot);
     metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup);  // Every slot is known.
 
-    float4 scores = key_products(a, t, rows, slots, lane) * scale_of(a.k_scales, t, slot);
+    float4 scores = key_products(a, t, rows, k_starts, lane) * scale_of(a.k_scales, t, slot);
     UNROLLED for (int i = 0; i < ROWS; ++i) {
       scores[i] = score_of(a, t, rows[i], first_key + lane, scores[i]);
     }
@@ -93,8 +98,7 @@ inline void decode(const thread A& a, const device int64_t* plan, threadgroup in
     const int count = metal::min(int(LANES), t.stop_key - first_key);
     for (int j = 0; j < count; ++j) {
       float v[COLUMNS_EACH];
-      const long start = start_of(a.v, t.batch, t.kv_head, slots[j]);
-      read_columns<COLUMNS_EACH>(v, a.v, start, first_column, t.value_dim);
+      read_columns<COLUMNS_EACH>(v, a.v, v_starts[j], first_column, t.value_dim);
       const float4 key_weight = weights[j];
       UNROLLED for (int d = 0; d < COLUMNS_EACH; ++d) sums[d] += key_weight * v[d];
     }
@@ -113,7 +117,8 @@ inline void decode(const thread A& a, const device int64_t* plan, threadgroup in
 
 // The kernel's body
 
-threadgroup int slots[anyattn::LANES];
+threadgroup long k_starts[anyattn::LANES];
+threadgroup long v_starts[anyattn::LANES];
 threadgroup float4 weights[anyattn::LANES];
-anyattn::decode<WIDTH>(arrays, plan, slots, weights, threadgroup_position_in_grid,
+anyattn::decode<WIDTH>(arrays, k_starts, v_starts, weights, threadgroup_position_in_grid,
                        int(thread_index_in_simdgroup));

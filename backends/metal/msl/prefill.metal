@@ -17,8 +17,8 @@ struct Tiling {
     COLUMNS = WIDTH < 128 ? WIDTH : 128,  // of V; more would not fit in registers
     TILE_PITCH = WIDTH + 4,               // the excess spreads rows over memory banks
     PAD_PITCH = KEYS + 4,
-    TILE_SIZE = KEYS * TILE_PITCH,
-    PAD_SIZE = 8 * PAD_PITCH
+    TILE_FLOATS = KEYS * TILE_PITCH,
+    PAD_FLOATS = 8 * PAD_PITCH
   };
 };
 
@@ -123,16 +123,20 @@ inline void rescale(thread Matrix* sums, const thread Pad& pad, float factor) {
 }
 
 template <int WIDTH, typename A>
-inline void prefill(const thread A& a, const device int64_t* plan, threadgroup float* tile,
-                    threadgroup float* pads, uint3 place, int simdgroup, int lane) {
+inline void prefill(const thread A& a, threadgroup float* tile, threadgroup float* pads,
+                    uint3 place, int simdgroup, int lane) {
   typedef Tiling<WIDTH> Sizes;
   constexpr int KEYS = Sizes::KEYS, COLUMNS = Sizes::COLUMNS, PAD_PITCH = Sizes::PAD_PITCH;
   constexpr int KEYS_EACH = KEYS / 4, SHARERS = int(THREADS) / KEYS;
 
-  const Task t = task_of(a, plan, place, ROWS, KEYS, COLUMNS);
+  if (has_span(a.plan, place)) {
+    merge_span<COLUMNS, SIMDGROUPS>(a.plan, a.earlier, a.out, a.lse, place, simdgroup, lane);
+    return;
+  }
+  const Task t = task_of(a, place, ROWS, KEYS, COLUMNS);
   const Row r = row_of(a, t, 8 * simdgroup + lane / 4);
-  const bool has_rows = metal::simd_any(r.attends);  // If not, the simdgroup only helps to copy.
-  threadgroup float* own_pad = pads + simdgroup * int(Sizes::PAD_SIZE);
+  const bool has_rows = metal::simd_any(r.exists);  // If not, the simdgroup only helps to copy.
+  threadgroup float* own_pad = pads + simdgroup * int(Sizes::PAD_FLOATS);
   const Pad pad = {own_pad, own_pad + lane / 4 * PAD_PITCH, PAD_PITCH, lane % 4};
   const int copier = simdgroup * int(LANES) + lane;
   threadgroup float* line = tile + copier / SHARERS * int(Sizes::TILE_PITCH);
@@ -147,15 +151,14 @@ inline void prefill(const thread A& a, const device int64_t* plan, threadgroup f
   const int tiles = pieces_in(t.stop_key - t.first_key, KEYS);
   for (int done = 0; done < tiles; ++done) {
     const int first_key = t.first_key + (tiles - 1 - done) * KEYS;
-    const int slot = slot_of(a, t, first_key + copier / SHARERS);
+    const Slot slot = slot_of(a, t, first_key + copier / SHARERS);
     const bool is_held = first_key + copier / SHARERS < t.stop_key;
 
     Matrix products[KEYS / 8];
     clear<KEYS / 8>(products);
     for (int column = 0; column < t.head_dim; column += WIDTH) {
       metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);  // The tile is free for K.
-      copy_token<WIDTH, SHARERS>(line, copier % SHARERS, a.k,
-                                 start_of(a.k, t.batch, t.kv_head, slot),
+      copy_token<WIDTH, SHARERS>(line, copier % SHARERS, a.k, slot_start(a.k, t, slot),
                                  scale_of(a.k_scales, t, slot), column, is_held ? t.head_dim : 0);
       metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);  // The tile holds K.
       if (has_rows) {
@@ -165,9 +168,9 @@ inline void prefill(const thread A& a, const device int64_t* plan, threadgroup f
     }
 
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);  // The tile is free for V.
-    copy_token<COLUMNS, SHARERS>(
-        line, copier % SHARERS, a.v, start_of(a.v, t.batch, t.kv_head, slot),
-        scale_of(a.v_scales, t, slot), t.first_column, is_held ? t.value_dim : 0);
+    copy_token<COLUMNS, SHARERS>(line, copier % SHARERS, a.v, slot_start(a.v, t, slot),
+                                 scale_of(a.v_scales, t, slot), t.first_column,
+                                 is_held ? t.value_dim : 0);
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);  // The tile holds V.
     if (!has_rows) continue;
 
@@ -212,7 +215,7 @@ inline void prefill(const thread A& a, const device int64_t* plan, threadgroup f
 
 // The kernel's body
 
-threadgroup float tile[anyattn::Tiling<WIDTH>::TILE_SIZE];
-threadgroup float pads[int(anyattn::SIMDGROUPS) * int(anyattn::Tiling<WIDTH>::PAD_SIZE)];
-anyattn::prefill<WIDTH>(arrays, plan, tile, pads, threadgroup_position_in_grid,
+threadgroup float tile[anyattn::Tiling<WIDTH>::TILE_FLOATS];
+threadgroup float pads[int(anyattn::SIMDGROUPS) * int(anyattn::Tiling<WIDTH>::PAD_FLOATS)];
+anyattn::prefill<WIDTH>(arrays, tile, pads, threadgroup_position_in_grid,
                         int(simdgroup_index_in_threadgroup), int(thread_index_in_simdgroup));

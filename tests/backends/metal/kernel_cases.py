@@ -1,23 +1,43 @@
 """Runs the kit's cases on our MSL kernels alone, with no self-check to step in first.
 
-As a script: `kernel_cases.py KERNEL [--only TEXT] [--sources FOLDER]`, with the threads backward
+As a script: `kernel_cases.py KERNEL [--only PATTERN] [--sources FOLDER]`, with the threads backward
 and under ASan, whose library must be preloaded.
 """
 
 import argparse
 import ctypes
+import re
 import sys
 from pathlib import Path
 
 import numpy as np
 
 import anyattn
-from anyattn.backends.metal import assembly, fused, programs
+from anyattn.backends.metal import assembly, programs
+from anyattn.backends.metal.attention import fused
 from anyattn.backends.metal.emulator import Emulator
 from anyattn.conformance import cases
 from anyattn.conformance.runner import FAILED, PASSED, Profile, outcome, runs
 
 SANITIZED = "-Og", "-fsanitize=address,bounds,integer-divide-by-zero", "-fno-sanitize-recover=all"
+
+# A sanitizer finds only wrong addresses, so these runs vary what an address depends on. Other cases
+# differ from them in their values, or repeat them at a larger size or in another build.
+_LAYOUTS = (
+    r"attention/(packed|table)-(?!head|llama)",
+    r"cache_attention/(cache_)?step-(?!.*(head|llama|model))",
+    r"cache_attention/(update_cache|evict_cache|quantize_cache|after-drops|nan-in-unused)",
+    r"cache_attention/(create_cache|ragged|(mask|bias|q_lengths)-for)",
+)
+_SIZES = (
+    r"attention/(head-|no-|ragged|decode-group-|decode-on-(\d\d?\d?|2049)\[)",
+    r"attention/(causal-(\d|[136]\d)\[|window-|offset-|few-queries)",
+)
+_OPTIONS = (r"attention/(pairwise-|bias-and-mask-)",)
+_NARROW_ELEMENTS = r"/attention/(table-mixed-5|table-decode-5|bias-and-mask-2x4x7x70).*\[bfloat16"
+ADDRESSING = "|".join(
+    [*(rf"/{x}(.*\[)?float32-msl" for x in (*_LAYOUTS, *_SIZES, *_OPTIONS)), _NARROW_ELEMENTS]
+)
 
 
 class Unchecked:
@@ -42,11 +62,11 @@ def backend(launch):
     return anyattn.GenericBackend(primitives, name="msl", kernels=kernels, emulated=True)
 
 
-def results(be, kernel, only=""):
+def results(be, kernel, only):
     """How many runs passed, and the messages of those that failed."""
     profile = Profile.of(be)
     chosen = [run for case in cases() for run in runs(profile, case) if run.kernel == kernel]
-    outcomes = {str(run): outcome(be, run) for run in chosen if only in str(run)}
+    outcomes = {str(run): outcome(be, run) for run in chosen if re.search(only, str(run))}
     failures = [f"{run}: {text}" for run, (status, text) in outcomes.items() if status == FAILED]
     return sum(status == PASSED for status, _ in outcomes.values()), failures
 
@@ -54,7 +74,7 @@ def results(be, kernel, only=""):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("kernel")
-    parser.add_argument("--only", default="")
+    parser.add_argument("--only", default=ADDRESSING)
     parser.add_argument("--sources", type=Path, default=programs.SOURCES)
     args = parser.parse_args()
     programs.SOURCES = args.sources

@@ -12,12 +12,14 @@ import pytest
 from helpers import ROOT, asan_environment, kit_report, load, need, python
 
 import anyattn
-from anyattn.backends.metal import assembly, create_emulated, emulator, fused, programs
+from anyattn.backends.metal import assembly, create_emulated, emulator, programs
+from anyattn.backends.metal.attention import inputs, schedule
 from anyattn.conformance.oracle import Oracle
 
 HARNESS = "tests/backends/metal/kernel_cases.py"
 kernel_cases = load(HARNESS)
 HALVES_AND_FLOAT = "float32", "float16", "bfloat16"
+DECODE_CASE = r"/attention/decode\[float32"
 
 
 @pytest.fixture
@@ -58,6 +60,9 @@ def test_the_kit_passes_and_the_msl_kernels_ran():
         for kernel in ("msl-prefill", "msl-decode"):
             assert passed.count(("attention", kernel, dtype)) > 100
             assert passed.count(("cache_attention", kernel, dtype)) > 30
+    for layout in ("packed-", "table-"):
+        ran = [x["kernel"] for x in runs if layout in x["case"] and x["status"] == "passed"]
+        assert ran.count("msl-prefill") > 30 and ran.count("msl-decode") > 5
     assert passed.count(("attention", "sdpa", "float32")) > 15
     assert not [x for x in runs if x["kernel"] == "msl-prefill" and x["status"] != "passed"][:3]
 
@@ -77,22 +82,23 @@ BARRIERS = [
 @pytest.mark.parametrize(("program", "barrier"), BARRIERS, ids=lambda x: x.split("// ")[-1])
 def test_any_missing_barrier_fails(plant, program, barrier):
     plant(program, re.escape(barrier))
-    kernel, case = f"msl-{program}", f"/attention/{program}[float32"
+    kernel, case = f"msl-{program}", rf"/attention/{program}\[float32"
     found = failures(kernel, case) or failures(kernel, case, backward=True)
     assert "elements are wrong" in found[0]
 
 
 @pytest.mark.parametrize(
-    ("program", "old", "new", "memory"),
+    ("program", "old", "new", "case", "memory"),
     [
-        ("common", r"metal::min\(key, t.stop_key - 1\)", "key", "heap"),
-        ("decode", r"slots\[anyattn::LANES\]", "slots[31]", "global"),
+        ("common", r"metal::min\(key, t.stop_key - 1\)", "key", DECODE_CASE, "heap"),
+        ("common", r"metal::min\(key, t.stop_key - 1\)", "key", "table-shared.float32", "heap"),
+        ("decode", r"v_starts\[anyattn::LANES\]", "v_starts[31]", DECODE_CASE, "global"),
     ],
-    ids=["device", "threadgroup"],
+    ids=["keys", "table", "threadgroup"],
 )
-def test_an_access_out_of_bounds_fails(plant, asan, program, old, new, memory):
-    """The first reads only keys that are then hidden, so its result would be right."""
-    args = "--only", "/attention/decode[float32", "--sources", plant(program, old, new)
+def test_an_access_out_of_bounds_fails(plant, asan, program, old, new, case, memory):
+    """The first two read only for keys that are then hidden, so their results could be right."""
+    args = "--only", case, "--sources", plant(program, old, new)
     done = python(ROOT / HARNESS, "msl-decode", *args, status=1, **asan)
     assert f"{memory}-buffer-overflow" in done.stderr
 
@@ -100,7 +106,7 @@ def test_an_access_out_of_bounds_fails(plant, asan, program, old, new, memory):
 @pytest.mark.parametrize(
     ("program", "old", "new", "message"),
     [
-        ("decode", r"slots\[anyattn::LANES\]", "slots[8100]", "exceeds 32 KiB"),
+        ("decode", r"v_starts\[anyattn::LANES\]", "v_starts[4100]", "exceeds 32 KiB"),
         ("decode", r"(metal::\S+ +// Every weight)", r"if (lane < 9) \1", "in different places"),
         (
             "prefill",
@@ -113,7 +119,7 @@ def test_an_access_out_of_bounds_fails(plant, asan, program, old, new, memory):
 )
 def test_the_shim_refuses_what_metal_forbids(plant, program, old, new, message):
     plant(program, old, new)
-    assert message in failures(f"msl-{program}", "/attention/decode[float32")[0]
+    assert message in failures(f"msl-{program}", DECODE_CASE)[0]
 
 
 def every_launch():
@@ -126,7 +132,7 @@ def every_launch():
         return [mx.zeros(*output) for output in launch.outputs.values()]
 
     be = kernel_cases.backend(record)
-    for program in (fused.DECODE, fused.PREFILL):
+    for program in (schedule.DECODE, schedule.PREFILL):
         view = be.using(f"msl-{program.name}")
         for width in program.widths:
             view.attention(*[be.full((1, 1, 1, width), 0)] * 3)
@@ -169,11 +175,15 @@ def test_every_pointer_and_reference_names_its_address_space():
         assert not re.findall(r".*[\w>][*&] .*", re.sub(named, "", code)), path.name
 
 
-def test_the_plan_is_laid_out_alike_on_both_sides():
-    source = (programs.SOURCES / "common.metal").read_text()
-    assert (
-        tuple(re.findall(r"^  plan_(\w+),", source.lower(), re.MULTILINE)) == fused.Header._fields
-    )
+@pytest.mark.parametrize(
+    "record", [schedule.Header, schedule.Sequences, schedule.Tiles, schedule.Spans, inputs.Settings]
+)
+def test_the_tables_are_laid_out_alike_on_both_sides(record):
+    code = re.sub("//.*", "", (programs.SOURCES / "plan.metal").read_text().lower())
+    prefix = record.__name__.lower().removesuffix("s")
+    (members,) = re.findall(rf"enum {{\s*({prefix}_[^}}]*)", code)
+    names = re.findall(rf"{prefix}_(\w+)", members)
+    assert tuple(name for name in names if name != "size") == record._fields
 
 
 @pytest.mark.parametrize(
@@ -186,9 +196,9 @@ def test_the_plan_is_laid_out_alike_on_both_sides():
 def test_a_kernel_that_fails_its_self_check_warns_once_and_declines(plant, old, new, fault):
     plant("decode", old, new)
     be, x = create_emulated(), np.random.default_rng(0).standard_normal((1, 1, 9, 16), np.float32)
-    inputs = [be.asarray(x)] * 3
+    arrays = [be.asarray(x)] * 3
     with pytest.warns(RuntimeWarning, match=f"(?s)msl-decode.*Please report.*{fault}") as caught:
-        out = be.attention(*inputs)
+        out = be.attention(*arrays)
     assert len(caught) == 1
     np.testing.assert_allclose(be.to_numpy(out), Oracle().attention(x, x, x), atol=1e-5)
     with warnings.catch_warnings(action="error"):
@@ -196,7 +206,41 @@ def test_a_kernel_that_fails_its_self_check_warns_once_and_declines(plant, old, 
             kernel, declined = be.explain("attention", *[be.asarray(x, dtype)] * 3)
             assert kernel == "msl-prefill" and "self-check" in declined["msl-decode"]
         with pytest.raises(anyattn.KernelDeclinedError, match="self-check"):
-            be.using("msl-decode").attention(*inputs)
+            be.using("msl-decode").attention(*arrays)
+
+
+@pytest.mark.parametrize(
+    ("program", "old", "new", "layout"),
+    [
+        ("common", r"t.first_token \+ r.query\);", "r.query);", {"cu_seqlens_q": [0, 1, 3]}),
+        (
+            "common",
+            r"Slot\{page, within\}",
+            "Slot{0, within}",
+            {"block_table": [[0]], "kv_lengths": 3},
+        ),
+    ],
+    ids=["packed", "table"],
+)
+def test_a_layout_has_a_self_check_of_its_own(plant, program, old, new, layout):
+    plant(program, old, new)
+    be = create_emulated().using("msl-decode")
+    x = be.full((1, 1, 3, 8), 1)
+    be.attention(x, x, x)
+    with (
+        pytest.warns(RuntimeWarning, match="msl-decode"),
+        pytest.raises(anyattn.KernelDeclinedError),
+    ):
+        be.attention(x, x, x, **layout)
+
+
+def test_the_join_of_two_programs_has_a_self_check_of_its_own(plant):
+    only_padding = "span_line(a.plan, place.y - a.plan[HEADER_TILES])[SPAN_SPLITS] == 0"
+    plant("prefill", "merge_span<", f"if ({only_padding}) merge_span<")
+    be, x = create_emulated(), mx.ones((2, 1, 20, 8))
+    assert be.explain("attention", x, x, x, q_lengths=[20, 19]).kernel == "msl-prefill"
+    with pytest.warns(RuntimeWarning, match="msl-prefill"):
+        assert be.explain("attention", x, x, x, q_lengths=[20, 1]).kernel == "fallback"
 
 
 def test_each_build_checks_itself_once():

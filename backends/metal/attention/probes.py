@@ -7,21 +7,26 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ...backend_api.calls import AttentionCall, AttentionSizes, Codes, Pages
-from ...backend_api.codes import LARGEST
-from ...backend_api.dtypes import numpy_dtype
+from ....backend_api.calls import AttentionCall, AttentionSizes, Codes, HostInts, Pages
+from ....backend_api.codes import LARGEST
+from ....backend_api.dtypes import numpy_dtype
 
 _WIDEST = 320  # Wider heads only take more turns of the same loops.
 _PAGE_SIZE = 64
+_CALLERS_PAGE_SIZE = 7
 
 
 def _array(x: NDArray[Any], dtype: str) -> mx.array:
     return mx.array(x.astype(numpy_dtype(dtype)))
 
 
+def _dims(like: AttentionCall) -> tuple[int, int]:
+    return min(like.sizes.head_dim, _WIDEST), min(like.sizes.value_dim, _WIDEST)
+
+
 def _dense(like: AttentionCall, queries: int, keys: int) -> AttentionCall:
     """The last key is NaN. Under `causal` the last query must show that, and no other."""
-    dims = min(like.sizes.head_dim, _WIDEST), min(like.sizes.value_dim, _WIDEST)
+    dims = _dims(like)
     shapes = (1, 2, queries, dims[0]), (1, 1, keys, dims[0]), (1, 1, keys, dims[1])
     drawn = list(map(np.random.default_rng(0).standard_normal, shapes))
     drawn[1][:, :, -1] = np.nan
@@ -31,13 +36,13 @@ def _dense(like: AttentionCall, queries: int, keys: int) -> AttentionCall:
     return AttentionCall(q, k, v, sizes, like.dtype, 4 * (dims[0] or 1) ** -0.5, causal=True)
 
 
-def _stored_like(like: AttentionCall, call: AttentionCall) -> AttentionCall:
+def _stored_like(like: AttentionCall, call: AttentionCall, sequences: int = 1) -> AttentionCall:
     """`call` on a shuffled pool of the kind that `like` reads, if it reads one."""
     if like.pages is None:
         return call
-    rng, count = np.random.default_rng(1), call.sizes.keys // _PAGE_SIZE + 2
-    table = rng.permutation(count).astype(np.int32)[None]
-    pages = Pages(table, np.array([5]), _PAGE_SIZE, like.pages.dtype)
+    rng, count = np.random.default_rng(1), sequences * (call.sizes.keys // _PAGE_SIZE + 2)
+    table = rng.permutation(count).astype(np.int32).reshape(sequences, -1)
+    pages = Pages(table, 5 + np.arange(sequences), _PAGE_SIZE, like.pages.dtype)
     shapes = [(1, count * _PAGE_SIZE, dim) for dim in call.sizes[-2:]]
     if like.codes is None:
         k, v = (_array(rng.standard_normal(shape), pages.dtype) for shape in shapes)
@@ -75,3 +80,53 @@ def for_msl(like: AttentionCall) -> Iterator[AttentionCall]:
         key_positions=2 * np.arange(keys)[None] + 3,
         return_lse=True,
     )
+
+
+def for_layout(like: AttentionCall) -> Iterator[AttentionCall]:
+    """Decodes beside a chunk, laid out as in `like`: with the chunk's keys whole, and split."""
+    for chunk_keys in (40, 260):
+        yield _ragged(like, np.array([1, 0, 10, 2]), np.array([130, 3, chunk_keys, 9]))
+
+
+def _ragged(like: AttentionCall, queries: HostInts, keys: HostInts) -> AttentionCall:
+    """The second sequence has no query, so its keys and values, which are NaN, are never read."""
+    rng, count, longest = np.random.default_rng(3), len(keys), int(keys.max())
+    dims = _dims(like)
+    layout: dict[str, Any] = {"kv_lengths": keys}
+    if like.cu_seqlens_q is None:
+        batch, tokens = count, int(queries.max())
+        layout["q_lengths"] = queries
+    else:
+        batch, tokens = 1, int(queries.sum()) + 2
+        layout["cu_seqlens_q"] = np.cumsum([0, *queries])
+
+    unread: Any
+    if like.block_table is not None:
+        width = -(-longest // _CALLERS_PAGE_SIZE)
+        table = rng.permutation(count * width).astype(np.int32).reshape(count, width)
+        layout["block_table"] = table
+        lines, slots, longest = table.size, _CALLERS_PAGE_SIZE, width * _CALLERS_PAGE_SIZE
+        unread = table[1]
+    elif like.cu_seqlens_k is not None:
+        bounds = layout["cu_seqlens_k"] = np.cumsum([0, *keys])
+        lines, slots, longest = 1, bounds[-1], int(bounds[-1])
+        unread = np.s_[:, :, bounds[1] : bounds[2]]
+    else:
+        lines, slots, unread = count, longest, 1
+    k, v = (rng.standard_normal((lines, 1, slots, dim)) for dim in dims)
+    k[unread] = v[unread] = np.nan
+
+    q = rng.standard_normal((batch, 2, tokens, dims[0]))
+    call = AttentionCall(
+        _array(q, like.dtype),
+        _array(k, like.dtype),
+        _array(v, like.dtype),
+        AttentionSizes(batch, 2, 1, tokens, longest, *dims),
+        like.dtype,
+        scale=(dims[0] or 1) ** -0.5,
+        causal=True,
+        alibi_slopes=_array(rng.uniform(0, 0.02, (count, 2)), "float32"),
+        return_lse=True,
+        **layout,
+    )
+    return _stored_like(like, call, count)

@@ -4,11 +4,11 @@ import math
 
 import mlx.core as mx
 
-from ...backend_api import Kernel
-from ...backend_api.calls import AttentionCall, AttentionSizes
-from ...backend_api.plan import plan_of
+from ....backend_api import Kernel
+from ....backend_api.calls import AttentionCall, AttentionSizes
+from ....backend_api.plan import plan_of
+from ..primitives import MlxPrimitives
 from . import probes
-from .primitives import MlxPrimitives
 from .self_check import SelfCheck
 
 NAME = "sdpa"

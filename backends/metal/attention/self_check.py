@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ...backend_api.calls import AttentionCall
-from ...fallback.attention.forward import attention
-from ...fallback.defaults import completed
-from ...runtime.dispatch import Dispatcher
-from .primitives import CpuPrimitives, on_host
+from ....backend_api.calls import AttentionCall
+from ....fallback.attention.forward import attention
+from ....fallback.defaults import completed
+from ....runtime.dispatch import Dispatcher
+from ..primitives import CpuPrimitives, on_host
 
 Run = Callable[[AttentionCall], tuple[Any, Any]]
 Probes = Callable[[AttentionCall], Iterable[AttentionCall]]

@@ -1,0 +1,80 @@
+"""Which launches a ragged call takes, and how much work and memory each has."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from helpers import load
+
+from anyattn.backends.metal.emulator import Emulator
+from anyattn.conformance.oracle import Oracle
+
+kernel_cases = load("tests/backends/metal/kernel_cases.py")
+Q_HEADS, KV_HEADS, DIM = 32, 8, 128
+
+
+def launches_of(queries, keys, layers=1):
+    """Those of a packed call at Llama 3's sizes. Nothing is computed."""
+    launches = []
+
+    def record(launch):
+        launches.append(launch)
+        return [mx.zeros(*output) for output in launch.outputs.values()]
+
+    be = kernel_cases.backend(record)
+    q, k = mx.zeros((1, Q_HEADS, sum(queries), DIM)), mx.zeros((1, KV_HEADS, sum(keys), DIM))
+    bounds = {"cu_seqlens_q": np.cumsum([0, *queries]), "cu_seqlens_k": np.cumsum([0, *keys])}
+    for _ in range(layers):
+        be.attention(q, k, k, causal=True, **bounds)
+    return launches
+
+
+def test_one_long_prompt_gives_the_short_ones_no_more_threadgroups():
+    lengths = [1024, *[16] * 63]
+    (launch,) = launches_of(lengths, lengths)
+    assert np.prod(launch.threadgroups) == sum(lengths) * Q_HEADS / 32
+    assert launch.outputs["partials"][0] == (1,)
+
+
+def test_a_chunk_beside_decodes_is_written_once_by_the_second_of_two_launches():
+    decode, prefill = launches_of([1] * 15 + [512] + [1] * 16, [100] * 15 + [2000] + [100] * 16)
+    assert (decode.program, prefill.program) == ("decode", "prefill")
+    assert decode.threadgroups == (1, 31, KV_HEADS)
+    assert decode.outputs["partials"][0] == (31 * Q_HEADS, DIM + 2)
+    assert prefill.threadgroups == (1, 512 * 4 // 32 + 31, KV_HEADS)
+    assert prefill.outputs["partials"][0] == (1,)
+
+
+def test_only_the_long_one_of_many_decodes_is_split():
+    decode, merge = launches_of([1] * 256, [2**17, *[50] * 255])
+    assert (decode.program, merge.program) == ("decode", "merge")
+    assert decode.threadgroups == (1, 128 + 255, KV_HEADS)
+    assert decode.outputs["partials"][0] == ((128 + 255) * Q_HEADS, DIM + 2)
+
+
+def test_layers_share_their_tables():
+    launches = launches_of([1, 512], [300, 512], layers=2)
+    for first, second in zip(launches[:2], launches[2:], strict=True):
+        assert all(first.inputs[name] is second.inputs[name] for name in ("plan", "settings"))
+
+
+def test_the_callers_pages_are_read_in_place():
+    launches, emulator = [], Emulator(["c++"])
+    be = kernel_cases.backend(lambda launch: launches.append(launch) or emulator(launch))
+    q, pages = mx.ones((1, 2, 1, 8)), mx.ones((3, 5, 2, 8)).swapaxes(1, 2)
+    be.attention(q, pages, pages, block_table=[[2, 0]], kv_lengths=7)
+    assert [x.inputs["k"] is pages and x.inputs["v"] is pages for x in launches] == [True]
+
+
+@pytest.mark.parametrize("spoiled", range(4))
+@pytest.mark.parametrize("chunk_keys", [30, 300], ids=["whole", "split"])
+def test_a_sequence_of_nan_reaches_no_other(spoiled, chunk_keys):
+    be, rng = kernel_cases.backend(Emulator(["c++"])), np.random.default_rng(0)
+    rows, columns = np.cumsum([0, 1, 11, 2, 9]), np.cumsum([0, 150, chunk_keys, 5, 21])
+    q = rng.standard_normal((1, 2, rows[-1] + 20, 8), np.float32)
+    k = rng.standard_normal((1, 1, columns[-1], 8), np.float32)
+    options = {"cu_seqlens_q": rows, "cu_seqlens_k": columns}
+    wanted = np.array(Oracle().attention(q, k, k, **options))
+    for x, bounds in ((q, rows), (wanted, rows), (k, columns)):
+        x[:, :, bounds[spoiled] : bounds[spoiled + 1]] = np.nan
+    got = be.attention(*map(mx.array, (q, k, k)), **options)
+    np.testing.assert_allclose(np.array(got), wanted, atol=1e-5)
