@@ -47,6 +47,8 @@ class Pinned:
         member = getattr(self._view, name)
         if name in _HAS_KERNELS:
             member = partial(self._tested if name == self._op else self._other, name)
+        elif name == "cache_step":
+            member = partial(_PinnedStep, self)
         setattr(self, name, member)
         return member
 
@@ -100,6 +102,48 @@ class Pinned:
         _, q_heads, queries, head_dim = shape(argument(0, "q"))
         if kv_heads:
             self.sizes.add(CallSizes(head_dim, value_dim, q_heads // kv_heads, queries, keys))
+
+
+class _PinnedStep:
+    """A step on the kernel. If that declines a layer, the step starts again on the fallback."""
+
+    def __init__(self, pinned: Pinned, caches: Any, counts: Any) -> None:
+        self._pinned, self._arguments = pinned, (caches, counts)
+        self._step = pinned._view.cache_step(caches, counts)
+        self._on_kernel = True
+        self._calls: list[tuple[tuple[Any, Any, Any], dict[str, Any]]] = []
+        self.positions, self.cu_seqlens = self._step.positions, self._step.cu_seqlens
+
+    def __enter__(self) -> "_PinnedStep":
+        self._step.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._step.__exit__(*error)
+
+    def attention(self, q: Any, k: Any, v: Any, **options: Any) -> Any:
+        try:
+            result = self._step.attention(q, k, v, **options)
+        except KernelDeclinedError as error:
+            self._restart(error)
+            return self._step.attention(q, k, v, **options)
+        except BaseException:
+            self._pinned.raised |= self._on_kernel
+            raise
+        self._calls.append(((q, k, v), options))
+        if self._on_kernel and self._pinned._op in _SCRIPTED:
+            self._pinned.taken = True
+        return result
+
+    def _restart(self, error: KernelDeclinedError) -> None:
+        pinned = self._pinned
+        if pinned._op in _SCRIPTED:
+            pinned.decline = pinned.decline or str(error)
+        self._step.__exit__(type(error), error, None)
+        self._step = pinned._be.using(FALLBACK).cache_step(*self._arguments).__enter__()
+        self._on_kernel = False
+        for operands, options in self._calls:
+            self._step.attention(*operands, **options)
 
 
 def _argument(args: tuple[Any, ...], kwargs: dict[str, Any], index: int, name: str) -> Any:

@@ -61,12 +61,19 @@ def encoded(key: Expr, value: Expr, dtype: str, codec: str | None) -> list[Any]:
     return [k.data, v.data, k_scales.data, v_scales.data]
 
 
+def _by_head(p: AllPrimitives, x: Any) -> Any:
+    """`[B, H, T, D]` as `[H, B * T, D]`."""
+    batch, heads, tokens, dim = p.shape(x)
+    return p.reshape(x if batch == 1 else p.permute(x, (1, 0, 2, 3)), (heads, batch * tokens, dim))
+
+
 def update_cache(context: Context, call: CacheWriteCall) -> list[Any]:
-    p, slots = context.primitives, call.slots.ravel()
-    key, value = (Expr(p, x).swap(0, 1) for x in (call.key, call.value))
-    key, value = (x.reshape(x.shape[0], slots.size, x.shape[3]) for x in (key, value))
-    if slots.min() < 0:
+    p, slots, dtype = context.primitives, call.slots.ravel(), call.dtype
+    tokens = [_by_head(p, call.key), _by_head(p, call.value)]
+    if slots[slots.argmin()] < 0:  # For a few slots, `argmin` is several times as quick as `min`.
         taken = np.flatnonzero(slots >= 0)
-        key, value, slots = key.take(taken, 1), value.take(taken, 1), slots[taken]
-    store(p, call.planes, slots, encoded(key, value, call.dtype, call.codec))
+        tokens, slots = [Expr(p, x).take(taken, 1).data for x in tokens], slots[taken]
+    if call.codec or p.dtype_of(call.key) != dtype or p.dtype_of(call.value) != dtype:
+        tokens = encoded(Expr(p, tokens[0]), Expr(p, tokens[1]), dtype, call.codec)
+    store(p, call.planes, slots, tokens)
     return call.planes

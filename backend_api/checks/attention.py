@@ -103,14 +103,23 @@ def _field_of(p: AllPrimitives, name: str, options: Options) -> str:
 
 
 def with_options(
-    p: AllPrimitives, sizes: AttentionSizes, dtype: str, options: Options
+    p: AllPrimitives,
+    sizes: AttentionSizes,
+    dtype: str,
+    options: Options,
+    sequences: int | None = None,
 ) -> Builder[AttentionCall]:
-    """Check the options of a call whose operands and option names have been checked."""
+    """Check the options of a call whose operands and option names have been checked.
+
+    `sequences` is how many a cache's step has packed into q.
+    """
     _refuse_combinations(options)
     has_layout = any(options.get(name) is not None for name in LAYOUTS)
     by_sequence = sizes  # Whatever has an entry for each row of a batch has one for each sequence.
     if (bounds := options.get("cu_seqlens_q")) is not None:
-        by_sequence = sizes._replace(batch=packing.sequence_count(p, bounds, sizes.batch))
+        sequences = packing.sequence_count(p, bounds, sizes.batch)
+    if sequences is not None:
+        by_sequence = sizes._replace(batch=sequences)
     settings: dict[str, Any] = {"scale": (sizes.head_dim or 1) ** -0.5}
     converters: list[tuple[int, str, Callable[[Any], Any]]] = []
     for name, option in OPTIONS.items():
@@ -144,16 +153,59 @@ def attention(p: AllPrimitives, q: Any, k: Any, v: Any, options: Options) -> Bui
     return with_options(p, *any_operands(p, q, k, v, options), options)
 
 
-def cache_attention(
-    p: AllPrimitives, q: Any, k: Any, v: Any, options: Options, batch: int, keys: int
-) -> Builder[AttentionCall]:
+def _cached_operands(
+    p: AllPrimitives, q: Any, k: Any, v: Any, batch: int, keys: int
+) -> tuple[AttentionSizes, str]:
     """k and v are the planes of a pool, `[Hkv, slots, D]`."""
-    check_names("cache_attention", options, without=LAYOUTS)
     q_shape, dtype = arrays.array(p, "q", q, FLOATS, Q_LAYOUT)
     (heads, _, head_dim), value_dim = p.shape(k), p.shape(v)[2]
     leading = batch, heads, keys
-    sizes = sizes_of(q_shape, (*leading, head_dim), (*leading, value_dim), "cache")
-    return with_options(p, sizes, dtype, options)
+    return sizes_of(q_shape, (*leading, head_dim), (*leading, value_dim), "cache"), dtype
+
+
+def cache_attention(
+    p: AllPrimitives, q: Any, k: Any, v: Any, options: Options, batch: int, keys: int
+) -> Builder[AttentionCall]:
+    check_names("cache_attention", options, without=LAYOUTS)
+    return with_options(p, *_cached_operands(p, q, k, v, batch, keys), options)
+
+
+def cache_mass(
+    p: AllPrimitives, q: Any, k: Any, v: None, options: Options, batch: int, keys: int
+) -> Builder[AttentionCall]:
+    check_names("attention_mass of a cache", options, without=("return_lse", *LAYOUTS))
+    sizes, dtype = _cached_operands(p, q, k, k, batch, keys)
+    return with_options(p, sizes._replace(value_dim=0), dtype, options)
+
+
+def step_attention(
+    p: AllPrimitives,
+    q: Any,
+    k: Any,
+    v: Any,
+    options: Options,
+    heads: int,
+    head_dim: int,
+    value_dim: int,
+    sequences: int,
+    tokens: int,
+    keys: int,
+) -> Builder[AttentionCall]:
+    """k and v are a step's new tokens. The step puts the pool's planes in their place."""
+    unpackable = INTEGERS_OPTIONS["cu_seqlens_q"].excludes
+    refused = [name for name in unpackable if options.get(name, ...) is not None]
+    check_names("step.attention", options, without=(*LAYOUTS, *refused))
+    q_shape, dtype = arrays.array(p, "q", q, FLOATS, Q_LAYOUT)
+    for name, x, count, dim in (
+        ("q", q, q_shape[1], head_dim),
+        ("k", k, heads, head_dim),
+        ("v", v, heads, value_dim),
+    ):
+        shape, _ = arrays.array(p, name, x)
+        why = "to fit the cache and the step's counts"
+        arrays.expect_shape(name, shape, (1, count, tokens, dim), why)
+    sizes = sizes_of(q_shape, (1, heads, keys, head_dim), (1, heads, keys, value_dim))
+    return with_options(p, sizes, dtype, options, sequences)
 
 
 def weights(p: AllPrimitives, q: Any, k: Any, v: None, options: Options) -> Builder[AttentionCall]:

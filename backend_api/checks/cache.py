@@ -1,6 +1,7 @@
 """Checks of the cache ops' tokens, scores, budgets and paths."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..calls import CacheWriteCall, HostInts
+from ..codes import CODECS
 from ..dtypes import FLOAT32_MAX, FLOATS, NUMBERS
 from ..errors import ArgumentError, ArgumentTypeError
 from ..primitives import AllPrimitives
@@ -20,7 +22,6 @@ def update(
     p: AllPrimitives,
     key: Any,
     value: Any,
-    planes: list[Any],
     batch: int,
     heads: int,
     head_dim: int,
@@ -28,13 +29,43 @@ def update(
     dtype: str,
     codec: str | None,
 ) -> Builder[CacheWriteCall]:
-    """The settings describe the cache. The record has no slots until the cache has made room."""
+    """The settings describe the cache, whose planes the builder takes too.
+
+    The record has no slots until the cache has made room.
+    """
     key_shape, _ = arrays.array(p, "key", key, FLOATS, ("B", "H", "T", "D"))
     value_shape, _ = arrays.array(p, "value", value, FLOATS, ("B", "H", "T", "Dv"))
     leading = batch, heads, key_shape[2]
     arrays.expect_shape("key", key_shape, (*leading, head_dim), "to fit the cache")
     arrays.expect_shape("value", value_shape, (*leading, value_dim), "to fit key and the cache")
     return lambda key, value, planes: CacheWriteCall(planes, key, value, dtype, _NO_SLOTS, codec)
+
+
+def codec(value: Any) -> str | None:
+    if value is None or (isinstance(value, str) and value in CODECS):
+        return value
+    kind = ArgumentError if isinstance(value, str) else ArgumentTypeError
+    names = " or ".join(map(repr, CODECS))
+    raise kind(f"codec is {values.describe(value)}; it must be None, {names}")
+
+
+def layer(value: Any, num_layers: int) -> int:
+    if type(value) is int and 0 <= value < num_layers:
+        return value
+    return values.integer("layer", value, 0, num_layers - 1)
+
+
+def metadata(value: Any) -> dict[str, str]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        raise ArgumentTypeError(f"metadata is {values.describe(value)}; give a dict of strings")
+    for text in (*value, *value.values()):
+        if not isinstance(text, str):
+            raise ArgumentTypeError(
+                f"metadata holds {values.describe(text)}; its keys and values must be strings"
+            )
+    return dict(value)
 
 
 def _host_floats(p: AllPrimitives, name: str, value: Any) -> NDArray[np.float64]:

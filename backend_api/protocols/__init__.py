@@ -3,7 +3,7 @@
 No op changes its inputs, the cache ops' cache aside, and an op that raises has changed nothing.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, Self, Unpack
 
 from ..checks.options import AttentionOptions
@@ -11,7 +11,7 @@ from ..kernels import Explanation, Kernel
 from ..primitives import Array
 from .activation import ActivationOps
 from .attention import AttentionOps
-from .cache import KVCache, KVCacheOps
+from .cache import CacheStep, KVCache, KVCacheOps
 from .module import ModuleOps
 from .tensor import TensorOps
 
@@ -76,8 +76,11 @@ class Backend(
             **options: Unpack[AttentionOptions[Array]],
         ) -> Array: ...
 
+        def cache_step(self, caches: KVCache | Sequence[KVCache], counts: Any) -> CacheStep[Array]:
+            """Append `counts` tokens to the caches' rows and attend, in a `with` block."""
 
-LATER_OPS = ("attention_mass",)
+
+LATER_OPS = "attention_mass", "cache_step"
 """The ops that a backend of the first release lacks."""
 
 _FIRST_OPS = tuple(

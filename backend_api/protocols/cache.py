@@ -1,5 +1,5 @@
 from os import PathLike
-from typing import Any, Literal, Protocol, Unpack, overload, runtime_checkable
+from typing import Any, Literal, Protocol, Self, Unpack, overload, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +39,77 @@ class KVCache(Protocol):
     def reserved_bytes(self) -> int:
         """The size of the pool, which clones share."""
 
+    @property
+    def free_tokens(self) -> int | None:
+        """The slots in the pool's free pages, as of now; None without `max_bytes`."""
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """What was given to `save_cache`, if this cache was loaded. Otherwise it is empty."""
+
+
+class CacheStep(Protocol[Array]):
+    """What `cache_step` gives: N rows that take T new tokens between them, in a `with` block."""
+
+    @property
+    def positions(self) -> HostInts:
+        """`[T]`: each new token's original position, as RoPE wants it."""
+
+    @property
+    def cu_seqlens(self) -> HostInts:
+        """`[N + 1]`: row n has the tokens from `cu_seqlens[n]` up to `cu_seqlens[n + 1]`."""
+
+    @overload
+    def attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        *,
+        layer: int = 0,
+        causal: bool = True,
+        return_lse: Literal[False] = False,
+        **options: Unpack[CacheOptions[Array]],
+    ) -> Array: ...
+    @overload
+    def attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        *,
+        layer: int = 0,
+        causal: bool = True,
+        return_lse: Literal[True],
+        **options: Unpack[CacheOptions[Array]],
+    ) -> tuple[Array, Array]: ...
+    @overload
+    def attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        *,
+        layer: int = 0,
+        causal: bool = True,
+        return_lse: bool,
+        **options: Unpack[CacheOptions[Array]],
+    ) -> Any: ...
+    def attention(
+        self, q: Array, k: Array, v: Array, *, layer: int = 0, causal: bool = True, **options: Any
+    ) -> Any:
+        """Store a layer's k `[1, H, T, D]` and v `[1, H, T, Dv]`; attend with q `[1, Hq, T, D]`.
+
+        Each row's queries see its held and its new tokens. The result is `[1, Hq, T, Dv]`, and with
+        `return_lse` also lse `[1, Hq, T]`. The options are those of `cache_attention`, but for
+        `mask`, `bias` and `q_lengths`, and may differ by layer. A repeated layer raises
+        `ArgumentError`.
+        """
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, kind: type[BaseException] | None, /, *rest: Any) -> None: ...
+
 
 @runtime_checkable
 class KVCacheOps(Protocol[Array]):
@@ -54,10 +125,18 @@ class KVCacheOps(Protocol[Array]):
         dtype: object = "float32",
         value_dim: int | None = None,
         window_size: int | None = None,
+        num_layers: int = 1,
+        codec: str | None = None,
+        max_bytes: int | None = None,
     ) -> KVCache:
         """An empty cache for `num_heads` KV heads. Memory follows the tokens held.
 
         With `window_size=W` a row keeps its latest update and the W - 1 tokens before it.
+
+        The `num_layers` layers share their rows, positions and pages; `cache_step` fills them.
+        With `codec`, "int8" or "fp8", tokens are quantised from the start. With `max_bytes`, the
+        pool that the cache shares with its clones is reserved now, within that size, and never
+        grows or shrinks. An op that doesn't fit in it raises `OutOfMemoryError`.
         """
 
     def update_cache(
@@ -73,10 +152,11 @@ class KVCacheOps(Protocol[Array]):
         """Append key `[B, H, T, D]` and value `[B, H, T, Dv]`, or each row's first `lengths`.
 
         An earlier `position` first drops everything from there on. `entropy` `[B, T]` is, for
-        each token, that of the distribution which predicted it, in nats.
+        each token, that of the distribution which predicted it, in nats. A cache of several layers
+        is refused, since it needs `cache_step`.
         """
 
-    def get_cache(self, cache: KVCache) -> tuple[Array, Array]:
+    def get_cache(self, cache: KVCache, *, layer: int = 0) -> tuple[Array, Array]:
         """Copies of k and v, `[B, H, cache_length, D]`, with shorter rows padded with zeros."""
 
     def cache_length(self, cache: KVCache) -> int:
@@ -99,6 +179,7 @@ class KVCacheOps(Protocol[Array]):
         q: Array,
         cache: KVCache,
         *,
+        layer: int = 0,
         causal: bool = True,
         return_lse: Literal[False] = False,
         **options: Unpack[CacheOptions[Array]],
@@ -109,6 +190,7 @@ class KVCacheOps(Protocol[Array]):
         q: Array,
         cache: KVCache,
         *,
+        layer: int = 0,
         causal: bool = True,
         return_lse: Literal[True],
         **options: Unpack[CacheOptions[Array]],
@@ -119,14 +201,15 @@ class KVCacheOps(Protocol[Array]):
         q: Array,
         cache: KVCache,
         *,
+        layer: int = 0,
         causal: bool = True,
         return_lse: bool,
         **options: Unpack[CacheOptions[Array]],
     ) -> Any: ...
     def cache_attention(
-        self, q: Array, cache: KVCache, *, causal: bool = True, **options: Any
+        self, q: Array, cache: KVCache, *, layer: int = 0, causal: bool = True, **options: Any
     ) -> Any:
-        """`attention` of q `[B, Hq, L, D]`, taken as each row's latest tokens, over the cache.
+        """`attention` of q `[B, Hq, L, D]`, taken as each row's latest tokens, over one layer.
 
         When L is the last update's T, `q_lengths` defaults to that update's `lengths`. Masks,
         biases and `kv_lengths` go by held slot; `q_offset` is an original position.

@@ -10,6 +10,7 @@ import numpy as np
 
 from ...backend_api.dtypes import FLOATS, numpy_dtype
 from . import activations, attention, cache, derivatives, modules, tensors
+from .step import ListStep
 
 _GIVE_LSE = {*attention.VARIANTS, "merge_attention", "cache_attention", "flash_attention_fp8"}
 
@@ -27,6 +28,13 @@ class Oracle:
 
     def __init__(self, *, exact: bool = True) -> None:
         self.exact = exact
+
+    def attention_mass(self, q: Any, k: Any, **options: Any) -> Any:
+        op = "cache_mass" if isinstance(k, cache.ListCache) else "attention_mass"
+        return self.__getattr__(op)(q, k, **options)
+
+    def cache_step(self, caches: Any, counts: Any) -> ListStep:
+        return ListStep(self.cache_attention, caches, counts)
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
         for module in (tensors, activations, modules, attention, derivatives, cache):
@@ -50,7 +58,7 @@ class Oracle:
             **{key: convert(x, work) for key, x in kwargs.items()},
         )
         rounded = numpy_dtype("float64") if self.exact or dtype is None else dtype
-        if op in ("token_entropy", "attention_mass"):
+        if op in ("token_entropy", "attention_mass", "cache_mass"):
             return np.asarray(result)
         if not isinstance(result, tuple):
             return convert(np.asarray(result), rounded)

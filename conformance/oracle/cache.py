@@ -9,17 +9,17 @@ import numpy as np
 
 from ...backend_api.dtypes import numpy_dtype
 from .activations import log_softmax
-from .attention import attention
+from .attention import attention, attention_mass
 from .quantization import rounded
 
-COMPUTING = frozenset({"cache_attention", "token_entropy"})
+COMPUTING = frozenset({"cache_attention", "cache_mass", "token_entropy"})
 """The other ops only move tokens, so they keep their dtypes even in the exact oracle."""
 
 
 class Token(NamedTuple):
     position: int
-    key: Any  # [H, D]
-    value: Any  # [H, Dv]
+    key: Any  # [layers * H, D]
+    value: Any  # [layers * H, Dv]
     entropy: float = math.nan
 
 
@@ -36,6 +36,8 @@ class ListCache:
     codec: str | None = None
     has_entropy: bool = False
     next_entropy: dict[int, float] = field(default_factory=dict)  # by row
+    num_layers: int = 1
+    metadata: dict[str, str] = field(default_factory=dict)
 
     def stored(self, x: Any) -> Any:
         return rounded(x, self.codec) if self.codec else x
@@ -74,11 +76,13 @@ def create_cache(
     dtype: str = "float32",
     value_dim: int | None = None,
     window_size: int | None = None,
+    num_layers: int = 1,
+    codec: str | None = None,
+    max_bytes: int | None = None,
 ) -> ListCache:
     dims, starts = (head_dim, value_dim or head_dim), np.zeros(batch_size, np.int64)
-    return ListCache(
-        num_heads, dims, numpy_dtype(dtype), window_size, [[]] * batch_size, starts, starts
-    )
+    form = num_heads, dims, numpy_dtype(dtype), window_size
+    return ListCache(*form, [[]] * batch_size, starts, starts, codec=codec, num_layers=num_layers)
 
 
 def update_cache(
@@ -108,17 +112,18 @@ def update_cache(
     cache.last_update = key.shape[2], lengths
 
 
-def get_cache(cache: ListCache) -> tuple[Any, Any]:
-    return _held(cache, cache.dtype)
+def get_cache(cache: ListCache, layer: int = 0) -> tuple[Any, Any]:
+    return _held(cache, layer, cache.dtype)
 
 
-def _held(cache: ListCache, dtype: Any) -> tuple[Any, Any]:
+def _held(cache: ListCache, layer: int, dtype: Any) -> tuple[Any, Any]:
     shape = len(cache.rows), cache.heads, cache_length(cache)
+    heads = slice(layer * cache.heads, (layer + 1) * cache.heads)
     k, v = (np.zeros((*shape, dim), dtype) for dim in cache.dims)
     for b, row in enumerate(cache.rows):
         if row:
-            k[b, :, : len(row)] = np.array([token.key for token in row]).swapaxes(0, 1)
-            v[b, :, : len(row)] = np.array([token.value for token in row]).swapaxes(0, 1)
+            k[b, :, : len(row)] = np.array([token.key[heads] for token in row]).swapaxes(0, 1)
+            v[b, :, : len(row)] = np.array([token.value[heads] for token in row]).swapaxes(0, 1)
     return k, v
 
 
@@ -157,15 +162,24 @@ def reorder_cache(cache: ListCache, rows: Any) -> None:
         cache.last_update = cache.last_update[0], cache.last_update[1][order]
 
 
-def cache_attention(q: Any, cache: ListCache, causal: bool = True, **options: Any) -> Any:
+def _as_read(q: Any, cache: ListCache, options: dict[str, Any]) -> dict[str, Any]:
+    """The options with which plain attention reads a cache's held tokens."""
     tokens, lengths = cache.last_update or (None, None)
     q_lengths = options.setdefault("q_lengths", lengths if tokens == q.shape[2] else q.shape[2])
     options.setdefault("q_offset", cache.next_positions - q_lengths)
     options["kv_lengths"] = np.minimum(cache.lengths, options.get("kv_lengths", cache.lengths))
     if cache.window_size:
         options.setdefault("window", (cache.window_size - 1, None))
-    k, v = _held(cache, q.dtype)
-    return attention(q, k, v, causal=causal, key_positions=cache.positions, **options)
+    return {"causal": True, "key_positions": cache.positions, **options}
+
+
+def cache_attention(q: Any, cache: ListCache, layer: int = 0, **options: Any) -> Any:
+    return attention(q, *_held(cache, layer, q.dtype), **_as_read(q, cache, options))
+
+
+def cache_mass(q: Any, cache: ListCache, layer: int = 0, **options: Any) -> Any:
+    """`attention_mass`, where k is a cache."""
+    return attention_mass(q, _held(cache, layer, q.dtype)[0], **_as_read(q, cache, options))
 
 
 def _quantize(cache: ListCache, codec: str) -> None:
@@ -250,11 +264,11 @@ def token_entropy(logits: Any) -> Any:
     return -np.where(log_p == -np.inf, 0, np.exp(log_p) * log_p).sum(-1)
 
 
-def save_cache(cache: ListCache, path: Any) -> None:
-    _saved[str(path)] = clone_cache(cache)
+def save_cache(cache: ListCache, path: Any, metadata: dict[str, str] | None = None) -> None:
+    _saved[str(path)] = replace(clone_cache(cache), metadata=dict(metadata or {}))
 
 
-def load_cache(path: Any) -> ListCache:
+def load_cache(path: Any, pool_of: ListCache | None = None) -> ListCache:
     return _saved.pop(str(path))
 
 

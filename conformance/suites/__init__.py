@@ -25,6 +25,7 @@ from . import (
     ring,
     rounding,
     signatures,
+    steps,
     tensors,
     threads,
 )
@@ -48,6 +49,7 @@ SUITES = (
     paged_sizes,
     packed,
     block_tables,
+    steps,
     mass,
     library_calls,
     long_fp8,

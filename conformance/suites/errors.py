@@ -177,8 +177,14 @@ def _modules() -> Iterator[Refusal]:
     yield call("rope", "positions", image, range(4), rotary_dim=4), ValueError, "positions"
 
 
-def _on_cache(op: str, label: str, attempt: Callable[[Session, Any], Any], **options: Any) -> Case:
-    """The cache has had 6 tokens and then 1, and must be the same afterward."""
+def _on_cache(
+    op: str,
+    label: str,
+    attempt: Callable[[Session, Any], Any],
+    budget: int | None = None,
+    **options: Any,
+) -> Case:
+    """The cache has had 6 tokens and then 1, of which `budget` stay. It must not change."""
 
     def snapshot(s: Session, cache: Any) -> list[Any]:
         parts = [*state(s, cache), cache.nbytes, cache.reserved_bytes]
@@ -188,6 +194,8 @@ def _on_cache(op: str, label: str, attempt: Callable[[Session, Any], Any], **opt
         cache = new_cache(s, **{"limit": 10, **options})
         append(s, cache, 6)
         append(s, cache, 1)
+        if budget is not None:
+            s.be.evict_cache(cache, np.zeros((2, 7)), budget)
         before = snapshot(s, cache)
         try:
             attempt(s, cache)
@@ -198,9 +206,7 @@ def _on_cache(op: str, label: str, attempt: Callable[[Session, Any], Any], **opt
 
 
 def _back_after_eviction(s: Session, cache: Any) -> None:
-    clone = s.be.clone_cache(cache)
-    s.be.evict_cache(clone, np.zeros((2, 7)), 5)
-    append(s, clone, 1, position=s.be.cache_length(clone))
+    append(s, cache, 1, position=s.be.cache_length(cache))
 
 
 def _cache() -> Iterator[Refusal]:
@@ -253,7 +259,7 @@ def _cache() -> Iterator[Refusal]:
     yield call("load_cache", "foreign-file", __file__), ValueError, "safetensors"
     yield call("token_entropy", "no-logits", Normal((3, 0))), ValueError, "logits"
     yield (
-        _on_cache("update_cache", "back-after-eviction", _back_after_eviction),
+        _on_cache("update_cache", "back-after-eviction", _back_after_eviction, budget=5),
         ValueError,
         "truncate_cache",
     )

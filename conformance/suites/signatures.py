@@ -10,7 +10,10 @@ from ...backend_api.dtypes import REQUIRED
 from ..case import Case, require
 from ..inputs import Session
 
-_LATER_ARGUMENTS = {"cu_seqlens_q", "cu_seqlens_k", "block_table"}
+_LATER_ARGUMENTS = {
+    *("cu_seqlens_q", "cu_seqlens_k", "block_table"),
+    *("num_layers", "codec", "max_bytes", "layer", "metadata", "pool_of"),
+}
 """A backend of the first release lacks these."""
 
 

@@ -51,9 +51,11 @@ def _joined(parts: list[NDArray[Any]], dtype: type) -> NDArray[Any]:
 
 def save(cache: Cache, path: Path) -> None:
     pool, sequences, last = cache.pool, cache.sequences, cache.ragged_update
+    if pool.num_layers > 1:
+        raise ArgumentError("cache has several layers, which format 1 has no place for")
     with pool.lock:
         planes = pool.read(
-            _joined([sequence.slots(0, sequence.length) for sequence in sequences], np.int32)
+            0, _joined([sequence.slots(0, sequence.length) for sequence in sequences], np.int32)
         )
     tensors: Tensors = {
         # safetensors would scramble an array that isn't sequence-major.
@@ -236,11 +238,11 @@ def _restored(p: AllPrimitives, tensors: Tensors, settings: dict[str, Any]) -> C
         )
         sequences.append(
             sequence.holding(
-                sequence.pages, positions, entropy if settings["has_entropy"] else None
+                sequence.pages, 0, positions, entropy if settings["has_entropy"] else None
             )
         )
     slots = _joined([sequence.slots(0, sequence.length) for sequence in sequences], np.int32)
-    pool.write(slots, [p.from_numpy(x) for x in planes])
+    pool.write(0, slots, [p.from_numpy(x) for x in planes])
     tokens = settings["last_tokens"]
     last = None if tokens is None else Update(tokens, tensors["last_lengths"])
     return Cache(

@@ -26,15 +26,23 @@ def token_entropy(logits: Expr) -> Any:
 
 
 def key_dissimilarity(pool: Pool, sequence: Sequence) -> Entropies:
-    """`-ln((1 + cos(k, mean k)) / 2)`, averaged over heads. A zero vector is like no other."""
+    """`-ln((1 + cos(k, mean k)) / 2)`, averaged over heads and layers."""
     if sequence.length == 0:
         return np.zeros(0, np.float32)
-    keys = pool.tokens(0, sequence.slots(0, sequence.length)).widened()
+    slots = sequence.slots(0, sequence.length)
+    layers = [_dissimilarity(pool.tokens(layer, 0, slots)) for layer in range(pool.num_layers)]
+    scores: Entropies = np.mean(layers, 0)
+    return scores
+
+
+def _dissimilarity(stored: Expr) -> Entropies:
+    """Of one layer's keys, `[H, n, D]`. A zero vector is like no other."""
+    keys = stored.widened()
     mean = keys.mean(1)
     norms = (keys * keys).sum(2).sqrt() * (mean * mean).sum(2).sqrt()
     cosine = ((keys @ mean.swap()) / norms).fill(norms.equals(0), 0)
     scores = -((cosine + 1) / 2).maximum(1e-7).log().mean(0)
-    return pool.p.to_numpy(scores.cast("float32").data).ravel()
+    return keys.p.to_numpy(scores.cast("float32").data).ravel()
 
 
 def _neighbour_means(entropy: Entropies, span: int) -> NDArray[np.float64]:

@@ -53,6 +53,10 @@ class Sequence(NamedTuple):
         slots = slots_of(self.pages.ids[page : pages_for(self.start + stop)])
         return slots[skipped : skipped + stop - first]
 
+    def last_slot(self) -> int:
+        page, within = divmod(self.start + self.length - 1, PAGE_SIZE)
+        return self.pages.ids.item(page) * PAGE_SIZE + within
+
     def between(self, pool: Pool, low: int, high: int) -> "Sequence":
         """Only the tokens at positions `low` to `high`, in only the pages that they need."""
         if low <= self.window_floor and high == self.next_position:
@@ -71,26 +75,25 @@ class Sequence(NamedTuple):
             self.next_entropy if high == self.next_position else math.nan,
         )
 
-    def extended(self, pages: Lease, count: int, entropy: Entropies | None) -> "Sequence":
-        """With `count` more tokens, for which `pages` has room."""
-        if count == 0:
-            return self
-        pieces = self.entropy_pieces
-        if entropy is None and (pieces or not math.isnan(self.next_entropy)):
+    def extended(self, count: int, entropy: Entropies | None) -> "Sequence":
+        """With `count` more tokens, at least one. The caller sees that its pages have room."""
+        pages, start, length, end, scattered, floor, pieces, next_entropy = self
+        if entropy is None and (pieces or not math.isnan(next_entropy)):
             entropy = np.full(count, np.nan, np.float32)
-            entropy[0] = self.next_entropy
+            entropy[0] = next_entropy
         if entropy is not None:
             earlier = pieces if 0 < len(pieces) < _MAX_ENTROPY_PIECES else (self.entropy,)
             pieces = (*earlier, entropy)
-        length, end = self.length + count, self.next_position + count
-        return Sequence(pages, self.start, length, end, self.scattered, self.window_floor, pieces)
+        return Sequence(pages, start, length + count, end + count, scattered, floor, pieces)
 
-    def holding(self, pages: Lease, positions: HostInts, entropy: Entropies | None) -> "Sequence":
-        """With other tokens, from the start of `pages`."""
+    def holding(
+        self, pages: Lease, start: int, positions: HostInts, entropy: Entropies | None
+    ) -> "Sequence":
+        """With other tokens, from `start` slots into `pages`."""
         run = np.arange(self.next_position - len(positions), self.next_position)
         return self._replace(
             pages=pages,
-            start=0,
+            start=start,
             length=len(positions),
             scattered=positions[positions != run],
             entropy_pieces=() if entropy is None else (entropy,),

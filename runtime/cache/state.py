@@ -1,16 +1,21 @@
 """The cache object."""
 
-import operator
+import contextlib
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ...backend_api.calls import HostInts, Pages
-from .pool import PAGE_SIZE, PageIds, Pool
+from ...backend_api.calls import HostInts
+from ...backend_api.checks.values import describe
+from ...backend_api.errors import ArgumentError, ArgumentTypeError
+from ...backend_api.primitives import AllPrimitives
+from .pool import PAGE_SIZE, Pool
 from .scores import key_dissimilarity
 from .sequence import Entropies, Sequence
+from .tables import PageTable, Tables, padded
 
 
 class Update(NamedTuple):
@@ -18,29 +23,6 @@ class Update(NamedTuple):
 
     tokens: int
     lengths: HostInts
-
-
-class PageTable:
-    """The sequences' pages as arrays. Most appends leave them as they were, so they are kept."""
-
-    def __init__(self) -> None:
-        self._pages: Pages | None = None
-        self._ids: list[PageIds] = []
-        self._starts: list[int] = []
-
-    def of(self, pool: Pool, sequences: tuple[Sequence, ...]) -> Pages:
-        ids, starts = (
-            [sequence.pages.ids for sequence in sequences],
-            [sequence.start for sequence in sequences],
-        )
-        pages = self._pages
-        if pages is None or starts != self._starts or not all(map(operator.is_, ids, self._ids)):
-            table = np.zeros((len(ids), max(map(len, ids), default=0)), np.int32)
-            for i, own in enumerate(ids):
-                table[i, : len(own)] = own
-            pages = Pages(table, np.array(starts, np.int64), PAGE_SIZE, pool.dtype)
-            self._pages, self._ids, self._starts = pages, ids, starts
-        return pages
 
 
 @dataclass(eq=False, repr=False)
@@ -58,10 +40,37 @@ class Cache:
     ragged_update: Update | None = None
     was_given_entropy: bool = False
     """It stays set when those tokens go, so that a threshold never changes scale unasked."""
-    _table: PageTable = field(init=False, default_factory=PageTable)
+    metadata: dict[str, str] = field(default_factory=dict)
+    is_in_step: bool = field(init=False, default=False)
+    readers: list[threading.Lock] = field(init=False, default_factory=list)
+    """A held lock for each kernel that is reading this cache while the pool is unlocked."""
+    _page_table: PageTable = field(init=False, default_factory=PageTable)
+    _tables: Tables | None = field(init=False, default=None)
+
+    def begin_edit(self) -> None:
+        """Call this with the pool locked, before anything that changes the cache."""
+        if self.is_in_step:
+            raise ArgumentError("cache is in an open cache_step; change it after that block ends")
+        if self.readers:
+            for reader in self.readers.copy():
+                with reader:
+                    pass
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[None]:
+        with self.pool.editing():
+            self.begin_edit()
+            yield
 
     def commit(self, sequences: tuple[Sequence, ...], ragged_update: Update | None = None) -> None:
-        self.sequences, self.ragged_update = sequences, ragged_update
+        self.sequences, self.ragged_update, self._tables = sequences, ragged_update, None
+
+    def tables(self) -> Tables:
+        """Valid while the pool is locked."""
+        tables = self._tables
+        if tables is None or tables.compactions != self.pool.compactions:
+            tables = self._tables = Tables(self.pool, self.sequences, self._page_table)
+        return tables
 
     @property
     def longest(self) -> int:
@@ -77,7 +86,7 @@ class Cache:
 
     @property
     def positions(self) -> HostInts:
-        return self._padded([sequence.positions for sequence in self.sequences], np.int64(-1))
+        return padded([sequence.positions for sequence in self.sequences], np.int64(-1))
 
     @property
     def entropy(self) -> Entropies:
@@ -86,7 +95,7 @@ class Cache:
         else:
             with self.pool.lock:
                 scores = [key_dissimilarity(self.pool, sequence) for sequence in self.sequences]
-        return self._padded(scores, np.float32(np.nan))
+        return padded(scores, np.float32(np.nan))
 
     @property
     def nbytes(self) -> int:
@@ -98,15 +107,17 @@ class Cache:
     def reserved_bytes(self) -> int:
         return self.pool.capacity * self.pool.page_bytes
 
-    def page_table(self) -> Pages:
-        """Valid while the pool is locked."""
-        return self._table.of(self.pool, self.sequences)
+    @property
+    def free_tokens(self) -> int | None:
+        if self.pool.max_bytes is None:
+            return None
+        with self.pool.lock:
+            return self.pool.count_free() * PAGE_SIZE
 
     def clone(self) -> "Cache":
         with self.pool.lock:
-            return replace(
-                self, sequences=tuple(sequence.shared(self.pool) for sequence in self.sequences)
-            )
+            sequences = tuple(sequence.shared(self.pool) for sequence in self.sequences)
+            return replace(self, sequences=sequences, metadata=dict(self.metadata))
 
     __copy__ = clone  # A plain copy would have two caches append into one page.
 
@@ -115,10 +126,15 @@ class Cache:
 
     def __repr__(self) -> str:
         pool = self.pool
-        return f"<KVCache {pool.codec or pool.dtype}, {pool.heads} heads, lengths {self.lengths}>"
+        layers = f"{pool.num_layers} layers of " if pool.num_layers > 1 else ""
+        form = f"{pool.codec or pool.dtype}, {layers}{pool.heads} heads"
+        return f"<KVCache {form}, lengths {self.lengths}>"
 
-    def _padded(self, sequences: list[NDArray[Any]], padding: np.generic) -> NDArray[Any]:
-        table = np.full((len(sequences), self.longest), padding)
-        for line, sequence in zip(table, sequences, strict=True):
-            line[: len(sequence)] = sequence
-        return table
+
+def own_cache(p: AllPrimitives, cache: object, name: str = "cache") -> Cache:
+    """Check an argument that must be a cache of this backend."""
+    if not isinstance(cache, Cache):
+        raise ArgumentTypeError(f"{name} is {describe(cache)}; make one with create_cache")
+    if cache.pool.p is not p and not p.owns(cache.pool.layers[0][0]):
+        raise ArgumentTypeError(f"{name} belongs to another backend; use the one that created it")
+    return cache

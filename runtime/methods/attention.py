@@ -15,6 +15,8 @@ from ...backend_api.primitives import AllPrimitives, Array
 from ...backend_api.protocols import AttentionOps
 from ...fallback.attention import ring
 from ...fallback.attention.forward import attention_weights
+from ..cache import reads
+from ..cache.state import Cache, own_cache
 from .base import Methods, Work
 
 
@@ -212,13 +214,25 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
         call = self._checked(checks.weights, operands)(*operands)
         return self._run_generic("attention_weights", attention_weights, self._p, call)
 
-    def attention_mass(self, q: Array, k: Any, **options: Any) -> Array:
+    def attention_mass(self, q: Array, k: Any, *, layer: int = 0, **options: Any) -> Array:
         """How much attention each key gets: the score that H2O and SnapKV evict by.
 
         It is `attention_weights` summed over the queries and over each KV head's query heads, in
         linear memory. q `[B, Hq, L, D]` and k `[B, Hkv, S, D]` give `[B, Hkv, S]`, in lse's dtype.
         Packed keys give `[1, Hkv, Tk]`, and the caller's pages a line for each sequence.
+
+        `k` may be a cache. Its `layer` is then read as `cache_attention` reads it, so `causal`
+        defaults to True, and S is `cache_length`, with 0 past the end of a shorter row.
         """
+        if isinstance(k, Cache):
+            options.setdefault("causal", True)
+            cache = own_cache(self._p, k, "k")
+            mass: Array = reads.attend(
+                self._dispatcher, self._checked, "attention_mass", q, cache, layer, options
+            )
+            return mass
+        if values.integer("layer", layer):
+            raise ArgumentError(f"layer is {layer}, but k is no cache; leave layer out")
         return self._call("attention_mass", (q, k, None, options))
 
     def softmax_scaled_masked(

@@ -1,6 +1,8 @@
 """`KVCacheOps`."""
 
 import math
+import traceback
+from collections.abc import Sequence
 from os import PathLike
 from typing import Any
 
@@ -9,16 +11,26 @@ from ...backend_api.checks import arrays, values
 from ...backend_api.checks import cache as cache_checks
 from ...backend_api.checks.arrays import MAX_POSITION
 from ...backend_api.dtypes import FLOATS
-from ...backend_api.errors import ArgumentError, ArgumentTypeError
+from ...backend_api.errors import ArgumentError, OutOfMemoryError
 from ...backend_api.primitives import Array
 from ...backend_api.protocols import KVCache, KVCacheOps
+from ...backend_api.protocols.cache import CacheStep
 from ...fallback.expr import Expr
-from ..cache import edits, reads, rebuilds
+from ..cache import appends, edits, eviction, reads
 from ..cache import scores as policy
-from ..cache.pool import Pool
+from ..cache.pool import MAX_LAYERS, Pool
+from ..cache.quantization import quantize
 from ..cache.sequence import empty_sequences
-from ..cache.state import Cache
+from ..cache.state import Cache, own_cache
+from ..cache.step import Step
 from .base import Methods
+
+
+def _let_go(error: OutOfMemoryError) -> None:
+    """A traceback's variables hold pages, which its handler may want to free before it retries."""
+    for each in (error, error.__cause__):
+        if each is not None:
+            traceback.clear_frames(each.__traceback__)
 
 
 class CacheMethods(Methods[Array], KVCacheOps[Array]):
@@ -32,6 +44,9 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         dtype: object = "float32",
         value_dim: int | None = None,
         window_size: int | None = None,
+        num_layers: int = 1,
+        codec: str | None = None,
+        max_bytes: int | None = None,
     ) -> KVCache:
         batch = values.integer("batch_size", batch_size, 0, 2**24)
         heads = values.integer("num_heads", num_heads, 1)
@@ -40,7 +55,16 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         dims = key_dim, key_dim if value_dim is None else values.integer("value_dim", value_dim, 1)
         if window_size is not None:
             window_size = values.integer("window_size", window_size, 1, MAX_POSITION)
-        pool = Pool(self._p, heads, dims, arrays.supported_dtype(self._p, dtype, FLOATS))
+        form = (
+            heads,
+            dims,
+            arrays.supported_dtype(self._p, dtype, FLOATS),
+            cache_checks.codec(codec),
+        )
+        layers = values.integer("num_layers", num_layers, 1, MAX_LAYERS)
+        if max_bytes is not None:
+            max_bytes = values.integer("max_bytes", max_bytes, 0)
+        pool = self._run_other("create_cache", Pool, self._p, *form, layers, max_bytes)
         return Cache(pool, empty_sequences(pool, batch), limit, window_size)
 
     def update_cache(
@@ -53,10 +77,15 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         lengths: Any = None,
         entropy: Any = None,
     ) -> None:
-        p, own = self._p, self._own(cache)
+        p, own = self._p, own_cache(self._p, cache)
         pool, batch = own.pool, len(own.sequences)
+        if pool.num_layers > 1:
+            raise ArgumentError(
+                f"cache has {pool.num_layers} layers, and update_cache can fill only one; "
+                "use cache_step"
+            )
         form = batch, pool.heads, *pool.dims, pool.dtype, pool.codec
-        call = self._record("update_cache", (key, value, pool.planes), form)
+        call = self._checked(cache_checks.update, (key, value), form)(key, value, pool.layers[0])
         tokens = p.shape(key)[2]
         if position is not None:
             position = self._positions(own, position)
@@ -64,12 +93,46 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
             lengths = arrays.per_sequence(p, "lengths", lengths, batch, 0, tokens)
         if entropy is not None:
             entropy = cache_checks.entropy(p, entropy, batch, tokens)
-        self._dispatcher.run_within(
-            "update_cache", call, edits.update, own, tokens, position, lengths, entropy
-        )
+        try:
+            self._dispatcher.run_within(
+                "update_cache", call, appends.update, own, tokens, position, lengths, entropy
+            )
+        except OutOfMemoryError as error:
+            _let_go(error)
+            raise
 
-    def get_cache(self, cache: KVCache) -> tuple[Array, Array]:
-        return self._run_other("get_cache", reads.contents, self._own(cache))
+    def cache_step(self, caches: KVCache | Sequence[KVCache], counts: Any) -> CacheStep[Array]:
+        """Append tokens to several sequences and attend, in every layer, as a `with` block.
+
+        `caches` is a cache, or a list of different caches of one pool, whose rows are taken in
+        order. `counts` is how many new tokens each row takes: an int, or one for each row, which
+        may be 0. Inside the block, call `step.attention` once for each layer.
+
+        The caches change only when the block ends normally with every layer stored. Until then
+        they can be read and cloned, as they were, but not changed. A block that ends with a layer
+        missing raises `ArgumentError`, and so does a row that would pass `max_seq_len`. If the
+        tokens don't fit in the pool, this call raises `OutOfMemoryError`.
+        """
+        try:
+            return self._run_other("cache_step", self._new_step, caches, counts)
+        except OutOfMemoryError as error:
+            del caches
+            _let_go(error)
+            raise
+
+    def _new_step(self, given: Any, counts: Any) -> Step[Array]:
+        if isinstance(given, list | tuple):
+            caches = [own_cache(self._p, cache, "an entry of caches") for cache in given]
+        else:
+            caches = [own_cache(self._p, given, "caches")]
+        rows = sum([len(cache.sequences) for cache in caches])
+        counts = arrays.per_sequence(self._p, "counts", counts, rows, 0, MAX_POSITION)
+        return Step(self._dispatcher, self._checked, caches, counts)
+
+    def get_cache(self, cache: KVCache, *, layer: int = 0) -> tuple[Array, Array]:
+        own = self._own(cache)
+        layer = cache_checks.layer(layer, own.pool.num_layers)
+        return self._run_other("get_cache", reads.contents, own, layer)
 
     def cache_length(self, cache: KVCache) -> int:
         return self._own(cache).longest
@@ -93,23 +156,19 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         self._run_other("reorder_cache", edits.reorder, own, order)
 
     def cache_attention(
-        self, q: Array, cache: KVCache, *, causal: bool = True, **options: Any
+        self, q: Array, cache: KVCache, *, layer: int = 0, causal: bool = True, **options: Any
     ) -> Any:
-        p, own = self._p, self._own(cache)
-        pool, options["causal"] = own.pool, causal
-        with pool.lock:  # A clone's write may consume the planes, or renumber the pages.
-            operands = q, *pool.planes[:2], options
-            call = self._record("cache_attention", operands, (len(own.sequences), own.longest))
-            call = reads.paged_call(own, call, default_window=options.get("window") is None)
-            out, lse = self._dispatcher.run("cache_attention", call)
-            p.schedule(pool.planes, (out, lse) if call.return_lse else (out,))
-        return (out, lse) if call.return_lse else out
+        own, options["causal"] = own_cache(self._p, cache), causal
+        out, lse = reads.attend(
+            self._dispatcher, self._checked, "cache_attention", q, own, layer, options
+        )
+        return (out, lse) if options.get("return_lse") else out
 
     def quantize_cache_fp8(self, cache: KVCache) -> None:
-        self._run_other("quantize_cache_fp8", rebuilds.quantize, self._own(cache), "fp8")
+        self._run_other("quantize_cache_fp8", quantize, self._own(cache), "fp8")
 
     def quantize_cache_int8(self, cache: KVCache) -> None:
-        self._run_other("quantize_cache_int8", rebuilds.quantize, self._own(cache), "int8")
+        self._run_other("quantize_cache_int8", quantize, self._own(cache), "int8")
 
     def evict_by_entropy(
         self,
@@ -135,7 +194,7 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
 
         def evict() -> int:
             sequences = zip(own.entropy, own.lengths, strict=True)
-            return rebuilds.evict(own, [policy.kept_by_entropy(x[:n], *rule) for x, n in sequences])
+            return eviction.evict(own, [policy.kept_by_entropy(x[:n], *rule) for x, n in sequences])
 
         return self._run_other("evict_by_entropy", evict)
 
@@ -154,7 +213,7 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
             policy.kept_by_score(x, *rule)
             for x in cache_checks.scores(self._p, scores, own.lengths)
         ]
-        return self._run_other("evict_cache", rebuilds.evict, own, kept)
+        return self._run_other("evict_cache", eviction.evict, own, kept)
 
     def set_cache_entropy(self, cache: KVCache, entropy: Any, position: Any) -> None:
         own = self._own(cache)
@@ -179,13 +238,7 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         return self._run_other("load_cache", files.load, self._p, cache_checks.path(path))
 
     def _own(self, cache: KVCache) -> Cache:
-        if not isinstance(cache, Cache):
-            raise ArgumentTypeError(
-                f"cache is {values.describe(cache)}; make one with create_cache"
-            )
-        if not self._p.owns(cache.pool.planes[0]):
-            raise ArgumentTypeError("cache belongs to another backend; use the one that created it")
-        return cache
+        return own_cache(self._p, cache)
 
     def _positions(self, cache: Cache, position: Any) -> HostInts:
         return arrays.per_sequence(

@@ -172,7 +172,7 @@ def test_16_clones_of_32k_tokens_share_their_pages(watched):
 
 def pages_in_use(cache):
     with cache.pool.editing():
-        return np.count_nonzero(cache.pool._references)
+        return np.count_nonzero(cache.pool.references)
 
 
 def test_eviction_returns_memory_and_beams_go_on_sharing(cpu):

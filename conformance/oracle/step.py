@@ -1,0 +1,63 @@
+"""`cache_step`, as an update and an attention call for each row on its own."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from .cache import ListCache, clone_cache, reorder_cache, update_cache
+
+
+class ListStep:
+    def __init__(self, cache_attention: Callable[..., Any], caches: Any, counts: Any) -> None:
+        self._attend = cache_attention
+        self._caches: list[ListCache] = [caches] if isinstance(caches, ListCache) else list(caches)
+        self._rows = [(cache, b) for cache in self._caches for b in range(len(cache.rows))]
+        self._counts = np.broadcast_to(counts, len(self._rows)).astype(np.int64)
+        self._tokens: dict[int, tuple[Any, Any]] = {}
+        self.cu_seqlens = np.cumulative_sum(self._counts, include_initial=True)
+        starts = [cache.next_positions[b] for cache, b in self._rows]
+        runs = zip(starts, self._counts, strict=True)
+        self.positions = np.array([p + t for p, count in runs for t in range(count)], np.int64)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def attention(
+        self, q: Any, k: Any, v: Any, layer: int = 0, return_lse: bool = False, **options: Any
+    ) -> Any:
+        self._tokens[layer] = k, v
+        results = []
+        for n, (cache, b) in enumerate(self._rows):
+            alone, own = clone_cache(cache), np.s_[:, :, slice(*self.cu_seqlens[n : n + 2])]
+            reorder_cache(alone, [b])
+            # Only this layer is read, so its tokens may stand in for those of the others.
+            update_cache(alone, *(np.tile(x[own], (1, cache.num_layers, 1, 1)) for x in (k, v)))
+            chosen = self._options_of(n, options)
+            results.append(self._attend(q[own], alone, layer=layer, return_lse=True, **chosen))
+        out, lse = (np.concatenate(parts, 2) for parts in zip(*results, strict=True))
+        return (out, lse) if return_lse else out
+
+    def _options_of(self, n: int, options: dict[str, Any]) -> dict[str, Any]:
+        own = {name: x for name, x in options.items() if x is not None}
+        for name in {"q_offset", "kv_lengths"} & own.keys():
+            own[name] = np.broadcast_to(own[name], len(self._rows))[n]
+        if (slopes := own.get("alibi_slopes")) is not None:
+            own["alibi_slopes"] = np.broadcast_to(slopes, (len(self._rows), slopes.shape[-1]))[n]
+        return own
+
+    @np.errstate(all="ignore")
+    def __exit__(self, kind: Any, *rest: Any) -> None:
+        if kind is not None:
+            return
+        layers = [self._tokens[layer] for layer in range(self._caches[0].num_layers)]
+        stacked = [np.concatenate(side, 1)[0] for side in zip(*layers, strict=True)]
+        first = 0
+        for cache in self._caches:
+            counts = self._counts[first : first + len(cache.rows)]
+            if counts.any():
+                starts = self.cu_seqlens[first : first + len(counts), None]
+                taken = np.minimum(starts + np.arange(counts.max()), len(self.positions) - 1)
+                key, value = (x[:, taken].swapaxes(0, 1) for x in stacked)
+                update_cache(cache, key, value, lengths=counts)
+            first += len(counts)

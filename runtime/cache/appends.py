@@ -1,0 +1,159 @@
+"""Makes room for new tokens, for `update_cache` and for a step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...backend_api.calls import CacheWriteCall, HostInts
+from ...backend_api.errors import ArgumentError
+from .pool import PAGE_SIZE, PageIds, Pool, Slots, pages_for, slots_of
+from .sequence import Entropies, Sequence
+from .state import Cache, Update
+
+
+def window_start(cache: Cache, position: int) -> int:
+    """The earliest position that a token at `position` attends to."""
+    return 0 if cache.window_size is None else max(0, position - cache.window_size + 1)
+
+
+def refuse_later(sequence: Sequence, index: int, position: int) -> None:
+    if position > sequence.next_position:
+        raise ArgumentError(
+            f"position is {position}, but row {index} ends at {sequence.next_position}; "
+            "it must be no later"
+        )
+
+
+def _kept(cache: Cache, sequence: Sequence, index: int, position: int, count: int) -> Sequence:
+    """What a sequence keeps when it takes `count` tokens at `position`."""
+    refuse_later(sequence, index, position)
+    if position < sequence.next_position and sequence.length < sequence.next_position:
+        raise ArgumentError(
+            f"position is {position}, but row {index} has dropped tokens and its next position is "
+            f"{sequence.next_position}; leave position out to append, "
+            "or go back with truncate_cache"
+        )
+    return sequence.between(cache.pool, window_start(cache, position) if count else 0, position)
+
+
+def lengthened(
+    caches: list[Cache],
+    counts: list[int],
+    culprit: str,
+    positions: HostInts | None = None,
+    entropy: Entropies | None = None,
+) -> list[Sequence]:
+    """The caches' sequences, each with `counts` more tokens in slots that no other can see.
+
+    `culprit` is the argument to blame if there are too many. The caches stay as they are.
+    """
+    pool = caches[0].pool
+    sequences: list[Sequence] = []
+    short: list[tuple[int, bool]] = []
+    for cache in caches:
+        for old in cache.sequences:
+            index = len(sequences)
+            kept, count = old, counts[index]
+            if positions is not None or cache.window_size is not None:
+                position = old.next_position if positions is None else positions.item(index)
+                kept = _kept(cache, old, index, position, count)
+            if kept.length + count > cache.max_seq_len:
+                raise ArgumentError(
+                    f"{culprit} would bring row {index} to {kept.length + count} tokens; "
+                    f"the cache's max_seq_len is {cache.max_seq_len}"
+                )
+            if count:
+                room = -(kept.start + kept.length) % PAGE_SIZE
+                must_copy = room > 0 and _last_page_is_shared(pool, old, kept)
+                if must_copy or count > room:
+                    short.append((index, must_copy))
+                given = None if entropy is None else entropy[index, :count]
+                kept = kept.extended(count, given)
+            sequences.append(kept)
+    if short:
+        _add_pages(pool, sequences, short, caches[0].max_seq_len)
+    return sequences
+
+
+def _last_page_is_shared(pool: Pool, old: Sequence, kept: Sequence) -> bool:
+    if kept.next_position < old.next_position:  # The rest of it still holds tokens of `old`.
+        return True
+    holders: int = pool.references.item(kept.pages.ids.item(-1))
+    return holders > 1 + (kept.pages is not old.pages)
+
+
+def _add_pages(
+    pool: Pool, sequences: list[Sequence], short: list[tuple[int, bool]], max_seq_len: int
+) -> None:
+    """`short` has the index of each sequence that lacks pages, and whether to copy its last."""
+    plans, copies, needed = [], [], 0
+    for index, must_copy in short:
+        sequence = sequences[index]
+        ids = sequence.pages.ids
+        if must_copy:
+            copies.append((ids[-1], needed))
+            ids = ids[:-1]
+        fresh = pages_for(sequence.start + sequence.length) - len(ids)
+        plans.append((index, ids, slice(needed, needed + fresh)))
+        needed += fresh
+
+    # Every sequence of the pool that has a page has a lease, and none can pass its limit.
+    useful = max(len(pool.leased), len(sequences)) * pages_for(max_seq_len)
+    # With none to spare, the first tokens after a long prompt would copy the whole pool.
+    free = pool.free_pages(needed, needed // 16, useful)
+    if copies:
+        sources, targets = np.array(copies, np.int32).T
+        _copy_pages(pool, sources, free[targets])
+    for index, ids, new in plans:
+        pages = pool.lease(np.concatenate([ids, free[new]]))
+        sequences[index] = Sequence(pages, *sequences[index][1:])
+
+
+def _copy_pages(pool: Pool, sources: PageIds, targets: PageIds) -> None:
+    for first in range(0, len(sources), pool.pages_at_once):
+        some = slice(first, first + pool.pages_at_once)
+        old, new = slots_of(sources[some]), slots_of(targets[some])
+        for layer in range(pool.num_layers):
+            pool.write(layer, new, pool.read(layer, old))
+
+
+def new_slots(pool: Pool, sequences: list[Sequence], counts: list[int]) -> Slots:
+    """Where the last `counts` tokens of each sequence are to be written, one after another."""
+    if counts.count(1) == len(counts):
+        slots = np.array([sequence.last_slot() for sequence in sequences], np.int32)
+    else:
+        pairs = zip(sequences, counts, strict=True)
+        slots = np.concatenate([x.slots(x.length - count, x.length) for x, count in pairs])
+    pool.forget_token_ids(slots)
+    return slots
+
+
+def update(
+    write: Callable[[CacheWriteCall], list[Any]],
+    call: CacheWriteCall,
+    cache: Cache,
+    tokens: int,
+    positions: HostInts | None,
+    lengths: HostInts | None,
+    entropy: Entropies | None,
+) -> None:
+    """Makes room for `call`'s key and value, `tokens` a sequence, and has `write` store them."""
+    pool, batch = cache.pool, len(cache.sequences)
+    counts = [tokens] * batch if lengths is None else lengths.tolist()
+    with pool.lock:  # `cache.editing()` does the same, but would add a fifth to a small update.
+        cache.begin_edit()
+        pool.tidy()
+        sequences = lengthened([cache], counts, "key", positions, entropy)
+        if any(counts):
+            slots = new_slots(pool, sequences, counts)
+            if lengths is not None and len(slots) < batch * tokens:
+                taken, slots = slots, np.full((batch, tokens), -1, np.int32)
+                slots[np.arange(tokens) < lengths[:, None]] = taken
+            planes, slots = pool.layer(0), slots.reshape(batch, tokens)
+            call = CacheWriteCall(planes, call.key, call.value, pool.dtype, slots, pool.codec)
+            planes[:] = write(call)
+            pool.p.schedule(planes, ())
+        cache.commit(tuple(sequences), None if lengths is None else Update(tokens, lengths))
+        cache.was_given_entropy |= entropy is not None
+        pool.tidy()

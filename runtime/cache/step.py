@@ -1,0 +1,183 @@
+"""A step: new tokens for several sequences, with one round of bookkeeping for all the layers."""
+
+from typing import Any, Generic, Self
+
+import numpy as np
+
+from ...backend_api.calls import AttentionCall, CacheWriteCall, HostInts
+from ...backend_api.checks import cache as cache_checks
+from ...backend_api.checks.attention import step_attention
+from ...backend_api.errors import ArgumentError
+from ...backend_api.primitives import Array
+from ..dispatch import Dispatcher
+from .appends import lengthened, new_slots
+from .reads import Checked, with_default_window
+from .state import Cache, Update
+from .tables import PageTable, Tables
+
+
+def _refuse_strangers(caches: list[Cache]) -> None:
+    if not caches:
+        raise ArgumentError("caches is empty; a step needs at least one cache")
+    if len(set(caches)) < len(caches):
+        raise ArgumentError("caches has the same cache twice; give a clone for each request")
+    first = caches[0]
+    for index, cache in enumerate(caches):
+        if cache.pool is not first.pool:
+            raise ArgumentError(
+                f"caches[{index}] has another pool than caches[0]; make them with clone_cache, "
+                "or with load_cache and pool_of"
+            )
+        if cache.window_size != first.window_size:
+            raise ArgumentError(
+                f"caches[{index}] has window_size {cache.window_size}, but caches[0] has "
+                f"{first.window_size}; give each a step of its own"
+            )
+
+
+class _Draft:
+    """The caches as they will be. Dropping it gives back the pages that it took."""
+
+    def __init__(self, caches: list[Cache], counts: HostInts) -> None:
+        self.caches, self.counts, self.pool = caches, counts, caches[0].pool
+        self.window_size = caches[0].window_size
+        self._before = [cache.sequences for cache in caches]
+        for cache in caches:
+            cache.begin_edit()
+        self._sequences = lengthened(caches, counts.tolist(), "counts")
+        self._lay_out()
+
+    def _lay_out(self) -> None:
+        self.tables = Tables(self.pool, tuple(self._sequences), PageTable())
+        self.slots = new_slots(self.pool, self._sequences, self.counts.tolist())[None]
+        self._placements: dict[object, dict[str, Any]] = {}
+
+    def follow_compaction(self) -> None:
+        if self.tables.compactions != self.pool.compactions:
+            self._lay_out()
+
+    def placement(self, call: AttentionCall) -> dict[str, Any]:
+        """`Tables.placement`, worked out once for all the layers whose options agree on it."""
+        given = [None if x is None else x.tobytes() for x in (call.q_offset, call.kv_lengths)]
+        key = call.window, call.alibi_slopes is None, *given
+        if key not in self._placements:
+            self._placements[key] = self.tables.placement(call, self.counts, self.window_size)
+        return self._placements[key]
+
+    def claim(self) -> None:
+        for cache, before in zip(self.caches, self._before, strict=True):
+            cache.begin_edit()
+            if cache.sequences is not before:
+                raise ArgumentError(
+                    "a cache has changed since cache_step was called; call it in the with statement"
+                )
+        for cache in self.caches:
+            cache.is_in_step = True
+
+    def release(self) -> None:
+        for cache in self.caches:
+            cache.is_in_step = False
+
+    def commit(self) -> None:
+        counts, first = self.counts.tolist(), 0
+        for cache in self.caches:
+            rows = slice(first, first + len(cache.sequences))
+            own, first = counts[rows], rows.stop
+            if any(own):
+                is_ragged = own.count(own[0]) < len(own)
+                last = Update(max(own), self.counts[rows]) if is_ragged else None
+                cache.commit(tuple(self._sequences[rows]), last)
+
+
+class Step(Generic[Array]):
+    """Implements `CacheStep`.
+
+    New tokens go into slots that no cache holds yet, so a step that fails has nothing to undo.
+    """
+
+    def __init__(
+        self, dispatcher: Dispatcher, checked: Checked, caches: list[Cache], counts: HostInts
+    ) -> None:
+        _refuse_strangers(caches)
+        self._dispatcher, self._checked, self._pool = dispatcher, checked, caches[0].pool
+        with self._pool.editing():
+            draft = _Draft(caches, counts)
+        self._draft: _Draft | None = draft
+        self._is_open = False
+        self._stored: set[int] = set()
+
+        self._bounds = np.concatenate([[0], counts.cumsum()])
+        tokens, pool, tables = int(self._bounds[-1]), self._pool, draft.tables
+        self._sizes = pool.heads, *pool.dims, len(counts), tokens, tables.longest
+        self.cu_seqlens = self._bounds.copy()
+        shifts = tables.next_positions - self._bounds[1:]
+        self.positions = np.arange(tokens) + shifts.repeat(counts)
+
+    def __enter__(self) -> Self:
+        if self._draft is None or self._is_open:
+            raise ArgumentError("this step has been entered before; call cache_step again")
+        with self._pool.lock:
+            self._draft.claim()
+        self._is_open = True
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, /, *rest: Any) -> None:
+        missing = [layer for layer in range(self._pool.num_layers) if layer not in self._stored]
+        with self._pool.editing():
+            if self._draft is not None:
+                self._draft.release()
+                if kind is None and not missing:
+                    self._draft.commit()
+            # The step often outlives its block, and must then keep no cache or page alive.
+            self._draft, self._is_open = None, False
+        if kind is None and missing:
+            raise ArgumentError(
+                f"the step ended without layer {', '.join(map(str, missing))}, so the caches are "
+                "unchanged; call step.attention once for each layer"
+            )
+
+    def attention(
+        self, q: Array, k: Array, v: Array, *, layer: int = 0, causal: bool = True, **options: Any
+    ) -> Any:
+        """Store a layer's k `[1, H, T, D]` and v `[1, H, T, Dv]`; attend with q `[1, Hq, T, D]`.
+
+        Each row's queries see its held and its new tokens. The result is `[1, Hq, T, Dv]`, and with
+        `return_lse` also lse `[1, Hq, T]`. The options are those of `cache_attention`, but for
+        `mask`, `bias` and `q_lengths`, and may differ by layer. A repeated layer raises
+        `ArgumentError`.
+        """
+        pool, options["causal"] = self._pool, causal
+        layer = cache_checks.layer(layer, pool.num_layers)
+        if layer in self._stored and self._is_open:
+            raise ArgumentError(f"layer {layer} is stored already; a step takes each layer once")
+        operands = q, k, v, options
+        call = self._checked(step_attention, operands, self._sizes)(*operands)
+        with pool.lock:
+            call = self._stored_call(call, layer, options)
+            if not pool.is_in_host_memory:
+                out, lse = self._dispatcher.run("cache_attention", call)
+                pool.p.schedule(pool.layer(layer), (out, lse) if call.return_lse else (out,))
+        if pool.is_in_host_memory:
+            out, lse = self._dispatcher.run("cache_attention", call)
+        self._stored.add(layer)
+        return (out, lse) if call.return_lse else out
+
+    def _stored_call(
+        self, call: AttentionCall, layer: int, options: dict[str, Any]
+    ) -> AttentionCall:
+        """Store the call's k and v, and give the call that reads them from the pool."""
+        if self._draft is None or not self._is_open:
+            raise ArgumentError("the step is not open; call step.attention inside its with block")
+        pool, planes = self._pool, self._pool.layer(layer)
+        self._draft.follow_compaction()
+        call = with_default_window(call, self._draft.window_size, options)
+        fields = self._draft.placement(call)
+        if call.sizes.queries:
+            write = CacheWriteCall(
+                planes, call.k, call.v, pool.dtype, self._draft.slots, pool.codec
+            )
+            planes[:] = self._dispatcher.run("update_cache", write)
+            pool.p.schedule(planes, ())
+        return call._replace(
+            k=planes[0], v=planes[1], codes=pool.codes(layer), cu_seqlens_q=self._bounds, **fields
+        )
