@@ -79,6 +79,7 @@ def pretended(monkeypatch):
         "get_device_properties": lambda index: H100,
         "device": lambda index: contextlib.nullcontext(),
         "set_device": lambda index: None,
+        "is_current_stream_capturing": lambda: False,
         "current_stream": lambda index: f"stream of {index}",
     }
     for name, answer in answers.items():
@@ -96,6 +97,13 @@ def test_a_gpu_is_the_current_one_unless_named(pretended, monkeypatch):
     monkeypatch.setattr(H100, "major", 7)
     with pytest.raises(anyattn.BackendUnavailableError, match="sm_80"):
         gpu.Gpu(0)
+
+
+def test_uploads_are_reused_on_a_stream_but_never_by_a_captured_graph(pretended, monkeypatch):
+    device = gpu.Gpu(0)
+    assert device.stream() == device.stream() != gpu.Gpu(1).stream()
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    assert device.stream() != device.stream()
 
 
 def test_a_decode_step_goes_through_the_gpus_launchers(pretended, monkeypatch):
