@@ -16,6 +16,7 @@ _OPTIONS = frozenset({
     "causal", "window", "mask", "bias", "extra_bias", "alibi_slopes", "softcap", "sinks",
     "q_offset", "q_lengths", "kv_lengths", "return_lse",
 })  # fmt: skip
+_PACKING = "cu_seqlens_q", "cu_seqlens_k"
 MOST_HEAD_DIM = 256
 _MOST_TOKENS = 2**29
 """Indices within a head are int32, and sums of three of them must be too."""
@@ -59,9 +60,19 @@ def kernels(device: Device) -> list[Kernel]:
         return _declines(call.forward)
 
     return [
-        kernel("attention", forward.attend, _declines),
-        kernel("cache_attention", forward.attend, _declines, "pages", "codes", "key_positions"),
+        kernel("attention", forward.attend, _declines, *_PACKING, "block_table"),
+        kernel(
+            "cache_attention",
+            forward.attend,
+            _declines,
+            "pages",
+            "codes",
+            "key_positions",
+            "cu_seqlens_q",
+        ),
         kernel("flash_attention_fp8", fp8.attend, fp8_declines),
-        kernel("attention_vjp", derivatives.vjp, derivative_declines, "wants_dbias", "d_lse"),
-        kernel("attention_jvp", derivatives.jvp, derivative_declines, "dbias", "dsinks"),
+        kernel(
+            "attention_vjp", derivatives.vjp, derivative_declines, *_PACKING, "wants_dbias", "d_lse"
+        ),
+        kernel("attention_jvp", derivatives.jvp, derivative_declines, *_PACKING, "dbias", "dsinks"),
     ]

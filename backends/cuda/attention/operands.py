@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -48,6 +49,18 @@ def vectors(x: Tensor) -> View:
     dim = x.shape[3]
     padded = x.new_empty((*x.shape[:3], cdiv(dim, 16) * 16))[..., :dim]
     return view(padded.copy_(x))._replace(column=1)
+
+
+def in_place(x: Tensor) -> View:
+    """For strides that don't follow a length. As constants, they show Triton their alignment."""
+    strides = (step if step == 1 or step % 16 == 0 else tl.constexpr(step) for step in view(x)[1:])
+    return View(x, *strides)
+
+
+def packed_vectors(x: Tensor) -> View:
+    """Like `vectors`, but a view of `[T, H, D]` is read in place at any head size."""
+    _, _, head, token, column = view(x)
+    return in_place(x) if column == 1 and head <= token <= _MOST_TOKEN_STRIDE else vectors(x)
 
 
 def suits_tma(x: View) -> bool:

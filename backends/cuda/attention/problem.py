@@ -1,17 +1,31 @@
 """A call's options as the kernels take them."""
 
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ....backend_api.calls import AttentionCall
-from ....backend_api.plan import AttentionPlan, plan_of
+from ....backend_api.plan import AttentionPlan, Derived, plan_of
 from ..device import Device
-from ..kernels.records import Bounds, Constants, Terms, View
+from ..kernels.records import Bounds, Column, Constants, Terms, View
 from ..primitives import allows_tf32
-from .operands import cdiv, head_view, optional_view, suits_tma, view, width_of
-from .tuning import Demand, Tiles
+from . import schedule
+from .operands import (
+    cdiv,
+    head_view,
+    optional_view,
+    packed_vectors,
+    suits_tma,
+    vectors,
+    view,
+    width_of,
+)
+from .schedule import Schedule
+from .tuning import MOST_ROWS, Demand, Tiles
 
 
 class Problem:
@@ -22,6 +36,10 @@ class Problem:
         self.plan, sizes = plan_of(call), call.sizes
         self.group = sizes.q_heads // sizes.kv_heads
         self.rows, self.pairs = sizes.queries * self.group, sizes.batch * sizes.kv_heads
+        self.vectors = packed_vectors if self.plan.is_packed else vectors
+        self.page_size = call.pages.size if call.pages else 0
+        if call.block_table is not None:
+            self.page_size = call.k.shape[2]
         least = 32 if dtype == torch.float8_e4m3fn else 16
         self.width = width_of(sizes.head_dim, least)
         self.value_width = width_of(sizes.value_dim, least)
@@ -30,8 +48,8 @@ class Problem:
         self._dense_bytes = sum(x.itemsize for x in dense)
         adds = call.bias is not None or call.alibi_slopes is not None
         self._defers_scale = not adds and call.softcap is None and 1e-10 <= call.scale <= 1e10
-        # An upload is ordered only on its own stream, so each stream gets a copy.
-        table, positions, self.uniform = self.plan.derived((device, device.stream()), self._tables)
+        self._stream = device.stream()
+        table, positions, self.uniform = self.once("tables", self._tables)
         self.terms = Terms(
             scale=1.0 if self._defers_scale else call.scale,
             deferred=call.scale if self._defers_scale else 1.0,
@@ -45,6 +63,28 @@ class Problem:
             table=table,
         )
 
+    def once(self, key: Hashable, upload: Callable[[AttentionPlan], Derived]) -> Derived:
+        """An upload is ordered only on its own stream, so each stream gets a copy of the plan's."""
+        return self.plan.derived((self.device, self._stream, key), upload)
+
+    def row_schedule(self, tile_rows: int) -> Schedule:
+        if not self.plan.is_packed:
+            return Schedule(cdiv(self.rows, tile_rows))
+        return self.once(("rows", tile_rows), partial(schedule.of_rows, self.device, tile_rows))
+
+    def key_schedule(self, tile_keys: int) -> Schedule:
+        if not self.plan.is_packed:
+            return Schedule(cdiv(self.call.sizes.keys, tile_keys))
+        return self.once(("keys", tile_keys), partial(schedule.of_keys, self.device, tile_keys))
+
+    def per_query(self, dtype: torch.dtype, *vector: int, filler: float = 0) -> Tensor:
+        """Room for a result, `[B, Hq, L, *vector]`. Queries of no sequence are given `filler`."""
+        result = self.device.empty((*self.call.q.shape[:3], *vector), dtype)
+        bounds = self.call.cu_seqlens_q
+        if bounds is not None and bounds[-1] < result.shape[2]:
+            result[:, :, int(bounds[-1]) :] = filler
+        return result
+
     def demand(self, tma: bool = False, more_dense_bytes: int = 0) -> Demand:
         call = self.call
         return Demand(
@@ -52,10 +92,11 @@ class Problem:
             itemsize=self.dtype.itemsize,
             width=self.width,
             value_width=self.value_width,
-            rows=min(width_of(self.rows), 128),
+            rows=min(width_of(self.rows), MOST_ROWS),
             dense_bytes=self._dense_bytes + more_dense_bytes,
             is_lean=tma and call.softcap is None and call.alibi_slopes is None,
             converts=call.pages is not None and call.k.dtype != self.dtype,
+            is_packed=self.plan.is_packed,
         )
 
     def can_stream(self, *operands: View) -> bool:
@@ -66,6 +107,10 @@ class Problem:
             and min(self.width, self.value_width) >= 64
             and all(map(suits_tma, operands))
         )
+
+    def can_stream_keys(self, k: View, v: View) -> bool:
+        """TMA can't stop at a sequence's length, and what lies beyond that may be NaN."""
+        return self.call.kv_lengths is None and not self.plan.is_packed and self.can_stream(k, v)
 
     def constants(self, tiles: Tiles, tma: bool = False, quick_tanh: bool = False) -> Constants:
         call, is_float32 = self.call, self.dtype == torch.float32
@@ -84,21 +129,33 @@ class Problem:
             all_edges=is_float32 or self._dense_bytes > 0 or call.key_positions is not None,
             tma=tma,
             even_keys=self._dense_bytes > 0 and call.sizes.keys % 16 == 0,
-            page_size=call.pages.size if call.pages else 0,
+            page_size=self.page_size,
+            strided_pages=call.block_table is not None,
             fp8=is_fp8,
             quick_tanh=quick_tanh and call.softcap is not None,
         )
 
-    def arguments(self, blocks: int) -> tuple[Any, ...]:
-        """What every attention kernel takes just before its constants."""
-        return self.terms, self.call.sizes.kv_heads, blocks, *self.uniform
+    def run(
+        self,
+        kernel: Any,
+        work: Schedule,
+        tiles: Tiles,
+        constants: Constants,
+        *operands: Any,
+        splits: int = 1,
+    ) -> None:
+        """Launch an attention kernel. They all take the same arguments after their `operands`."""
+        if programs := work.blocks * self.pairs:
+            terms = self.terms._replace(tasks=work.tasks)
+            common = terms, self.call.sizes.kv_heads, work.blocks, *self.uniform, constants
+            self.device.run_triton(kernel, tiles.launch(programs, splits), *operands, *common)
 
     def _tables(self, plan: AttentionPlan) -> tuple[View | None, View | None, Bounds]:
         """Each sequence's bounds and pages, and the keys' positions, if the kernels need them.
 
         Last come the bounds that serve when there is no table.
         """
-        queries, keys, pages = plan.sizes.queries, plan.sizes.keys, plan.pages
+        queries, keys, pages = plan.sizes.queries, plan.sizes.keys, plan.page_table
         lowest, highest, positions = -queries, keys, None
         if plan.key_positions is not None:
             highest = int(plan.key_positions.max(initial=0)) + 1
@@ -111,11 +168,17 @@ class Problem:
                 Bounds(queries, keys, int(low[0]), int(high[0]), float(keys - queries)),
             )
 
-        table = np.empty((plan.sizes.batch, 6 + (pages.table.shape[1] if pages else 0)), np.int32)
+        width = 0
+        if pages is not None:  # A caller's table is often far wider than its longest sequence.
+            width = cdiv(int((plan.first_slots + plan.keys).max(initial=0)), self.page_size)
+            width = min(width, pages.shape[1])
+        table = np.empty((len(plan.keys), Column.PAGES + width), np.int32)
         table[:, 0], table[:, 1], table[:, 2], table[:, 3] = plan.queries, plan.keys, low, high
         table.view(np.float32)[:, 4] = plan.offsets
-        if pages:
-            table[:, 5], table[:, 6:] = plan.first_slots, pages.table
+        table[:, Column.FIRST_QUERY] = plan.query_starts
+        table[:, Column.FIRST_KEY] = plan.key_starts if pages is None else plan.first_slots
+        if pages is not None:
+            table[:, Column.PAGES :] = pages[:, :width]
         return self._uploaded(table), positions, Bounds(queries, keys, lowest, highest, 0.0)
 
     def _uploaded(self, table: Any) -> View:

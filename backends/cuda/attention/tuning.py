@@ -12,6 +12,8 @@ from ..device import Card, Launch
 
 DECODE_ROWS = 32
 """Up to this many rows of a KV head, the work is reading K and V."""
+MOST_ROWS = 128
+"""In any tile."""
 MOST_SPLITS = 64
 _LEAST_SPLIT_KEYS = 256
 _PROGRAMS_A_PROCESSOR = 8
@@ -40,6 +42,7 @@ class Demand(NamedTuple):
     dense_bytes: int  # a score, over masks and biases
     is_lean: bool  # No registers go on pointers, a softcap or ALiBi, so a tile can be larger.
     converts: bool  # Pages are converted before the tensor cores see them.
+    is_packed: bool
 
     @property
     def token_bytes(self) -> int:
@@ -67,12 +70,28 @@ TABLES: dict[str, Table] = {
     },
     "hopper dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 32, 8, 2)},
     "hopper dkv": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 128, 8, 3), 256: Tiles(32, 64, 8, 2)},
+    # Packed sequences are loaded through pointers, which take registers that TMA leaves free.
+    "hopper packed dq": {
+        64: Tiles(64, 64, 4, 3),
+        128: Tiles(128, 32, 8, 3),
+        256: Tiles(64, 32, 8, 2),
+    },
+    "hopper packed dkv": {
+        64: Tiles(32, 64, 4, 3),
+        128: Tiles(32, 128, 8, 3),
+        256: Tiles(32, 64, 8, 2),
+    },
     "ampere forward": {
         64: Tiles(128, 64, 8, 3),
         128: Tiles(128, 64, 8, 3),
         256: Tiles(64, 32, 8, 2),
     },
     "ampere dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 32, 4, 3), 256: Tiles(32, 32, 8, 2)},
+    "ampere packed dq": {
+        64: Tiles(64, 32, 4, 3),
+        128: Tiles(128, 32, 8, 3),
+        256: Tiles(32, 32, 8, 2),
+    },
     "ampere dkv": {64: Tiles(32, 64, 4, 3), 128: Tiles(32, 64, 8, 3), 256: Tiles(32, 32, 8, 2)},
     "decode": {64: Tiles(16, 128, 4, 3), 128: Tiles(16, 64, 4, 3), 256: Tiles(16, 64, 4, 3)},
     "jvp": {64: Tiles(64, 64, 4, 2), 128: Tiles(128, 32, 8, 2), 256: Tiles(32, 32, 8, 1)},
@@ -84,7 +103,9 @@ def _first_choice(table: str, demand: Demand) -> Tiles:
     if demand.itemsize == 4:
         table = "float32"
     elif table not in TABLES:
-        table = f"{'hopper' if demand.card.capability == 90 else 'ampere'} {table}"
+        family = "hopper" if demand.card.capability == 90 else "ampere"
+        is_special = demand.is_packed and f"{family} packed {table}" in TABLES
+        table = f"{family} packed {table}" if is_special else f"{family} {table}"
     widest = max(demand.width, demand.value_width)
     tiles = next(tiles for width, tiles in TABLES[table].items() if widest <= width)
     if demand.dense_bytes:

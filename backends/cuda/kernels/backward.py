@@ -24,10 +24,12 @@ from .tiles import (
     Span,
     clamp,
     entries,
+    first_tokens,
     key_span,
     load_rows,
     load_tokens,
     nth_tile,
+    own_task,
     query_block,
     row_bounds,
     store_rows,
@@ -36,12 +38,15 @@ from .tiles import (
 )
 
 COARSE_LSE = tl.constexpr(calls.COARSE_LSE)
+SCRATCH_STEP = tl.constexpr(16)
+"""A head's packed rows are rounded up to this, or Triton would recompile for their stride."""
 
 
-class Packed(NamedTuple):
-    """What the first pass leaves for the second, `[B, Hkv, rows, ...]`, padded to whole tiles.
+class Scratch(NamedTuple):
+    """What the first pass leaves for the second, `[B, Hkv, rows, ...]`.
 
     Rows that give no gradient hold zeros and a base of inf, so the second pass needn't mask them.
+    Such rows fill a padded batch up to whole tiles. Packed sequences have none between them.
     """
 
     q: Any
@@ -61,6 +66,7 @@ def _renormalised(
         start = (span.begin + tile) * P.keys
         key = start + tl.arange(0, P.keys)
         inside = key < block.bounds.keys
+        start += block.first_key
         keys = load_tokens(
             k, block.batch, block.kv_head, start, inside, P.keys, P.dim, P.width, P.tma
         )
@@ -111,6 +117,7 @@ def _add_dq(
         start = nth_tile(span, step, EDGE) * P.keys
         key = start + tl.arange(0, P.keys)
         inside = key < block.bounds.keys if EDGE else None
+        start += block.first_key
         keys = load_tokens(k, batch, head, start, inside, P.keys, P.dim, P.width, P.tma)
         values = load_tokens(
             v, batch, head, start, inside, P.keys, P.value_dim, P.value_width, P.tma
@@ -135,13 +142,13 @@ def backward_rows(
     k: View,
     v: View,
     out: View,
-    lse: View,
+    lse: tl.tensor,
     d_out: View,
-    d_lse: View,
+    d_lse: tl.tensor,
     dq: tl.tensor,
     dbias: View,
     dsinks: tl.tensor,
-    packed: Packed,
+    scratch: Scratch,
     terms: Terms,
     kv_heads: tl.tensor,
     blocks: tl.tensor,
@@ -152,13 +159,13 @@ def backward_rows(
     origin: tl.tensor,
     P: tl.constexpr,
 ) -> None:
-    """Writes `dq`, `packed` and each row's part of `dsinks` `[B, Hq, L]`, and adds to `dbias`."""
+    """Writes `dq`, `scratch` and each row's part of `dsinks` `[B, Hq, L]`, and adds to `dbias`."""
     block = query_block(terms, kv_heads, blocks, Bounds(queries, keys, low, high, origin), P)
     span = key_span(terms, block, P)
-    row_lse = tl.load(entries(lse, block.batch, block.head, block.query), block.live, -INF)
+    row_lse = tl.load(lse + block.index, block.live, -INF)
     counts = row_lse != -INF
     block = Block(
-        block.batch, block.kv_head, block.start, block.bounds,
+        block.batch, block.kv_head, block.start, block.first_query, block.first_key, block.bounds,
         block.head, block.query, block.index, block.exists, counts,
     )  # fmt: skip
     q_tile = load_rows(q, block, P.dim, P.width)
@@ -175,7 +182,7 @@ def backward_rows(
     out_tile = load_rows(out, block, P.value_dim, P.value_width).to(tl.float32)
     lse_gradient = 0.0
     if d_lse is not None:
-        lse_gradient = tl.load(entries(d_lse, block.batch, block.head, block.query), counts, 0.0)
+        lse_gradient = tl.load(d_lse + block.index, counts, 0.0)
     if dsinks is not None:
         sink = per_head(terms.sinks, block.batch, block.head)
         sunk = tl.where(is_coarse, sunk, tl.exp(sink - row_lse))
@@ -187,13 +194,18 @@ def backward_rows(
     if d_lse is not None:
         delta -= lse_gradient * tl.where(is_coarse, factor, 1.0)
 
-    pair = block.batch * kv_heads + block.kv_head
-    place = pair * blocks * P.rows + block.start + tl.arange(0, P.rows)
-    tl.store(packed.base + place, base)
-    tl.store(packed.delta + place, -delta)
-    tl.store(packed.q + (place * P.width)[:, None] + tl.arange(0, P.width)[None, :], q_tile)
-    columns = tl.arange(0, P.value_width)[None, :]
-    tl.store(packed.d_out + (place * P.value_width)[:, None] + columns, d_out_tile)
+    row = block.start + tl.arange(0, P.rows)
+    if terms.tasks is None:
+        place = (block.batch * kv_heads + block.kv_head) * blocks * P.rows + row
+        owned = tl.full([P.rows], True, tl.int1)
+    else:
+        head_rows = tl.cdiv(queries * P.group, SCRATCH_STEP) * SCRATCH_STEP
+        place = block.kv_head * head_rows + (block.first_query * P.group + row)
+        owned = block.exists
+    tl.store(scratch.base + place, base, owned)
+    tl.store(scratch.delta + place, -delta, owned)
+    store_rows(scratch.q, place, owned, q_tile, P.width)
+    store_rows(scratch.d_out, place, owned, d_out_tile, P.value_width)
 
     acc = tl.full([P.rows, P.width], 0, tl.float32)
     if not P.all_edges:
@@ -221,6 +233,12 @@ def _row_span(bounds: Bounds, start: tl.tensor, P: tl.constexpr) -> Span:
 
 
 @triton.jit
+def _per_row(first: tl.tensor, owned: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    pointers = first + tl.arange(0, P.rows)
+    return (tl.load(pointers) if owned is None else tl.load(pointers, owned, 0.0))[None, :]
+
+
+@triton.jit
 def _add_dk_dv(
     dk: tl.tensor,
     dv: tl.tensor,
@@ -233,6 +251,7 @@ def _add_dk_dv(
     terms: Terms,
     batch: tl.tensor,
     kv_head: tl.tensor,
+    first_row: tl.tensor,
     key: tl.tensor,
     bounds: Bounds,
     span: Span,
@@ -244,11 +263,14 @@ def _add_dk_dv(
     for step in range(tile_count(span, EDGE)):
         start = nth_tile(span, step, EDGE) * P.rows
         row = start + tl.arange(0, P.rows)
-        q_tile = load_tokens(q, batch, kv_head, start, None, P.rows, P.width, P.width, P.tma)
+        # What follows a packed sequence is its neighbour, which may hold NaN.
+        owned = row < bounds.queries * P.group if EDGE and terms.tasks is not None else None
+        start += first_row
+        q_tile = load_tokens(q, batch, kv_head, start, owned, P.rows, P.width, P.width, P.tma)
         d_out_tile = load_tokens(
-            d_out, batch, kv_head, start, None, P.rows, P.value_width, P.value_width, P.tma
+            d_out, batch, kv_head, start, owned, P.rows, P.value_width, P.value_width, P.tma
         )
-        base = tl.load(entries(bases, batch, kv_head, start) + tl.arange(0, P.rows))[None, :]
+        base = _per_row(entries(bases, batch, kv_head, start), owned, P)
 
         row = row[None, :]
         query, head = row // P.group, kv_head * P.group + row % P.group
@@ -262,7 +284,7 @@ def _add_dk_dv(
         weights = tl.exp2((scores - base) * unit)
         dv = tl.dot(weights.to(keys.dtype), d_out_tile, dv, input_precision=P.precision)
         # As the sum's starting value, delta takes no registers of its own.
-        delta = tl.load(entries(deltas, batch, kv_head, start) + tl.arange(0, P.rows))[None, :]
+        delta = _per_row(entries(deltas, batch, kv_head, start), owned, P)
         delta = tl.broadcast_to(delta, P.keys, P.rows)
         centred = tl.dot(values, tl.trans(d_out_tile), delta, input_precision=P.precision)
         d_products = _through_softcap(weights * centred, slope, scores, terms, EDGE)
@@ -290,14 +312,17 @@ def backward_keys(
     origin: tl.tensor,
     P: tl.constexpr,
 ) -> None:
-    """One program a tile of keys. The first four arguments are `Packed`'s."""
-    program = tl.program_id(0)
-    pair, start = (program // blocks).to(tl.int64), program % blocks * P.keys
-    batch, head = pair // kv_heads, pair % kv_heads
+    """One program a tile of keys. The first four arguments are `Scratch`'s."""
+    task = own_task(terms, kv_heads, blocks, False)
+    pair = (tl.program_id(0) // blocks).to(tl.int64)
+    batch, head, start = task.sequence, pair % kv_heads, task.tile * P.keys
+    first_query, first_key = first_tokens(terms, batch)
+    first_row = first_query * P.group
     bounds = row_bounds(terms, batch, Bounds(queries, keys, low, high, origin))
     span = _row_span(bounds, start, P)
     key = start + tl.arange(0, P.keys)
     inside = key < bounds.keys
+    start += first_key
     k_tile = load_tokens(k, batch, head, start, inside, P.keys, P.dim, P.width, False)
     v_tile = load_tokens(v, batch, head, start, inside, P.keys, P.value_dim, P.value_width, False)
 
@@ -306,14 +331,16 @@ def backward_keys(
     if not P.all_edges:
         dk_acc, dv_acc = _add_dk_dv(
             dk_acc, dv_acc, k_tile, v_tile, q, d_out, bases, deltas,
-            terms, batch, head, key[:, None], bounds, span, P, False,
+            terms, batch, head, first_row, key[:, None], bounds, span, P, False,
         )  # fmt: skip
     dk_acc, dv_acc = _add_dk_dv(
         dk_acc, dv_acc, k_tile, v_tile, q, d_out, bases, deltas,
-        terms, batch, head, key[:, None], bounds, span, P, True,
+        terms, batch, head, first_row, key[:, None], bounds, span, P, True,
     )  # fmt: skip
     # Keys past `kv_lengths` went unmasked through the inner tiles.
     dk_acc = tl.where(inside[:, None], dk_acc * (terms.scale * terms.deferred), 0.0)
     dv_acc = tl.where(inside[:, None], dv_acc, 0.0)
-    store_rows(dk, pair * keys + key, key < keys, dk_acc, P.dim)
-    store_rows(dv, pair * keys + key, key < keys, dv_acc, P.value_dim)
+    index = pair * keys + (first_key + key)
+    exists = key < keys if terms.tasks is None else inside
+    store_rows(dk, index, exists, dk_acc, P.dim)
+    store_rows(dv, index, exists, dv_acc, P.value_dim)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .records import SIZES, Bounds, Scales, Terms, View
+from .records import SIZES, Bounds, Parts, Scales, Task, Terms, View
 from .scores import INF, LOG2_E, block_scores, per_head, safe_max, with_sink
 from .tiles import (
     Block,
@@ -16,6 +16,7 @@ from .tiles import (
     load_slots,
     load_tokens,
     nth_tile,
+    own_task,
     page_slots,
     query_block,
     store_rows,
@@ -71,10 +72,12 @@ def _attend(
         inside = key < block.bounds.keys if EDGE and not P.fp8 else None  # FP8's codes are padded.
 
         if P.page_size:
-            slots = page_slots(terms, block, key, P)
-            keys = load_slots(k, block, slots, inside, P.dim, P.width)
+            page, slot = page_slots(terms, block, key, P)
+            slots = page * P.page_size + slot
+            keys = load_slots(k, block, page, slot, inside, P.dim, P.width, P)
         else:
             slots = key
+            start += block.first_key
             keys = load_tokens(k, batch, head, start, inside, P.keys, P.dim, P.width, P.tma)
         products = tl.dot(q, tl.trans(_as_floats(keys, q.dtype)), input_precision=P.precision)
         if scales.k is not None:
@@ -96,7 +99,7 @@ def _attend(
         row_max = new_max
 
         if P.page_size:
-            values = load_slots(v, block, slots, inside, P.value_dim, P.value_width)
+            values = load_slots(v, block, page, slot, inside, P.value_dim, P.value_width, P)
         elif P.fp8 and P.tma:  # The tensor cores take FP8's V only with its tokens adjacent.
             values = tl.trans(copy_in(v, batch, head, 0, start).reshape(P.value_width, P.keys))
         else:
@@ -117,12 +120,26 @@ def _attend(
 
 
 @triton.jit
-def _share(span: Span) -> Span:
-    """This program's part of the tiles, when they are split along the grid's second axis."""
-    each = tl.cdiv(span.end - span.begin, tl.num_programs(1))
-    begin = tl.minimum(span.begin + tl.program_id(1) * each, span.end)
+def _share(span: Span, task: Task) -> Span:
+    """This program's part of the tiles, when the keys are split."""
+    each = tl.cdiv(span.end - span.begin, task.splits)
+    begin = tl.minimum(span.begin + task.split * each, span.end)
     end = tl.minimum(begin + each, span.end)
     return Span(begin, clamp(span.inner, begin, end), clamp(span.inner_end, begin, end), end)
+
+
+@triton.jit
+def _store(
+    out: tl.tensor,
+    lse: tl.tensor,
+    index: tl.tensor,
+    exists: tl.tensor,
+    result: tl.tensor,
+    row_lse: tl.tensor,
+    P: tl.constexpr,
+) -> None:
+    tl.store(lse + index, row_lse, exists)
+    store_rows(out, index, exists, result, P.value_dim)
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -133,7 +150,7 @@ def forward(
     scales: Scales,
     out: tl.tensor,
     lse: tl.tensor,
-    row_sums: tl.tensor,
+    parts: Parts,
     terms: Terms,
     kv_heads: tl.tensor,
     blocks: tl.tensor,
@@ -146,13 +163,14 @@ def forward(
 ) -> None:
     """One program a block of rows. Writes `out` `[B, Hq, L, Dv]` and `lse` `[B, Hq, L]`.
 
-    With `row_sums`, keys are split. All three then have an axis of splits after L, and `lse` gets
-    each split's row_max, since under a huge bias a real lse would be too coarse to merge.
+    A sequence whose keys are split writes `parts` instead. They lie `[B, Hq, L, splits]`, or
+    `[queries, Hq, splits]` for each packed sequence.
     """
     block = query_block(terms, kv_heads, blocks, Bounds(queries, keys, low, high, origin), P)
     span = key_span(terms, block, P)
-    if row_sums is not None:
-        span = _share(span)
+    task = own_task(terms, kv_heads, blocks, True)
+    if parts is not None:
+        span = _share(span, task)
 
     q_tile = load_rows(q, block, P.dim, P.width)
     deferred = tl.full([P.rows], terms.deferred, tl.float32)
@@ -183,43 +201,55 @@ def forward(
     kept = 1.0
     if terms.sinks is not None:
         sink = per_head(terms.sinks, block.batch, block.head)
-        sink = tl.where(tl.program_id(1) == 0, sink, -INF)
+        sink = tl.where(task.split == 0, sink, -INF)
         row_max, row_sum, kept, _ = with_sink(row_max, row_sum, sink)
         is_empty &= row_sum == row_sum  # A NaN sink spoils even a row with no key.
     result = tl.where((is_empty | ~block.live)[:, None], 0.0, acc * (kept / row_sum)[:, None])
     row_max, row_sum = tl.where(block.live, row_max, -INF), tl.where(block.live, row_sum, 0.0)
 
-    index = block.index
-    if row_sums is not None:
-        index = index * tl.num_programs(1) + tl.program_id(1)
-        tl.store(row_sums + index, row_sum, block.exists)
+    if parts is None:
+        _store(out, lse, block.index, block.exists, result, row_max + tl.log(row_sum), P)
+    elif terms.tasks is None:
+        index = block.index * task.splits + task.split
+        _store(parts.out, parts.row_max, index, block.exists, result, row_max, P)
+        tl.store(parts.row_sum + index, row_sum, block.exists)
+    elif task.splits == 1:  # Known only now, so one kernel serves every mix of lengths.
+        _store(out, lse, block.index, block.exists, result, row_max + tl.log(row_sum), P)
     else:
-        row_max += tl.log(row_sum)
-    tl.store(lse + index, row_max, block.exists)
-    store_rows(out, index, block.exists, result, P.value_dim)
+        row = block.query * (kv_heads * P.group) + block.head
+        index = task.first_part + row * task.splits + task.split
+        _store(parts.out, parts.row_max, index, block.exists, result, row_max, P)
+        tl.store(parts.row_sum + index, row_sum, block.exists)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["splits", "heads", "queries"])
 def merge_splits(
-    parts: tl.tensor,
-    row_maxes: tl.tensor,
-    row_sums: tl.tensor,
+    parts: Parts,
+    merges: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
     splits: tl.tensor,
+    heads: tl.tensor,
+    queries: tl.tensor,
     MOST: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """One program a row, of `parts` `[rows, splits, DIM]`, and `row_maxes` and `row_sums`."""
+    """One program a row. Of packed queries, `merges` lists the token, first part and splits."""
     row = tl.program_id(0).to(tl.int64)
+    if merges is None:
+        first = row * splits
+    else:
+        line, head = merges + row // heads * 3, row % heads
+        splits = tl.load(line + 2)
+        row, first = head * queries + tl.load(line), tl.load(line + 1) + head * splits
     split, column = tl.arange(0, MOST), tl.arange(0, WIDTH)
-    index, exists = row * splits + split, split < splits
-    row_max = tl.load(row_maxes + index, exists, -INF)
+    index, exists = first + split, split < splits
+    row_max = tl.load(parts.row_max + index, exists, -INF)
     top = tl.max(row_max, 0)
-    weights = tl.load(row_sums + index, exists, 0.0) * tl.exp(row_max - safe_max(top))
+    weights = tl.load(parts.row_sum + index, exists, 0.0) * tl.exp(row_max - safe_max(top))
     row_sum = tl.sum(weights, 0)
-    pointers = parts + (index * DIM)[:, None] + column[None, :]
+    pointers = parts.out + (index * DIM)[:, None] + column[None, :]
     tile = tl.load(pointers, exists[:, None] & (column < DIM)[None, :], 0.0)
     result = tl.where(row_sum == 0, 0.0, tl.sum(tile * weights[:, None], 0) / row_sum)
     tl.store(out + row * DIM + column, result, column < DIM)

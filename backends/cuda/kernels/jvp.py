@@ -56,6 +56,7 @@ def jvp(
         start = (span.begin + step) * P.keys
         key = start + tl.arange(0, P.keys)
         inside = key < block.bounds.keys
+        start += block.first_key
         k_tile = tl.trans(load_tokens(k, batch, head, start, inside, P.keys, P.dim, P.width, False))
         dk_tile = load_tokens(d.k, batch, head, start, inside, P.keys, P.dim, P.width, False)
         products = tl.dot(q_tile, k_tile, input_precision=P.precision)

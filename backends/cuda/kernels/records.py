@@ -22,7 +22,7 @@ class View(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """All that makes a score of a product, and says where each batch row's keys are."""
+    """All that makes a score of a product, and says where each sequence lies."""
 
     scale: float  # still to apply; 1 if the plan defers it
     deferred: float  # the scale that waits for the exponent, else 1
@@ -33,18 +33,48 @@ class Terms(NamedTuple):
     bias: View | None
     extra_bias: View | None
     positions: View | None  # of keys, where eviction has left gaps
-    table: Any  # a view or None, with a line a batch row: `Bounds`, the first slot, and the pages
+    table: Any  # a view or None, with a line a sequence: `Bounds`, and then the `Column`s
+    tasks: Any = None  # of packed sequences: a `Task` for each program of a KV head
     end: None = None
 
 
 class Bounds(NamedTuple):
-    """Of one batch row. Query i sees the key at position j where `low <= j - i <= high`."""
+    """Of one sequence. Query i sees the key at position j where `low <= j - i <= high`."""
 
     queries: Any
     keys: Any
     low: Any
     high: Any
     origin: Any  # the position of query 0, as a float
+
+
+class Column:
+    """Of `Terms.table`, after the bounds."""
+
+    FIRST_QUERY = 5  # along the token axis
+    FIRST_KEY = 6  # along the token axis, or among the slots of the sequence's pages
+    PAGES = 7
+
+
+class Task(NamedTuple):
+    """The work of one program, for one KV head."""
+
+    sequence: Any
+    tile: Any  # of the sequence's rows, or of its keys in the vjp's second pass
+    split: Any  # Only the forward kernel reads the rest.
+    splits: Any
+    first_part: Any  # where the sequence's `Parts` begin
+
+
+class Parts(NamedTuple):
+    """The results of each split of each row's keys, in float32.
+
+    Under a huge bias a real lse would be too coarse to merge, so its two terms are kept apart.
+    """
+
+    out: Any  # [parts, Dv]
+    row_max: Any  # [parts]
+    row_sum: Any
 
 
 class Scales(NamedTuple):
@@ -77,5 +107,6 @@ class Constants:
     tma: bool  # What the loop streams comes as tensor descriptors, not as views.
     even_keys: bool  # A mask's or bias's rows may be read on to the next multiple of 16 keys.
     page_size: int = 0
+    strided_pages: bool = False  # They are the caller's, and not the planes of a cache.
     fp8: bool = False
     quick_tanh: bool = False

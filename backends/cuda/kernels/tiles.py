@@ -5,23 +5,27 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .records import Bounds, Terms, View
+from .records import Bounds, Column, Task, Terms, View
 
-FIRST_SLOT = tl.constexpr(len(Bounds._fields))
-"""The column of `Terms.table` that follows the bounds."""
+FIRST_QUERY = tl.constexpr(Column.FIRST_QUERY)
+FIRST_KEY = tl.constexpr(Column.FIRST_KEY)
+PAGES = tl.constexpr(Column.PAGES)
+TASK_FIELDS = tl.constexpr(len(Task._fields))
 
 
 class Block(NamedTuple):
     """The rows of one program. Scalars, and then vectors with an entry a row."""
 
-    batch: Any
+    batch: Any  # the sequence. Packed arrays have a batch stride of 0.
     kv_head: Any
     start: Any  # the first row
+    first_query: Any  # where the sequence begins along the token axes
+    first_key: Any
     bounds: Bounds
     head: Any
-    query: Any
-    index: Any  # into a packed [B, Hq, L]
-    exists: Any  # The row is inside the tensors.
+    query: Any  # within the sequence
+    index: Any  # into a contiguous [B, Hq, L]
+    exists: Any  # The row is this program's to write.
     live: Any  # It is within `q_lengths` too.
 
 
@@ -47,21 +51,51 @@ def row_bounds(terms: Terms, batch: tl.tensor, uniform: Bounds) -> Bounds:
 
 
 @triton.jit
+def first_tokens(terms: Terms, batch: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where a sequence's queries and keys begin."""
+    first_query, first_key = 0, 0
+    if terms.tasks is not None:
+        line = terms.table.data + batch * terms.table.batch
+        first_query, first_key = tl.load(line + FIRST_QUERY), tl.load(line + FIRST_KEY)
+    return first_query, first_key
+
+
+@triton.jit
+def own_task(terms: Terms, kv_heads: tl.tensor, blocks: tl.tensor, BACKWARDS: tl.constexpr) -> Task:
+    """Listed by the host for packed sequences, and otherwise given by the place in the grid."""
+    program = tl.program_id(0)
+    nth = program % blocks
+    if terms.tasks is not None:
+        line = terms.tasks + nth.to(tl.int64) * TASK_FIELDS
+        sequence, first_part = tl.load(line).to(tl.int64), tl.load(line + 4)
+        task = Task(sequence, tl.load(line + 1), tl.load(line + 2), tl.load(line + 3), first_part)
+    else:
+        sequence = (program // blocks // kv_heads).to(tl.int64)
+        tile = blocks - 1 - nth if BACKWARDS else nth
+        task = Task(sequence, tile, tl.program_id(1), tl.num_programs(1), 0)
+    return task
+
+
+@triton.jit
 def query_block(
     terms: Terms, kv_heads: tl.tensor, blocks: tl.tensor, uniform: Bounds, P: tl.constexpr
 ) -> Block:
     # Neighbouring programs share K and V in L2, and causal attention's longest ones start first.
-    program = tl.program_id(0)
-    start = (blocks - 1 - program % blocks) * P.rows
-    pair = program // blocks
-    batch, kv_head = (pair // kv_heads).to(tl.int64), (pair % kv_heads).to(tl.int64)
+    task = own_task(terms, kv_heads, blocks, True)
+    batch, start = task.sequence, task.tile * P.rows
+    pair = tl.program_id(0) // blocks
+    kv_head = (pair % kv_heads).to(tl.int64)
     bounds = row_bounds(terms, batch, uniform)
+    first_query, first_key = first_tokens(terms, batch)
     row = start + tl.arange(0, P.rows)
     query, member = row // P.group, row % P.group
-    index = (pair.to(tl.int64) * P.group + member) * uniform.queries + query
+    index = (pair.to(tl.int64) * P.group + member) * uniform.queries + (first_query + query)
     head = kv_head * P.group + member
-    exists, live = query < uniform.queries, query < bounds.queries
-    return Block(batch, kv_head, start, bounds, head, query, index, exists, live)
+    live = query < bounds.queries
+    exists = query < uniform.queries if terms.tasks is None else live
+    return Block(
+        batch, kv_head, start, first_query, first_key, bounds, head, query, index, exists, live
+    )
 
 
 @triton.jit
@@ -126,7 +160,8 @@ def entries(x: View, batch: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.
 def load_rows(x: View, block: Block, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     """`[rows, WIDTH]` of a tensor shaped like q, with zeros where there is nothing."""
     column = tl.arange(0, WIDTH)[None, :]
-    pointers = entries(x, block.batch, block.head, block.query)[:, None] + column
+    pointers = entries(x, block.batch, block.head, block.first_query + block.query)
+    pointers = pointers[:, None] + column
     return tl.load(pointers, block.live[:, None] & (column < DIM), 0.0)
 
 
@@ -134,7 +169,7 @@ def load_rows(x: View, block: Block, DIM: tl.constexpr, WIDTH: tl.constexpr) -> 
 def store_rows(
     data: tl.tensor, index: tl.tensor, exists: tl.tensor, tile: tl.tensor, DIM: tl.constexpr
 ) -> None:
-    """Into rows `index` of a packed `[..., DIM]`."""
+    """Into rows `index` of a contiguous `[..., DIM]`."""
     column = tl.arange(0, tile.shape[1])[None, :]
     tl.store(data + (index * DIM)[:, None] + column, tile, exists[:, None] & (column < DIM))
 
@@ -184,23 +219,32 @@ def load_masked(
 
 
 @triton.jit
-def page_slots(terms: Terms, block: Block, key: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    """Where keys lie in the pool. One past the row's end gets a slot that must not be read."""
-    line = terms.table.data + block.batch * terms.table.batch + FIRST_SLOT
-    place = tl.load(line) + key
-    page = tl.load(line + 1 + place // P.page_size, key < block.bounds.keys, 0)
-    return page * P.page_size + place % P.page_size
+def page_slots(
+    terms: Terms, block: Block, key: tl.tensor, P: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each key's page, and its slot there. Those of a key past the sequence must not be read."""
+    line = terms.table.data + block.batch * terms.table.batch
+    place = tl.load(line + FIRST_KEY) + key
+    page = tl.load(line + PAGES + place // P.page_size, key < block.bounds.keys, 0)
+    return page, place % P.page_size
 
 
 @triton.jit
 def load_slots(
     pool: View,
     block: Block,
-    slots: tl.tensor,
+    page: tl.tensor,
+    slot: tl.tensor,
     inside: tl.tensor,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
+    P: tl.constexpr,
 ) -> tl.tensor:
     column = tl.arange(0, WIDTH)[None, :]
-    tokens = pool.data + block.kv_head * pool.head + slots.to(tl.int64) * DIM
-    return load_masked(tokens[:, None] + column, inside, column, DIM)
+    if P.strided_pages:
+        tokens = entries(pool, page.to(tl.int64), block.kv_head, slot)
+        pointers = tokens[:, None] + column.to(tl.int64) * pool.column
+    else:
+        tokens = (page * P.page_size + slot).to(tl.int64) * DIM
+        pointers = (pool.data + block.kv_head * pool.head + tokens)[:, None] + column
+    return load_masked(pointers, inside, column, DIM)

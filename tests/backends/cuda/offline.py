@@ -89,6 +89,13 @@ def launch(be, name):
         "kv_lengths": [256, 9],
     }
     options = {"causal": True} | {word: choices[word] for word in words if word in choices}
+    lse = torch.zeros(q.shape[:3])
+    if "packed" in words:  # A decode beside a prefill chunk, as views of [T, H, D].
+        q, k = (x[:1].transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k))
+        lse, options["cu_seqlens_q"] = lse[:1], [0, 1, 256]
+    if "table" in words:
+        k = be.full((64, 16, 2, dim), 0, dtype).transpose(1, 2)
+        options |= {"block_table": [range(64)] * 2, "kv_lengths": [1000, 300]}
     if op in ("decode", "paged"):
         cache = be.create_cache(2, 2, 999, dim, dtype=dtype)
         for codec in {"fp8", "int8"} & {*words}:
@@ -97,7 +104,7 @@ def launch(be, name):
             be.as_strict().using("fallback").update_cache(cache, k, k)
         be.cache_attention(q, cache, **options)
     elif op == "backward":
-        be.attention_vjp(q, k, k, q, torch.zeros(q.shape[:3]), q, **options)
+        be.attention_vjp(q, k, k, q, lse, q, **options)
     elif op == "jvp":
         be.attention_jvp(q, k, k, q, k, k, **options)
     else:

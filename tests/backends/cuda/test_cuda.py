@@ -9,49 +9,18 @@ import numpy as np
 import pytest
 import torch
 import triton.language as tl
+from cuda_helpers import Recorder, assert_close, exact, normal, qkv
 from helpers import kit_report, need, script
 
 import anyattn
 from anyattn.backend_api.dtypes import numpy_dtype
-from anyattn.backends.cuda import assembly, emulator
+from anyattn.backends.cuda import emulator
 from anyattn.backends.cuda.attention import tuning
-from anyattn.conformance.oracle import Oracle
-
-
-class Recorder(emulator.Emulator):
-    """Notes each Triton launch."""
-
-    def __init__(self, card="sm_90", processors=2):
-        super().__init__(card)
-        self.card, self.launches = self.card._replace(processors=processors), []
-        self.be = assembly.assembled("recorded", self).as_strict()
-
-    def run_triton(self, kernel, launch, *args):
-        self.launches.append(types.SimpleNamespace(name=kernel.__name__, how=launch, args=args))
-        super().run_triton(kernel, launch, *args)
 
 
 @pytest.fixture(scope="module")
 def be():
     return anyattn.get_backend("cuda-emulated", strict=True)
-
-
-def normal(*shape, dtype=torch.float16, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
-
-
-def qkv(queries, keys, dim=64, heads=(2, 1), batch=1, dtype=torch.float16):
-    shapes = (heads[0], queries), (heads[1], keys), (heads[1], keys)
-    return [normal(batch, *shape, dim, dtype=dtype, seed=i) for i, shape in enumerate(shapes)]
-
-
-def exact(q, k, v, **options):
-    return Oracle().attention(*(x.double().numpy() for x in (q, k, v)), **options)
-
-
-def assert_close(got, truth, roundings=4):
-    bound = roundings * torch.finfo(got.dtype).eps / 2 * np.abs(truth).max()
-    np.testing.assert_allclose(got.double().numpy(), truth, rtol=0, atol=bound)
 
 
 def test_the_kit_passes_through_every_custom_kernel():

@@ -21,11 +21,13 @@ CALLS = {
         "decode-128": PIPELINED_MMA,
         "backward-128": TMA_AND_WGMMA,
         "jvp-64": {"LDGSTS", "HGMMA"},
+        "forward-72-packed-table": {"LDGSTS"},
     },
     "sm_80": {
         "forward-128": PIPELINED_MMA,
         "decode-128-fp8": PIPELINED_MMA,
         "backward-64": PIPELINED_MMA,
+        "backward-64-packed": PIPELINED_MMA,
     },
 }
 MAIN_KERNELS = "forward", "backward_rows", "backward_keys", "jvp"
@@ -38,7 +40,8 @@ def test_triton_kernels_use_the_tensor_cores_and_fit_the_card(tmp_path):
     ).stdout
     kernels = [json.loads(line) for line in printed.splitlines()]
     main = [each for each in kernels if each["kernel"] in MAIN_KERNELS]
-    assert len(main) == len(words)  # Backward calls have two, and cards none.
+    calls = [call for each in CALLS.values() for call in each]
+    assert len(main) == sum(2 if "backward" in call or "packed" in call else 1 for call in calls)
     for each in main:
         assert CALLS[each["card"]][each["call"]] <= set(each["instructions"]), each
     for each in kernels:

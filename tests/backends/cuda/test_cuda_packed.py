@@ -1,0 +1,127 @@
+"""How packed sequences and the caller's pages are launched. The kit judges their values."""
+
+from itertools import accumulate
+
+import numpy as np
+import pytest
+import torch
+from cuda_helpers import Recorder, assert_close, exact, normal
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+from triton.runtime.jit import create_function_from_signature
+
+
+def token_major(heads, tokens, dim, pages=1, seed=0):
+    return normal(pages, tokens, heads, dim, seed=seed).transpose(1, 2)
+
+
+def packed(queries, keys, dim=64, heads=(4, 2)):
+    counts = (heads[0], sum(queries)), (heads[1], sum(keys)), (heads[1], sum(keys))
+    arrays = [token_major(*count, dim, seed=i) for i, count in enumerate(counts)]
+    bounds = {"cu_seqlens_q": [0, *accumulate(queries)], "cu_seqlens_k": [0, *accumulate(keys)]}
+    return arrays, bounds | {"causal": True}
+
+
+def test_decodes_and_chunks_get_their_own_tiles_and_only_long_keys_are_split():
+    device = Recorder(processors=132)
+    arrays, options = packed((1, 70, 0, 2, 1), (800, 90, 5, 530, 20))
+    sinks = np.array([0, 5, 9, -3], np.float32)
+    out, lse = device.be.attention(*arrays, sinks=torch.tensor(sinks), return_lse=True, **options)
+    truth, true_lse = exact(*arrays, sinks=sinks, return_lse=True, **options)
+    assert_close(out, truth)
+    assert_close(lse, true_lse, 16)
+
+    decodes, merge, chunks = device.launches
+    assert (decodes.args[-1].rows, chunks.args[-1].rows) == (16, 128)
+    assert decodes.how.grid == (2 * (3 + 2 + 1), 1), "each KV head of each split"
+    assert chunks.how.grid == (2 * 2, 1), "140 rows are two tiles"
+    assert merge.how.grid == (4 * (1 + 2),), "the rows of the two that were split"
+    assert len(merge.args[0].out) == 4 * (1 * 3 + 2 * 2)
+
+
+def test_a_long_decode_is_split_though_short_ones_fill_the_card():
+    device = Recorder(processors=1)
+    arrays, options = packed((1,) * 9, (600, *(3,) * 8), dim=16, heads=(1, 1))
+    assert_close(device.be.attention(*arrays, **options), exact(*arrays, **options))
+    assert device.launches[0].how.grid == (2 + 8, 1)
+
+
+@pytest.mark.parametrize("dim", [64, 72])
+def test_packed_arrays_and_pages_are_read_in_place(dim):
+    device = Recorder()
+    (q, k, v), options = packed((1, 9), (30, 11), dim, heads=(3, 1))
+    assert_close(device.be.attention(q, k, v, **options), exact(q, k, v, **options))
+    assert [x.data.data_ptr() for x in device.launches[0].args[:3]] == [
+        x.data_ptr() for x in (q, k, v)
+    ]
+
+    k, v = normal(4, 1, dim, 5, 2).transpose(2, 3).unbind(4)
+    options |= {"cu_seqlens_k": None, "block_table": [[3, 0], [2, -1]], "kv_lengths": [7, 5]}
+    assert_close(device.be.attention(q, k, v, **options), exact(q, k, v, **options))
+    assert [x.data.data_ptr() for x in device.launches[-1].args[1:3]] == [
+        k.data_ptr(),
+        v.data_ptr(),
+    ]
+
+
+def test_pages_past_32_bits():
+    """The memory between the pages is never touched, so it costs nothing."""
+    q, k = normal(1, 2, 1, 16), normal(3, 1, 4, 16)
+    far = torch.empty(2**31 + 64, dtype=k.dtype).as_strided(k.shape, (2**30, 64, 16, 1)).copy_(k)
+    options = {"block_table": [[2, 0]], "kv_lengths": [7]}
+    assert_close(Recorder().be.attention(q, far, far, **options), exact(q, k, k, **options))
+
+
+@pytest.mark.parametrize("card", ["sm_80", "sm_90"])
+def test_nan_in_a_sequence_stays_out_of_its_neighbours(card):
+    be = Recorder(card).be
+    (q, k, v), options = packed((70, 3, 20), (75, 3, 20), heads=(2, 1))
+    d_out = token_major(2, 93, 64, seed=9)
+
+    def results():
+        out, lse = be.attention(q, k, v, return_lse=True, **options)
+        dq, dk, dv = be.attention_vjp(q, k, v, out, lse, d_out, **options)[:3]
+        tangent = be.attention_jvp(q, k, v, q, k, v, **options)[1]
+        by_query = [np.delete(x.numpy(), np.s_[70:73], 2) for x in (out, lse, dq, tangent)]
+        return by_query + [np.delete(x.numpy(), np.s_[75:78], 2) for x in (dk, dv)]
+
+    clean = results()
+    q[:, :, 70:73] = d_out[:, :, 70:73] = k[:, :, 75:78] = v[:, :, 75:78] = np.nan
+    for got, expected in zip(results(), clean, strict=True):
+        assert np.isfinite(got).all()
+        np.testing.assert_array_equal(got, expected)
+
+
+class Variants(Recorder):
+    """Runs nothing, and notes what Triton would compile a kernel for."""
+
+    def __init__(self):
+        super().__init__(processors=132)
+        self.variants, self.compiler = set(), make_backend(GPUTarget("cuda", 90, 32))
+
+    def run_triton(self, kernel, launch, *args):
+        bind = create_function_from_signature(kernel.signature, kernel.params, self.compiler)
+        self.variants.add((kernel.__name__, repr(bind(*args)[1]), launch[1:]))
+
+
+def every_op(be, queries, keys, dim):
+    (q, k, v), options = packed(queries, keys, dim)
+    _, lse = be.attention(q, k, v, return_lse=True, **options)
+    be.attention_vjp(q, k, v, q, lse, q, **options)
+    be.attention_jvp(q, k, v, q, k, v, **options)
+    width = -(-max(keys) // 16)
+    pages, table = token_major(2, 16, dim, width), [range(width)] * len(keys)
+    options |= {"cu_seqlens_k": None, "block_table": table, "kv_lengths": keys}
+    be.attention(q, pages, pages, **options)
+
+
+@pytest.mark.parametrize("dim", [64, 72])
+def test_new_lengths_compile_nothing_and_the_same_ones_upload_nothing(dim):
+    device = Variants()
+    every_op(device.be, (1, 70, 2), (900, 90, 33), dim)
+    variants, uploads = set(device.variants), device.uploads
+    every_op(device.be, (1, 70, 2), (900, 90, 33), dim)
+    assert device.uploads == uploads
+    for lengths in (((16, 16), (16, 16)), ((300,), (2000,)), ((1,) * 17, (1, 4000, *(7,) * 15))):
+        every_op(device.be, *lengths, dim)
+    assert device.variants == variants
