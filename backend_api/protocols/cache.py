@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from os import PathLike
 from typing import Any, Literal, Protocol, Self, Unpack, overload, runtime_checkable
 
@@ -250,8 +251,21 @@ class KVCacheOps(Protocol[Array]):
     def token_entropy(self, logits: Array) -> Array:
         """The entropy of the softmax over the last axis, in nats and in at least float32."""
 
-    def save_cache(self, cache: KVCache, path: str | PathLike[str]) -> None:
-        """Write one safetensors file, atomically."""
+    def save_cache(
+        self,
+        cache: KVCache,
+        path: str | PathLike[str],
+        *,
+        metadata: Mapping[str, str] | None = None,
+    ) -> None:
+        """Write all the layers to one safetensors file, atomically. Shared pages are stored once.
 
-    def load_cache(self, path: str | PathLike[str]) -> KVCache:
-        """Open a file that any backend saved."""
+        `metadata` is a dict of strings, which comes back as the loaded cache's `metadata`.
+        """
+
+    def load_cache(self, path: str | PathLike[str], *, pool_of: KVCache | None = None) -> KVCache:
+        """Open a file that any backend saved. A file that is no sound cache raises `ArgumentError`.
+
+        With a cache as `pool_of`, load into its pool, so that both can share a step. The two must
+        agree in layers, heads, head sizes, dtype and codec.
+        """

@@ -49,6 +49,7 @@ def lengthened(
     `culprit` is the argument to blame if there are too many. The caches stay as they are.
     """
     pool = caches[0].pool
+    pool.finish_moves()
     sequences: list[Sequence] = []
     short: list[tuple[int, bool]] = []
     for cache in caches:
@@ -72,7 +73,7 @@ def lengthened(
                 kept = kept.extended(count, given)
             sequences.append(kept)
     if short:
-        _add_pages(pool, sequences, short, caches[0].max_seq_len)
+        _add_pages(pool, sequences, short, caches)
     return sequences
 
 
@@ -84,7 +85,7 @@ def _last_page_is_shared(pool: Pool, old: Sequence, kept: Sequence) -> bool:
 
 
 def _add_pages(
-    pool: Pool, sequences: list[Sequence], short: list[tuple[int, bool]], max_seq_len: int
+    pool: Pool, sequences: list[Sequence], short: list[tuple[int, bool]], caches: list[Cache]
 ) -> None:
     """`short` has the index of each sequence that lacks pages, and whether to copy its last."""
     plans, copies, needed = [], [], 0
@@ -98,16 +99,24 @@ def _add_pages(
         plans.append((index, ids, slice(needed, needed + fresh)))
         needed += fresh
 
-    # Every sequence of the pool that has a page has a lease, and none can pass its limit.
-    useful = max(len(pool.leased), len(sequences)) * pages_for(max_seq_len)
     # With none to spare, the first tokens after a long prompt would copy the whole pool.
-    free = pool.free_pages(needed, needed // 16, useful)
+    free = pool.free_pages(needed, needed // 16, _useful_pages(pool, caches))
     if copies:
         sources, targets = np.array(copies, np.int32).T
         _copy_pages(pool, sources, free[targets])
     for index, ids, new in plans:
         pages = pool.lease(np.concatenate([ids, free[new]]))
         sequences[index] = Sequence(pages, *sequences[index][1:])
+
+
+def _useful_pages(pool: Pool, caches: list[Cache]) -> int | None:
+    """The most that the pool can need, if it serves one cache alone."""
+    cache = caches[0]
+    if len(caches) > 1 or pool.max_bytes is not None:
+        return None
+    if sum(len(sequence.pages.ids) for sequence in cache.sequences) < pool.references.sum():
+        return None
+    return len(cache.sequences) * pages_for(cache.max_seq_len)
 
 
 def _copy_pages(pool: Pool, sources: PageIds, targets: PageIds) -> None:

@@ -1,68 +1,66 @@
-"""Saved caches: one safetensors file, in the format that docs/cache.md lays out."""
+"""Saves and loads caches, a piece at a time. `file_format` says what a sound file holds."""
 
 import json
 import os
 import tempfile
-import zlib
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
-from ...backend_api.checks.arrays import MAX_POSITION
-from ...backend_api.codes import CODECS
-from ...backend_api.dtypes import FLOATS, HALVES, numpy_dtype
+from ...backend_api.calls import HostInts
+from ...backend_api.dtypes import HALVES, numpy_dtype
 from ...backend_api.errors import ArgumentError
 from ...backend_api.primitives import AllPrimitives
-from .pool import Pool, pages_for
+from .file_format import FORMAT, PLANES, VERSION, Contents, Tensors, Unreadable, page_spans, read
+from .pool import PAGE_SIZE, Lease, Pool, Slots, pages_for, slots_of
+from .safetensors_io import Reader, Tensor, write
 from .sequence import Sequence
 from .state import Cache, Update
-
-FORMAT, VERSION = "anyattn-kv-cache", 1
-
-Tensors = dict[str, NDArray[Any]]
-_PLANES = ("keys", "values", "key_scales", "value_scales")
-_STORED_AS = {"float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64"}
-
-
-class _Unreadable(Exception):
-    """Says what is wrong with a file."""
-
-
-def _require(condition: object, fault: str) -> None:
-    if not condition:
-        raise _Unreadable(f"is inconsistent: {fault}")
-
-
-def _checksum(settings: str, tensors: Tensors) -> str:
-    total = zlib.crc32(settings.encode())
-    for name in sorted(tensors):
-        total = zlib.crc32(tensors[name].ravel().view(np.uint8), total)  # type: ignore[arg-type]
-    return f"{total:08x}"
 
 
 def _joined(parts: list[NDArray[Any]], dtype: type) -> NDArray[Any]:
     return np.concatenate([np.zeros(0, dtype), *parts])
 
 
-def save(cache: Cache, path: Path) -> None:
+def _pieces(pool: Pool, spans: HostInts) -> Iterator[slice]:
+    for first in range(0, len(spans), pool.pages_at_once):
+        yield slice(first, first + pool.pages_at_once)
+
+
+def _slots(pages: Lease, spans: HostInts, piece: slice) -> Slots:
+    """Those within the spans of some of the pages. The pool must be locked."""
+    within = np.arange(PAGE_SIZE)
+    is_stored = (spans[piece, :1] <= within) & (within < spans[piece, 1:])
+    return slots_of(pages.ids[piece])[is_stored.ravel()]
+
+
+def _plane_pieces(pool: Pool, pages: Lease, spans: HostInts, side: int) -> Iterator[NDArray[Any]]:
+    p = pool.p
+    for layer in range(pool.num_layers):
+        for piece in _pieces(pool, spans):
+            with pool.lock:
+                planes = pool.layer(layer)
+                tokens = p.take(planes[side], p.from_numpy(_slots(pages, spans, piece)), 1)
+                p.schedule(planes, (tokens,))
+            yield p.to_numpy(tokens).swapaxes(0, 1)
+
+
+def _tensors(cache: Cache) -> dict[str, Tensor]:
+    """They go on holding the cache's pages, whatever then happens to the cache."""
     pool, sequences, last = cache.pool, cache.sequences, cache.ragged_update
-    if pool.num_layers > 1:
-        raise ArgumentError("cache has several layers, which format 1 has no place for")
-    with pool.lock:
-        planes = pool.read(
-            0, _joined([sequence.slots(0, sequence.length) for sequence in sequences], np.int32)
-        )
-    tensors: Tensors = {
-        # safetensors would scramble an array that isn't sequence-major.
-        **{
-            name: np.ascontiguousarray(pool.p.to_numpy(x))
-            for name, x in zip(_PLANES, planes, strict=False)
-        },
+    ids = _joined([sequence.pages.ids for sequence in sequences], np.int32)
+    # Numbered in order of first use, so that a file doesn't depend on where its pages lay.
+    number_of = {page: number for number, page in enumerate(dict.fromkeys(ids.tolist()))}
+    table = np.array([number_of[page] for page in ids.tolist()], np.int64)
+    starts = np.array([sequence.start for sequence in sequences], np.int64)
+    spans = page_spans(table, starts, cache.lengths)
+    small: Tensors = {
+        "page_table": table,
+        "starts": starts,
         "positions": _joined([sequence.positions for sequence in sequences], np.int64),
         "entropy": _joined([sequence.entropy for sequence in sequences], np.float32),
         "lengths": cache.lengths,
@@ -71,185 +69,128 @@ def save(cache: Cache, path: Path) -> None:
         "next_entropy": np.array([sequence.next_entropy for sequence in sequences], np.float32),
         "last_lengths": last.lengths if last else np.zeros(len(sequences), np.int64),
     }
-    settings = json.dumps(
-        {
-            "dtype": pool.dtype,
-            "codec": pool.codec,
+    tensors = {name: Tensor(x.dtype.name, x.shape, [x]) for name, x in small.items()}
+    pages, tokens = pool.lease(np.array([*number_of], np.int32)), int(np.diff(spans).sum())
+    for side, (dim, dtype) in enumerate(pool.formats):
+        shape = pool.num_layers, tokens, pool.heads, dim
+        tensors[PLANES[side]] = Tensor(dtype, shape, _plane_pieces(pool, pages, spans, side))
+    return tensors
+
+
+def save(cache: Cache, path: Path, metadata: dict[str, str]) -> None:
+    with cache.pool.lock:
+        tensors = _tensors(cache)
+        settings = {
+            "dtype": cache.pool.dtype,
+            "codec": cache.pool.codec,
             "max_seq_len": cache.max_seq_len,
             "window_size": cache.window_size,
-            "last_tokens": last.tokens if last else None,
+            "last_tokens": cache.ragged_update.tokens if cache.ragged_update else None,
             "has_entropy": cache.was_given_entropy,
+            "metadata": metadata,
         }
-    )
-    metadata = {"format": FORMAT, "version": str(VERSION), "settings": settings}
+    header = {"format": FORMAT, "version": str(VERSION), "settings": json.dumps(settings)}
     path = path.resolve()  # Through a link, it is the target that gets replaced.
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as folder:
         draft = Path(folder, "cache")
-        draft.touch()
-        mode = (path if path.is_file() else draft).stat().st_mode  # safetensors would set its own.
-        try:
-            save_file(tensors, draft, {**metadata, "crc32": _checksum(settings, tensors)})
-        except SafetensorError as error:
-            raise OSError(f"{path} could not be written: {error}") from error
-        with draft.open("rb+") as file:
+        with draft.open("wb") as file:
+            write(file, tensors, header)
+            file.flush()
             os.fsync(file.fileno())
-        draft.chmod(mode)
+        if path.is_file():
+            draft.chmod(path.stat().st_mode)
         draft.replace(path)
 
 
-def load(p: AllPrimitives, path: Path) -> Cache:
-    path.open("rb").close()  # For Python's own errors, which name the path.
-    try:
-        with safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            settings = _settings(metadata)
-            if settings["dtype"] == "float64" and "float64" not in p.dtypes:
-                raise _Unreadable("holds float64, which this backend lacks and would round")
-            _check_layout(file, settings)
-            numpy_dtype(settings["dtype"])  # NumPy learns of bfloat16 here.
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        _check_sequences(tensors, settings)
-        if _checksum(metadata["settings"], tensors) != metadata.get("crc32"):
-            raise _Unreadable("is damaged: its checksum doesn't match")
-    except SafetensorError as error:
-        raise ArgumentError(f"{path} is truncated, or no safetensors file: {error}") from error
-    except _Unreadable as error:
-        raise ArgumentError(f"{path} {error}") from None
-    return _restored(p, tensors, settings)
+def load(p: AllPrimitives, path: Path, pool: Pool | None) -> Cache:
+    with path.open("rb") as file:
+        try:
+            with safe_open(path, "numpy"):
+                reader = Reader(file)
+            contents = read(reader, has_float64="float64" in p.dtypes)
+        except SafetensorError as error:
+            raise ArgumentError(f"{path} is truncated, or no safetensors file: {error}") from error
+        except Unreadable as error:
+            raise ArgumentError(f"{path} {error}") from None
+        pool = _pool_for(p, path, contents, pool)
+        with pool.editing():
+            pages = pool.lease(pool.free_pages(len(contents.spans)))
+        _fill(pool, pages, reader, contents)
+    with pool.lock:
+        return _restored(pool, pages, contents)
 
 
-def _settings(metadata: dict[str, str]) -> dict[str, Any]:
-    if metadata.get("format") != FORMAT:
-        raise _Unreadable("is a safetensors file, but no cache that save_cache wrote")
-    if metadata.get("version") != str(VERSION):
-        raise _Unreadable(
-            f"has format version {metadata.get('version')}, and this release reads {VERSION}; "
-            "it needs a newer anyattn"
-        )
-    try:
-        settings: dict[str, Any] = json.loads(metadata.get("settings", ""))
-    except (ValueError, RecursionError) as error:
-        raise _Unreadable(f"is inconsistent: its settings are no JSON ({error})") from None
-
-    def is_count(x: Any, low: int = 0) -> bool:
-        return type(x) is int and x >= low
-
-    tests: dict[str, Callable[[Any], bool]] = {
-        "dtype": lambda x: x in tuple(FLOATS),
-        "codec": lambda x: x in (None, *CODECS),
-        "max_seq_len": is_count,
-        "window_size": lambda x: x is None or (is_count(x, 1) and x <= MAX_POSITION),
-        "last_tokens": lambda x: x is None or is_count(x),
-        "has_entropy": lambda x: type(x) is bool,
-    }
-    _require(
-        isinstance(settings, dict) and set(settings) == set(tests),
-        f"its settings must be {list(tests)}",
-    )
-    for name, is_valid in tests.items():
-        _require(is_valid(settings[name]), f"its {name} is {settings[name]!r}")
-    return settings
-
-
-def _check_layout(file: Any, settings: dict[str, Any]) -> None:
-    """From the header alone. safetensors has checked that against the file's size."""
-    slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-    found = {name: (x.get_dtype(), tuple(x.get_shape())) for name, x in slices.items()}
-    keys, values, sequences = (
-        found.get(name, ("", ()))[1] for name in ("keys", "values", "lengths")
-    )
-    _require(
-        (len(keys), len(values), len(sequences)) == (3, 3, 1),
-        "keys, values or lengths is missing or has the wrong rank",
-    )
-    heads, tokens, _ = keys
-    _require(0 < heads * keys[2] * values[2] < 2**48, f"keys has shape {keys} and values {values}")
-    stored = "U8" if settings["codec"] else _STORED_AS[settings["dtype"]]
-    wanted = {
-        "keys": (stored, keys),
-        "values": (stored, (heads, tokens, values[2])),
-        **dict.fromkeys(_PLANES[2:] if settings["codec"] else (), ("F32", (heads, tokens, 1))),
-        "positions": ("I64", (tokens,)),
-        "entropy": ("F32", (tokens,)),
-        **dict.fromkeys(
-            ("lengths", "next_positions", "window_floors", "last_lengths"), ("I64", sequences)
-        ),
-        "next_entropy": ("F32", sequences),
-    }
-    for name in sorted({*found, *wanted}):
-        own, right = found.get(name, "absent"), wanted.get(name, "absent")
-        _require(own == right, f"{name} is {own}, but should be {right}")
-
-
-def _check_sequences(tensors: Tensors, settings: dict[str, Any]) -> None:
-    lengths, ends, floors = (
-        tensors[name] for name in ("lengths", "next_positions", "window_floors")
-    )
-    _require(
-        all(0 <= n <= settings["max_seq_len"] for n in lengths.tolist()),
-        "lengths lies outside 0 to max_seq_len",
-    )
-    _require(
-        sum(lengths.tolist()) == len(tensors["positions"]),
-        "lengths doesn't add up to the tokens stored",
-    )
-    highest_floors = np.maximum(ends - (settings["window_size"] or MAX_POSITION) + 1, 0)
-    _require(((ends >= 0) & (ends <= MAX_POSITION)).all(), "next_positions is out of range")
-    _require(
-        ((floors >= 0) & (floors <= highest_floors)).all(), "window_floors doesn't fit the window"
-    )
-    last = tensors["last_lengths"].tolist()
-    _require(
-        all(0 <= n <= (settings["last_tokens"] or 0) for n in last),
-        "last_lengths doesn't fit last_tokens",
-    )
-    _require(not np.isinf(tensors["entropy"]).any(), "entropy is infinite")
-    for floor, held, end in zip(floors, _by_sequence(tensors, "positions"), ends, strict=True):
-        ordered = np.concatenate([[floor - 1], held, [end]])
-        _require(
-            (ordered[1:] > ordered[:-1]).all(), "positions must rise, and stay within each row"
-        )
-        _require(not len(held) or held[-1] - held[0] < 2**31, "positions lie 2**31 or more apart")
-
-
-def _by_sequence(tensors: Tensors, name: str) -> list[NDArray[Any]]:
-    return np.split(tensors[name], tensors["lengths"].cumsum())[:-1]
-
-
-def _restored(p: AllPrimitives, tensors: Tensors, settings: dict[str, Any]) -> Cache:
-    dtype, planes = settings["dtype"], [tensors[name] for name in _PLANES if name in tensors]
+def _pool_for(p: AllPrimitives, path: Path, contents: Contents, given: Pool | None) -> Pool:
+    dtype, codec = contents.settings["dtype"], contents.settings["codec"]
     if dtype in HALVES and dtype not in p.dtypes:  # float32 holds every such value.
         dtype = "float32"
-        planes = [x if settings["codec"] else x.astype(np.float32) for x in planes]
-    pool = Pool(
-        p, len(planes[0]), (planes[0].shape[2], planes[1].shape[2]), dtype, settings["codec"]
-    )
-    counts = np.array([pages_for(n) for n in tensors["lengths"].tolist()], np.int64)
-    tables = np.split(pool.free_pages(int(counts.sum())), counts.cumsum())[:-1]
-    sequences = []
-    for i, (positions, entropy) in enumerate(
-        zip(_by_sequence(tensors, "positions"), _by_sequence(tensors, "entropy"), strict=True)
+    if given is None:
+        return Pool(p, contents.heads, contents.dims, dtype, codec, contents.num_layers)
+    for name, saved, own in (
+        ("num_layers", contents.num_layers, given.num_layers),
+        ("num_heads", contents.heads, given.heads),
+        ("head_dim", contents.dims[0], given.dims[0]),
+        ("value_dim", contents.dims[1], given.dims[1]),
+        ("dtype", dtype, given.dtype),
+        ("codec", codec, given.codec),
     ):
-        sequence = Sequence(
-            pool.lease(tables[i]),
-            next_position=int(tensors["next_positions"][i]),
-            window_floor=int(tensors["window_floors"][i]),
-            next_entropy=float(tensors["next_entropy"][i]),
-        )
-        sequences.append(
-            sequence.holding(
-                sequence.pages, 0, positions, entropy if settings["has_entropy"] else None
+        if saved != own:
+            raise ArgumentError(
+                f"{path} has {name} {saved}, but pool_of has {own}; they must agree"
             )
+    return given
+
+
+def _stored(reader: Reader, contents: Contents, side: int, layer: int, tokens: range) -> Any:
+    """Some of the stored tokens of one plane, `[H, len(tokens), D]`."""
+    name, heads = PLANES[side], contents.heads
+    shape = reader.layout[name][1]
+    total, dim = shape[1], shape[-1]
+    if contents.version == 1:
+        firsts = ((head * total + tokens.start) * dim for head in range(heads))
+        return np.stack([reader.elements(name, first, (len(tokens), dim)) for first in firsts])
+    first = (layer * total + tokens.start) * heads * dim
+    return reader.elements(name, first, (len(tokens), heads, dim)).swapaxes(0, 1)
+
+
+def _fill(pool: Pool, pages: Lease, reader: Reader, contents: Contents) -> None:
+    spans, tokens = contents.spans, range(0)
+    for piece in _pieces(pool, spans):
+        tokens = range(tokens.stop, tokens.stop + int(np.diff(spans[piece]).sum()))
+        for layer in range(pool.num_layers):
+            planes = [
+                _stored(reader, contents, side, layer, tokens).astype(numpy_dtype(dtype), order="C")
+                for side, (_, dtype) in enumerate(pool.formats)
+            ]
+            with pool.lock:
+                pool.write(layer, _slots(pages, spans, piece), [*map(pool.p.from_numpy, planes)])
+
+
+def _restored(pool: Pool, pages: Lease, contents: Contents) -> Cache:
+    tensors, settings = contents.tensors, contents.settings
+    sequences, first_page, first_token = [], 0, 0
+    for index, length in enumerate(tensors["lengths"].tolist()):
+        start = int(tensors["starts"][index])
+        own_pages = slice(first_page, first_page + pages_for(start + length))
+        own = slice(first_token, first_token + length)
+        first_page, first_token = own_pages.stop, own.stop
+        sequence = Sequence(
+            pool.lease(pages.ids[tensors["page_table"][own_pages]]),
+            next_position=int(tensors["next_positions"][index]),
+            window_floor=int(tensors["window_floors"][index]),
+            next_entropy=float(tensors["next_entropy"][index]),
         )
-    slots = _joined([sequence.slots(0, sequence.length) for sequence in sequences], np.int32)
-    pool.write(0, slots, [p.from_numpy(x) for x in planes])
+        entropy = tensors["entropy"][own] if settings["has_entropy"] else None
+        sequences.append(
+            sequence.holding(sequence.pages, start, tensors["positions"][own], entropy)
+        )
     tokens = settings["last_tokens"]
-    last = None if tokens is None else Update(tokens, tensors["last_lengths"])
     return Cache(
         pool,
         tuple(sequences),
         settings["max_seq_len"],
         settings["window_size"],
-        last,
+        None if tokens is None else Update(tokens, tensors["last_lengths"]),
         settings["has_entropy"],
+        settings.get("metadata", {}),
     )

@@ -170,7 +170,7 @@ class Pool:
         self._end_leases()
         return self.capacity - int(np.count_nonzero(self.references))
 
-    def free_pages(self, count: int, spare: int = 0, useful: int = _MAX_PAGES) -> PageIds:
+    def free_pages(self, count: int, spare: int = 0, useful: int | None = None) -> PageIds:
         """The `count` lowest pages that nobody holds.
 
         If the pool must grow, it tries for `spare` more, or for half its size, though not to
@@ -184,7 +184,8 @@ class Pool:
                     f"{count}; its max_bytes is {self.max_bytes}, so drop or shorten a cache first"
                 )
             least = self.capacity + count - len(free)
-            self._grow(least, min(max(least + spare, self.capacity * 3 // 2), useful, _MAX_PAGES))
+            wanted = max(least + spare, self.capacity * 3 // 2)
+            self._grow(least, min(wanted, useful or wanted, _MAX_PAGES))
             free = np.flatnonzero(self.references == 0)
         return free[:count].astype(np.int32)
 

@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
@@ -23,7 +23,7 @@ from ..cache.quantization import quantize
 from ..cache.sequence import empty_sequences
 from ..cache.state import Cache, own_cache
 from ..cache.step import Step
-from .base import Methods
+from .base import Methods, Result
 
 
 def _let_go(error: OutOfMemoryError) -> None:
@@ -196,7 +196,7 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
             sequences = zip(own.entropy, own.lengths, strict=True)
             return eviction.evict(own, [policy.kept_by_entropy(x[:n], *rule) for x, n in sequences])
 
-        return self._run_other("evict_by_entropy", evict)
+        return self._run_taking_pages("evict_by_entropy", evict)
 
     def evict_cache(
         self,
@@ -213,7 +213,7 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
             policy.kept_by_score(x, *rule)
             for x in cache_checks.scores(self._p, scores, own.lengths)
         ]
-        return self._run_other("evict_cache", eviction.evict, own, kept)
+        return self._run_taking_pages("evict_cache", eviction.evict, own, kept)
 
     def set_cache_entropy(self, cache: KVCache, entropy: Any, position: Any) -> None:
         own = self._own(cache)
@@ -227,15 +227,32 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
             raise ArgumentError(f"logits has shape {shape}; its last axis must not be empty")
         return self._run_generic("token_entropy", policy.token_entropy, Expr(self._p, logits))
 
-    def save_cache(self, cache: KVCache, path: str | PathLike[str]) -> None:
+    def save_cache(
+        self,
+        cache: KVCache,
+        path: str | PathLike[str],
+        *,
+        metadata: Mapping[str, str] | None = None,
+    ) -> None:
         from ..cache import files  # Its imports would slow down every `import anyattn`.
 
-        self._run_other("save_cache", files.save, self._own(cache), cache_checks.path(path))
+        arguments = self._own(cache), cache_checks.path(path), cache_checks.metadata(metadata)
+        self._run_other("save_cache", files.save, *arguments)
 
-    def load_cache(self, path: str | PathLike[str]) -> KVCache:
+    def load_cache(self, path: str | PathLike[str], *, pool_of: KVCache | None = None) -> KVCache:
         from ..cache import files
 
-        return self._run_other("load_cache", files.load, self._p, cache_checks.path(path))
+        pool = None if pool_of is None else own_cache(self._p, pool_of, "pool_of").pool
+        return self._run_taking_pages(
+            "load_cache", files.load, self._p, cache_checks.path(path), pool
+        )
+
+    def _run_taking_pages(self, op: str, work: Callable[..., Result], *args: Any) -> Result:
+        try:
+            return self._run_other(op, work, *args)
+        except OutOfMemoryError as error:
+            _let_go(error)
+            raise
 
     def _own(self, cache: KVCache) -> Cache:
         return own_cache(self._p, cache)

@@ -3,6 +3,8 @@
 import json
 import os
 import struct
+import tracemalloc
+import zlib
 
 import numpy as np
 import pytest
@@ -11,12 +13,15 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import anyattn
-from anyattn.runtime.cache import files
 
-# Written by format 1's first release, from `history` below. Never write these files again.
+# Written by each format's first release, from the functions below. Never write these files again.
 FIXTURES = {
-    codec: ROOT / f"tests/data/format-1-{codec}.safetensors" for codec in ("plain", "fp8", "int8")
+    (version, codec): ROOT / f"tests/data/format-{version}-{codec}.safetensors"
+    for version in (1, 2)
+    for codec in ("plain", "fp8", "int8")
 }
+SHARED = ROOT / "tests/data/format-2-layers.safetensors"
+NOTES = {"model": "two layers", "prompt": "Grüße"}
 TOKENS = np.arange(2 * 2 * 12 * 4, dtype=np.float32).reshape(2, 2, 12, 4) - 90
 
 
@@ -33,11 +38,84 @@ def history(be, codec):
     return cache
 
 
+def layered_tokens(layer, positions):
+    return (np.asarray(positions, np.float32) + 1000 * layer).reshape(1, 1, -1, 1)
+
+
+def take_step(be, caches, counts):
+    with be.cache_step(caches, counts) as step:
+        for layer in range(2):
+            k = layered_tokens(layer, step.positions)
+            step.attention(*map(be.asarray, (k, k, -k)), layer=layer)
+
+
+def shared_history(be):
+    """Three rows of two layers that share a prompt, of whose first page a window has left part."""
+    cache = be.create_cache(1, 1, 500, 1, num_layers=2, window_size=130)
+    take_step(be, cache, 140)
+    be.reorder_cache(cache, [0, 0, 0])
+    take_step(be, cache, [3, 1, 2])
+    return cache
+
+
+@pytest.mark.parametrize("backend", ["cpu", "boxed"])
+def test_layers_shared_pages_and_metadata_open_whole(request, backend):
+    be = request.getfixturevalue(backend)
+    cache = be.load_cache(SHARED)
+    assert cache.metadata == be.clone_cache(cache).metadata == NOTES
+    assert cache.nbytes == cache.reserved_bytes == (2 + 3) * 64 * 2 * 2 * 4
+    assert load_file(SHARED)["keys"].shape == (2, (128 - 11) + 15 + 13 + 14, 1, 1)
+    take_step(be, cache, [0, 2, 1])
+    for layer in range(2):
+        k, v = map(be.to_numpy, be.get_cache(cache, layer=layer))
+        for row, first in enumerate((11, 12, 13)):
+            held = layered_tokens(layer, range(first, 143))[0]
+            np.testing.assert_array_equal(k[row, :, : 143 - first], held)
+            np.testing.assert_array_equal(v[row, :, : 143 - first], -held)
+
+
+def test_a_cache_loads_into_a_pool_and_shares_its_steps(cpu):
+    root = cpu.create_cache(1, 1, 500, 1, num_layers=2, window_size=130, max_bytes=8 * 1024)
+    loaded = cpu.load_cache(SHARED, pool_of=root)
+    assert root.free_tokens == 3 * 64 and root.metadata == {}
+    with pytest.raises(anyattn.OutOfMemoryError, match="max_bytes"):
+        cpu.load_cache(SHARED, pool_of=root)
+    take_step(cpu, [root, loaded], 1)
+    assert loaded.next_positions.tolist() == [144, 142, 143] and root.free_tokens == 2 * 64
+    del loaded
+    assert root.free_tokens == 7 * 64
+
+
+@pytest.mark.parametrize(
+    "change", [{"num_layers": 3}, {"value_dim": 2}, {"dtype": "float16"}, {"codec": "int8"}]
+)
+def test_a_pool_of_another_form_is_refused(cpu, change):
+    other = cpu.create_cache(1, 1, 500, 1, **{"num_layers": 2, **change})
+    with pytest.raises(anyattn.ArgumentError, match=f"has {next(iter(change))} .* pool_of"):
+        cpu.load_cache(SHARED, pool_of=other)
+
+
+def test_saving_and_loading_work_in_pieces(cpu, tmp_path):
+    cache = cpu.create_cache(1, 8, 2**20, 128)
+    k = np.arange(16_000, dtype=np.float32)[:, None] + np.arange(8, dtype=np.float32)[:, None, None]
+    cpu.update_cache(cache, *[np.broadcast_to(k, (1, 8, 16_000, 128))] * 2)
+    tracemalloc.start()
+    try:
+        cpu.save_cache(cache, tmp_path / "cache")
+        assert tracemalloc.get_traced_memory()[1] < cache.nbytes / 4
+        loaded = cpu.load_cache(tmp_path / "cache")
+        assert tracemalloc.get_traced_memory()[1] < cache.nbytes * 5 / 4
+    finally:
+        tracemalloc.stop()
+    assert (cpu.get_cache(loaded)[1] == k).all()
+
+
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("backend", ["cpu", "boxed"])
 @pytest.mark.parametrize(("codec", "error"), [("plain", 0), ("fp8", 2**-4), ("int8", 2**-6)])
-def test_format_1_opens_whole(request, backend, codec, error):
+def test_each_format_opens_whole(request, version, backend, codec, error):
     be = request.getfixturevalue(backend)
-    cache = be.load_cache(FIXTURES[codec])
+    cache = be.load_cache(FIXTURES[version, codec])
     assert cache.positions.tolist() == [[3, 4, 6, 8, 10, 11], [0, 1, 2, 3, 4, -1]]
     assert cache.next_positions.tolist() == [12, 5]
     expected = np.zeros((2, 2, 6, 4))
@@ -62,11 +140,15 @@ def test_format_1_opens_whole(request, backend, codec, error):
         be.update_cache(cache, be.full((2, 2, 50, 4), 1), be.full((2, 2, 50, 3), 1))
 
 
-@pytest.mark.parametrize("codec", FIXTURES)
-def test_today_writes_format_1(cpu, codec, tmp_path):
+@pytest.mark.parametrize("codec", ["plain", "fp8", "int8"])
+def test_today_writes_format_2(cpu, codec, tmp_path):
     cpu.save_cache(history(cpu, codec), tmp_path / "new")
-    with safe_open(tmp_path / "new", "numpy") as new, safe_open(FIXTURES[codec], "numpy") as old:
-        assert new.metadata() == old.metadata()  # The checksum in it covers every tensor.
+    assert (tmp_path / "new").read_bytes() == FIXTURES[2, codec].read_bytes()
+
+
+def test_today_writes_layers_and_shared_pages_as_format_2_did(cpu, tmp_path):
+    cpu.save_cache(shared_history(cpu), tmp_path / "new", metadata=NOTES)
+    assert (tmp_path / "new").read_bytes() == SHARED.read_bytes()
 
 
 def test_float64_is_not_silently_rounded(cpu, boxed, tmp_path):
@@ -101,9 +183,10 @@ def test_a_saved_file_has_the_permissions_of_any_other(cpu, tmp_path):
     assert modes["new"] == modes["other"] and modes["private"] == 0o600
 
 
-def test_every_truncation_and_every_flipped_byte_is_refused_or_harmless(cpu, tmp_path):
-    whole, path = FIXTURES["int8"].read_bytes(), tmp_path / "cache"
-    right = cpu.get_cache(cpu.load_cache(FIXTURES["int8"]))[0]
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_truncation_and_every_flipped_byte_is_refused_or_harmless(cpu, version, tmp_path):
+    whole, path = FIXTURES[version, "int8"].read_bytes(), tmp_path / "cache"
+    right = cpu.get_cache(cpu.load_cache(FIXTURES[version, "int8"]))[0]
     for place in range(len(whole)):
         path.write_bytes(whole[:place])
         with pytest.raises(anyattn.ArgumentError, match="truncated"):
@@ -120,7 +203,7 @@ def test_every_truncation_and_every_flipped_byte_is_refused_or_harmless(cpu, tmp
     ("change", "words"),
     [
         ({"format": "pt"}, "no cache that save_cache wrote"),
-        ({"version": "2"}, "needs a newer anyattn"),
+        ({"version": "3"}, "needs a newer anyattn"),
         ({"codec": "int4"}, "codec is 'int4'"),
         ({"codec": None}, "key_scales"),
         ({"dtype": ["float32"]}, "dtype"),
@@ -138,21 +221,45 @@ def test_every_truncation_and_every_flipped_byte_is_refused_or_harmless(cpu, tmp
     ],
     ids=lambda x: x if isinstance(x, str) else next(iter(x)),
 )
+@pytest.mark.parametrize("version", [1, 2])
 def test_a_wrong_file_is_refused_with_the_cause_even_if_its_checksum_fits(
-    cpu, tmp_path, change, words
+    cpu, tmp_path, version, change, words
 ):
-    with safe_open(FIXTURES["int8"], "numpy") as file:
-        metadata, tensors = file.metadata(), load_file(FIXTURES["int8"])
+    write_changed(FIXTURES[version, "int8"], change, tmp_path / "cache")
+    with pytest.raises(anyattn.ArgumentError, match=words):
+        cpu.load_cache(tmp_path / "cache")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"starts": np.array([11, 11, 64])}, "starts"),
+        ({"starts": np.array([11, 11, 12])}, "add up"),
+        ({"page_table": np.array([0, 1, 2, 0, 1, 3, 0, 1])}, "page_table doesn't fit"),
+        ({"page_table": np.array([0, 1, 2, 0, 1, 3, 0, 1, 2**40])}, "every page"),
+        ({"page_table": np.array([0, 1, 2, 0, 1, 3, 0, -1, 4])}, "every page"),
+        ({"page_table": np.array([0, 1, 2, 0, 1, 3, 0, 0, 4])}, "same page twice"),
+        ({"metadata": {"tokens": 3}}, "metadata"),
+    ],
+)
+def test_wrong_pages_are_refused_with_the_cause(cpu, tmp_path, change, words):
+    write_changed(SHARED, change, tmp_path / "cache")
+    with pytest.raises(anyattn.ArgumentError, match=words):
+        cpu.load_cache(tmp_path / "cache")
+
+
+def write_changed(source, change, target):
+    with safe_open(source, "numpy") as file:
+        metadata, tensors = file.metadata(), load_file(source)
     settings = json.loads(metadata["settings"])
     ((name, value),) = change.items()
     next(part for part in (metadata, settings, {**tensors, name: 0}) if name in part)[name] = value
     if isinstance(value, np.ndarray):
         tensors[name] = value
     metadata["settings"] = json.dumps(settings)
-    metadata["crc32"] = files._checksum(metadata["settings"], tensors)
-    save_file(tensors, tmp_path / "cache", metadata)
-    with pytest.raises(anyattn.ArgumentError, match=words):
-        cpu.load_cache(tmp_path / "cache")
+    data = b"".join(tensors[name].tobytes() for name in sorted(tensors))
+    metadata["crc32"] = f"{zlib.crc32(metadata['settings'].encode() + data):08x}"
+    save_file(tensors, target, metadata)
 
 
 def test_a_header_that_claims_terabytes_allocates_nothing(cpu, tmp_path):
