@@ -1,14 +1,15 @@
 """`cache_step`: prefill chunks beside decodes, on requests that share a pool and a prompt."""
 
 import contextlib
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from functools import partial
 from math import nan
 from typing import Any
 
 import numpy as np
 
-from ..case import Case
+from ..case import Case, call, require
 from ..inputs import Given, NearCodes, Normal, Session
 from ..oracle import Oracle
 from .model_sizes import GROUPS, MASKINGS, Problem, crossed, tiered
@@ -193,6 +194,98 @@ def _behaviour() -> Iterator[Case]:
     yield _case("many-rows", _many_rows)
 
 
+def _mass(problem: Problem, queries: int, options: Options, s: Session) -> Any:
+    requests = Requests(s, problem, num_layers=2)
+    cache = requests.root
+    s.be.reorder_cache(cache, [0, 0])
+    requests.step(cache, [90, 9])
+    requests.evict(cache, 70)
+    q = s.normal(2, problem.kv_heads * problem.group, queries, problem.head[0])
+    return s.be.attention_mass(q, cache, layer=1, **options)
+
+
+def _full_pool(s: Session) -> Any:
+    requests = Requests(s, _SMALL, pages=3, num_layers=2)
+    requests.step(requests.root, 192, {"window": (3, 0)})
+    requests.evict(requests.root, 150)
+    return requests.step(requests.root, 42), _state(requests, [requests.root])
+
+
+def _loaded(s: Session) -> Any:
+    requests = Requests(s, _SMALL._replace(codec="int8"), num_layers=2)
+    requests.step(requests.root, 70)
+    (beams,) = requests.clones(1)
+    s.be.reorder_cache(beams, [0, 0])
+    requests.step(beams, [2, 1])
+    with tempfile.TemporaryDirectory() as folder:
+        s.be.save_cache(beams, f"{folder}/cache", metadata={"model": "small"})
+        loaded = s.be.load_cache(f"{folder}/cache", pool_of=requests.root)
+    require(loaded.metadata == {"model": "small"}, f"metadata came back as {loaded.metadata}")
+    return requests.step([requests.root, loaded], 1), _state(requests, [loaded])
+
+
+def _other_ops() -> Iterator[Case]:
+    rule = "A cache of several layers is scored, evicted and saved as a whole, inside its pool."
+    for label, program, op in (
+        ("then-scored", partial(_mass, _SMALL, 8, {}), "attention_mass"),
+        (
+            "then-scored-int8-window",
+            partial(_mass, Problem((64, 64), 3, (0, 0), codec="int8"), 1, {"window": (40, 0)}),
+            "attention_mass",
+        ),
+        ("then-evicted-in-a-full-pool", _full_pool, "evict_cache"),
+        ("then-loaded-into-the-pool", _loaded, "load_cache"),
+    ):
+        yield _case(label, program, op).but(rule=rule)
+
+
+def _attempt(attempt: Callable[[Requests, Any], object], s: Session) -> None:
+    """On a cache of two layers that has 60 tokens, in a pool of two pages."""
+    requests = Requests(s, _SMALL._replace(head=(4, 4)), pages=2, num_layers=2)
+    cache = requests.root
+    requests.step(cache, 60)
+    try:
+        attempt(requests, cache)
+    finally:
+        require(cache.lengths == 60 and cache.free_tokens == 64, "the cache was changed")
+
+
+def _layers_taken(layers: list[int], tokens: int = 9, **options: Any) -> Any:
+    def attempt(requests: Requests, cache: Any) -> None:
+        with requests.s.be.cache_step(cache, 9) as step:
+            for layer in layers:
+                operands = requests.queries(9), *requests.tokens(tokens)
+                step.attention(*operands, layer=layer, **options)
+
+    return attempt
+
+
+def _refusals() -> Iterator[Case]:
+    def stranger(requests: Requests, cache: Any) -> object:
+        return requests.step([cache, requests.s.be.create_cache(1, 2, 9, 4, num_layers=2)], 1)
+
+    attempts: list[tuple[str, Callable[[Requests, Any], object], type[Exception], str]] = [
+        ("too-many-tokens", lambda r, c: r.step(c, 69), MemoryError, "max_bytes"),
+        ("negative-count", lambda r, c: r.step(c, -1), ValueError, "counts"),
+        ("count-for-no-row", lambda r, c: r.step(c, [1, 1]), ValueError, "counts"),
+        ("same-cache-twice", lambda r, c: r.step([c, c], 1), ValueError, "twice"),
+        ("no-caches", lambda r, c: r.step([], 1), ValueError, "caches"),
+        ("another-pool", stranger, ValueError, "pool"),
+        ("missed-layer", _layers_taken([1]), ValueError, "layer 0"),
+        ("repeated-layer", _layers_taken([0, 1, 1]), ValueError, "layer 1"),
+        ("no-such-layer", _layers_taken([0, 2]), ValueError, "layer"),
+        ("too-few-keys", _layers_taken([0, 1], 8), ValueError, "counts"),
+        ("q-lengths", _layers_taken([0, 1], q_lengths=1), TypeError, "q_lengths"),
+        ("update-of-layers", lambda r, c: r.append(c, 1), ValueError, "cache_step"),
+        ("quantised-later", lambda r, c: r.s.be.quantize_cache_fp8(c), ValueError, "codec"),
+        ("read-of-no-layer", lambda r, c: r.s.be.get_cache(c, layer=-1), ValueError, "layer"),
+    ]
+    for label, attempt, error, word in attempts:
+        yield _case(label, partial(_attempt, attempt), "cache_step").refused(error, word)
+    for name, value in (("num_layers", 0), ("codec", "int4"), ("max_bytes", 100)):
+        yield call("create_cache", name, 1, 1, 8, 8, **{name: value}).refused(ValueError, name)
+
+
 def cases() -> Iterator[Case]:
-    for case in (*_behaviour(), *_model_sizes()):
-        yield case.but(rule=_RULE, added="cache_step")
+    attended = (case.but(rule=_RULE) for case in (*_behaviour(), *_model_sizes()))
+    return (case.but(added="cache_step") for case in (*attended, *_other_ops(), *_refusals()))

@@ -182,21 +182,84 @@ def test_eviction_returns_memory_and_beams_go_on_sharing(cpu):
     assert cache.nbytes == cache.reserved_bytes == 1600 * TOKEN_BYTES
 
 
-@pytest.mark.parametrize("op", ["quantize_cache_int8", "evict_by_entropy"])
-def test_a_rebuild_that_fails_at_any_step_changes_nothing(watched, op):
+def test_quantising_that_fails_at_any_step_changes_nothing(watched):
     primitives, be = watched
     cache = filled(be, 200)
     before = cache.reserved_bytes
     for steps in range(200):
         primitives.calls_left = steps
         try:
-            getattr(be, op)(cache, *([9, 0.25] if op == "evict_by_entropy" else []))
+            be.quantize_cache_int8(cache)
             break
         except anyattn.OutOfMemoryError:
             primitives.calls_left = float("inf")
         np.testing.assert_array_equal(be.get_cache(cache), tokens(200))
         assert cache.reserved_bytes == before
     assert steps > 0 and cache.reserved_bytes < before
+
+
+def numbered(be, count, **options):
+    """A cache whose tokens hold their positions."""
+    cache = be.create_cache(1, 2, 2**60, 8, **options)
+    x = np.arange(count, dtype=np.float32)[:, None]
+    be.update_cache(cache, *[np.broadcast_to(x, (1, 2, count, 8))] * 2)
+    return cache
+
+
+@pytest.mark.parametrize("pages", [None, 5, 20])
+def test_an_eviction_that_runs_out_of_memory_at_any_step_raises_unchanged_or_is_done(
+    watched, pages
+):
+    primitives, be = watched
+    outcomes = set()
+    for steps in range(45):
+        primitives.calls_left = float("inf")
+        cache = numbered(be, 320, max_bytes=pages and pages * 64 * TOKEN_BYTES)
+        cache.pool.pages_at_once = 1
+        primitives.calls_left, kept = steps, np.flatnonzero(np.arange(320) % 4)
+        try:
+            be.evict_cache(cache, [np.arange(320) % 4], 240, keep_first=0)
+        except anyattn.OutOfMemoryError:
+            kept = np.arange(320)
+        primitives.calls_left = float("inf")
+        outcomes.add(len(kept))
+        assert cache.positions[0].tolist() == kept.tolist()
+        assert all((x == kept[:, None]).all() for x in be.get_cache(cache))
+    assert outcomes == {240, 320}
+
+
+@pytest.mark.parametrize("first", [4, 100, 31_900])
+def test_evicting_a_few_tokens_near_either_end_copies_a_few_pages(watched, first):
+    primitives, be = watched
+    cache = numbered(be, 32_000)
+    reserved, primitives.written = cache.reserved_bytes, 0
+    scores = np.ones((1, 32_000))
+    scores[0, first : first + 10] = 0
+    be.evict_cache(cache, scores, 31_990)
+    assert primitives.written < 5 * 64 * TOKEN_BYTES and cache.reserved_bytes == reserved
+    assert (be.get_cache(cache)[1] == np.flatnonzero(scores)[:, None]).all()
+
+
+def test_a_pool_grows_no_further_than_max_seq_len_allows(cpu):
+    cache = cpu.create_cache(1, 2, 6500, 8)
+    for count in (6400, 100):
+        cpu.update_cache(cache, *tokens(count))
+        assert cache.reserved_bytes == 102 * 64 * TOKEN_BYTES
+
+
+def test_a_pool_asks_for_less_before_it_gives_up():
+    class Cramped(NumpyPrimitives):
+        def concat(self, arrays, axis):
+            if sum(x.shape[axis] for x in arrays) > 12 * 64:
+                raise MemoryError("planted")
+            return super().concat(arrays, axis)
+
+    be = anyattn.GenericBackend(Cramped(), name="cramped")
+    cache = filled(be, 640)
+    be.update_cache(cache, *tokens(128))
+    with pytest.raises(anyattn.OutOfMemoryError):
+        be.update_cache(cache, *tokens(1))
+    np.testing.assert_array_equal(be.get_cache(cache), tokens(768))
 
 
 def test_100_000_steps_leak_no_page(cpu):

@@ -1,5 +1,6 @@
 """Seeded random search: attention against the oracle, and the cache against a plain list."""
 
+import contextlib
 import tempfile
 
 import numpy as np
@@ -60,15 +61,28 @@ class CacheMachine(RuleBasedStateMachine):
         super().__init__()
         self.be = be
 
-    @initialize(window=st.sampled_from([None, None, 1, 5, 64, 70]), batch=st.integers(1, 3))
-    def create(self, window, batch):
+    @initialize(
+        window=st.sampled_from([None, None, 1, 5, 64, 70]),
+        batch=st.integers(1, 3),
+        layers=st.sampled_from([1, 1, 2]),
+        pages=st.sampled_from([None, None, 4, 12]),
+    )
+    def create(self, window, batch, layers, pages):
+        self.layers, self.max_bytes = layers, pages and pages * layers * 64 * 2 * 8 * 4
+        settings = {"window_size": window, "num_layers": layers, "max_bytes": self.max_bytes}
         self.reach = (window or 10**6) - 1
         self.pairs = [
-            tuple(
-                be.create_cache(batch, 2, self.LIMIT, 4, window_size=window)
-                for be in (self.be, ORACLE)
-            )
+            tuple(be.create_cache(batch, 2, self.LIMIT, 4, **settings) for be in (self.be, ORACLE))
         ]
+        self.pairs[0][0].pool.pages_at_once = 2
+
+    @contextlib.contextmanager
+    def unless_full(self):
+        """The rest of the block is skipped if a bounded pool has no room."""
+        try:
+            yield
+        except anyattn.OutOfMemoryError:
+            assert self.max_bytes
 
     def pick(self, index):
         return self.pairs[index % len(self.pairs)]
@@ -82,8 +96,9 @@ class CacheMachine(RuleBasedStateMachine):
             with pytest.raises(anyattn.ArgumentError):
                 getattr(self.be, op)(cache, *native, **options)
         else:
-            getattr(self.be, op)(cache, *native, **options)
-            getattr(ORACLE, op)(model, *args, **options)
+            with self.unless_full():
+                getattr(self.be, op)(cache, *native, **options)
+                getattr(ORACLE, op)(model, *args, **options)
 
     @rule(
         index=which,
@@ -98,7 +113,7 @@ class CacheMachine(RuleBasedStateMachine):
         key, value = rng.standard_normal((2, batch, 2, tokens, 4), np.float32)
         lengths = rng.integers(0, tokens + 1, batch) if ragged else None
         position = np.maximum(ends - back, 0) if back else None
-        refused = back < 0 or (back > 0 and (model.lengths < ends).any())
+        refused = self.layers > 1 or back < 0 or (back > 0 and (model.lengths < ends).any())
         if not refused:
             trial = ORACLE.clone_cache(model)
             ORACLE.update_cache(trial, key, value, position, lengths=lengths)
@@ -114,6 +129,40 @@ class CacheMachine(RuleBasedStateMachine):
             entropy=entropy,
             refused=refused,
         )
+
+    @rule(
+        indices=st.lists(which, min_size=1, max_size=3),
+        most=st.sampled_from([1, 3, 140]),
+        fault=st.sampled_from([None, None, None, None, "raises", "misses", "repeats"]),
+        seed=seeds,
+    )
+    def step(self, indices, most, fault, seed):
+        pool, rng = self.pick(indices[0])[0].pool, np.random.default_rng(seed)
+        chosen = dict(pair for pair in map(self.pick, indices) if pair[0].pool is pool)
+        caches, models = [*chosen], [*chosen.values()]
+        counts = rng.integers(0, most + 1, sum(len(model.rows) for model in models))
+        held = np.concatenate([
+            (model.positions >= np.maximum(model.next_positions - self.reach, 0)[:, None]).sum(1)
+            for model in models
+        ])  # fmt: skip
+        if (held + counts > self.LIMIT).any():
+            with pytest.raises(anyattn.ArgumentError, match="max_seq_len"):
+                self.be.cache_step(caches, counts)
+            return
+        layers = rng.permutation(self.layers).tolist()
+        layers = {"misses": layers[1:], "repeats": [*layers, 0]}.get(fault, layers)
+        error = InterruptedError if fault == "raises" else anyattn.ArgumentError
+        with self.unless_full():
+            step = self.be.cache_step(caches, counts)
+            outcome = pytest.raises(error) if fault else contextlib.nullcontext()
+            with outcome, ORACLE.cache_step(models, counts) as listed, step:
+                np.testing.assert_array_equal(step.positions, listed.positions)
+                for layer in layers:
+                    qkv = rng.standard_normal((3, 1, 2, counts.sum(), 4), np.float32)
+                    out = self.be.to_numpy(step.attention(*map(self.be.asarray, qkv), layer=layer))
+                    np.testing.assert_allclose(out, listed.attention(*qkv, layer), atol=1e-5)
+                if fault == "raises":
+                    raise InterruptedError
 
     @rule(index=which, back=st.sampled_from([0, 1, 2, 64, 100, 999]))
     def truncate(self, index, back):
@@ -158,7 +207,7 @@ class CacheMachine(RuleBasedStateMachine):
 
     @rule(index=which, codec=st.sampled_from(["fp8", "int8"]))
     def quantize(self, index, codec):
-        self.both(index, f"quantize_cache_{codec}")
+        self.both(index, f"quantize_cache_{codec}", refused=bool(self.max_bytes))
 
     @rule(
         index=which,
@@ -169,6 +218,9 @@ class CacheMachine(RuleBasedStateMachine):
     def evict(self, index, budget, recent, seed):
         model = self.pick(index)[1]
         scores = np.random.default_rng(seed).integers(0, 9, model.positions.shape)
+        if seed % 2:  # One stretch goes, the same in every row and clone, and whole pages stay.
+            scores = abs(model.positions - seed % 3 * 70)
+            budget = max(ORACLE.cache_length(model) - budget, 0)
         refused = budget < min(4 + recent, ORACLE.cache_length(model))
         self.both(index, "evict_cache", scores, budget, keep_recent=recent, refused=refused)
 
@@ -193,12 +245,15 @@ class CacheMachine(RuleBasedStateMachine):
         entropy = np.random.default_rng(seed).integers(0, 32, (len(ends), count)) / 8
         self.both(index, "set_cache_entropy", entropy, position, refused=beyond > 1)
 
-    @rule(index=which)
-    def save_and_load(self, index):
+    @rule(index=which, into_pool=st.booleans())
+    def save_and_load(self, index, into_pool):
         cache, model = self.pick(index)
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, self.unless_full():
             self.be.save_cache(cache, f"{folder}/cache")
-            self.pairs[index % len(self.pairs)] = self.be.load_cache(f"{folder}/cache"), model
+            pool_of = cache if into_pool or self.max_bytes else None
+            loaded = self.be.load_cache(f"{folder}/cache", pool_of=pool_of)
+            assert loaded.nbytes == cache.nbytes
+            self.pairs[index % len(self.pairs)] = loaded, model
 
     @invariant()
     def agree(self):
@@ -208,8 +263,11 @@ class CacheMachine(RuleBasedStateMachine):
             assert self.be.cache_length(cache) == ORACLE.cache_length(model)
             if model.has_entropy:
                 np.testing.assert_array_equal(cache.entropy, model.entropy)
-            for held, listed in zip(self.be.get_cache(cache), ORACLE.get_cache(model), strict=True):
-                np.testing.assert_array_equal(self.be.to_numpy(held), listed)
+            for layer in range(self.layers):
+                both = self.be.get_cache(cache, layer=layer), ORACLE.get_cache(model, layer)
+                for held, listed in zip(*both, strict=True):
+                    np.testing.assert_array_equal(self.be.to_numpy(held), listed)
+            assert cache.reserved_bytes == self.max_bytes or not self.max_bytes
 
 
 @pytest.mark.parametrize("be", [CPU, CPU.using("blas"), BOXED], ids=["simd", "blas", "boxed"])
