@@ -1,4 +1,4 @@
-"""Hands attention and its derivatives to the SIMD extension."""
+"""Hands attention, its derivatives and its mass to the SIMD extension."""
 
 import threading
 from functools import partial
@@ -26,6 +26,7 @@ _SUM_ELEMENTS = 2**24
 _FEATURES = frozenset({
     "causal", "window", "mask", "bias", "extra_bias", "alibi_slopes", "softcap", "sinks",
     "q_offset", "q_lengths", "kv_lengths", "pages", "return_lse", "codes", "key_positions",
+    "cu_seqlens_q", "cu_seqlens_k", "block_table",
 })  # fmt: skip
 
 
@@ -35,6 +36,7 @@ def kernels(extension: Any, build: int, threads: int) -> list[Kernel]:
     return [
         kernel(op="attention", run=simd.forward, check=_declines),
         kernel(op="cache_attention", run=simd.forward, check=_declines),
+        kernel(op="attention_mass", run=simd.mass, check=_declines),
         kernel(
             op="attention_vjp",
             run=simd.vjp,
@@ -59,6 +61,14 @@ class _Attention:
         lse = np.empty((batch, heads, queries), np.float32) if call.return_lse else None
         self._extension.attention(**self._arguments(call, out, lse))
         return out, lse
+
+    def mass(self, call: AttentionCall) -> Array:
+        plan, sizes = plan_of(call), call.sizes
+        lines = sizes.batch if plan.page_table is None else len(plan.sequences)
+        mass = np.zeros((lines, sizes.kv_heads, sizes.keys), np.float32)
+        arguments = self._arguments(call, None, None) | {"v": None, "v_scales": None}
+        self._extension.mass(**arguments, mass=mass)
+        return mass
 
     def jvp(self, call: AttentionJvpCall) -> tuple[Array, Array]:
         forward = call.forward
@@ -91,7 +101,9 @@ class _Attention:
         dsinks = None if by_row is None else by_row.sum((0, 2), np.float64).astype(sinks.dtype)
         return AttentionGradients(dq, dk.reshape(k.shape), dv.reshape(v.shape), None, dsinks)
 
-    def _arguments(self, call: AttentionCall, out: Array, lse: Array | None) -> dict[str, Any]:
+    def _arguments(
+        self, call: AttentionCall, out: Array | None, lse: Array | None
+    ) -> dict[str, Any]:
         """What problem_reader.h reads. It refuses a name that it has no use for."""
         plan, pages, codes = plan_of(call), call.pages, call.codes
         arguments = plan.derived(self, self._planned).copy()
@@ -128,11 +140,11 @@ class _Attention:
             "threads": self._threads,
             "interruptible": sizes.batch * sizes.q_heads * sizes.queries * sizes.keys > 2**12,
             "keys": sizes.keys,
-            "keys_in_sight": plan.keys_in_sight(sizes.queries),
-            "sequences": plan.sequences[:, :4],
+            "sequences": plan.sequences,
+            "is_packed": plan.is_packed or None,
             "left": plan.left,
             "right": plan.right,
-            "table": pages and pages.table,
+            "table": plan.page_table,
             "page_size": pages and pages.size,
             "key_positions": plan.key_positions,
         }

@@ -15,11 +15,14 @@
 // Each header builds on those before it.
 #include "vectors/vec_math.h"
 #include "vectors/convert.h"
+#include "attention/tiles.h"
 #include "attention/rows.h"
+#include "attention/block_products.h"
 #include "attention/row_blocks.h"
 #include "attention/prefill.h"
 #include "attention/jvp.h"
 #include "attention/vjp.h"
+#include "attention/mass.h"
 #include "attention/decode_products.h"
 #include "attention/decode.h"
 #include "layers/linear.h"
@@ -34,6 +37,7 @@ const Build build = {
     {scratch_floats<Prefill>, run_task<Prefill>},
     {scratch_floats<Jvp>, run_task<Jvp>},
     {scratch_floats<Vjp>, run_task<Vjp>},
+    {scratch_floats<Mass>, run_task<Mass>},
     merge_partials,
     widen_linear_rows,
     linear_outputs,

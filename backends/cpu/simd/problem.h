@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <string_view>
 #include <thread>
@@ -19,7 +20,7 @@
 
 namespace anyattn {
 
-// Keys in a tile. One uint64_t says which of them a query sees, and no tile crosses a page.
+// Keys in a tile. One uint64_t says which of them a query sees.
 constexpr int kTileKeys = 64;
 // Further than any key is from any query, yet safe to add to a position.
 constexpr int64_t kUnbounded = int64_t{1} << 56;
@@ -54,8 +55,10 @@ struct View {
 // One line of `AttentionPlan.sequences`.
 struct Sequence {
   int64_t queries, keys;
-  int64_t offset;      // the position of query 0
-  int64_t first_slot;  // how far into the first page key 0 lies
+  int64_t offset;                             // the position of query 0
+  int64_t first_slot;                         // how far into the first page key 0 lies
+  int64_t query_start, key_start;             // along the token axes; 0 unless sequences are packed
+  size_t first_page = 0, first_position = 0;  // its parts of `table` and `key_positions`
 };
 
 // How many of `count` rising positions lie before `position`.
@@ -65,31 +68,38 @@ inline int64_t count_before(const int64_t* positions, int64_t count, int64_t pos
   return std::lower_bound(positions, positions + count, position) - positions;
 }
 
+// Packed sequences share arrays whose batch is 1. That axis broadcasts, so a view is indexed by the
+// sequence either way.
 struct Problem {
   int64_t batch, kv_heads, group, queries, keys, head_dim, value_dim;
-  View q, k, v;             // with pages, k and v are [1, Hkv, slots, D]
-  View k_scales, v_scales;  // [1, Hkv, slots, 1], where k and v hold codes
+  bool is_packed;
+  View q, k, v;             // with pages, k and v are [pages, Hkv, page_size, D]; the mass has no v
+  View k_scales, v_scales;  // [pages, Hkv, page_size, 1], where k and v hold codes
   View out, lse;
+  View mass;  // float32 [B, Hkv, S], which is added to; with pages it has a line a sequence
   View mask, bias, extra_bias;
-  // The jvp reads dq, dk and dv, and writes d_out. The vjp reads d_out, and works on the KV heads
-  // from `first_head` on, counted through the batch. It writes their dq and each row's part of
-  // d_sinks, and adds to dk and dv, which are float32 [1, head_count, S, D].
+  // The jvp reads dq, dk and dv, and writes d_out. The vjp reads d_out. It writes dq and each row's
+  // part of d_sinks, and adds to dk and dv, which are float32 [1, head_count, S, D].
   View dq, dk, dv, d_out, d_sinks;
   View d_lse;  // for the vjp, if the loss depends on lse
+  // The KV heads to work on, counted through the batch. Only the vjp may leave some out.
   int64_t first_head, head_count;
-  float scale, softcap;   // a softcap of 0 is none
-  int64_t left, right;    // key j is visible from position p where -left <= j - p <= right
-  int64_t keys_in_sight;  // the most that one sequence's queries can see
+  float scale, softcap;  // a softcap of 0 is none
+  int64_t left, right;   // key j is visible from position p where -left <= j - p <= right
   std::vector<Sequence> sequences;
-  std::vector<float> slopes;  // [B, Hq], or empty
-  std::vector<float> sinks;   // [Hq], or empty
-  int page_shift = 0;         // log2 of the page size, or 0 without pages
-  int64_t table_width = 0;
-  std::vector<int32_t> table;
-  std::vector<int64_t> key_positions;  // [B, keys], rising; empty where key j is at j
+  std::vector<float> slopes;           // [sequences, Hq], or empty
+  std::vector<float> sinks;            // [Hq], or empty
+  int64_t page_size;                   // 0 without pages
+  std::vector<int32_t> table;          // each sequence's pages, one after another
+  std::vector<int64_t> key_positions;  // likewise, rising; empty where key j is at j
 
-  const int64_t* positions_of(int64_t row) const {
-    return key_positions.empty() ? nullptr : key_positions.data() + row * keys;
+  int64_t line_of(int64_t sequence) const { return is_packed ? 0 : sequence; }
+  const int64_t* positions_of(const Sequence& sequence) const {
+    return key_positions.empty() ? nullptr : key_positions.data() + sequence.first_position;
+  }
+  // Whether a token's heads lie together, as in [tokens, Hkv, D].
+  bool has_adjacent_heads() const {
+    return k.strides[1] && (!k.strides[2] || std::abs(k.strides[1]) < std::abs(k.strides[2]));
   }
 };
 
@@ -108,8 +118,9 @@ struct Turn {
 // Some rows of one KV head. Rows run through the group's query heads before the next query, so
 // those that are computed together have nearly the same keys in sight.
 struct Task {
-  int64_t batch, kv_head;
-  int64_t first_query;
+  int64_t sequence, kv_head;
+  int heads;              // `decode` may get the same rows of several KV heads, from `kv_head` on
+  int64_t first_query;    // of the sequence
   uint32_t first_member;  // of the group
   int rows;
   int64_t first_key, stop_key;
@@ -153,7 +164,7 @@ struct RowOp {
 };
 
 struct Kernel {
-  size_t (*scratch_floats)(const Problem&, int rows);
+  size_t (*scratch_floats)(const Problem&, int heads, int rows);
   void (*run)(const Problem&, const Task&, float* scratch, StopCheck&);
 };
 
@@ -161,7 +172,7 @@ struct Build {
   const char* name;
   int decode_rows;  // up to this many rows a head, `decode` is the faster kernel
   int block_rows;   // `prefill` works on this many rows at a time
-  Kernel decode, prefill, jvp, vjp;
+  Kernel decode, prefill, jvp, vjp, mass;
   // Joins the partial results of `count` tasks that split the keys, `stride` floats apart.
   void (*merge)(const Problem&, const Task&, int64_t count, int64_t stride);
   // Converts x to rows of `padded_inputs` floats; and from those, computes one task's outputs.
@@ -176,6 +187,7 @@ struct Build {
 bool attend(const Problem&, const Build&, int threads, InterruptCheck interrupted);
 bool attend_jvp(const Problem&, const Build&, int threads, InterruptCheck interrupted);
 bool attend_vjp(const Problem&, const Build&, int threads, InterruptCheck interrupted);
+bool attention_mass(const Problem&, const Build&, int threads, InterruptCheck interrupted);
 bool map_rows(const RowOp&, const Build&, int threads, InterruptCheck interrupted);
 bool linear(const Linear&, const Build&, int threads, InterruptCheck interrupted);
 

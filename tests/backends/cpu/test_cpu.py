@@ -227,10 +227,14 @@ def test_openmps_thread_count_is_the_default():
     assert script(source, OMP_NUM_THREADS=5, ANYATTN_NUM_THREADS=3) == "3\n"
 
 
+def with_threads(threads):
+    kernels = extension.kernels(_simd, 0, threads)
+    return anyattn.GenericBackend(NumpyPrimitives(), name="some", kernels=kernels).as_strict()
+
+
 def backward_with(threads, dtype="float32"):
     q, k, v = np.random.default_rng(0).standard_normal((3, 3, 2, 700, 16)).astype(dtype)
-    kernels = extension.kernels(_simd, 0, threads)
-    be = anyattn.GenericBackend(NumpyPrimitives(), name="some", kernels=kernels).as_strict()
+    be = with_threads(threads)
     inputs, options = (q, k[:, :1], v[:, :1]), {"window": (300, 9), "q_lengths": [700, 0, 333]}
     out, lse = be.attention(*inputs, return_lse=True, **options)
     return np.concatenate(
@@ -248,3 +252,47 @@ def test_half_precision_gradients_are_summed_some_heads_at_a_time(monkeypatch):
     whole = backward_with(1, "float16")
     monkeypatch.setattr(simd_attention, "_SUM_ELEMENTS", 2 * 700 * 32)
     assert np.array_equal(whole, backward_with(1, "float16"))
+
+
+def test_the_mass_repeats_bit_for_bit_though_threads_share_it():
+    q, k = np.random.default_rng(0).standard_normal((2, 1, 2, 1200, 16), np.float32)
+    inputs, options = (q, k[:, :1]), {"window": (300, 9), "cu_seqlens_q": [0, 900, 901, 1200]}
+    first, *others = (with_threads(7).attention_mass(*inputs, **options) for _ in range(6))
+    assert all(np.array_equal(first, other) for other in others)
+    np.testing.assert_allclose(first, Oracle().attention_mass(*inputs, **options), 1e-5)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize("heads", [3, 37])
+def test_decode_over_tokens_whose_heads_lie_together(threads, heads):
+    """A task then has several heads, and maybe only some of the keys."""
+    rng = np.random.default_rng(0)
+    q = rng.standard_normal((3, 2 * heads, 1, 16), np.float32)
+    k, v = rng.standard_normal((2, 300, 7, heads, 16), np.float32).swapaxes(2, 3)
+    options = {
+        "block_table": rng.integers(300, size=(3, 300)),
+        "kv_lengths": [2100, 5, 600],
+        "alibi_slopes": rng.random(2 * heads, np.float32) / 100,
+        "mask": rng.random((3, 2 * heads, 1, 2100)) < 0.7,
+        "return_lse": True,
+    }
+    found = with_threads(threads).attention(q, k, v, **options)
+    for ours, right in zip(found, Oracle().attention(q, k, v, **options), strict=True):
+        np.testing.assert_allclose(ours, right, atol=1e-5)
+
+
+@linux
+@pytest.mark.parametrize("work", ["packed", "block table", "mass"])
+def test_extra_memory_of_serving(work):
+    """Padding, gathering the pages or keeping the weights would each take 256 MiB or more."""
+    setup = """
+        be, x = be.using("simd"), np.ones((1, 1, 8192, 64), np.float32)
+        bounds, pages = [0, *range(4096, 8193, 16)], x.reshape(512, 1, 16, 64)
+        table = {"block_table": np.tile(np.arange(512), (128, 1)), "kv_lengths": [8192] * 128}
+        attend = {
+            "packed": lambda: [be.attention(x, x, x, cu_seqlens_q=bounds, causal=True)],
+            "block table": lambda: [be.attention(pages[:128, :, :1], pages, pages, **table)],
+            "mass": lambda: [be.attention_mass(x, x, causal=True)],
+        }[sys.argv[1]]
+    """
+    assert extra_mebibytes(setup, work) < 8

@@ -26,20 +26,117 @@ def arguments(paged, queries=3, codes=False):
         "mask": np.ones((2, 1, queries, 100), bool),
         "bias": floats(1, 4, 1, 100), "bias_dtype": "float32",
         "slopes": floats(2, 4), "sinks": None,
-        "sequences": np.array([[queries, 100, 0, 28 * paged], [queries, 70, 9, 0]]),
+        "sequences": np.array([[queries, 100, 0, 28 * paged, 0, 0], [queries, 70, 9, 0, 0, 0]]),
         "table": np.array([[2, 0], [1, 2]], np.int32) if paged else None,
-        "page_size": 64 if paged else None, "keys": 100, "keys_in_sight": 100,
+        "page_size": 64 if paged else None, "keys": 100,
         "k_scales": floats(2, 192, 1) if codes else None,
         "v_scales": floats(2, 192, 1) if codes else None,
         "key_positions": np.arange(200).reshape(2, 100) * 3 if paged else None,
     }  # fmt: skip
 
 
-@pytest.mark.parametrize("paged", [False, True])
-def test_the_unspoilt_arguments_work(paged):
-    good = arguments(paged)
+def packed(given, keys_too=True):
+    """The same two sequences, along the token axes."""
+    queries = given["q"].shape[2]
+    sequences = given["sequences"].copy()
+    sequences[1, 4:] = queries, 100 * keys_too
+    changed = {"sequences": sequences, "is_packed": True, "mask": None, "bias": None}
+    for name in ("q", "out", "lse", "dq", "d_out", "d_lse", "d_sinks"):
+        if name in given:
+            changed[name] = floats(1, 4, 2 * queries, *given[name].shape[3:])
+    if keys_too:
+        changed |= {"k": floats(1, 2, 170, 16), "v": floats(1, 2, 170, 16), "keys": 170}
+    return given | changed | {"bias_dtype": None}
+
+
+def in_small_pages(given):
+    """The caller's pages of 5 tokens, with each token's heads together."""
+    pages = floats(40, 5, 2, 16).swapaxes(1, 2)
+    table = np.arange(40, dtype=np.int32)[::-1].reshape(2, 20)
+    return given | {"k": pages, "v": pages, "table": table}
+
+
+LAYOUTS = {
+    "padded": lambda queries=3: arguments(False, queries),
+    "pool": lambda queries=3: arguments(True, queries),
+    "codes": lambda queries=3: arguments(True, queries, codes=True),
+    "packed": lambda queries=3: packed(arguments(False, queries)),
+    "step": lambda queries=3: packed(arguments(True, queries, codes=True), keys_too=False),
+    "pages": lambda queries=3: in_small_pages(arguments(False, queries)),
+    "packed pages": lambda queries=3: in_small_pages(packed(arguments(False, queries), False)),
+}
+
+
+def for_mass(given):
+    lines = 1 if given["table"] is None and "is_packed" in given else 2
+    unused = dict.fromkeys(("v", "v_scales", "out", "lse"))
+    return given | unused | {"mass": floats(lines, 2, given["keys"]) * 0}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_unspoilt_arguments_work(layout):
+    good = LAYOUTS[layout]()
+    good["out"] *= 0
     _simd.attention(**good)
     np.testing.assert_allclose(good["out"], 1, 1e-6)
+    good = for_mass(good)
+    _simd.mass(**good)
+    np.testing.assert_allclose(good["mass"].sum(), 2 * 4 * 3, 1e-5)  # Each row's weights add to 1.
+
+
+@pytest.mark.parametrize(
+    ("layout", "name", "index", "value"),
+    [
+        ("packed", "sequences", (1, 0), 4),
+        ("packed", "sequences", (1, 1), 71),
+        ("packed", "sequences", (1, 3), 1),
+        ("packed", "sequences", (1, 4), 2),
+        ("packed", "sequences", (1, 4), 4),
+        ("packed", "sequences", (1, 5), 99),
+        ("packed", "sequences", (1, 5), 101),
+        ("packed", "sequences", (1, 5), 2**63 - 1),
+        ("packed", "sequences", (0, 5), -1),
+        ("step", "sequences", (1, 5), 1),
+        ("step", "table", (1, 1), 3),
+        ("pages", "sequences", (1, 3), 5),
+        ("pages", "table", (0, 19), 40),
+        ("packed pages", "table", (1, 13), -1),
+    ],
+)
+def test_a_bound_or_page_outside_is_refused(layout, name, index, value):
+    given = LAYOUTS[layout]()
+    given[name][index] = value
+    for function, spoilt in ((_simd.attention, given), (_simd.mass, for_mass(given))):
+        with pytest.raises(ValueError, match=name):
+            function(**spoilt)
+
+
+@pytest.mark.parametrize(
+    ("layout", "name", "value"),
+    [
+        ("packed", "q", floats(2, 4, 6, 16)),
+        ("packed", "mask", np.ones((1, 1, 6, 170), bool)),
+        ("packed", "slopes", floats(3, 4)),
+        ("padded", "keys", 101),
+        ("packed", "keys", 171),
+        ("step", "page_size", 96),
+        ("step", "key_positions", np.arange(100)[None]),
+        ("step", "table", np.array([[2, 0]], np.int32)),
+        ("pages", "table", np.zeros((2, 19), np.int32)),
+        ("pages", "v", floats(39, 2, 5, 16)),
+        ("pages", "v", floats(40, 2, 4, 16)),
+    ],
+)
+def test_an_array_that_is_too_small_for_its_layout_is_refused(layout, name, value):
+    with pytest.raises(ValueError, match=name):
+        _simd.attention(**LAYOUTS[layout]() | {name: value})
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_mass_needs_room_for_every_key(layout):
+    given = for_mass(LAYOUTS[layout]())
+    with pytest.raises(ValueError, match="mass"):
+        _simd.mass(**given | {"mass": given["mass"][..., 1:].copy()})
 
 
 @pytest.mark.parametrize(
@@ -55,13 +152,16 @@ def test_the_unspoilt_arguments_work(paged):
         ("mask", np.ones((2, 1, 3, 99), bool)),
         ("bias", floats(1, 3, 1, 100)),
         ("slopes", floats(2, 3)),
-        ("keys", 193),
-        ("sequences", np.array([[4, 100, 0, 0], [3, 70, 9, 0]])),
-        ("sequences", np.array([[3, 101, 0, 0], [3, 70, 9, 0]])),
-        ("sequences", np.array([[3, -1, 0, 0], [3, 70, 9, 0]])),
-        ("sequences", np.array([[3, 100, 2**63 - 1, 0], [3, 70, 9, 0]])),
-        ("sequences", np.array([[3, 10, 0, 64], [3, 70, 9, 0]])),
-        ("sequences", np.array([[3, 10, 0, -1], [3, 70, 9, 0]])),
+        ("keys", -1),
+        ("sequences", np.array([[4, 100, 0, 0, 0, 0], [3, 70, 9, 0, 0, 0]])),
+        ("sequences", np.array([[3, 101, 0, 0, 0, 0], [3, 70, 9, 0, 0, 0]])),
+        ("sequences", np.array([[3, -1, 0, 0, 0, 0], [3, 70, 9, 0, 0, 0]])),
+        ("sequences", np.array([[3, 100, 2**63 - 1, 0, 0, 0], [3, 70, 9, 0, 0, 0]])),
+        ("sequences", np.array([[3, 10, 0, 64, 0, 0], [3, 70, 9, 0, 0, 0]])),
+        ("sequences", np.array([[3, 10, 0, -1, 0, 0], [3, 70, 9, 0, 0, 0]])),
+        ("sequences", np.array([[2, 10, 0, 0, 1, 0], [3, 70, 9, 0, 0, 0]])),
+        ("sequences", np.array([[3, 10, 0, 0, 0, 1], [3, 70, 9, 0, 0, 0]])),
+        ("sequences", np.array([[3, 10, 0, 0], [3, 70, 9, 0]])),
         ("left", -1),
         ("kv_dtype", "int4"),
         ("bias_dtype", "int8"),
@@ -69,7 +169,7 @@ def test_the_unspoilt_arguments_work(paged):
         ("table", np.array([[2, 3], [1, 2]], np.int32)),
         ("table", np.array([[2, 0], [-1, 2]], np.int32)),
         ("table", np.array([[2], [1]], np.int32)),
-        ("page_size", 96),
+        ("page_size", 0),
         ("key_positions", np.zeros((2, 100), np.int64)),
         ("key_positions", np.arange(198).reshape(2, 99)),
     ],
@@ -98,7 +198,8 @@ def spoilt(data, value):
     axis = data.draw(st.integers(0, value.ndim - 1))
     if how == "entry":
         value = value.copy()
-        value.flat[-1] = np.int64(data.draw(EXTREMES)).astype(value.dtype)
+        place = data.draw(st.integers(0, value.size - 1))
+        value.flat[place] = np.int64(data.draw(EXTREMES)).astype(value.dtype)
         return value
     return {
         "shorter": np.delete(value, 0, axis),
@@ -120,6 +221,11 @@ def derivative_arguments(function):
     }  # fmt: skip
 
 
+def packed_derivative_arguments(function):
+    kv = (2, 170, 16) if function == "vjp" else (1, 2, 170, 16)
+    return packed(derivative_arguments(function)) | {"dk": floats(*kv), "dv": floats(*kv)}
+
+
 def linear_arguments(rows):
     return RUNNER | {
         "dtype": "float32", "x": floats(rows, 37), "weight": floats(70, 37), "bias": floats(70),
@@ -131,6 +237,8 @@ RUNNER = {"build": 0, "threads": 2, "interruptible": False}
 OTHER_FUNCTIONS = {  # Good arguments, and those of them that are written.
     "jvp": (lambda: derivative_arguments("jvp"), {"out", "d_out"}),
     "vjp": (lambda: derivative_arguments("vjp"), {"dq", "dk", "dv", "d_sinks"}),
+    "jvp packed": (lambda: packed_derivative_arguments("jvp"), {"out", "d_out"}),
+    "vjp packed": (lambda: packed_derivative_arguments("vjp"), {"dq", "dk", "dv", "d_sinks"}),
     "linear": (lambda: linear_arguments(5), {"y"}),
     "linear of many rows": (lambda: linear_arguments(21), {"y"}),
     "rows": (
@@ -163,10 +271,11 @@ def test_the_other_functions_refuse_spoilt_arguments_or_are_unharmed(name, data)
 @settings(max_examples=1500)
 @given(st.data())
 def test_spoilt_arguments_are_refused_or_harmless(data):
-    given = arguments(
-        data.draw(st.booleans()), data.draw(st.sampled_from([1, 30])), data.draw(st.booleans())
-    )
-    call_spoilt(data, _simd.attention, given, {"out", "lse"})
+    given = LAYOUTS[data.draw(st.sampled_from(list(LAYOUTS)))](data.draw(st.sampled_from([1, 30])))
+    if data.draw(st.integers(0, 3)):
+        call_spoilt(data, _simd.attention, given, {"out", "lse"})
+    else:
+        call_spoilt(data, _simd.mass, for_mass(given), {"mass"})
 
 
 def call_spoilt(data, function, given, written):

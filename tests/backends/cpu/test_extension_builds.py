@@ -85,7 +85,7 @@ class Emulated:
 
     def __getattr__(self, name):
         return functools.partial(
-            self.call, ["attention", "jvp", "vjp", "linear", "rows"].index(name)
+            self.call, ["attention", "jvp", "vjp", "linear", "rows", "mass"].index(name)
         )
 
     def call(self, method, /, **arguments):

@@ -1,6 +1,6 @@
 // Flash attention for a few rows, where the time goes into reading K and V. The head dimension
 // lies along the vector lanes. Each key and value is read from memory once, in place and in its
-// own dtype, for all the rows.
+// own dtype, for all the rows. A task with several heads reads a tile of each before it moves on.
 class Decode {
  public:
   static constexpr int kMaxRows = kLanes == 16 ? 16 : 12;
@@ -8,35 +8,26 @@ class Decode {
   Decode(const Problem& p, const Task& task, Scratch& scratch)
       : p_(p),
         task_(task),
+        head_(task),
         k_(p.k, p.head_dim),
         v_(p.v, p.value_dim),
-        queries_(scratch.take(task.rows * k_.padded)),
-        weighted_(scratch.take(task.rows * v_.padded)),
+        state_floats_(round_up(task.rows * (k_.padded + v_.padded + kLanes + 1), 16)),
+        states_(scratch.take(task.heads * state_floats_)),
         scores_(scratch.take(task.rows * kTileKeys)),
         bias_(scratch.take(task.rows * kTileKeys)),
         packed_(scratch.take(kTileKeys * std::max(k_.padded, v_.padded))) {}
 
   void run(StopCheck& stop_check) {
-    Row row(p_, task_, 0);
-    for (int r = 0; r < task_.rows; ++r, ++row) {
-      read_query(row, p_.q, queries_ + r * k_.padded);
-      row_maxes_[r] = kLowestMax;
-      row_sums_[r] = Vec{};
-    }
-    if (k_.in_pairs) reorder_pairs(queries_, task_.rows * k_.padded, false);
-    std::memset(weighted_, 0, task_.rows * v_.padded * sizeof(float));
-
-    for (Tile tile = tile_at(p_, task_, task_.first_key); tile.count && !stop_check.stopped();) {
-      const Tile next = tile_at(p_, task_, tile.stop());
-      attend_tile(tile, next.count ? next : tile);
-      tile = next;
-    }
-
-    if (v_.in_pairs) reorder_pairs(weighted_, task_.rows * v_.padded, true);
-    Row result(p_, task_, 0);
-    for (int r = 0; r < task_.rows; ++r, ++result)
-      finish_row(task_, r, result, row_maxes_[r], sum_of_lanes(row_sums_[r]),
-                 weighted_ + r * v_.padded);
+    for (int head = 0; head < task_.heads; ++head) start_head(head);
+    for (TileWalk walk(p_, task_); walk.tile().count && !stop_check.stopped(); walk.advance())
+      for (int head = 0; head < task_.heads; ++head) {
+        select_head(head);
+        if (head + 1 < task_.heads)
+          attend_tile(walk.tile(), walk.tile(), head_.kv_head + 1);
+        else
+          attend_tile(walk.tile(), walk.next(), task_.kv_head);
+      }
+    for (int head = 0; head < task_.heads; ++head) finish_head(head);
   }
 
  private:
@@ -59,88 +50,122 @@ class Decode {
           in_pairs(in_place && view.dtype == Dtype::kBFloat16 && dim % (2 * kLanes) == 0) {}
   };
 
-  // Calls f(format, pass), where the pass covers the whole of the tile's K or V.
-  template <class F>
-  ANYATTN_INLINE void read_tile(const Operand& x, const char* data, const char* next, KeySpan keys,
-                                F f) {
-    const int64_t stride = x.view.strides[2];
-    const Pass pass{data, stride, keys.first, keys.stop, reinterpret_cast<uintptr_t>(next), stride};
-    if (x.in_pairs) return f(BFloat16Pairs{}, pass);
-    if (x.in_place)
-      return with_stored_dtype(x.view.dtype, [&](auto dtype) { f(Plain<dtype.value>{}, pass); });
-    pack_tile(x.view, data, keys.stop, x.dim, packed_, x.padded);
-    f(Plain<Dtype::kFloat32>{}, Pass{reinterpret_cast<char*>(packed_), x.padded * 4, keys.first,
-                                     keys.stop, pass.ahead, stride});
+  // Makes one of the task's heads the one that the other methods work on.
+  void select_head(int head) {
+    head_.kv_head = task_.kv_head + head;
+    queries_ = states_ + head * state_floats_;
+    weighted_ = queries_ + task_.rows * k_.padded;
+    row_sums_ = weighted_ + task_.rows * v_.padded;
+    row_maxes_ = row_sums_ + task_.rows * kLanes;
   }
 
-  // Calls f(pass, first row, constant row count) for each group of up to N rows, over some columns.
-  // Where the next tile is one run of memory, the passes fetch it in order, each an equal share.
+  void start_head(int head) {
+    select_head(head);
+    Row row(p_, head_, 0);
+    for (int r = 0; r < task_.rows; ++r, ++row) {
+      read_query(row, p_.q, queries_ + r * k_.padded);
+      row_maxes_[r] = kLowestMax;
+      store(row_sums_ + r * kLanes, Vec{});
+    }
+    if (k_.in_pairs) reorder_pairs(queries_, task_.rows * k_.padded, false);
+    std::memset(weighted_, 0, task_.rows * v_.padded * sizeof(float));
+  }
+
+  void finish_head(int head) {
+    select_head(head);
+    if (v_.in_pairs) reorder_pairs(weighted_, task_.rows * v_.padded, true);
+    Row row(p_, head_, 0);
+    for (int r = 0; r < task_.rows; ++r, ++row)
+      finish_row(task_, head * task_.rows + r, row, row_maxes_[r],
+                 sum_of_lanes(load(row_sums_ + r * kLanes)), weighted_ + r * v_.padded);
+  }
+
+  // Calls f(format, tokens), with tokens that can be read as whole vectors.
+  template <class F>
+  ANYATTN_INLINE void read_tile(const Operand& x, Tokens tokens, KeySpan keys, F f) {
+    if (x.in_pairs) return f(BFloat16Pairs{}, tokens);
+    if (x.in_place)
+      return with_stored_dtype(x.view.dtype, [&](auto dtype) { f(Plain<dtype.value>{}, tokens); });
+    const int count = static_cast<int>(round_up(keys.stop, Tile::kGroup));
+    pack_tile(x.view, tokens, count, x.dim, packed_, x.padded);
+    int64_t offsets[kTileKeys];
+    for (int j = 0; j < count; ++j) offsets[j] = j * x.padded * sizeof(float);
+    f(Plain<Dtype::kFloat32>{}, Tokens{reinterpret_cast<char*>(packed_), offsets});
+  }
+
+  // Calls f(first row, constant row count) for each group of up to N rows.
   template <int N, class F>
-  ANYATTN_INLINE void for_each_group(const Operand& x, Pass pass, int64_t first_column,
-                                     int64_t columns, F f) const {
-    const int size = item_size(x.view.dtype), groups = (task_.rows + N - 1) / N;
-    const bool is_one_run = pass.ahead_stride == x.dim * size;
-    pass.ahead += first_column * size * (is_one_run ? kTileKeys : 1);
-    if (is_one_run) pass.ahead_stride = static_cast<uint32_t>(columns * size) / groups;
+  ANYATTN_INLINE void for_each_group(F f) const {
+    const int groups = (task_.rows + N - 1) / N;
     for (int group = 0, first = 0; group < groups; ++group) {
       const int rows = (task_.rows - first) / (groups - group);
-      with_constant<N>(rows, [&](auto constant) { f(pass, first, constant); });
-      pass.ahead += pass.ahead_stride * (is_one_run ? kTileKeys : 1);
+      with_constant<N>(rows, [&](auto constant) { f(first, constant); });
       first += rows;
     }
   }
 
-  void attend_tile(const Tile& tile, const Tile& next) {
+  // What will be read after the tile in hand: some K or V of a tile and a head.
+  struct Ahead {
+    Tokens tokens;
+    int count;
+
+    Fetcher fetcher(const Operand& x, int64_t steps) const {
+      return {tokens, count, bytes_to_fetch(x.view, x.dim), steps};
+    }
+  };
+
+  void attend_tile(const Tile& tile, const Tile& next, int64_t next_head) {
     uint64_t seen[kMaxRows], visible = 0;
-    Row row(p_, task_, 0);
+    Row row(p_, head_, 0);
     for (int r = 0; r < task_.rows; ++r, ++row)
       visible |= seen[r] = visible_keys(row, tile, bias_ + r * kTileKeys);
     if (!visible) return;
     const KeySpan keys(visible);
 
-    read_tile(k_, tile.k, next.k, keys, [&](auto format, Pass pass) { score(format, pass); });
+    read_tile(k_, tile.keys(p_, head_.kv_head), keys, [&](auto format, Tokens tokens) {
+      score(format, tokens, keys, {next.keys(p_, next_head), next.count});
+    });
     if (p_.k_scales) scale_scores(p_.k_scales, tile);
-    if (!p_.slopes.empty()) tile.offsets(key_offsets_);
+    if (!p_.slopes.empty()) tile.distances(key_distances_);
     const bool adjusted = p_.softcap || !p_.slopes.empty() || p_.bias;
     for (int r = 0; r < task_.rows; ++r) {
       if (adjusted || ~seen[r]) adjust_scores(r, tile, seen[r]);
       exponentiate(r);
     }
     if (p_.v_scales) scale_scores(p_.v_scales, tile);
-    read_tile(v_, tile.v, next.v, keys, [&](auto format, Pass pass) { add_values(format, pass); });
+    read_tile(v_, tile.values(p_, head_.kv_head), keys, [&](auto format, Tokens tokens) {
+      add_values(format, tokens, keys, {next.values(p_, next_head), next.count});
+    });
   }
 
   template <class Format>
-  void score(Format, Pass whole) {
-    for_each_group<kTileRows>(k_, whole, 0, k_.dim, [&](Pass pass, int first, auto rows) {
-      const float* queries = queries_ + first * k_.padded;
-      float* scores = scores_ + first * kTileKeys;
-      const auto run = task_.rows > kTileRows ? score_keys<Format, rows.value, true>
-                                              : score_keys<Format, rows.value, false>;
-      if (pass.stop_key >= 4) return run(pass, queries, k_.padded, scores);
-      for (int j = 0; j < pass.stop_key; ++j)  // Too few: each key stands in for four.
-        run({pass.data + j * pass.stride, 0, 0, 4, pass.ahead, 0}, queries, k_.padded, scores + j);
+  void score(Format, Tokens tokens, KeySpan keys, Ahead ahead) {
+    const int64_t reads = ceil_div(task_.rows, kTileRows) * k_.padded / (Format::kVectors * kLanes);
+    Fetcher fetcher = ahead.fetcher(k_, reads * ceil_div(keys.stop - keys.first, Tile::kGroup));
+    for_each_group<kTileRows>([&](int first, auto rows) {
+      score_keys<Format, rows.value>(tokens, keys, fetcher, queries_ + first * k_.padded, k_.padded,
+                                     scores_ + first * kTileKeys);
     });
   }
 
   // A token's scale can be applied to its score or weight, and not to each of its codes.
   void scale_scores(const View& view, const Tile& tile) {
     float scales[kTileKeys];
-    read_scales(p_, view, task_, tile, scales);
+    read_scales(p_, view, head_.kv_head, tile, scales);
     for (float* row = scores_; row < scores_ + task_.rows * kTileKeys; row += kTileKeys)
       for (int j = 0; j < tile.count; j += kLanes) store(row + j, load(row + j) * load(scales + j));
   }
 
   // Also hides the scores that no key was read for.
   void adjust_scores(int r, const Tile& tile, uint64_t seen) {
-    const Row row(p_, task_, r);
+    const Row row(p_, head_, r);
     float* scores = scores_ + r * kTileKeys;
     for (int j = 0; j < kTileKeys; j += kLanes) {
       Vec s = load(scores + j);
       if (p_.softcap) s = soft_capped(s, p_.softcap);
       if (!p_.slopes.empty()) {
         const float own = static_cast<float>(row.position - tile.position(0));
-        s = fma(splat(-row.slope()), abs(own - load(key_offsets_ + j)), s);
+        s = fma(splat(-row.slope()), abs(own - load(key_distances_ + j)), s);
       }
       if (p_.bias) s += load(bias_ + r * kTileKeys + j);
       const Bits lane_bits = (Bits)(1 << lane_numbers());
@@ -166,27 +191,30 @@ class Decode {
       store(scores + j, weight);
       row_sum += weight;
     }
-    row_sums_[r] = fma(row_sums_[r], splat(decays_[r]), row_sum);
+    float* const sum = row_sums_ + r * kLanes;
+    store(sum, fma(load(sum), splat(decays_[r]), row_sum));
   }
 
   template <class Format>
-  void add_values(Format, Pass whole) {
+  void add_values(Format, Tokens tokens, KeySpan keys, Ahead ahead) {
     if (task_.rows <= kTileRows)
-      add_columns<Format, kTileRows, 4 * kLanes>(whole);
+      add_columns<Format, kTileRows, 4 * kLanes>(tokens, keys, ahead);
     else
-      add_columns<Format, 2 * kTileRows, 2 * kLanes>(whole);
+      add_columns<Format, 2 * kTileRows, 2 * kLanes>(tokens, keys, ahead);
   }
 
   template <class Format, int max_rows, int max_columns>
-  void add_columns(Pass whole) {
+  void add_columns(Tokens tokens, KeySpan keys, Ahead ahead) {
     constexpr int kRead = Format::kVectors * kLanes;
+    const int64_t passes = ceil_div(task_.rows, max_rows) * ceil_div(v_.padded, max_columns);
+    Fetcher fetcher = ahead.fetcher(v_, passes * (keys.stop - keys.first));
     for (int64_t d = 0; d < v_.padded; d += max_columns) {
       const int columns = static_cast<int>(std::min<int64_t>(max_columns, v_.padded - d));
-      for_each_group<max_rows>(v_, whole, d, columns, [&](Pass pass, int first, auto rows) {
-        pass.data += d / kRead * Format::kBytes;
+      const Tokens part{tokens.head + d / kRead * Format::kBytes, tokens.offsets};
+      for_each_group<max_rows>([&](int first, auto rows) {
         with_constant<max_columns / kRead>(columns / kRead, [&](auto reads) {
           weigh_values<Format, decltype(rows)::value, reads.value>(
-              pass, scores_ + first * kTileKeys, decays_ + first, v_.padded,
+              part, keys, fetcher, scores_ + first * kTileKeys, decays_ + first, v_.padded,
               weighted_ + first * v_.padded + d);
         });
       });
@@ -195,11 +223,15 @@ class Decode {
 
   const Problem& p_;
   const Task& task_;
+  Task head_;  // the task, as if it had only the selected head
   const Operand k_, v_;
-  float *const queries_, *const weighted_;  // [row][dim]
-  float *const scores_, *const bias_;       // [row][key]
-  float* const packed_;                     // for a K or V that can't be read as whole vectors
-  Vec row_sums_[kMaxRows];                  // spread over the lanes
-  float row_maxes_[kMaxRows], decays_[kMaxRows];
-  float key_offsets_[kTileKeys];  // for ALiBi
+  const int64_t state_floats_;
+  float* const states_;  // for each head, the four arrays that `select_head` points into
+  float *const scores_, *const bias_;  // [row][key]
+  float* const packed_;                // for a K or V that can't be read as whole vectors
+  float *queries_ = nullptr, *weighted_ = nullptr;  // [row][dim]
+  float* row_sums_ = nullptr;                       // [row][lane]
+  float* row_maxes_ = nullptr;
+  float decays_[kMaxRows];
+  float key_distances_[kTileKeys];  // for ALiBi
 };

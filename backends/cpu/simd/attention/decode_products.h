@@ -31,58 +31,65 @@ inline void reorder_pairs(float* x, int64_t count, bool back) {
   }
 }
 
-// One pass over some keys of a tile, for some rows and columns.
-struct Pass {
-  const char* data;
-  int64_t stride;
-  int first_key, stop_key;
-  // Memory is kept busy all along: reading key j fetches what lies at `ahead + j * ahead_stride`.
-  // An integer, since the next tile may be shorter and the address outside the array.
-  uintptr_t ahead;
-  int64_t ahead_stride;
+// Keeps memory busy all along, by fetching the next tile's tokens in order while this one is read.
+class Fetcher {
+ public:
+  // `step` will be called about `steps` times.
+  Fetcher(Tokens tokens, int count, int64_t token_bytes, int64_t steps)
+      : tokens_(tokens),
+        count_(token_bytes ? count : 0),
+        token_bytes_(token_bytes),
+        steps_(steps) {}
+
+  ANYATTN_INLINE void step() {
+    for (credit_ -= kTileKeys; credit_ < 0 && fetched_ < count_; credit_ += steps_)
+      fetch_bytes(tokens_[fetched_++], token_bytes_);
+  }
+
+ private:
+  Tokens tokens_;
+  int count_, fetched_ = 0;
+  int64_t token_bytes_, steps_, credit_ = 0;
 };
 
-ANYATTN_INLINE void fetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-}
-
-// scores[r][j] = queries[r] . key j, for R rows. There must be at least 4 keys before `stop_key`.
-// A pass that shares the tile with others fetches for every second key only.
-template <class Format, int R, bool shared>
-void score_keys(const Pass pass, const float* queries, int64_t dim, float* scores) {
-  for (int next = pass.first_key; next < pass.stop_key; next += 4) {
-    const int j = std::min(next, pass.stop_key - 4);  // The last four may overlap those before.
-    const char* keys = pass.data + j * pass.stride;
-    uintptr_t ahead = pass.ahead + j * pass.ahead_stride;
+// scores[r][j] = queries[r] . key j, for R rows and whole groups of keys. It steps the fetcher for
+// each read of a group.
+template <class Format, int R>
+void score_keys(Tokens tokens, KeySpan span, Fetcher& ahead, const float* queries, int64_t dim,
+                float* scores) {
+  static_assert(Tile::kGroup == 4);
+  Fetcher fetcher = ahead;  // A copy can stay in registers.
+  for (int j = span.first / 4 * 4; j < span.stop; j += 4) {
+    const char* const keys[] = {tokens[j], tokens[j + 1], tokens[j + 2], tokens[j + 3]};
     Vec sums[R][4] = {};
-    for (int64_t d = 0; d < dim; d += Format::kVectors * kLanes) {
-      UNROLLED_FOR (int i = 0; i < 4; i += shared ? 2 : 1) fetch(ahead + i * pass.ahead_stride);
+    for (int64_t d = 0, byte = 0; d < dim; d += Format::kVectors * kLanes, byte += Format::kBytes) {
+      fetcher.step();
       UNROLLED_FOR (int part = 0; part < Format::kVectors; ++part) {
         Vec query[R];
         UNROLLED_FOR (int r = 0; r < R; ++r) query[r] = load(queries + r * dim + d + part * kLanes);
         UNROLLED_FOR (int i = 0; i < 4; ++i) {
-          const Vec key = Format::vector(keys + i * pass.stride, part);
+          const Vec key = Format::vector(keys[i] + byte, part);
           UNROLLED_FOR (int r = 0; r < R; ++r) sums[r][i] = fma(query[r], key, sums[r][i]);
         }
       }
-      keys += Format::kBytes;
-      ahead += Format::kBytes;
     }
     UNROLLED_FOR (int r = 0; r < R; ++r)
       store_sums(scores + r * kTileKeys + j, sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
   }
+  ahead = fetcher;
 }
 
 // weighted[r] = weighted[r] * decays[r] + weights[r] . values, for R rows and N reads of columns.
+// It steps the fetcher for each key.
 template <class Format, int R, int N>
-void weigh_values(const Pass pass, const float* weights, const float* decays, int64_t dim,
-                  float* weighted) {
+void weigh_values(Tokens tokens, KeySpan span, Fetcher& ahead, const float* weights,
+                  const float* decays, int64_t dim, float* weighted) {
   constexpr int C = N * Format::kVectors;
   Vec sums[R][C] = {};
-  const char* value = pass.data + pass.first_key * pass.stride;
-  uintptr_t ahead = pass.ahead + pass.first_key * pass.ahead_stride;
-  for (int j = pass.first_key; j < pass.stop_key; ++j) {
-    UNROLLED_FOR (int i = 0; i < N * Format::kBytes; i += 64) fetch(ahead + i);
+  Fetcher fetcher = ahead;
+  for (int j = span.first; j < span.stop; ++j) {
+    fetcher.step();
+    const char* value = tokens[j];
     Vec columns[C];
     UNROLLED_FOR (int c = 0; c < C; ++c)
       columns[c] =
@@ -91,9 +98,8 @@ void weigh_values(const Pass pass, const float* weights, const float* decays, in
       const Vec weight = splat(weights[r * kTileKeys + j]);
       UNROLLED_FOR (int c = 0; c < C; ++c) sums[r][c] = fma(weight, columns[c], sums[r][c]);
     }
-    value += pass.stride;
-    ahead += pass.ahead_stride;
   }
+  ahead = fetcher;
   UNROLLED_FOR (int r = 0; r < R; ++r)
     UNROLLED_FOR (int c = 0; c < C; ++c) {
       float* sum = weighted + r * dim + c * kLanes;

@@ -9,7 +9,7 @@ class Jvp : RowBlocks {
         moved_(scratch.take(lane_floats(value_dim_))),
         shifts_(scratch.take(lane_floats(1))),
         d_keys_(scratch.take(kTileKeys * head_dim_)),
-        d_values_(scratch.take(kTileKeys * value_stride_)),
+        d_values_(scratch.take(kTileKeys * products_.value_stride)),
         tangents_(scratch.take(kScoreFloats)),
         from_keys_(scratch.take(kScoreFloats)),
         cap_slopes_(scratch.take(kScoreFloats)) {}
@@ -22,9 +22,8 @@ class Jvp : RowBlocks {
     std::fill_n(moved_, lane_floats(value_dim_), 0.f);
     std::fill_n(shifts_, lane_floats(1), 0.f);
     const auto pack_tangents = [&](const Tile& tile) {
-      const auto from = [&](const View& x) { return x.at(task_.batch, task_.kv_head, tile.first); };
-      pack_tile(p_.dk, from(p_.dk), tile.count, p_.head_dim, d_keys_, head_dim_);
-      pack_tile(p_.dv, from(p_.dv), tile.count, p_.value_dim, d_values_, value_stride_);
+      pack_tangent(p_.dk, tile, p_.head_dim, d_keys_, head_dim_);
+      pack_tangent(p_.dv, tile, p_.value_dim, d_values_, products_.value_stride);
     };
     const auto step = [&](auto n, int block, const Tile& tile, KeySpan keys) {
       attend_tile<n.value>(block, tile, keys);
@@ -34,15 +33,21 @@ class Jvp : RowBlocks {
   }
 
  private:
+  void pack_tangent(const View& view, const Tile& tile, int64_t dim, float* to, int64_t stride) {
+    int64_t offsets[kTileKeys];
+    for (int j = 0; j < tile.count; ++j) offsets[j] = (tile.slot + j) * view.strides[2];
+    pack_tile(view, {view.at(task_.sequence, task_.kv_head, 0), offsets}, tile.count, dim, to,
+              stride);
+  }
+
   template <int N>
   void attend_tile(int block, const Tile& tile, KeySpan keys) {
     Vec decay[N];
     score<N>(block, tile, keys, cap_slopes_);
     exponentiate<N>(block, keys, decay);
-    dot_keys<N>(block_of(d_queries_, block, head_dim_), keys_, head_dim_, p_.head_dim, keys,
-                tangents_);
-    dot_keys<N>(block_of(queries_, block, head_dim_), d_keys_, head_dim_, p_.head_dim, keys,
-                from_keys_);
+    products_.dot_keys<N>(block_of(d_queries_, block, head_dim_), keys, tangents_);
+    products_.dot<N>(block_of(queries_, block, head_dim_), d_keys_, head_dim_, p_.head_dim, keys,
+                     from_keys_);
     map_tile(tangents_, N, keys, [&, capped = p_.softcap != 0](Vec t, int j, int lane) {
       const int at = j * kBlockRows + lane;
       t = (t + load(from_keys_ + at)) * load(scores_ + at);
@@ -56,13 +61,11 @@ class Jvp : RowBlocks {
       float* shifts = shifts_ + block * kBlockRows + n * kLanes;
       store(shifts, fma(load(shifts), decay[n], sum));
     }
-    const auto add = [&](float* sums, const Vec* by, const float* weights, const float* rows) {
-      add_weighted<N>(block_of(sums, block, value_dim_), by, weights, rows, value_stride_,
-                      p_.value_dim, keys);
-    };
-    add(weighted_, decay, scores_, values_);
-    add(moved_, decay, tangents_, values_);
-    add(moved_, no_decay_, scores_, d_values_);
+    float* const moved = block_of(moved_, block, value_dim_);
+    products_.add_values<N>(block_of(weighted_, block, value_dim_), decay, scores_, keys);
+    products_.add_values<N>(moved, decay, tangents_, keys);
+    products_.add_weighted<N>(moved, no_decay_, scores_, d_values_, products_.value_stride,
+                              p_.value_dim, keys);
   }
 
   void finish_rows() {

@@ -11,8 +11,7 @@ class Prefill : RowBlocks {
       Vec decay[n.value];
       score<n.value>(block, tile, keys);
       exponentiate<n.value>(block, keys, decay);
-      add_weighted<n.value>(block_of(weighted_, block, value_dim_), decay, scores_, values_,
-                            value_stride_, p_.value_dim, keys);
+      products_.add_values<n.value>(block_of(weighted_, block, value_dim_), decay, scores_, keys);
     };
     for_each_tile(stop_check, nothing, step, nothing);
     lanes_to_rows(weighted_, value_dim_, [&](int i, const Row& row, const float* weighted) {

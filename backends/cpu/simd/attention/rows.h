@@ -1,4 +1,4 @@
-// What all the attention kernels share: finding a tile's keys, which of them a row sees, and
+// What all the attention kernels share: scratch memory, which keys of a tile a row sees, and
 // writing results.
 
 // Hands out pieces of a task's scratch memory, each on cache lines of its own. With no memory, it
@@ -15,10 +15,10 @@ struct Scratch {
 };
 
 template <class TaskKernel>
-size_t scratch_floats(const Problem& p, int rows) {
+size_t scratch_floats(const Problem& p, int heads, int rows) {
   Scratch scratch{nullptr};
   Task task{};
-  task.rows = rows;
+  task.heads = heads, task.rows = rows;
   TaskKernel(p, task, scratch);
   return scratch.used;
 }
@@ -29,98 +29,32 @@ void run_task(const Problem& p, const Task& task, float* memory, StopCheck& stop
   TaskKernel(p, task, scratch).run(stop_check);
 }
 
-// Bits `first` to `stop`, of those below `count`.
-ANYATTN_INLINE uint64_t bit_range(int64_t first, int64_t stop, int count) {
-  first = std::max<int64_t>(first, 0);
-  stop = std::min<int64_t>(stop, count);
-  return first < stop ? ~uint64_t{0} >> (64 - (stop - first)) << first : 0;
-}
-
-// Consecutive keys within one page.
-struct Tile {
-  int64_t first;
-  int count;  // 0 past the task's last key
-  const char *k, *v;
-  int64_t slot;
-  const int64_t* positions;  // null where key j is at j
-
-  int64_t stop() const { return first + count; }
-  int64_t position(int j) const { return positions ? positions[j] : first + j; }
-
-  // A bit for each key whose position is from `low` to `high`, both included.
-  uint64_t keys_between(int64_t low, int64_t high) const {
-    if (!positions) return bit_range(low - first, high + 1 - first, count);
-    return bit_range(count_before(positions, count, low), count_before(positions, count, high + 1),
-                     count);
-  }
-
-  // Each key's position less the first key's, padded with zeros to a whole tile.
-  void offsets(float* to) const {
-    for (int j = 0; j < kTileKeys; ++j) to[j] = j < count ? position(j) - position(0) : 0;
-  }
-};
-
-inline Tile tile_at(const Problem& p, const Task& task, int64_t first) {
-  if (first >= task.stop_key) return {first, 0, nullptr, nullptr, 0, nullptr};
-  int64_t slot = first, room = kTileKeys;
-  if (p.page_shift) {
-    const int64_t along = p.sequences[task.batch].first_slot + first;
-    const int64_t page = p.table[task.batch * p.table_width + (along >> p.page_shift)];
-    slot = (page << p.page_shift) + (along & ((1 << p.page_shift) - 1));
-    room -= slot % kTileKeys;
-  }
-  const int count = static_cast<int>(std::min(room, task.stop_key - first));
-  const int64_t* positions = p.positions_of(task.batch);
-  return {first,
-          count,
-          p.k.at(task.batch, task.kv_head, slot),
-          p.v.at(task.batch, task.kv_head, slot),
-          slot,
-          positions ? positions + first : nullptr};
-}
-
-// Converts a tile's K or V into rows of `stride` floats.
-inline void pack_tile(const View& view, const char* from, int count, int64_t dim, float* to,
-                      int64_t stride) {
-  const int64_t row_stride = view.strides[2], item_stride = view.strides[3];
-  with_stored_dtype(view.dtype, [&](auto dtype) {
-    for (int j = 0; j < count; ++j)
-      widen_items<dtype.value>(from + j * row_stride, item_stride, dim, to + j * stride);
-  });
-}
-
-// What each token's codes must be multiplied by, once read. Padded with zeros to whole vectors.
-inline void read_scales(const Problem& p, const View& scales, const Task& task, const Tile& tile,
-                        float* to) {
-  const char* from = scales.at(0, task.kv_head, tile.slot);
-  widen_items<Dtype::kFloat32>(from, scales.strides[2], tile.count, to);
-  if (p.k.dtype == Dtype::kFloat8)
-    for (int j = 0; j < tile.count; j += kLanes) store(to + j, load(to + j) * 256.f);
-}
-
 // One query of one head. ++ steps to the task's next row.
 struct Row {
   const Problem& p;
-  int64_t batch, first_head, head, query, position;
+  int64_t sequence, first_head, head;
+  int64_t token, position;  // of its query: along q's axis, and among the keys
 
   // In 32 bits, because a 64-bit division takes up to 90 cycles.
   Row(const Problem& p, const Task& task, uint32_t row)
       : p(p),
-        batch(task.batch),
+        sequence(task.sequence),
         first_head(task.kv_head * p.group),
         head(first_head + (task.first_member + row) % static_cast<uint32_t>(p.group)),
-        query(task.first_query + (task.first_member + row) / static_cast<uint32_t>(p.group)),
-        position(p.sequences[batch].offset + query) {}
+        token(task.first_query + (task.first_member + row) / static_cast<uint32_t>(p.group)),
+        position(p.sequences[sequence].offset + token) {
+    token += p.sequences[sequence].query_start;
+  }
 
   void operator++() {
     if (++head < first_head + p.group) return;
     head = first_head;
-    ++query;
+    ++token;
     ++position;
   }
 
-  char* in(const View& view, int64_t key = 0) const { return view.at(batch, head, query, key); }
-  float slope() const { return p.slopes[batch * p.kv_heads * p.group + head]; }
+  char* in(const View& view, int64_t key = 0) const { return view.at(sequence, head, token, key); }
+  float slope() const { return p.slopes[sequence * p.kv_heads * p.group + head]; }
 };
 
 // Reads the scaled query or its tangent, padded to whole vectors.
@@ -208,7 +142,20 @@ inline void write_result(const Row& row, float row_max, float row_sum, const flo
   }
 }
 
-// `index` counts within the task.
+// Adds to packed floats that need not be aligned.
+inline void add_floats(char* to, const float* from, int64_t count) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes, to += sizeof(Vec)) {
+    const Vec sum = load(to) + load(from + i);
+    std::memcpy(to, &sum, sizeof sum);
+  }
+  for (; i < count; ++i, to += sizeof(float)) {
+    const float sum = load<float>(to) + from[i];
+    std::memcpy(to, &sum, sizeof sum);
+  }
+}
+
+// `index` counts within the task, through one head's rows after another's.
 inline void finish_row(const Task& task, int index, const Row& row, float row_max, float row_sum,
                        const float* weighted) {
   if (!task.partial) return write_result(row, row_max, row_sum, weighted);
@@ -221,16 +168,18 @@ inline void finish_row(const Task& task, int index, const Row& row, float row_ma
 // Parts carry (row_max, row_sum) and not their lse, which a huge bias would make too coarse.
 inline void merge_partials(const Problem& p, const Task& task, int64_t count, int64_t stride) {
   const int64_t floats = partial_floats(p.value_dim);
-  Row row(p, task, 0);
-  for (int index = 0; index < task.rows; ++index, ++row) {
-    float* merged = task.partial + index * floats;
-    for (int64_t part = 1; part < count; ++part) {
-      const float* other = merged + part * stride;
-      const float row_max = std::max(merged[0], other[0]);
-      const float mine = std::exp(merged[0] - row_max), theirs = std::exp(other[0] - row_max);
-      merged[0] = row_max;
-      for (int64_t i = 1; i < floats; ++i) merged[i] = merged[i] * mine + other[i] * theirs;
+  float* merged = task.partial;
+  for (Task head = task; head.kv_head < task.kv_head + task.heads; ++head.kv_head) {
+    Row row(p, head, 0);
+    for (int index = 0; index < task.rows; ++index, ++row, merged += floats) {
+      for (int64_t part = 1; part < count; ++part) {
+        const float* other = merged + part * stride;
+        const float row_max = std::max(merged[0], other[0]);
+        const float mine = std::exp(merged[0] - row_max), theirs = std::exp(other[0] - row_max);
+        merged[0] = row_max;
+        for (int64_t i = 1; i < floats; ++i) merged[i] = merged[i] * mine + other[i] * theirs;
+      }
+      write_result(row, merged[0], merged[1], merged + 2);
     }
-    write_result(row, merged[0], merged[1], merged + 2);
   }
 }

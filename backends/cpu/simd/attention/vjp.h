@@ -20,7 +20,7 @@ class Vjp : RowBlocks {
 
   void run(StopCheck& stop_check) {
     start_softmax();
-    if (has_coarse_lse()) sum_rows_afresh(stop_check);
+    if (has_coarse_lse()) sum_rows(stop_check);
     rows_to_lanes(d_outs_, value_dim_,
                   [&](int i, const Row& row, float* to) { start_row(i, row, to); });
     std::fill_n(d_queries_, lane_floats(head_dim_), 0.f);
@@ -48,15 +48,6 @@ class Vjp : RowBlocks {
     for (int i = 0; i < task_.rows; ++i, ++row)
       if (is_coarse(lse_of(row))) return true;
     return false;
-  }
-
-  void sum_rows_afresh(StopCheck& stop_check) {
-    const auto step = [&](auto n, int block, const Tile& tile, KeySpan keys) {
-      Vec decay[n.value];
-      score<n.value>(block, tile, keys);
-      exponentiate<n.value>(block, keys, decay);
-    };
-    for_each_tile(stop_check, nothing, step, nothing);
   }
 
   // Leaves in `row_maxes_` what to subtract from the row's scores. Its d_out takes on the rest of
@@ -94,7 +85,7 @@ class Vjp : RowBlocks {
   void start_tile(const Tile& tile) {
     for (int j = 0; j < tile.count; ++j)
       for (int64_t d = 0; d < p_.head_dim; d += kLanes) {
-        const Vec k = load(keys_ + j * head_dim_ + d);
+        const Vec k = load(products_.packed_keys + j * head_dim_ + d);
         store(finite_keys_ + j * key_stride_ + d, abs(k) < INFINITY ? k : Vec{});
       }
     std::fill_n(d_keys_, tile.count * head_dim_, 0.f);
@@ -108,8 +99,8 @@ class Vjp : RowBlocks {
   void differentiate_tile(int block, const Tile& tile, KeySpan keys) {
     const int first = block * kBlockRows;
     score<N>(block, tile, keys, cap_slopes_);
-    dot_keys<N>(block_of(d_outs_, block, value_dim_), values_, value_stride_, p_.value_dim, keys,
-                d_scores_);
+    products_.dot<N>(block_of(d_outs_, block, value_dim_), products_.packed_values,
+                     products_.value_stride, p_.value_dim, keys, d_scores_);
     float *const weights = scores_, *const d_scores = d_scores_;
     for (int lane = 0; lane < N * kLanes; lane += kLanes) {
       const Vec row_max = load(row_maxes_ + first + lane),
@@ -126,8 +117,8 @@ class Vjp : RowBlocks {
         return x * load(cap_slopes_ + j * kBlockRows + lane);
       });
     hide(d_scores_, N, keys, 0);
-    add_weighted<N>(block_of(d_queries_, block, head_dim_), no_decay_, d_scores_, finite_keys_,
-                    key_stride_, p_.head_dim, keys);
+    products_.add_weighted<N>(block_of(d_queries_, block, head_dim_), no_decay_, d_scores_,
+                              finite_keys_, key_stride_, p_.head_dim, keys);
     add_to_keys(d_keys_, d_scores_, query_rows_ + first * head_dim_, head_dim_, block, keys);
     add_to_keys(d_values_, scores_, d_out_rows_ + first * value_dim_, value_dim_, block, keys);
   }
@@ -172,7 +163,8 @@ class Vjp : RowBlocks {
   }
 
   char* sums_at(const View& view, const Tile& tile) const {
-    return view.at(0, task_.batch * p_.kv_heads + task_.kv_head - p_.first_head, tile.first);
+    const int64_t head = p_.line_of(task_.sequence) * p_.kv_heads + task_.kv_head;
+    return view.at(0, head - p_.first_head, tile.slot);
   }
 
   void finish_tile(const Tile& tile, StopCheck& stop_check) {
@@ -184,17 +176,8 @@ class Vjp : RowBlocks {
   }
 
   static void add_rows(char* to, int64_t dim, const float* from, int64_t stride, int count) {
-    for (int j = 0; j < count; ++j, from += stride) {
-      int64_t d = 0;
-      for (; d + kLanes <= dim; d += kLanes, to += sizeof(Vec)) {
-        const Vec sum = load(to) + load(from + d);
-        std::memcpy(to, &sum, sizeof sum);
-      }
-      for (; d < dim; ++d, to += sizeof(float)) {
-        const float sum = load<float>(to) + from[d];
-        std::memcpy(to, &sum, sizeof sum);
-      }
-    }
+    for (int j = 0; j < count; ++j)
+      add_floats(to + j * dim * sizeof(float), from + j * stride, dim);
   }
 
   const int64_t key_stride_;

@@ -129,6 +129,7 @@ PyMethodDef methods[] = {
     method<attention<Pass::kVjp, attend_vjp>>("vjp", "Fills dq, and adds to dk and dv."),
     method<linear_layer>("linear", "Fills y."),
     method<row_op>("rows", "Fills y."),
+    method<attention<Pass::kMass, attention_mass>>("mass", "Adds to mass."),
     {"builds", build_names, METH_NOARGS, "The usable builds, the fastest first, between spaces."},
     {},
 };

@@ -6,64 +6,84 @@
 
 namespace anyattn {
 
-enum class Pass { kForward, kJvp, kVjp };
+enum class Pass { kForward, kJvp, kVjp, kMass };
 
 class ProblemReader {
  public:
   ProblemReader(Arguments& arguments, Buffers& buffers) : a_(arguments), buffers_(buffers) {}
 
   Problem read(Pass pass) {
-    read_operands();
+    read_queries();
+    read_keys_and_values(pass != Pass::kMass);
+    read_sequences();
     read_results(pass);
     read_score_options();
-    read_sequences();
-    if (is_paged()) read_pages();
+    if (is_paged()) read_table();
     if (a_.has("key_positions")) read_key_positions();
-    if (pass != Pass::kForward) read_derivatives(pass);
+    if (pass == Pass::kJvp || pass == Pass::kVjp) read_derivatives(pass);
     return std::move(p_);
   }
 
  private:
-  bool is_paged() const { return a_.has("table"); }
+  bool is_paged() const { return p_.page_size != 0; }
+  int64_t sequence_count() const { return static_cast<int64_t>(p_.sequences.size()); }
 
   const Py_buffer& get(const char* name, int item_bytes, std::initializer_list<int64_t> shape,
                        bool broadcasts = false, int flags = PyBUF_STRIDES) {
     return buffers_.get(name, a_.object(name), item_bytes, shape, broadcasts, flags);
   }
 
-  void read_operands() {
+  void read_queries() {
     const Dtype dtype = a_.dtype("q_dtype", Dtype::kBFloat16);
     const Py_buffer& q = get("q", item_size(dtype), {kAny, kAny, kAny, kAny});
     p_.q = view_of(q, dtype);
     p_.batch = q.shape[0], q_heads_ = q.shape[1], p_.queries = q.shape[2], p_.head_dim = q.shape[3];
+    p_.is_packed = a_.integer("is_packed", false);
+    require(!p_.is_packed || p_.batch == 1, "q", "is packed, but its batch isn't 1");
+  }
 
-    const Dtype kv_dtype = a_.dtype("kv_dtype", Dtype::kFloat8);
-    const auto get_side = [&](const char* name, int64_t heads, int64_t slots, int64_t dim) {
-      const int size = item_size(kv_dtype);
-      return is_paged() ? &get(name, size, {heads, slots, dim})
-                        : &get(name, size, {p_.batch, heads, slots, dim});
-    };
-    const Py_buffer& k = *get_side("k", kAny, kAny, p_.head_dim);
-    p_.kv_heads = k.shape[k.ndim - 3], slots_ = k.shape[k.ndim - 2];
-    const Py_buffer& v = *get_side("v", p_.kv_heads, slots_, kAny);
-    p_.k = view_of(k, kv_dtype, is_paged());
-    p_.v = view_of(v, kv_dtype, is_paged());
-    p_.value_dim = v.shape[v.ndim - 1];
-    if (is_code(kv_dtype)) {
-      require(is_paged(), "k", "holds codes, but is no pool");
-      const auto scales = [&](const char* name) {
-        return view_of(get(name, 4, {p_.kv_heads, slots_, 1}), Dtype::kFloat32, 1);
-      };
-      p_.k_scales = scales("k_scales");
-      p_.v_scales = scales("v_scales");
+  // K and V are [B, Hkv, S, D]. With a table they are the caller's [pages, Hkv, page_size, D], or
+  // with `page_size` too, a cache's pool [Hkv, slots, D].
+  void read_keys_and_values(bool has_values) {
+    const Dtype dtype = a_.dtype("kv_dtype", Dtype::kFloat8);
+    const bool has_table = a_.has("table"), is_pool = has_table && a_.has("page_size");
+    int64_t lines = has_table ? kAny : p_.batch, heads = kAny, slots = kAny;
+    if (is_pool) {
+      p_.page_size = a_.integer("page_size");
+      require(p_.page_size > 0 && p_.page_size < kMaxDim, "page_size", "is out of range");
     }
+    // The first array settles the sizes that the others must have.
+    const auto read = [&](const char* name, Dtype own, int64_t& dim) {
+      const Py_buffer& x = is_pool ? get(name, item_size(own), {heads, slots, dim})
+                                   : get(name, item_size(own), {lines, heads, slots, dim});
+      heads = x.shape[x.ndim - 3], slots = x.shape[x.ndim - 2], dim = x.shape[x.ndim - 1];
+      lines = is_pool ? slots / p_.page_size : x.shape[0];
+      View view = view_of(x, own, is_pool);
+      if (is_pool && lines) view.strides[0] = p_.page_size * view.strides[2];
+      return view;
+    };
+    p_.k = read("k", dtype, p_.head_dim);
+    if (has_values) p_.v = read("v", dtype, p_.value_dim = kAny);
+    if (is_code(dtype)) {
+      require(is_pool, "k", "holds codes, but is no pool");
+      require(p_.page_size % kTileKeys == 0, "page_size", "of codes is not a number of tiles");
+      int64_t one = 1;
+      p_.k_scales = read("k_scales", Dtype::kFloat32, one);
+      if (has_values) p_.v_scales = read("v_scales", Dtype::kFloat32, one);
+    }
+    if (has_table && !is_pool) {
+      require(slots > 0, "k", "has pages of no size");
+      p_.page_size = slots;
+    }
+    pages_ = lines;
     p_.keys = a_.integer("keys");
-    require(p_.keys >= 0 && p_.keys <= slots_, "keys", "is out of range");
-    require(p_.kv_heads > 0 && q_heads_ % p_.kv_heads == 0, "k", "has the wrong number of heads");
-    p_.group = q_heads_ / p_.kv_heads;
+    require(p_.keys >= 0 && p_.keys <= (has_table ? kMaxCount : slots), "keys", "is out of range");
+    require(heads > 0 && q_heads_ % heads == 0, "k", "has the wrong number of heads");
+    p_.kv_heads = heads, p_.group = q_heads_ / heads;
     if (p_.head_dim >= kMaxDim || p_.value_dim >= kMaxDim || q_heads_ >= kMaxDim ||
         (p_.batch + 1.0) * (q_heads_ + 1.0) * (p_.queries + 1.0) > kMaxCount)
       throw std::bad_alloc();
+    p_.head_count = p_.group ? p_.batch * heads : 0;
   }
 
   // An array with q's dtype.
@@ -79,6 +99,11 @@ class ProblemReader {
   }
 
   void read_results(Pass pass) {
+    if (pass == Pass::kMass) {
+      const auto shape = {is_paged() ? sequence_count() : p_.batch, p_.kv_heads, p_.keys};
+      p_.mass = view_of(get("mass", 4, shape, false, kWritable), Dtype::kFloat32);
+      return;
+    }
     const bool written = pass != Pass::kVjp;
     p_.out = like("out", {p_.batch, q_heads_, p_.queries, p_.value_dim}, written);
     if (a_.has("lse") || !written) p_.lse = per_row("lse", written);
@@ -99,8 +124,9 @@ class ProblemReader {
     };
     const Py_buffer& dk = *sums("dk", kAny, p_.head_dim);
     p_.first_head = a_.integer("first_head"), p_.head_count = dk.shape[0];
-    require(p_.first_head >= 0 && p_.first_head <= p_.batch * p_.kv_heads - p_.head_count,
-            "first_head", "is out of range");
+    require(
+        p_.first_head >= 0 && p_.first_head + 0.0 + p_.head_count <= 1.0 * p_.batch * p_.kv_heads,
+        "first_head", "is out of range");
     p_.dk = view_of(dk, Dtype::kFloat32, 1);
     p_.dv = view_of(*sums("dv", p_.head_count, p_.value_dim), Dtype::kFloat32, 1);
     if (a_.has("d_lse")) p_.d_lse = per_row("d_lse", false);
@@ -109,6 +135,7 @@ class ProblemReader {
 
   View over_scores(const char* name, Dtype dtype) {
     if (!a_.has(name)) return {};
+    require(!p_.is_packed, name, "is given, but the sequences are packed");
     const auto shape = {p_.batch, q_heads_, p_.queries, p_.keys};
     return view_of(get(name, item_size(dtype), shape, true), dtype);
   }
@@ -142,54 +169,66 @@ class ProblemReader {
     p_.mask = over_scores("mask", Dtype::kBool);
     p_.bias = bias("bias", "bias_dtype");
     p_.extra_bias = bias("extra_bias", "extra_bias_dtype");
-    p_.slopes = per_head("slopes", p_.batch);
+    p_.slopes = per_head("slopes", sequence_count());
     p_.sinks = per_head("sinks", 1);
   }
 
+  // Packed sequences follow each other in q, and don't overlap in K. Others start at 0.
   void read_sequences() {
-    const View table = view_of(get("sequences", 8, {p_.batch, 4}), Dtype{});
-    p_.sequences.reserve(p_.batch);
-    for (int64_t b = 0; b < p_.batch; ++b) {
+    const Py_buffer& buffer = get("sequences", 8, {p_.is_packed ? kAny : p_.batch, 6});
+    const View table = view_of(buffer, Dtype{});
+    if ((buffer.shape[0] + 1.0) * (q_heads_ + 1.0) > kMaxCount) throw std::bad_alloc();
+    p_.sequences.reserve(buffer.shape[0]);
+    const bool has_packed_keys = p_.is_packed && !is_paged();
+    for (int64_t n = 0, next_query = 0, next_key = 0; n < buffer.shape[0]; ++n) {
       const auto column = [&](int index, int64_t low, int64_t high) {
-        const int64_t value = item<int64_t>(table, b, index);
+        const int64_t value = item<int64_t>(table, n, index);
         require(value >= low && value <= high, "sequences", "is out of range");
         return value;
       };
-      p_.sequences.push_back({column(0, 0, p_.queries), column(1, 0, p_.keys),
-                              column(2, -kMaxCount, kMaxCount), column(3, 0, kMaxDim)});
+      Sequence sequence;
+      sequence.query_start = column(4, next_query, next_query);
+      sequence.key_start = column(5, next_key, has_packed_keys ? p_.keys : 0);
+      sequence.queries = column(0, 0, p_.queries - sequence.query_start);
+      sequence.keys = column(1, 0, p_.keys - sequence.key_start);
+      sequence.offset = column(2, -kMaxCount, kMaxCount);
+      sequence.first_slot = column(3, 0, is_paged() ? p_.page_size - 1 : 0);
+      p_.sequences.push_back(sequence);
+      if (p_.is_packed) next_query += sequence.queries;
+      if (has_packed_keys) next_key = sequence.key_start + sequence.keys;
     }
-    p_.keys_in_sight = std::clamp<int64_t>(a_.integer("keys_in_sight"), 0, p_.keys);
   }
 
   void read_key_positions() {
-    const Py_buffer& buffer = get("key_positions", 8, {p_.batch, p_.keys});
+    const Py_buffer& buffer = get("key_positions", 8, {sequence_count(), p_.keys});
     const View view = view_of(buffer, Dtype{});
-    p_.key_positions.resize(buffer.len / 8);
-    for (int64_t b = 0; b < p_.batch; ++b)
-      for (int64_t j = 0, last = -1; j < p_.sequences[b].keys; ++j) {
-        const int64_t position = p_.key_positions[b * p_.keys + j] = item<int64_t>(view, b, j);
-        require(position > last && position <= kMaxCount, "key_positions", "must rise from 0");
-        last = position;
+    p_.key_positions.reserve(buffer.len / 8);
+    for (int64_t n = 0; n < sequence_count(); ++n) {
+      Sequence& sequence = p_.sequences[n];
+      sequence.first_position = p_.key_positions.size();
+      p_.key_positions.resize(sequence.first_position + sequence.keys);
+      int64_t* positions = p_.key_positions.data() + sequence.first_position;
+      for (int64_t j = 0, last = -1; j < sequence.keys; last = positions[j++]) {
+        positions[j] = item<int64_t>(view, n, j);
+        require(positions[j] > last && positions[j] <= kMaxCount, "key_positions",
+                "must rise from 0");
       }
+    }
   }
 
-  void read_pages() {
-    const int64_t page_size = a_.integer("page_size");
-    require(page_size >= kTileKeys && page_size < kMaxDim && (page_size & (page_size - 1)) == 0,
-            "page_size", "is not a power of two, of at least a tile");
-    p_.page_shift = __builtin_ctzll(page_size);
-    const Py_buffer& buffer = get("table", 4, {p_.batch, kAny});
+  // Entries past a sequence's last page aren't read.
+  void read_table() {
+    const Py_buffer& buffer = get("table", 4, {sequence_count(), kAny});
     const View table = view_of(buffer, Dtype{});
-    p_.table_width = buffer.shape[1];
-    p_.table.resize(buffer.len / 4);
-    const int64_t pool_pages = slots_ / page_size;
-    for (int64_t b = 0; b < p_.batch; ++b) {
-      require(p_.sequences[b].first_slot < page_size, "sequences", "starts past its first page");
-      const int64_t pages = ceil_div(p_.sequences[b].first_slot + p_.sequences[b].keys, page_size);
-      require(pages <= p_.table_width, "table", "is too short");
-      for (int64_t i = 0; i < pages; ++i) {
-        const int32_t page = p_.table[b * p_.table_width + i] = item<int32_t>(table, b, i);
-        require(page >= 0 && page < pool_pages, "table", "names a page outside the pool");
+    for (int64_t n = 0; n < sequence_count(); ++n) {
+      Sequence& sequence = p_.sequences[n];
+      const int64_t count = ceil_div(sequence.first_slot + sequence.keys, p_.page_size);
+      require(count <= buffer.shape[1], "table", "is too short");
+      sequence.first_page = p_.table.size();
+      p_.table.resize(sequence.first_page + count);
+      for (int64_t i = 0; i < count; ++i) {
+        const int32_t page = p_.table[sequence.first_page + i] = item<int32_t>(table, n, i);
+        require(page >= 0 && page < pages_, "table", "names a page outside the pool");
       }
     }
   }
@@ -197,7 +236,7 @@ class ProblemReader {
   Arguments& a_;
   Buffers& buffers_;
   Problem p_{};
-  int64_t q_heads_ = 0, slots_ = 0;
+  int64_t q_heads_ = 0, pages_ = 0;
 };
 
 }  // namespace anyattn

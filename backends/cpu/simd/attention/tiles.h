@@ -1,0 +1,142 @@
+// Where a task's keys lie: in one array, or in pages.
+
+// Bits `first` to `stop`, of those below `count`.
+ANYATTN_INLINE uint64_t bit_range(int64_t first, int64_t stop, int count) {
+  first = std::max<int64_t>(first, 0);
+  stop = std::min<int64_t>(stop, count);
+  return first < stop ? ~uint64_t{0} >> (64 - (stop - first)) << first : 0;
+}
+
+// One head's part of a tile of K or V.
+struct Tokens {
+  const char* head;
+  const int64_t* offsets;  // in bytes
+
+  const char* operator[](int j) const { return head + offsets[j]; }
+};
+
+// Consecutive keys of a sequence, which may lie in several pages. It serves any head.
+struct Tile {
+  // The last key's offsets are repeated up to a multiple of this, so keys can be read in groups.
+  static constexpr int kGroup = 4;
+
+  int64_t first;
+  int count;                 // 0 past the task's last key
+  int64_t page, slot;        // of the first key; without pages, its sequence and token
+  const int64_t* positions;  // null where key j is at j
+  int64_t k_offsets[kTileKeys], v_offsets[kTileKeys];
+
+  int64_t stop() const { return first + count; }
+  int64_t position(int j) const { return positions ? positions[j] : first + j; }
+  Tokens keys(const Problem& p, int64_t head) const { return {p.k.at(0, head, 0), k_offsets}; }
+  Tokens values(const Problem& p, int64_t head) const { return {p.v.at(0, head, 0), v_offsets}; }
+
+  // A bit for each key whose position is from `low` to `high`, both included.
+  uint64_t keys_between(int64_t low, int64_t high) const {
+    if (!positions) return bit_range(low - first, high + 1 - first, count);
+    return bit_range(count_before(positions, count, low), count_before(positions, count, high + 1),
+                     count);
+  }
+
+  // Each key's position less the first key's, padded with zeros to a whole tile.
+  void distances(float* to) const {
+    for (int j = 0; j < kTileKeys; ++j) to[j] = j < count ? position(j) - position(0) : 0;
+  }
+};
+
+// Steps through a task's keys. It knows the next tile too, so that kernels can fetch it ahead.
+class TileWalk {
+ public:
+  TileWalk(const Problem& p, const Task& task) : p_(p), task_(task) {
+    locate(tiles_[0], task.first_key);
+    locate(tiles_[1], tiles_[0].stop());
+  }
+
+  const Tile& tile() const { return tiles_[current_]; }
+  const Tile& next() const { return tiles_[current_ ^ 1]; }
+  void advance() {
+    locate(tiles_[current_], next().stop());
+    current_ ^= 1;
+  }
+
+ private:
+  void locate(Tile& tile, int64_t first) const {
+    const Sequence& sequence = p_.sequences[task_.sequence];
+    // Tiles start where large pages do, so they cross only pages that are small or of an odd size.
+    const int64_t along = sequence.first_slot + first;
+    const int64_t room = p_.page_size ? kTileKeys - along % kTileKeys : kTileKeys;
+    tile.first = first;
+    tile.count = static_cast<int>(std::min(room, task_.stop_key - first));
+    if (!tile.count) return;
+    const int64_t* positions = p_.positions_of(sequence);
+    tile.positions = positions ? positions + first : nullptr;
+
+    if (p_.page_size) {
+      const int32_t* page = p_.table.data() + sequence.first_page + along / p_.page_size;
+      tile.page = *page, tile.slot = along % p_.page_size;
+      for (int64_t j = 0, slot = tile.slot; j < tile.count; ++page, slot = 0) {
+        const int64_t count = std::min(p_.page_size - slot, tile.count - j);
+        place(tile, j, count, *page, slot);
+        j += count;
+      }
+    } else {
+      tile.page = task_.sequence, tile.slot = sequence.key_start + first;
+      place(tile, 0, tile.count, tile.page, tile.slot);
+    }
+    for (int j = tile.count; j % Tile::kGroup; ++j) {
+      tile.k_offsets[j] = tile.k_offsets[j - 1];
+      tile.v_offsets[j] = tile.v_offsets[j - 1];
+    }
+  }
+
+  // Says that `count` keys of the tile, from `first` on, follow each other in a page.
+  void place(Tile& tile, int64_t first, int64_t count, int64_t page, int64_t slot) const {
+    const auto fill = [&](const View& view, int64_t* offsets) {
+      const int64_t stride = view.strides[2];
+      int64_t offset = page * view.strides[0] + slot * stride;
+      for (int64_t j = 0; j < count; ++j, offset += stride) offsets[j] = offset;
+    };
+    fill(p_.k, tile.k_offsets + first);
+    fill(p_.v, tile.v_offsets + first);
+  }
+
+  const Problem& p_;
+  const Task& task_;
+  Tile tiles_[2];
+  int current_ = 0;
+};
+
+// The size of a token, or 0 if its items lie apart.
+inline int64_t bytes_to_fetch(const View& view, int64_t dim) {
+  return view.strides[3] == item_size(view.dtype) ? dim * view.strides[3] : 0;
+}
+
+// Fetches a cache line into L2. An integer, since the address may lie outside any array.
+ANYATTN_INLINE void fetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+ANYATTN_INLINE void fetch_bytes(const char* from, int64_t bytes) {
+  const uintptr_t first = reinterpret_cast<uintptr_t>(from), stop = first + bytes;
+  for (uintptr_t line = first & -uintptr_t{64}; line < stop; line += 64) fetch(line);
+}
+
+// Converts a tile's K or V into rows of `stride` floats.
+inline void pack_tile(const View& view, Tokens from, int count, int64_t dim, float* to,
+                      int64_t stride) {
+  const int64_t item_stride = view.strides[3];
+  with_stored_dtype(view.dtype, [&](auto dtype) {
+    for (int j = 0; j < count; ++j)
+      widen_items<dtype.value>(from[j], item_stride, dim, to + j * stride);
+  });
+}
+
+// What each token's codes must be multiplied by, once read. Padded with zeros to whole vectors.
+// Pages of codes hold whole tiles.
+inline void read_scales(const Problem& p, const View& scales, int64_t head, const Tile& tile,
+                        float* to) {
+  const char* from = scales.at(tile.page, head, tile.slot);
+  widen_items<Dtype::kFloat32>(from, scales.strides[2], tile.count, to);
+  if (p.k.dtype == Dtype::kFloat8)
+    for (int j = 0; j < tile.count; j += kLanes) store(to + j, load(to + j) * 256.f);
+}
