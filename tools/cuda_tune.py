@@ -23,6 +23,8 @@ CANDIDATES: dict[str, list[tuple[int, ...]]] = {
     "hopper fp8": _FORWARD,
     "hopper dq": [(128, 64, 8, 3), (128, 32, 8, 3), (64, 64, 4, 2), (64, 64, 4, 3)],
     "hopper dkv": [(64, 128, 8, 3), (32, 128, 8, 3), (64, 64, 4, 2), (64, 64, 4, 3)],
+    "hopper packed dq": [(128, 64, 8, 3), (128, 32, 8, 3), (64, 64, 4, 3), (64, 32, 4, 3)],
+    "hopper packed dkv": [(64, 128, 8, 3), (32, 128, 8, 3), (64, 64, 4, 3), (32, 64, 4, 3)],
     "decode": [(16, 64, 4, 3), (16, 64, 4, 2), (16, 64, 2, 3), (16, 32, 2, 3), (16, 128, 4, 3)],
 }
 
@@ -39,9 +41,13 @@ def workload(be: Any, table: str, dim: int, tokens: int) -> Callable[[], Any]:
         cache = be.create_cache(*shape, dtype="bfloat16")
         be.update_cache(cache, k, v)
         return partial(be.cache_attention, q[:, :, :1].repeat(1, 4, 1, 1), cache)
-    if table in ("hopper dq", "hopper dkv"):
-        out, lse = be.attention(q, k, v, causal=True, return_lse=True)
-        return partial(be.attention_vjp, q, k, v, out, lse, q, causal=True)
+    if table.endswith(("dq", "dkv")):
+        options: dict[str, Any] = {"causal": True}
+        if "packed" in table:
+            q, k, v = (x.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None] for x in (q, k, v))
+            options["cu_seqlens_q"] = list(range(0, q.shape[2] + 1, tokens))
+        out, lse = be.attention(q, k, v, return_lse=True, **options)
+        return partial(be.attention_vjp, q, k, v, out, lse, q, **options)
     attend = be.flash_attention_fp8 if table == "hopper fp8" else be.attention
     return partial(attend, q, k, v, causal=True, softcap=50 if table == "hopper forward" else None)
 

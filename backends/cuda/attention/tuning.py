@@ -89,7 +89,7 @@ TABLES: dict[str, Table] = {
     "ampere dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 32, 4, 3), 256: Tiles(32, 32, 8, 2)},
     "ampere packed dq": {
         64: Tiles(64, 32, 4, 3),
-        128: Tiles(128, 32, 8, 3),
+        128: Tiles(64, 32, 4, 3),
         256: Tiles(32, 32, 8, 2),
     },
     "ampere dkv": {64: Tiles(32, 64, 4, 3), 128: Tiles(32, 64, 8, 3), 256: Tiles(32, 32, 8, 2)},

@@ -162,7 +162,11 @@ def backward_rows(
     """Writes `dq`, `scratch` and each row's part of `dsinks` `[B, Hq, L]`, and adds to `dbias`."""
     block = query_block(terms, kv_heads, blocks, Bounds(queries, keys, low, high, origin), P)
     span = key_span(terms, block, P)
-    row_lse = tl.load(lse + block.index, block.live, -INF)
+    # This equals `block.index`, which would hold registers through the loops if it were used here.
+    row_of_batch = block.batch if terms.tasks is None else 0
+    lse_index = (row_of_batch * kv_heads * P.group + block.head) * queries
+    lse_index += block.first_query + block.query
+    row_lse = tl.load(lse + lse_index, block.live, -INF)
     counts = row_lse != -INF
     block = Block(
         block.batch, block.kv_head, block.start, block.first_query, block.first_key, block.bounds,
@@ -182,7 +186,7 @@ def backward_rows(
     out_tile = load_rows(out, block, P.value_dim, P.value_width).to(tl.float32)
     lse_gradient = 0.0
     if d_lse is not None:
-        lse_gradient = tl.load(d_lse + block.index, counts, 0.0)
+        lse_gradient = tl.load(d_lse + lse_index, counts, 0.0)
     if dsinks is not None:
         sink = per_head(terms.sinks, block.batch, block.head)
         sunk = tl.where(is_coarse, sunk, tl.exp(sink - row_lse))
