@@ -1,8 +1,9 @@
 """Launches the CUDA C++ kernels. Each list of words spells out a struct of `cpp/kernels.cu`."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ...backend_api import Kernel
@@ -48,9 +49,15 @@ def _reshape(device: Device, call: AttentionReshapeCall) -> tuple[Tensor, Tensor
     return q, k, v
 
 
+@lru_cache(maxsize=2)
+def _uploaded(device: Device, stream: object, slots: bytes) -> Tensor:
+    """Every layer of a step writes the same slots. An upload is ordered only on its own stream."""
+    return device.upload(np.frombuffer(slots, np.int32).copy())
+
+
 def _write(device: Device, call: CacheWriteCall) -> list[Any]:
     batch, heads, tokens, _ = call.key.shape
-    slots = device.upload(call.slots.ravel())
+    slots = _uploaded(device, device.stream(), call.slots.tobytes())
     words = [slots.data_ptr(), batch, heads, tokens]
     words += _DTYPES.index(TORCH_DTYPES[call.dtype]), _CODECS.index(call.codec)
     for side, source in enumerate((call.key, call.value)):

@@ -92,6 +92,18 @@ def test_nan_in_a_sequence_stays_out_of_its_neighbours(card):
         np.testing.assert_array_equal(got, expected)
 
 
+def test_only_the_first_layer_of_a_step_uploads():
+    device = Recorder()
+    be, ((q, k, v), options) = device.be, packed((20, 1), (20, 1), dim=16)
+    cache, uploads = be.create_cache(2, 2, 99, 16, dtype="float16", num_layers=2), []
+    with be.cache_step(cache, [20, 1]) as step:
+        for layer in range(2):
+            out = step.attention(q, k, v + layer, layer=layer)
+            uploads.append(device.uploads)
+    assert uploads[0] == uploads[1] > 0
+    assert_close(out, exact(q, k, v + 1, **options))
+
+
 class Variants(Recorder):
     """Runs nothing, and notes what Triton would compile a kernel for."""
 
