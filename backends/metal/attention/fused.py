@@ -4,6 +4,7 @@ Options are arguments at run time, so a kernel is compiled only for each dtype a
 """
 
 import math
+from collections.abc import Mapping
 from functools import partial
 
 import mlx.core as mx
@@ -11,6 +12,7 @@ import mlx.core as mx
 from ....backend_api import Kernel
 from ....backend_api.calls import AttentionCall
 from ....backend_api.plan import AttentionPlan, plan_of
+from ....backend_api.primitives import Shape
 from ..primitives import MlxPrimitives
 from ..programs import Launch, Launcher
 from . import probes, schedule
@@ -121,7 +123,7 @@ def _launch_of(
     call: AttentionCall,
     inputs: dict[str, mx.array],
     earlier: mx.array,
-    written: dict[str, tuple[tuple[int, ...], mx.Dtype]],
+    written: Mapping[str, tuple[Shape, mx.Dtype]],
 ) -> Launch:
     program, dtype = stage.program, call.q.dtype
     assert program is not None

@@ -171,7 +171,7 @@ def _splits(plan: AttentionPlan, program: Program, chosen: HostInts, owners: Hos
     tiles = math.ceil(keys[owners].sum() / longest)
     tasks = tiles * plan.sizes.kv_heads * program.slices(plan.sizes)
     most = key_splits(longest, tasks, program.ample_threadgroups, program.least_keys, _MOST_SPLITS)
-    splits = np.zeros_like(keys)
+    splits: HostInts = np.zeros_like(keys)
     splits[chosen] = -(-keys[chosen] * most // longest)
     return splits
 

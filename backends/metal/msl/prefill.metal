@@ -144,7 +144,7 @@ inline void prefill(const thread A& a, threadgroup float* tile, threadgroup floa
   Matrix queries[WIDTH / 8], sums[COLUMNS / 8];
   clear<WIDTH / 8>(queries);
   clear<COLUMNS / 8>(sums);
-  float row_max = r.sink;                                           // What weights are relative to.
+  float row_max = r.sink;  // What weights are relative to.
   float row_sum = pad.part == 0 ? weight_of(r.sink, row_max) : 0.0f;  // Of this lane's keys.
 
   // Backward, since the nearest keys tend to score highest, and always do under a steep ALiBi.

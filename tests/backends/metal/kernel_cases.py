@@ -25,7 +25,8 @@ SANITIZED = "-Og", "-fsanitize=address,bounds,integer-divide-by-zero", "-fno-san
 # differ from them in their values, or repeat them at a larger size or in another build.
 _LAYOUTS = (
     r"attention/(packed|table)-(?!head|llama)",
-    r"cache_attention/(cache_)?step-(?!.*(head|llama|model))",
+    r"cache_attention/step-(?!.*head)",
+    r"cache_attention/step-(mixed|decodes|evicted)-head-64",
     r"cache_attention/(update_cache|evict_cache|quantize_cache|after-drops|nan-in-unused)",
     r"cache_attention/(create_cache|ragged|(mask|bias|q_lengths)-for)",
 )
@@ -34,9 +35,12 @@ _SIZES = (
     r"attention/(causal-(\d|[136]\d)\[|window-|offset-|few-queries)",
 )
 _OPTIONS = (r"attention/(pairwise-|bias-and-mask-)",)
-_NARROW_ELEMENTS = r"/attention/(table-mixed-5|table-decode-5|bias-and-mask-2x4x7x70).*\[bfloat16"
+_IN_BFLOAT16 = r"attention/(table-(mixed|decode)-5-|bias-and-mask-2x4x7x70)"
 ADDRESSING = "|".join(
-    [*(rf"/{x}(.*\[)?float32-msl" for x in (*_LAYOUTS, *_SIZES, *_OPTIONS)), _NARROW_ELEMENTS]
+    [
+        *(rf"/{labels}.*float32-msl" for labels in (*_LAYOUTS, *_SIZES, *_OPTIONS)),
+        rf"/{_IN_BFLOAT16}.*bfloat16-msl",
+    ]
 )
 
 

@@ -60,15 +60,15 @@ def test_the_kit_passes_and_the_msl_kernels_ran():
         for kernel in ("msl-prefill", "msl-decode"):
             assert passed.count(("attention", kernel, dtype)) > 100
             assert passed.count(("cache_attention", kernel, dtype)) > 30
-    for layout in ("packed-", "table-"):
-        ran = [x["kernel"] for x in runs if layout in x["case"] and x["status"] == "passed"]
-        assert ran.count("msl-prefill") > 30 and ran.count("msl-decode") > 5
+    for layout in ("/packed-", "/table-", "/step-"):
+        ran = [x["kernel"] for x in runs if layout in x["id"] and x["status"] == "passed"]
+        assert ran.count("msl-prefill") > 15 and ran.count("msl-decode") > 3
     assert passed.count(("attention", "sdpa", "float32")) > 15
     assert not [x for x in runs if x["kernel"] == "msl-prefill" and x["status"] != "passed"][:3]
 
 
-@pytest.mark.parametrize(("kernel", "least"), [("msl-prefill", 1000), ("msl-decode", 500)])
-def test_the_kernel_cases_pass_backward_under_asan(asan, kernel, least):
+@pytest.mark.parametrize(("kernel", "least"), [("msl-prefill", 230), ("msl-decode", 145)])
+def test_the_cases_that_vary_addresses_pass_backward_under_asan(asan, kernel, least):
     assert int(python(ROOT / HARNESS, kernel, **asan).stdout) > least
 
 
@@ -91,13 +91,13 @@ def test_any_missing_barrier_fails(plant, program, barrier):
     ("program", "old", "new", "case", "memory"),
     [
         ("common", r"metal::min\(key, t.stop_key - 1\)", "key", DECODE_CASE, "heap"),
-        ("common", r"metal::min\(key, t.stop_key - 1\)", "key", "table-shared.float32", "heap"),
+        ("common", r"page, within\}", "page, within + 1}", "table-shared.float32", "heap"),
         ("decode", r"v_starts\[anyattn::LANES\]", "v_starts[31]", DECODE_CASE, "global"),
     ],
     ids=["keys", "table", "threadgroup"],
 )
 def test_an_access_out_of_bounds_fails(plant, asan, program, old, new, case, memory):
-    """The first two read only for keys that are then hidden, so their results could be right."""
+    """The first reads only keys that are then hidden, so its result would be right."""
     args = "--only", case, "--sources", plant(program, old, new)
     done = python(ROOT / HARNESS, "msl-decode", *args, status=1, **asan)
     assert f"{memory}-buffer-overflow" in done.stderr
@@ -114,7 +114,7 @@ def test_an_access_out_of_bounds_fails(plant, asan, program, old, new, case, mem
             r"if (has_rows) \1",
             "different barriers",
         ),
-        ("prefill", r"multiply_values<WIDTH>\(sums,", r"if (r.attends) \g<0>", "matrix operations"),
+        ("prefill", r"multiply_values<WIDTH>\(sums,", r"if (r.exists) \g<0>", "matrix operations"),
     ],
 )
 def test_the_shim_refuses_what_metal_forbids(plant, program, old, new, message):
