@@ -15,12 +15,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from generate import Llama, load, model_arguments, plain_errors
+from numpy.lib.stride_tricks import sliding_window_view
 from tokenizers import Tokenizer
 from tqdm import tqdm
 
 import anyattn
 
 CONTEXT, CONTINUATION = 512, 64
+OBSERVED = 32  # the last queries of a passage, whose attention gives the mass
+MASS_SPAN = 17  # as long as entropy's default span
 DEPTHS = (0.1, 0.35, 0.6, 0.85)
 NAMES = [
     "Amber",
@@ -42,12 +45,12 @@ WORDINGS = (
     "A ticket for the {} ferry costs",
     "Mount {} rises to a height of",
 )
-Caches = list[anyattn.KVCache]
 
 
 class Trial(NamedTuple):
     context: list[int]
     continuation: list[int]
+    questions: list[int]  # the quiz without its answers
     quiz: list[int]
     answers: list[slice]  # where each fact's number lies in the quiz
 
@@ -80,58 +83,69 @@ def make_trial(
         quiz += questions[i]
         answers[i] = slice(len(quiz), len(quiz) + len(replies[i]))
         quiz += replies[i] + encode(".")
-    return Trial(context, text[length : length + CONTINUATION + 1], quiz, answers)
+    asked = [token for question in questions for token in question]
+    return Trial(context, text[length : length + CONTINUATION + 1], asked, quiz, answers)
+
+
+def mass_scores(model: Llama, queries: list[Any], cache: anyattn.KVCache) -> Any:
+    """As in SnapKV: the attention that some last queries pay each token, spread to its neighbours.
+
+    All layers and heads keep the same tokens here, so their masses are added up.
+    """
+    be = model.be
+    masses = (be.attention_mass(q, cache, layer=layer) for layer, q in enumerate(queries))
+    mass = sum(be.to_numpy(each)[0].sum(0) for each in masses)
+    return sliding_window_view(np.pad(mass, MASS_SPAN // 2), MASS_SPAN).max(1)[:CONTEXT]
 
 
 def treatments(
-    be: anyattn.Backend[Any], rng: np.random.Generator
+    be: anyattn.Backend[Any], scores: dict[str, Any]
 ) -> dict[str, Callable[[Any], object]]:
     """By name. Those that begin with "entropy" get caches that have it. All keep the first 4."""
 
     def by_entropy(share: float, cache: anyattn.KVCache, **options: Any) -> None:
         be.evict_by_entropy(cache, np.inf, share, **options)
 
-    def by_score(share: float, scores: Any, cache: anyattn.KVCache, recent: bool = False) -> None:
+    def by_score(share: float, name: str, cache: anyattn.KVCache) -> None:
         budget = round(share * CONTEXT)
-        be.evict_cache(cache, scores[None], budget, keep_recent=budget // 2 if recent else 0)
+        be.evict_cache(cache, scores[name][None], budget, keep_recent=budget // 2)
 
     table: dict[str, Callable[[Any], object]] = {"full cache": lambda cache: None}
     for share in (0.5, 0.25):
-        table[f"entropy, {share:.0%}, span=9"] = partial(by_entropy, share, span=9)
-        table[f"key dissimilarity, {share:.0%}, span=9"] = partial(by_entropy, share, span=9)
-        table[f"keep recent, {share:.0%}"] = partial(by_score, share, np.arange(CONTEXT))
-        table[f"random, {share:.0%}"] = partial(by_score, share, rng.random(CONTEXT), recent=True)
-    table["entropy, 25%, span=1"] = partial(by_entropy, 0.25, span=1)
-    table["entropy, 25%, span=17"] = partial(by_entropy, 0.25, span=17)
-    table["entropy, 25%, span=9, keep_recent=16"] = partial(
-        by_entropy, 0.25, span=9, keep_recent=16
-    )
+        table[f"entropy, {share:.0%}"] = partial(by_entropy, share)
+        table[f"key dissimilarity, {share:.0%}"] = partial(by_entropy, share)
+        table |= {f"{name}, {share:.0%}": partial(by_score, share, name) for name in scores}
+    table["entropy, 25%, span=9"] = partial(by_entropy, 0.25, span=9)
     return {**table, "int8": be.quantize_cache_int8, "fp8": be.quantize_cache_fp8}
 
 
-def run_trial(model: Llama, trial: Trial, rng: np.random.Generator) -> dict[str, dict[str, Any]]:
+def run_trial(model: Llama, trial: Trial) -> dict[str, dict[str, Any]]:
     be = model.be
 
-    def cloned(caches: Caches) -> Caches:
-        return [be.clone_cache(cache) for cache in caches]
+    def logits(tokens: list[int], cache: anyattn.KVCache) -> Any:
+        return model.logits(model.forward(tokens[:-1], be.clone_cache(cache)))
 
-    def logits(tokens: list[int], caches: Caches) -> Any:
-        return model.logits(model.forward(tokens[:-1], cloned(caches)))
-
-    plain = model.new_caches()
-    hidden = model.forward(trial.context, plain)
-    with_entropy = cloned(plain)
+    plain = model.new_cache()
+    last_queries: list[Any] = []
+    hidden = model.step([trial.context], [plain], last_queries)
+    with_entropy, asked = be.clone_cache(plain), be.clone_cache(plain)
     model.record_entropy(hidden, with_entropy)
+    question_queries: list[Any] = []
+    model.step([trial.questions], [asked], question_queries)
+    scores = {
+        "keep recent": np.arange(CONTEXT),
+        "mass": mass_scores(model, [be.slice(q, 2, -OBSERVED) for q in last_queries], plain),
+        "mass from the questions": mass_scores(model, question_queries, asked),
+    }
 
     results, full = {}, None
-    for name, treat in treatments(be, rng).items():
-        caches = cloned(with_entropy if name.startswith("entropy") else plain)
-        for cache in caches:
-            treat(cache)
-        log_p = be.to_numpy(be.log_softmax(logits(trial.continuation, caches)))[0]
+    for name, treat in treatments(be, scores).items():
+        cache = be.clone_cache(with_entropy if name.startswith("entropy") else plain)
+        treat(cache)
+        log_p = be.to_numpy(be.log_softmax(logits(trial.continuation, cache)))[0]
         full = log_p if full is None else full
         # The right tokens are fed in, so an answer is all correct just when greedy decoding's is.
-        replies = [-1, *be.to_numpy(be.argmax(logits(trial.quiz, caches), -1))[0].tolist()]
+        replies = [-1, *be.to_numpy(be.argmax(logits(trial.quiz, cache), -1))[0].tolist()]
         results[name] = {
             "loss": -log_p[np.arange(CONTINUATION), trial.continuation[1:]].mean(),
             "kl": (np.exp(full) * (full - log_p)).sum(-1, np.float64).mean(),
@@ -183,13 +197,13 @@ def main() -> None:
     if not 0 < args.trials <= len(text) // (CONTEXT + CONTINUATION):
         parser.error(f"the text is enough for 1 to {len(text) // (CONTEXT + CONTINUATION)} trials")
 
-    rng = np.random.default_rng(0)
+    # The default span was chosen on the passages at the start of each share of the text.
+    rng, share = np.random.default_rng(1), len(text) // args.trials
+    skipped = (share - CONTEXT - CONTINUATION) // 2
     results: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for index in tqdm(range(args.trials), unit="trial", leave=False, disable=None):
-        trial = make_trial(
-            tokenizer, text[index * (len(text) // args.trials) :], rng, args.same_wording
-        )
-        for name, figures in run_trial(model, trial, rng).items():
+        trial = make_trial(tokenizer, text[index * share + skipped :], rng, args.same_wording)
+        for name, figures in run_trial(model, trial).items():
             for measure, value in figures.items():
                 results[name][measure].append(value)
     report(results)

@@ -51,6 +51,7 @@ class Llama:
                 f"the model's type is {family}; this example runs llama, mistral, "
                 "and qwen2 without a sliding window"
             )
+        self.layers = config["num_hidden_layers"]
         self.heads = config["num_attention_heads"]
         self.kv_heads = config.get("num_key_value_heads") or self.heads
         self.head_dim = config.get("head_dim") or config["hidden_size"] // self.heads
@@ -65,15 +66,16 @@ class Llama:
             raise ValueError(f"{folder} has no model*.safetensors file")
         self.weights.setdefault("lm_head.weight", self.weights["model.embed_tokens.weight"])
 
-    def new_caches(self, codec: str | None = None) -> list[anyattn.KVCache]:
-        """One for each layer. They take memory only as they fill."""
-        be = self.be
+    def new_cache(self, codec: str | None = None, max_bytes: int | None = None) -> anyattn.KVCache:
+        """One for all layers. Without `max_bytes`, it takes memory only as it fills."""
         shape = 1, self.kv_heads, self.config["max_position_embeddings"], self.head_dim
-        layers = range(self.config["num_hidden_layers"])
-        caches = [be.create_cache(*shape, window_size=self.window) for _ in layers]
-        for cache in caches if codec else ():
-            (be.quantize_cache_fp8 if codec == "fp8" else be.quantize_cache_int8)(cache)
-        return caches
+        return self.be.create_cache(
+            *shape,
+            window_size=self.window,
+            num_layers=self.layers,
+            codec=codec,
+            max_bytes=max_bytes,
+        )
 
     def linear(self, x: Array, name: str) -> Array:
         return self.be.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
@@ -81,14 +83,13 @@ class Llama:
     def norm(self, x: Array, name: str) -> Array:
         return self.be.rms_norm(x, self.weights[f"{name}.weight"], self.config["rms_norm_eps"])
 
-    def attention(self, x: Array, name: str, cache: anyattn.KVCache, positions: Any) -> Array:
+    def project(self, x: Array, name: str, positions: Any) -> tuple[Array, Array, Array]:
         be = self.be
         q = be.split_heads(self.linear(x, f"{name}.q_proj"), self.heads)
         k = be.split_heads(self.linear(x, f"{name}.k_proj"), self.kv_heads)
         v = be.split_heads(self.linear(x, f"{name}.v_proj"), self.kv_heads)
         q, k = (be.rope(each, positions, inv_freq=self.inv_freq) for each in (q, k))
-        be.update_cache(cache, k, v)
-        return self.linear(be.merge_heads(be.cache_attention(q, cache)), f"{name}.o_proj")
+        return q, k, v
 
     def mlp(self, x: Array, name: str) -> Array:
         gate = self.be.silu(self.linear(x, f"{name}.gate_proj"))
@@ -96,52 +97,61 @@ class Llama:
             self.be.mul(gate, self.linear(x, f"{name}.up_proj")), f"{name}.down_proj"
         )
 
-    def forward(self, tokens: list[int], caches: list[anyattn.KVCache]) -> Array:
-        """Add tokens to the caches, and give their hidden states, `[1, len(tokens), width]`."""
-        be = self.be
-        if len(tokens) > STEP_TOKENS:
-            steps = (tokens[i : i + STEP_TOKENS] for i in range(0, len(tokens), STEP_TOKENS))
-            return be.concat([self.forward(each, caches) for each in steps], 1)
-        positions = caches[0].next_positions[0] + np.arange(len(tokens))
-        x = be.embedding([tokens], self.weights["model.embed_tokens.weight"])
-        for index, cache in enumerate(caches):
-            layer = f"model.layers.{index}"
-            normed = self.norm(x, f"{layer}.input_layernorm")
-            x = be.add(x, self.attention(normed, f"{layer}.self_attn", cache, positions))
-            normed = self.norm(x, f"{layer}.post_attention_layernorm")
-            x = be.add(x, self.mlp(normed, f"{layer}.mlp"))
+    def step(
+        self,
+        tokens: list[list[int]],
+        caches: list[anyattn.KVCache],
+        queries: list[Array] | None = None,
+    ) -> Array:
+        """Add each list of tokens to its cache, and give all their hidden states, `[1, T, width]`.
+
+        The caches must share a pool. If `queries` is given, each layer's are appended to it.
+        """
+        be, packed = self.be, [token for each in tokens for token in each]
+        x = be.embedding([packed], self.weights["model.embed_tokens.weight"])
+        with be.cache_step(caches, [len(each) for each in tokens]) as step:
+            for index in range(self.layers):
+                layer = f"model.layers.{index}"
+                normed = self.norm(x, f"{layer}.input_layernorm")
+                q, k, v = self.project(normed, f"{layer}.self_attn", step.positions)
+                attended = be.merge_heads(step.attention(q, k, v, layer=index))
+                x = be.add(x, self.linear(attended, f"{layer}.self_attn.o_proj"))
+                normed = self.norm(x, f"{layer}.post_attention_layernorm")
+                x = be.add(x, self.mlp(normed, f"{layer}.mlp"))
+                if queries is not None:
+                    queries.append(q)
         return x
+
+    def forward(self, tokens: list[int], cache: anyattn.KVCache) -> Array:
+        """Add tokens to one cache, and give their hidden states, `[1, len(tokens), width]`."""
+        pieces = (tokens[i : i + STEP_TOKENS] for i in range(0, len(tokens), STEP_TOKENS))
+        return self.be.concat([self.step([piece], [cache]) for piece in pieces], 1)
 
     def logits(self, hidden: Array) -> Array:
         return self.linear(self.norm(hidden, "model.norm"), "lm_head")
 
-    def record_entropy(self, hidden: Array, caches: list[anyattn.KVCache]) -> None:
+    def record_entropy(self, hidden: Array, cache: anyattn.KVCache) -> None:
         """Each token's logits say how hard the token after it is to predict."""
         be, count = self.be, self.be.shape(hidden)[1]
         pieces = (be.slice(hidden, 1, i, i + 64) for i in range(0, count, 64))  # Logits are big.
         entropy = be.to_numpy(be.concat([be.token_entropy(self.logits(x)) for x in pieces], 1))
-        for cache in caches:
-            be.set_cache_entropy(cache, entropy, cache.next_positions - count + 1)
+        be.set_cache_entropy(cache, entropy, cache.next_positions - count + 1)
 
-    def evict(self, caches: list[anyattn.KVCache], budget: int) -> None:
-        """Eviction copies a cache, so it makes room for many tokens at once."""
-        held = self.be.cache_length(caches[0])
-        for cache in caches if held > budget else ():
+    def evict(self, cache: anyattn.KVCache, budget: int) -> None:
+        """Eviction moves tokens, so it makes room for many at once."""
+        if (held := self.be.cache_length(cache)) > budget:
             self.be.evict_by_entropy(cache, np.inf, (budget - budget // 8) / held)
 
     def generate(
-        self,
-        tokens: list[int],
-        caches: list[anyattn.KVCache] | None = None,
-        budget: int | None = None,
+        self, tokens: list[int], cache: anyattn.KVCache | None = None, budget: int | None = None
     ) -> Iterator[int]:
         """The likeliest next token, again and again. Between steps, at most `budget` are held."""
-        be, caches = self.be, caches or self.new_caches()
+        be, cache = self.be, cache or self.new_cache()
         while True:
-            hidden = self.forward(tokens, caches)
+            hidden = self.forward(tokens, cache)
             if budget is not None:
-                self.record_entropy(hidden, caches)
-                self.evict(caches, budget)
+                self.record_entropy(hidden, cache)
+                self.evict(cache, budget)
             tokens = [int(be.to_numpy(be.argmax(self.logits(be.slice(hidden, 1, -1)))))]
             yield tokens[0]
 
@@ -213,14 +223,14 @@ def main() -> None:
     if args.kv_budget is not None and args.kv_budget < 16:
         parser.error("--kv-budget must be at least 16: the first and latest tokens always stay")
     model, tokenizer = load(args)
-    be, caches = model.be, model.new_caches(args.kv_cache)
+    be, cache = model.be, model.new_cache(args.kv_cache)
     speed = stream_text(
-        args, model, tokenizer, lambda prompt: model.generate(prompt, caches, args.kv_budget)
+        args, model, tokenizer, lambda prompt: model.generate(prompt, cache, args.kv_budget)
     )
 
     query = be.full((1, model.heads, 1, model.head_dim), 0)
-    kernel = be.explain("cache_attention", query, caches[0]).kernel
-    held = f"{be.cache_length(caches[0])} tokens in {sum(x.nbytes for x in caches) / 2**20:.1f} MiB"
+    kernel = be.explain("cache_attention", query, cache).kernel
+    held = f"{be.cache_length(cache)} tokens in {cache.nbytes / 2**20:.1f} MiB"
     print(f"[{be.name}, {kernel} attention] {speed}; the cache holds {held}", file=sys.stderr)
 
 

@@ -28,28 +28,27 @@ class Speculator:
         self.passes = self.accepted = 0
 
     def step(
-        self, unseen: list[int], guess: list[int], caches: list[anyattn.KVCache]
-    ) -> tuple[list[int], list[anyattn.KVCache]]:
-        """Check a whole guess in one pass. Gives the right tokens, and caches that hold only those.
+        self, unseen: list[int], guess: list[int], cache: anyattn.KVCache
+    ) -> tuple[list[int], anyattn.KVCache]:
+        """Check a whole guess in one pass. Gives the right tokens, and a cache of only those.
 
-        The pass runs on clones, which copy no K or V, so `caches` is still good if it is given up.
+        The pass runs on a clone, which copies no K or V, so `cache` stays as it was.
         """
         model, be = self.model, self.model.be
-        trials = [be.clone_cache(cache) for cache in caches]
-        hidden = be.slice(model.forward(unseen + guess, trials), 1, len(unseen) - 1)
+        trial = be.clone_cache(cache)
+        hidden = be.slice(model.forward(unseen + guess, trial), 1, len(unseen) - 1)
         choices = be.to_numpy(be.argmax(model.logits(hidden), -1))[0].tolist()
         right = next((i for i, token in enumerate(guess) if token != choices[i]), len(guess))
-        for trial in trials:
-            be.truncate_cache(trial, trial.next_positions - (len(guess) - right))
+        be.truncate_cache(trial, trial.next_positions - (len(guess) - right))
         self.passes, self.accepted = self.passes + 1, self.accepted + right
-        return choices[: right + 1], trials
+        return choices[: right + 1], trial
 
     def generate(self, prompt: list[int]) -> Iterator[int]:
-        caches, tokens, unseen = self.model.new_caches(), list(prompt), prompt
+        cache, tokens, unseen = self.model.new_cache(), list(prompt), prompt
         limit = self.model.config["max_position_embeddings"]
         while True:
             guess = draft(tokens)[: max(limit - len(tokens), 0)]
-            new, caches = self.step(unseen, guess, caches)
+            new, cache = self.step(unseen, guess, cache)
             tokens, unseen = tokens + new, new[-1:]
             yield from new
 

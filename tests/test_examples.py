@@ -83,6 +83,39 @@ def test_the_speculative_command(smollm):
     assert done.stdout == PROMPT + tokenizer.decode(expected) + "\n"
 
 
+@pytest.fixture
+def serving(monkeypatch):
+    monkeypatch.setitem(sys.modules, "generate", generate)
+    return load("examples/continuous_batching.py")
+
+
+@pytest.fixture
+def tiny(cpu, tmp_path):
+    random_model("llama", {}).save_pretrained(tmp_path)
+    return generate.Llama(cpu, tmp_path)
+
+
+@pytest.mark.parametrize(("pages", "is_short"), [(64, False), (9, True)])
+def test_each_served_request_gets_the_tokens_that_it_gives_alone(serving, tiny, pages, is_short):
+    rng, page_bytes = np.random.default_rng(0), 64 * 2 * 2 * 2 * 16 * 4
+    system, *prompts = (rng.integers(99, size=n).tolist() for n in (70, 3, 140, 20, 1, 45, 9))
+    requests = [serving.Request(x, 1 + (200 - len(x)) * 3 // 4 * (len(x) != 9)) for x in prompts]
+    server = serving.Server(tiny, system, pages * page_bytes, ends=[])
+    free = server.root.free_tokens
+    server.serve(requests)
+    for x in requests:
+        assert x.answer == list(islice(tiny.generate(system + x.prompt), x.max_tokens))
+    assert (server.preemptions > 0) == is_short
+    assert server.root.free_tokens == free and server.root.reserved_bytes == pages * page_bytes
+
+
+def test_the_serving_command():
+    script = ROOT / "examples/continuous_batching.py"
+    text = python(script, "--requests", 3, "--max-tokens", 10).stdout
+    assert "Paris" in text and "tokens/s" in text and "time to first token" in text
+    assert "Traceback" not in python(script, "--memory", 1, status=1).stderr
+
+
 def test_the_quality_benchmark_runs():
     table = python(ROOT / "examples/cache_quality.py", "--trials", 1, "--same-wording").stdout
     full, recent = (
@@ -90,6 +123,18 @@ def test_the_quality_benchmark_runs():
         for name in ("full cache", "keep recent, 25%")
     )
     assert full.startswith("1, 1") and recent.startswith("0, 0, 0")
+
+
+def random_model(family, extra):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=99, hidden_size=64, intermediate_size=32, num_hidden_layers=2,
+        num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=512, **extra,
+    )  # fmt: skip
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.5)
+    return model
 
 
 LLAMA3_ROPE = {
@@ -111,14 +156,7 @@ LLAMA3_ROPE = {
     ],
 )
 def test_the_rest_of_the_family(cpu, tmp_path, family, extra):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        family, vocab_size=99, hidden_size=64, intermediate_size=32, num_hidden_layers=2,
-        num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=256, **extra,
-    )  # fmt: skip
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for weight in model.parameters():
-        torch.nn.init.normal_(weight, std=0.5)
+    model = random_model(family, extra)
     model.save_pretrained(tmp_path)
     prompt = list(range(3, 20))
     assert list(islice(generate.Llama(cpu, tmp_path).generate(prompt), 12)) == greedy(
