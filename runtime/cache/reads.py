@@ -4,16 +4,22 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...backend_api.calls import AttentionCall
+from ...backend_api.calls import AttentionCall, AttentionSizes
 from ...backend_api.checks import attention as attention_checks
 from ...backend_api.checks import cache as cache_checks
+from ...backend_api.errors import ArgumentError
 from ...fallback.pages import gathered
 from ..dispatch import Dispatcher
 from .state import Cache
 from .tables import Tables
 
-Checked = Callable[..., Callable[..., Any]]
+Checked = Callable[..., Callable[..., AttentionCall]]
 """`CheckCache.checked`."""
+_FOR_ANY_LENGTH = frozenset(
+    {"scale", "causal", "window", "softcap", "return_lse"}
+    | {"alibi_slopes", "sinks", "q_offset", "q_lengths"}
+)
+"""The options whose checks don't depend on how many keys there are."""
 
 
 def contents(cache: Cache, layer: int) -> tuple[Any, Any]:
@@ -43,7 +49,7 @@ def attend(
         with pool.lock:  # A clone's write may consume the planes, or renumber the pages.
             tables, planes = cache.tables(), pool.layer(layer)
             operands = q, planes[0], None if is_mass else planes[1], options
-            call = checked(check, operands, (len(tables.sequences), tables.longest))(*operands)
+            call = _checked_call(checked, check, operands, tables)
             call = _paged_call(cache, tables, call, layer, options)
             if not pool.is_in_host_memory:
                 result = dispatcher.run(op, call)
@@ -55,6 +61,19 @@ def attend(
             return dispatcher.run(op, call)
         finally:
             cache.readers.remove(reading)
+
+
+def _checked_call(
+    checked: Checked, check: Any, operands: tuple[Any, ...], tables: Tables
+) -> AttentionCall:
+    """Where it can, it checks as if there were no keys, so that one check serves every token."""
+    batch, call = len(tables.sequences), None
+    if _FOR_ANY_LENGTH.issuperset(operands[-1]):
+        try:  # noqa: SIM105 - `suppress` would add a microsecond to every call.
+            call = checked(check, operands, (batch, 0))(*operands)
+        except ArgumentError:
+            pass  # It is raised again below, with the cache's true shape in its message.
+    return call or checked(check, operands, (batch, tables.longest))(*operands)
 
 
 def with_default_window(
@@ -70,12 +89,14 @@ def _paged_call(
 ) -> AttentionCall:
     """Add what a kernel must know of the cache."""
     codes, last = cache.pool.codes(layer), cache.ragged_update
+    batch, q_heads, kv_heads, queries, _, head_dim, value_dim = call.sizes
+    sizes = AttentionSizes(batch, q_heads, kv_heads, queries, tables.longest, head_dim, value_dim)
     if tables.is_uniform and cache.window_size is None and last is None and call.kv_lengths is None:
-        return call._replace(pages=tables.pages, codes=codes)  # Slots are positions.
+        return call._replace(sizes=sizes, pages=tables.pages, codes=codes)  # Slots are positions.
 
-    q_lengths, queries = call.q_lengths, call.sizes.queries
+    q_lengths = call.q_lengths
     if q_lengths is None and last and last.tokens == queries:
         q_lengths = last.lengths
     call = with_default_window(call, cache.window_size, options)
     fields = tables.placement(call, queries if q_lengths is None else q_lengths, cache.window_size)
-    return call._replace(q_lengths=q_lengths, codes=codes, **fields)
+    return call._replace(sizes=sizes, q_lengths=q_lengths, codes=codes, **fields)
