@@ -51,6 +51,8 @@ def kernel(p: MlxPrimitives, self_check: SelfCheck, has_tf32: bool) -> Kernel:
             return "on the CPU, MLX computes scores in half precision, where they overflow"
         if not is_fused and math.prod(call.q.shape[:3]) * sizes.keys > _MOST_CPU_SCORES:
             return "on the CPU, MLX holds all the scores at once"
+        if not is_fused and sizes.head_dim > 128:
+            return "on the CPU, MLX sums a head in order, which loses accuracy beyond 128 terms"
         variant = call.dtype, sizes.head_dim, sizes.queries <= _FEW_QUERIES
         return self_check.failure(NAME, variant, run, probes.for_sdpa, call)
 

@@ -83,17 +83,25 @@ inline void copy_token(threadgroup float* line, int sharer, const thread View<E>
   }
 }
 
-// products += queries . tile^T
+// Adds this lane's share of queries . tile^T to `dots`. A long head is summed in two halves, since
+// rounding piles up over more than 128 terms.
 template <int WIDTH>
-inline void multiply_keys(thread Matrix* products, thread Matrix* queries,
+inline void multiply_keys(thread float* dots, const thread Pad& pad, thread Matrix* queries,
                           const threadgroup float* tile) {
   constexpr int KEYS = Tiling<WIDTH>::KEYS, PITCH = Tiling<WIDTH>::TILE_PITCH;
-  UNROLLED for (int d = 0; d < WIDTH / 8; ++d) {
-    UNROLLED for (int j = 0; j < KEYS / 8; ++j) {
-      Matrix keys;
-      metal::simdgroup_load(keys, tile + 8 * j * PITCH + 8 * d, ulong(PITCH), ulong2{0, 0}, true);
-      metal::simdgroup_multiply_accumulate(products[j], queries[d], keys, products[j]);
+  constexpr int STEPS = WIDTH <= 128 ? WIDTH / 8 : WIDTH / 16;
+  UNROLLED for (int first = 0; first < WIDTH / 8; first += STEPS) {
+    Matrix products[KEYS / 8];
+    clear<KEYS / 8>(products);
+    UNROLLED for (int d = first; d < first + STEPS; ++d) {
+      UNROLLED for (int j = 0; j < KEYS / 8; ++j) {
+        Matrix keys;
+        metal::simdgroup_load(keys, tile + 8 * j * PITCH + 8 * d, ulong(PITCH), ulong2{0, 0}, true);
+        metal::simdgroup_multiply_accumulate(products[j], queries[d], keys, products[j]);
+      }
     }
+    to_pad<KEYS / 8>(pad, products);
+    UNROLLED for (int j = 0; j < KEYS / 4; ++j) dots[j] += pad.row[KEYS / 4 * pad.part + j];
   }
 }
 
@@ -154,8 +162,7 @@ inline void prefill(const thread A& a, threadgroup float* tile, threadgroup floa
     const Slot slot = slot_of(a, t, first_key + copier / SHARERS);
     const bool is_held = first_key + copier / SHARERS < t.stop_key;
 
-    Matrix products[KEYS / 8];
-    clear<KEYS / 8>(products);
+    float scores[KEYS_EACH] = {};
     for (int column = 0; column < t.head_dim; column += WIDTH) {
       metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);  // The tile is free for K.
       copy_token<WIDTH, SHARERS>(line, copier % SHARERS, a.k, slot_start(a.k, t, slot),
@@ -163,7 +170,7 @@ inline void prefill(const thread A& a, threadgroup float* tile, threadgroup floa
       metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);  // The tile holds K.
       if (has_rows) {
         if (done == 0 || t.head_dim > WIDTH) load_queries<WIDTH>(queries, pad, a, t, r, column);
-        multiply_keys<WIDTH>(products, queries, tile);
+        multiply_keys<WIDTH>(scores, pad, queries, tile);
       }
     }
 
@@ -174,11 +181,10 @@ inline void prefill(const thread A& a, threadgroup float* tile, threadgroup floa
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);  // The tile holds V.
     if (!has_rows) continue;
 
-    to_pad<KEYS / 8>(pad, products);
-    float scores[KEYS_EACH], top = row_max;
+    float top = row_max;
     UNROLLED for (int j = 0; j < KEYS_EACH; ++j) {
       const int column = KEYS_EACH * pad.part + j;
-      scores[j] = score_of(a, t, r, first_key + column, pad.row[column]);
+      scores[j] = score_of(a, t, r, first_key + column, scores[j]);
       top = metal::fmax(top, scores[j]);
     }
     // Rescaling is dear, and weights up to e^4 do no harm, so the maximum is let lag by that much.

@@ -75,9 +75,15 @@ fn attend(task: vec4<u32>, sequence: Sequence, start: u32, resumes: bool, thread
                     products[r] = multiply_add(keys, query_quad(q_at, r, own), products[r]);
                 }
             }
-        }
-        #unroll r < 8 {
-            scores[key_quad_index * ROW_PITCH + team_row + r] = products[r];
+            // Sums leave the registers every 128 dimensions. Rounding would pile up over more.
+            if (first % 32u == 24u || first + 8u >= head_quads) {
+                #unroll r < 8 {
+                    let at = key_quad_index * ROW_PITCH + team_row + r;
+                    if (first >= 32u) { products[r] += scores[at]; }
+                    scores[at] = products[r];
+                    products[r] = vec4(0.0);
+                }
+            }
         }
         workgroupBarrier();
 

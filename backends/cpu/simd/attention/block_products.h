@@ -50,16 +50,29 @@ class BlockProducts {
 
   // to[j] = lanes . rows[j], for a block's lanes and a tile's rows. Whole register tiles may reach
   // past `keys`. Nothing reads what they leave there.
+  // A long head is summed in parts, since rounding piles up over more than 128 terms.
   template <int N>
-  __attribute__((noinline)) void dot(const float* lanes, const float* rows, int64_t stride,
-                                     int64_t dim, KeySpan keys, float* to) {
+  void dot(const float* lanes, const float* rows, int64_t stride, int64_t dim, KeySpan keys,
+           float* to) {
+    const int64_t part = dim <= 128 ? dim : ceil_div(dim, ceil_div(dim, 128));
+    dot_part<N, false>(lanes, rows, stride, part, keys, to);
+    for (int64_t d = part; d < dim; d += part)
+      dot_part<N, true>(lanes + d * kBlockRows, rows + d, stride, std::min(part, dim - d), keys,
+                        to);
+  }
+
+  template <int N, bool kAdds>
+  __attribute__((noinline)) void dot_part(const float* lanes, const float* rows, int64_t stride,
+                                          int64_t dim, KeySpan keys, float* to) {
     for (int j = keys.first / kSteps * kSteps; j < keys.stop; j += kSteps) {
       prefetch_ahead();
       Vec sums[kSteps][N];
       multiply(lanes, kBlockRows, rows + j * stride, stride, 1, dim, sums);
       UNROLLED_FOR (int s = 0; s < kSteps; ++s)
-        UNROLLED_FOR (int n = 0; n < N; ++n)
-          store(to + (j + s) * kBlockRows + n * kLanes, sums[s][n]);
+        UNROLLED_FOR (int n = 0; n < N; ++n) {
+          float* sum = to + (j + s) * kBlockRows + n * kLanes;
+          store(sum, kAdds ? load(sum) + sums[s][n] : sums[s][n]);
+        }
     }
   }
 
