@@ -35,12 +35,14 @@ def _ready_pages(pool: Pool, ids: HostInts) -> tuple[Indices, Indices]:
     """
     held = pool.token_ids().reshape(-1, PAGE_SIZE)
     pages = np.flatnonzero((pool.references > 0) & (held[:, -1] > 0))
-    order = ids.argsort()
+    if not len(pages):
+        return pages, pages
+    order = ids.argsort(stable=True)
     ends = order[ids.searchsorted(held[pages, -1], sorter=order) % len(ids)]
     found = ids[ends] == held[pages, -1]
     pages, ends = pages[found], ends[found]
     indices = ends[:, None] - _WITHIN[::-1]
-    whole = ((indices < 0) | (held[pages] == ids[indices.clip(0)])).all(1)
+    whole = ((indices < 0) | (held[pages] == ids[np.maximum(indices, 0)])).all(1)
     return pages[whole], ends[whole]
 
 
@@ -64,8 +66,9 @@ def _layout(pool: Pool, sequence: Sequence, kept: Indices) -> _Layout:
     slots, own = sequence.slots(0, sequence.length)[kept], sequence.pages.ids
     ready, ends = _ready_pages(pool, pool.identify(slots))
     starts = (PAGE_SIZE - 1 - ends) % PAGE_SIZE
-    is_shared = pool.references[ready] > np.isin(ready, own)
-    shared_before = int(np.count_nonzero(pool.references[own] > 1))
+    other_holders = pool.references.copy()
+    other_holders[own] -= 1
+    is_shared, shared_before = other_holders[ready] > 0, int(np.count_nonzero(other_holders[own]))
     start = _best_start(starts, is_shared, shared_before, len(kept))
 
     pages = np.full(pages_for(start + len(kept)), -1, np.int32)
@@ -73,7 +76,7 @@ def _layout(pool: Pool, sequence: Sequence, kept: Indices) -> _Layout:
         pages[(start + ends[chosen]) // PAGE_SIZE] = ready[chosen]
     # The slots before the first token and after the last get copies of those two.
     indices = np.arange(len(pages) * PAGE_SIZE).reshape(-1, PAGE_SIZE) - start
-    sources = slots[indices.clip(0, len(kept) - 1)]
+    sources = slots.take(indices, mode="clip")
     in_use = (indices[-1] >= 0) & (indices[-1] < len(kept))
     last_page = slots[-1] // PAGE_SIZE
     if pages[-1] < 0 and (sources[-1] == last_page * PAGE_SIZE + _WITHIN)[in_use].all():
