@@ -79,7 +79,9 @@ def _layout(pool: Pool, sequence: Sequence, kept: Indices) -> _Layout:
     sources = slots.take(indices, mode="clip")
     in_use = (indices[-1] >= 0) & (indices[-1] < len(kept))
     last_page = slots[-1] // PAGE_SIZE
-    if pages[-1] < 0 and (sources[-1] == last_page * PAGE_SIZE + _WITHIN)[in_use].all():
+    is_in_place = (sources[-1] == last_page * PAGE_SIZE + _WITHIN)[in_use].all()
+    # Old tokens in its unused slots may have made it a ready page too, and appends would hit them.
+    if pages[-1] < 0 and is_in_place and last_page not in pages:
         pages[-1] = last_page
     return _Layout(start, pages, sources)
 

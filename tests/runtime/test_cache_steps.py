@@ -263,3 +263,13 @@ def test_a_page_that_was_overwritten_is_not_taken_for_what_it_held(cpu):
     without(cpu, b, range(0, 192, 3))
     assert_whole(cpu, b)
     assert not cpu.get_cache(b)[0][..., 2].any()
+
+
+def test_a_last_page_whose_unused_slots_hold_the_first_tokens_serves_only_once(cpu):
+    cache = new_root(cpu, pages=9)
+    take_step(cpu, cache, 128)
+    without(cpu, cpu.clone_cache(cache), [1])  # It leaves its first page behind, from slot 1 on.
+    take_step(cpu, cache, 1)
+    without(cpu, cache, [1])
+    take_step(cpu, cache, 30)
+    assert_whole(cpu, cache)
