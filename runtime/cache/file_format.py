@@ -48,7 +48,7 @@ def _page_counts(starts: HostInts, lengths: HostInts) -> HostInts:
 def page_spans(table: HostInts, starts: HostInts, lengths: HostInts) -> HostInts:
     """`[pages, 2]`: the first slot of each page that any sequence uses, and the one after the last.
 
-    Only those are stored, so that no file has stale tokens of another request.
+    The slots outside that span hold stale tokens, perhaps of another request, and are not stored.
     """
     counts = _page_counts(starts, lengths)
     slots_before = (np.arange(len(table)) - (counts.cumsum() - counts).repeat(counts)) * PAGE_SIZE
