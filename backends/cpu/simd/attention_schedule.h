@@ -163,8 +163,9 @@ class AttentionSchedule {
     const int64_t wanted = share_of(cut);
     cut.kernel = &build_.decode;
     cut.task_rows = rows_of(cut);
-    if (!p_.has_adjacent_heads()) return split_keys(cut, ceil_div(wanted, cut.heads));
-    // One head alone would read a little of every token, so tasks share out the keys first.
+    if (!p_.has_adjacent_heads() && !p_.has_small_pages())
+      return split_keys(cut, ceil_div(wanted, cut.heads));
+    // One head alone would read a little of every token or page, so tasks share out the keys first.
     const int64_t least = ceil_div(cut.heads, kMaxTaskHeads);
     split_keys(cut, ceil_div(wanted, least));
     cut.task_heads = ceil_div(cut.heads, std::max(least, ceil_div(wanted, cut.splits)));

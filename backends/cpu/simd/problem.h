@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <new>
 #include <string_view>
 #include <thread>
 #include <type_traits>
@@ -97,6 +98,7 @@ struct Problem {
   const int64_t* positions_of(const Sequence& sequence) const {
     return key_positions.empty() ? nullptr : key_positions.data() + sequence.first_position;
   }
+  bool has_small_pages() const { return page_size % kTileKeys != 0; }  // or of an odd size
   // Whether a token's heads lie together, as in [tokens, Hkv, D].
   bool has_adjacent_heads() const {
     return k.strides[1] && (!k.strides[2] || std::abs(k.strides[1]) < std::abs(k.strides[2]));

@@ -31,39 +31,31 @@ inline void reorder_pairs(float* x, int64_t count, bool back) {
   }
 }
 
-// Keeps memory busy all along, by fetching the next tile's tokens in order while this one is read.
-class Fetcher {
- public:
-  // `step` will be called about `steps` times.
-  Fetcher(Tokens tokens, int count, int64_t token_bytes, int64_t steps)
-      : tokens_(tokens),
-        count_(token_bytes ? count : 0),
-        token_bytes_(token_bytes),
-        steps_(steps) {}
-
-  ANYATTN_INLINE void step() {
-    for (credit_ -= kTileKeys; credit_ < 0 && fetched_ < count_; credit_ += steps_)
-      fetch_bytes(tokens_[fetched_++], token_bytes_);
-  }
-
- private:
-  Tokens tokens_;
-  int count_, fetched_ = 0;
-  int64_t token_bytes_, steps_, credit_ = 0;
+// One pass over some keys of a tile, for some rows and columns.
+struct Pass {
+  Tokens tokens;
+  int first_key, stop_key;
+  // Memory is kept busy all along, with two streams because it serves those faster than one. The
+  // pass's n-th pair of keys fetches from `ahead + n * ahead_stride`, and from `ahead_gap` beyond.
+  uintptr_t ahead = 0;
+  int64_t ahead_stride = 0, ahead_gap = 0;
+  int64_t ahead_part = 0;  // how far `ahead` moves for each further part of the columns
 };
 
-// scores[r][j] = queries[r] . key j, for R rows and whole groups of keys. It steps the fetcher for
-// each read of a group.
-template <class Format, int R>
-void score_keys(Tokens tokens, KeySpan span, Fetcher& ahead, const float* queries, int64_t dim,
-                float* scores) {
+// scores[r][j] = queries[r] . key j, for R rows and whole groups of keys. A pass that shares the
+// keys with others fetches for half of them only.
+template <class Format, int R, bool shared>
+void score_keys(const Pass& pass, const float* queries, int64_t dim, float* scores) {
   static_assert(Tile::kGroup == 4);
-  Fetcher fetcher = ahead;  // A copy can stay in registers.
-  for (int j = span.first / 4 * 4; j < span.stop; j += 4) {
+  const Tokens tokens = pass.tokens;
+  const int64_t ahead_stride = pass.ahead_stride, gap = pass.ahead_gap;
+  uintptr_t ahead = pass.ahead;
+  for (int j = pass.first_key & -4, stop = pass.stop_key; j < stop; j += 4) {
     const char* const keys[] = {tokens[j], tokens[j + 1], tokens[j + 2], tokens[j + 3]};
     Vec sums[R][4] = {};
     for (int64_t d = 0, byte = 0; d < dim; d += Format::kVectors * kLanes, byte += Format::kBytes) {
-      fetcher.step();
+      UNROLLED_FOR (int i = 0; i < (shared ? 2 : 4); ++i)
+        fetch(ahead + i / 2 * ahead_stride + i % 2 * gap + byte);
       UNROLLED_FOR (int part = 0; part < Format::kVectors; ++part) {
         Vec query[R];
         UNROLLED_FOR (int r = 0; r < R; ++r) query[r] = load(queries + r * dim + d + part * kLanes);
@@ -73,36 +65,40 @@ void score_keys(Tokens tokens, KeySpan span, Fetcher& ahead, const float* querie
         }
       }
     }
+    ahead += 2 * ahead_stride;
     UNROLLED_FOR (int r = 0; r < R; ++r)
       store_sums(scores + r * kTileKeys + j, sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
   }
-  ahead = fetcher;
 }
 
-// weighted[r] = weighted[r] * decays[r] + weights[r] . values, for R rows and N reads of columns.
-// It steps the fetcher for each key.
+// weighted[r] += weights[r] . values, for R rows and some parts of N reads of columns each.
 template <class Format, int R, int N>
-void weigh_values(Tokens tokens, KeySpan span, Fetcher& ahead, const float* weights,
-                  const float* decays, int64_t dim, float* weighted) {
+void weigh_values(const Pass& whole, int64_t parts, const float* weights, int64_t dim,
+                  float* weighted) {
+  Pass pass = whole;
   constexpr int C = N * Format::kVectors;
-  Vec sums[R][C] = {};
-  Fetcher fetcher = ahead;
-  for (int j = span.first; j < span.stop; ++j) {
-    fetcher.step();
-    const char* value = tokens[j];
-    Vec columns[C];
-    UNROLLED_FOR (int c = 0; c < C; ++c)
-      columns[c] =
-          Format::vector(value + c / Format::kVectors * Format::kBytes, c % Format::kVectors);
-    UNROLLED_FOR (int r = 0; r < R; ++r) {
-      const Vec weight = splat(weights[r * kTileKeys + j]);
-      UNROLLED_FOR (int c = 0; c < C; ++c) sums[r][c] = fma(weight, columns[c], sums[r][c]);
+  for (; parts; --parts) {
+    Vec sums[R][C] = {};
+    uintptr_t ahead = pass.ahead, other = ahead + pass.ahead_gap;
+    for (int64_t j = pass.first_key; j < pass.stop_key; ++j) {
+      UNROLLED_FOR (int i = 0; i < N * Format::kBytes; i += 64) fetch(ahead + i);
+      ahead = std::exchange(other, ahead + pass.ahead_stride);
+      const char* value = pass.tokens[j];
+      Vec columns[C];
+      UNROLLED_FOR (int c = 0; c < C; ++c)
+        columns[c] =
+            Format::vector(value + c / Format::kVectors * Format::kBytes, c % Format::kVectors);
+      UNROLLED_FOR (int r = 0; r < R; ++r) {
+        const Vec weight = splat(weights[r * kTileKeys + j]);
+        UNROLLED_FOR (int c = 0; c < C; ++c) sums[r][c] = fma(weight, columns[c], sums[r][c]);
+      }
     }
+    UNROLLED_FOR (int r = 0; r < R; ++r)
+      UNROLLED_FOR (int c = 0; c < C; ++c) {
+        float* sum = weighted + r * dim + c * kLanes;
+        store(sum, load(sum) + sums[r][c]);
+      }
+    pass.tokens.base += N * Format::kBytes, pass.ahead += pass.ahead_part;
+    weighted += C * kLanes;
   }
-  ahead = fetcher;
-  UNROLLED_FOR (int r = 0; r < R; ++r)
-    UNROLLED_FOR (int c = 0; c < C; ++c) {
-      float* sum = weighted + r * dim + c * kLanes;
-      store(sum, fma(load(sum), splat(decays[r]), sums[r][c]));
-    }
 }

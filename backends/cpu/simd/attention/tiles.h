@@ -9,13 +9,21 @@ ANYATTN_INLINE uint64_t bit_range(int64_t first, int64_t stop, int count) {
 
 // One head's part of a tile of K or V.
 struct Tokens {
-  const char* head;
+  const char* base;
   const int64_t* offsets;  // in bytes
 
-  const char* operator[](int j) const { return head + offsets[j]; }
+  const char* operator[](int64_t j) const { return base + offsets[j]; }
 };
 
-// Consecutive keys of a sequence, which may lie in several pages. It serves any head.
+// Where a tile's tokens lie in K or in V, for any head.
+struct Places {
+  int64_t first;               // in bytes
+  int64_t offsets[kTileKeys];  // from the first
+
+  Tokens in(const View& view, int64_t head) const { return {view.at(0, head, 0) + first, offsets}; }
+};
+
+// Consecutive keys of a sequence, which may lie in several pages.
 struct Tile {
   // The last key's offsets are repeated up to a multiple of this, so keys can be read in groups.
   static constexpr int kGroup = 4;
@@ -24,12 +32,13 @@ struct Tile {
   int count;                 // 0 past the task's last key
   int64_t page, slot;        // of the first key; without pages, its sequence and token
   const int64_t* positions;  // null where key j is at j
-  int64_t k_offsets[kTileKeys], v_offsets[kTileKeys];
+  Places k, v;
+  bool is_one_piece = false;  // and has all kTileKeys keys
 
   int64_t stop() const { return first + count; }
   int64_t position(int j) const { return positions ? positions[j] : first + j; }
-  Tokens keys(const Problem& p, int64_t head) const { return {p.k.at(0, head, 0), k_offsets}; }
-  Tokens values(const Problem& p, int64_t head) const { return {p.v.at(0, head, 0), v_offsets}; }
+  Tokens keys(const Problem& p, int64_t head) const { return k.in(p.k, head); }
+  Tokens values(const Problem& p, int64_t head) const { return v.in(p.v, head); }
 
   // A bit for each key whose position is from `low` to `high`, both included.
   uint64_t keys_between(int64_t low, int64_t high) const {
@@ -71,33 +80,34 @@ class TileWalk {
     const int64_t* positions = p_.positions_of(sequence);
     tile.positions = positions ? positions + first : nullptr;
 
+    const int32_t* pages = nullptr;
+    int64_t in_first_page = tile.count;
     if (p_.page_size) {
-      const int32_t* page = p_.table.data() + sequence.first_page + along / p_.page_size;
-      tile.page = *page, tile.slot = along % p_.page_size;
-      for (int64_t j = 0, slot = tile.slot; j < tile.count; ++page, slot = 0) {
-        const int64_t count = std::min(p_.page_size - slot, tile.count - j);
-        place(tile, j, count, *page, slot);
-        j += count;
-      }
+      pages = p_.table.data() + sequence.first_page + along / p_.page_size;
+      tile.page = *pages, tile.slot = along % p_.page_size;
+      in_first_page = std::min(in_first_page, p_.page_size - tile.slot);
     } else {
       tile.page = task_.sequence, tile.slot = sequence.key_start + first;
-      place(tile, 0, tile.count, tile.page, tile.slot);
     }
-    for (int j = tile.count; j % Tile::kGroup; ++j) {
-      tile.k_offsets[j] = tile.k_offsets[j - 1];
-      tile.v_offsets[j] = tile.v_offsets[j - 1];
-    }
+    tile.k.first = tile.page * p_.k.strides[0] + tile.slot * p_.k.strides[2];
+    tile.v.first = tile.page * p_.v.strides[0] + tile.slot * p_.v.strides[2];
+    // Tiles in one piece all have the same offsets.
+    const bool was_one_piece = std::exchange(tile.is_one_piece, in_first_page == kTileKeys);
+    if (was_one_piece && tile.is_one_piece) return;
+    find_offsets(p_.k, tile, pages, in_first_page, tile.k.offsets);
+    find_offsets(p_.v, tile, pages, in_first_page, tile.v.offsets);
   }
 
-  // Says that `count` keys of the tile, from `first` on, follow each other in a page.
-  void place(Tile& tile, int64_t first, int64_t count, int64_t page, int64_t slot) const {
-    const auto fill = [&](const View& view, int64_t* offsets) {
-      const int64_t stride = view.strides[2];
-      int64_t offset = page * view.strides[0] + slot * stride;
-      for (int64_t j = 0; j < count; ++j, offset += stride) offsets[j] = offset;
-    };
-    fill(p_.k, tile.k_offsets + first);
-    fill(p_.v, tile.v_offsets + first);
+  void find_offsets(const View& view, const Tile& tile, const int32_t* pages, int64_t in_first_page,
+                    int64_t* offsets) const {
+    const int64_t stride = view.strides[2], count = tile.count;
+    for (int64_t j = 0, stop = in_first_page, offset = 0;;) {
+      for (; j < stop; ++j, offset += stride) offsets[j] = offset;
+      if (j == count) break;
+      offset = (*++pages - tile.page) * view.strides[0] - tile.slot * stride;
+      stop = std::min(j + p_.page_size, count);
+    }
+    for (int64_t j = count; j % Tile::kGroup; ++j) offsets[j] = offsets[j - 1];
   }
 
   const Problem& p_;
