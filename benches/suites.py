@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..conformance.oracle.quantization import rounded
-from . import derivatives, mapped, peers, workloads
+from . import derivatives, mapped, peers, serving, workloads
 from .peers import Prepared
 from .timing import Measurement, Setup, race
 from .workloads import Answer, Host, Workload
@@ -139,6 +139,14 @@ SUITES = {
     "unfused": Suite("Causal prefill, against unfused NumPy", workloads.UNFUSED, Bench.unfused),
     "window": Suite("A window of 512, against causal", workloads.WINDOWED, Bench.window),
     "paged": Suite("The paged cache, against contiguous K and V", workloads.PAGED, Bench.paged),
+    "packed": Suite(
+        "Packed causal sequences, against the fastest other way", workloads.PACKED, serving.packed
+    ),
+    "block_table": Suite(
+        "Decode through a block table, against contiguous K and V",
+        workloads.BLOCK_TABLE,
+        serving.block_table,
+    ),
     "quantized": Suite(
         "Decode on 8-bit caches, against bfloat16", workloads.QUANTIZED, Bench.quantized
     ),

@@ -20,9 +20,13 @@ class Workload(NamedTuple):
     keys: int
     causal: bool = False
     batch: int = 1
+    lengths: tuple[tuple[int, int], ...] = ()
+    """Each sequence's queries and keys, where they differ. `queries` and `keys` are the first's."""
 
     def __str__(self) -> str:
         tokens = str(self.keys) if self.queries == self.keys else f"{self.queries} on {self.keys}"
+        if self.lengths:
+            tokens += f" beside {len(self.lengths) - 1} of {self.lengths[-1][0]}"
         batch = f"batch {self.batch}, " if self.batch > 1 else ""
         heads = f"{self.q_heads}/{self.kv_heads}x{self.head_dim}"
         return f"{self.model} {heads}, {batch}{tokens}{', causal' if self.causal else ''}"
@@ -75,6 +79,22 @@ WINDOWED = (
     Workload("Qwen2.5-1.5B", 12, 2, 128, 8192, 8192, causal=True),
 )
 PAGED = (*DECODE, Workload("Llama-3.2-1B", 32, 8, 64, 2048, 2048, causal=True))
+_DECODES = tuple((1, keys) for keys in range(100, 2000, 62))  # 31 requests, each at its own length
+PACKED = tuple(
+    work
+    for model in (("SmolLM2-135M", 9, 3, 64), ("Llama-3-8B", 32, 8, 128))
+    for work in (
+        Workload(*model, 1024, 1024, lengths=((1024, 1024), *((16, 16),) * 63)),
+        Workload(*model, 24, 24, batch=256),
+        Workload(*model, 512, 1536, lengths=((512, 1536), *_DECODES)),
+    )
+)
+BLOCK_TABLE = (
+    Workload("SmolLM2-135M", 9, 3, 64, 1, 2000, batch=32),
+    Workload("Llama-3.2-1B", 32, 8, 64, 1, 16001),
+    Workload("Llama-3-8B", 32, 8, 128, 1, 16384),
+    Workload("Qwen2.5-7B", 28, 4, 128, 1, 3000, batch=8),
+)
 TINY = (Workload("one head", 1, 1, 64, 1, 16), Workload("GPT-2", 12, 12, 64, 1, 16))
 
 
