@@ -45,6 +45,19 @@ class GenericBackend(
         emulated: bool = False,
         details: Mapping[str, str] | None = None,
     ) -> None:
+        """Build a backend from its `primitives`.
+
+        Args:
+            name: what reports, logs and errors call the backend.
+            device: a description of the device, for reports.
+            kernels: the `Kernel` records of any ops.
+            emulated: True for an emulator or a software GPU adapter.
+            details: facts for `anyattn info` to print.
+
+        Raises:
+            ArgumentTypeError: an entry of `kernels` isn't a `Kernel`.
+            ArgumentError: two kernels of one op have the same name.
+        """
         self.name, self.device, self.emulated = name, device, emulated
         self.details: Mapping[str, str] = dict(details or {})
         self._p = completed(primitives)
@@ -59,10 +72,23 @@ class GenericBackend(
         return self._p.owns(x)
 
     def kernels(self, op: str) -> tuple[str, ...]:
+        """The names of the kernels of `op`, in the order tried. The fallback isn't among them.
+
+        Raises:
+            ArgumentError: there is no op of that name.
+        """
         served = "attention" if _known(op) in ATTENTION_VARIANTS else op
         return tuple(kernel.name for kernel in self._dispatcher.kernels.get(served, ()))
 
     def explain(self, op: str, /, *args: Any, **kwargs: Any) -> Explanation:
+        """Check a call of `op` with these arguments, and say what would run it, without running it.
+
+        The result's `kernel` is a name, and its `declined` maps each earlier kernel to its reason.
+        A call that is wrong raises what the op would raise.
+
+        Raises:
+            ArgumentError: there is no op of that name.
+        """
         probe = self._view(Explainer(**vars(self._dispatcher)))
         try:
             getattr(probe, _known(op))(*args, **kwargs)
@@ -71,6 +97,14 @@ class GenericBackend(
         return Explanation(FALLBACK, {})  # An op such as `shape`, which has nothing to dispatch.
 
     def using(self, kernel: str) -> Self:
+        """A view of this backend that has only the named `kernel`, or none for "fallback".
+
+        On the view, a call that the kernel declines raises `KernelDeclinedError`. Ops that the
+        kernel doesn't serve run on the fallback.
+
+        Raises:
+            ArgumentError: the backend has no kernel of that name.
+        """
         by_op = self._dispatcher.kernels
         names = [
             *dict.fromkeys(each.name for listed in by_op.values() for each in listed),
@@ -85,6 +119,12 @@ class GenericBackend(
         return self._view(replace(self._dispatcher, strict=True))
 
     def with_kernels(self, *kernels: Kernel) -> Self:
+        """A view of this backend that tries these `kernels` first. This backend is unchanged.
+
+        Raises:
+            ArgumentTypeError: an argument isn't a `Kernel`.
+            ArgumentError: an op would have two kernels of the same name.
+        """
         own = (kernel for listed in self._dispatcher.kernels.values() for kernel in listed)
         return self._view(replace(self._dispatcher, kernels=_by_op([*kernels, *own])))
 

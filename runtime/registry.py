@@ -43,6 +43,10 @@ def register_backend(name: str, factory: Factory) -> None:
     """Make `get_backend(name)` call `factory()`, or `factory(device=...)` when a device is named.
 
     Registering a name again replaces it. Packages use the `anyattn.backends` entry point instead.
+
+    Raises:
+        ArgumentTypeError: `name` isn't a string, or `factory` isn't a function.
+        ArgumentError: `name` is empty or holds a colon.
     """
     if not isinstance(name, str) or not callable(factory):
         raise ArgumentTypeError(
@@ -70,10 +74,19 @@ def get_backend(
 def get_backend(
     name: str | None = None, *, device: str | int | None = None, strict: bool = False
 ) -> Backend[Any]:
-    """The backend called `name`, else `ANYATTN_BACKEND`, else the best usable one.
+    """The backend called `name`, or else by `ANYATTN_BACKEND`, or else the best usable one.
 
-    `"cuda:1"` names a device too. With `strict`, an op whose kernels all decline raises instead of
-    falling back.
+    Args:
+        name: such as "cpu". It may name a device too, as "cuda:1" does.
+        device: which device, for a backend that has several.
+        strict: raise `KernelDeclinedError` when all of an op's kernels decline a call, instead of
+            using the fallback.
+
+    Raises:
+        ArgumentError: no backend has that name, it has no choice of device, or two different
+            devices are named.
+        BackendUnavailableError: the backend can't run here. The error says why, and what to
+            install.
     """
     strict = values.flag("strict", strict)
     if name is None:
@@ -92,12 +105,19 @@ def get_backend(
 
 
 def list_backends() -> list[BackendStatus]:
-    """Every registered backend, with its device or with why it can't be used."""
+    """Every registered backend, with its device or with why it can't be used.
+
+    Each entry has `name` and `usable`, and then `device`, or `reason` and an `install` command.
+    """
     return [_status(name) for name in registered_names()]
 
 
 def backend_of(array: object) -> Backend[Any]:
-    """The backend whose array this is; never an emulated one."""
+    """The backend that owns this `array`. It is never an emulated one.
+
+    Raises:
+        ArgumentTypeError: no usable backend owns it.
+    """
     # cpu comes first, so that asking about a NumPy array starts no GPU. Emulators start slowly.
     names = [name for name in registered_names() if not name.endswith("-emulated")]
     for name in sorted(names, key=lambda name: name != "cpu"):

@@ -5,27 +5,92 @@ from ..primitives import Array
 
 @runtime_checkable
 class ActivationOps(Protocol[Array]):
-    """Each is finite wherever its true value is, and keeps relative accuracy in its tails."""
+    """Activation functions. Each gives a new array with the shape and dtype of its input.
 
-    def relu(self, x: Array) -> Array: ...
+    A result is finite wherever its true value is, and keeps its relative accuracy in the tails.
+    """
 
-    def leaky_relu(self, x: Array, negative_slope: float = 0.01) -> Array: ...
+    def relu(self, x: Array) -> Array:
+        """`max(x, 0)` for each entry of x, which may have any shape.
 
-    def sigmoid(self, x: Array) -> Array: ...
+        Raises:
+            ArgumentTypeError: x isn't a float array.
+        """
 
-    def tanh(self, x: Array) -> Array: ...
+    def leaky_relu(self, x: Array, negative_slope: float = 0.01) -> Array:
+        """x where it is positive and `negative_slope * x` elsewhere, for x of any shape.
+
+        Raises:
+            ArgumentTypeError: x isn't a float array.
+            ArgumentError: `negative_slope` isn't finite.
+        """
+
+    def sigmoid(self, x: Array) -> Array:
+        """`1 / (1 + exp(-x))` for each entry of x, which may have any shape.
+
+        Raises:
+            ArgumentTypeError: x isn't a float array.
+        """
+
+    def tanh(self, x: Array) -> Array:
+        """The hyperbolic tangent for each entry of x, which may have any shape.
+
+        Raises:
+            ArgumentTypeError: x isn't a float array.
+        """
 
     def gelu(self, x: Array, approximate: str = "none") -> Array:
-        """`approximate` is "none" or "tanh"."""
+        """x times the normal distribution function at x, for x of any shape.
 
-    def silu(self, x: Array) -> Array: ...
+        With `approximate="tanh"` it is the usual approximation by tanh.
 
-    def mish(self, x: Array) -> Array: ...
+        Raises:
+            ArgumentTypeError: x isn't a float array.
+            ArgumentError: `approximate` is neither "none" nor "tanh".
+        """
 
-    def softplus(self, x: Array, beta: float = 1.0) -> Array: ...
+    def silu(self, x: Array) -> Array:
+        """`x * sigmoid(x)` for each entry of x, which may have any shape.
 
-    def elu(self, x: Array, alpha: float = 1.0) -> Array: ...
+        Raises:
+            ArgumentTypeError: x isn't a float array.
+        """
 
-    def softmax(self, x: Array, axis: int = -1) -> Array: ...
+    def mish(self, x: Array) -> Array:
+        """`x * tanh(softplus(x))` for each entry of x, which may have any shape.
 
-    def log_softmax(self, x: Array, axis: int = -1) -> Array: ...
+        Raises:
+            ArgumentTypeError: x isn't a float array.
+        """
+
+    def softplus(self, x: Array, beta: float = 1.0) -> Array:
+        """`log(1 + exp(beta * x)) / beta`, for x of any shape.
+
+        Raises:
+            ArgumentTypeError: x isn't a float array.
+            ArgumentError: `beta` is 0 or isn't finite.
+        """
+
+    def elu(self, x: Array, alpha: float = 1.0) -> Array:
+        """x where it is positive and `alpha * (exp(x) - 1)` elsewhere, for x of any shape.
+
+        Raises:
+            ArgumentTypeError: x isn't a float array.
+            ArgumentError: `alpha` isn't finite.
+        """
+
+    def softmax(self, x: Array, axis: int = -1) -> Array:
+        """`exp(x)` divided by its sum along `axis`. The result has the shape of x.
+
+        Raises:
+            ArgumentTypeError: x isn't a float array.
+            ArgumentError: x has no such axis.
+        """
+
+    def log_softmax(self, x: Array, axis: int = -1) -> Array:
+        """The log of `softmax(x, axis)`, computed without underflow. It has the shape of x.
+
+        Raises:
+            ArgumentTypeError: x isn't a float array.
+            ArgumentError: x has no such axis.
+        """

@@ -14,7 +14,12 @@ from ..primitives import Array
 
 @runtime_checkable
 class AttentionOps(Protocol[Array]):
-    """Attention and its helpers. `**options` are those of `attention`."""
+    """Attention and its helpers. `**options` are those of `attention`.
+
+    B is the batch, Hq and Hkv count the query and KV heads, L and S count the queries and keys, and
+    D and Dv are the head sizes of a key and a value. `TensorOps` lists the errors that all ops
+    share.
+    """
 
     @overload
     def attention(
@@ -50,18 +55,46 @@ class AttentionOps(Protocol[Array]):
     def attention(self, q: Array, k: Array, v: Array, **options: Any) -> Any:
         """q `[B, Hq, L, D]`, k `[B, Hkv, S, D]` and v `[B, Hkv, S, Dv]` give `[B, Hq, L, Dv]`.
 
-        Query head h reads KV head `h // (Hq / Hkv)`. Query i stands at `p = i + q_offset`, by
-        default so that each row's last query meets its last key. The score of key j is, in order:
+        Query head h reads KV head `h // (Hq / Hkv)`. Query i stands at position `p = i + q_offset`.
+        The score of key j is `scale * q.k`, which is capped, then biased, and then perhaps hidden.
+        A query that sees no key gives 0. Lengths, offsets and tables may be Python, NumPy or device
+        integers.
 
-        1. `scale * q.k`, with `1 / sqrt(D)` by default;
-        2. `softcap * tanh(score / softcap)`;
-        3. plus `bias` (and a float `mask`), minus `alibi_slopes * abs(p - j)`;
-        4. hidden if `causal` and `j > p`, outside `p - left <= j <= p + right` of `window`, where a
-           bool `mask` is False, from `kv_lengths` on, or where a bias is -inf.
+        Args:
+            scale: any finite number. The default is `1 / sqrt(D)`.
+            causal: hides the keys with `j > p`.
+            window: `(left, right)` hides the keys outside `p - left <= j <= p + right`. A side that
+                is None has no bound.
+            mask: broadcasts to `[B, Hq, L, S]`. In a bool mask True attends. A float mask is added
+                like `bias`.
+            bias: broadcasts to `[B, Hq, L, S]`, and is added to the scores. -inf hides a key.
+            alibi_slopes: `[Hq]` or `[B, Hq]`. Adds `-slope * abs(p - j)`.
+            softcap: a score becomes `softcap * tanh(score / softcap)`, before any bias.
+            sinks: `[Hq]`. One more logit in each softmax's denominator, which has no value.
+            q_offset: an int, or one for each sequence. By default a sequence's last query meets its
+                last key.
+            q_lengths: an int, or one for each sequence. Later queries give 0 and an lse of -inf.
+            kv_lengths: an int, or one for each sequence. Later keys are hidden.
+            return_lse: return `(out, lse)`. lse `[B, Hq, L]` is the natural log of the denominator,
+                in float32, or in float64 for float64 q.
+            cu_seqlens_q: N + 1 integers that start at 0 and never fall, for N packed sequences. B
+                is then 1, and sequence n has the queries from `cu_seqlens_q[n]` up to
+                `cu_seqlens_q[n + 1]`. It acts as a line of a batch would, so its positions count
+                from its own first key, and whatever has B entries above has N. Queries past the
+                last sequence give 0 and an lse of -inf. `mask`, `bias` and `q_lengths` are refused
+                beside it.
+            cu_seqlens_k: the same for the keys. It needs `cu_seqlens_q`, which is also its default.
+            block_table: `[B or N, pages]`, for k and v that are your own pages,
+                `[pages, Hkv, page_size, D or Dv]`. Key j of sequence b is in slot `j % page_size`
+                of page `block_table[b, j // page_size]`. Entries past a sequence's last page may
+                hold anything. It needs `kv_lengths`, and `cu_seqlens_k` is refused beside it.
 
-        `sinks` `[Hq]` joins each softmax's denominator. A query that sees no key, or lies past
-        `q_lengths`, gives 0. With `return_lse` the result is `(out, lse)`, where lse `[B, Hq, L]`
-        is the natural log of the denominator.
+        Raises:
+            ArgumentTypeError: q, k and v aren't floats of one dtype, `mask` holds integers, or an
+                option is unknown or of the wrong type.
+            ArgumentError: the shapes disagree, Hkv doesn't divide Hq, a value is out of range, or
+                an option is given beside one that refuses it or without one that it needs.
+            OutOfRangeError: `block_table` names a page that k doesn't have.
         """
 
     def flash_attention(
@@ -74,7 +107,11 @@ class AttentionOps(Protocol[Array]):
         causal: bool = False,
         **options: Unpack[VariantOptions[Array]],
     ) -> Any:
-        """`attention`, which is always tiled."""
+        """`attention` on q, k and v, under another name, since attention is always tiled.
+
+        The shapes, `mask`, `scale`, `causal`, the other options and the errors are those of
+        `attention`.
+        """
 
     def flash_attention_fp8(
         self,
@@ -86,7 +123,11 @@ class AttentionOps(Protocol[Array]):
         causal: bool = False,
         **options: Unpack[VariantOptions[Array]],
     ) -> Any:
-        """`attention` on Q, K and V rounded to e4m3, after a Hadamard rotation of Q and K."""
+        """`attention` on q, k and v rounded to FP8 (e4m3), after a Hadamard rotation of q and k.
+
+        Give the arrays unrounded, in any float dtype. The shapes, `mask`, `scale`, `causal`, the
+        other options and the errors are those of `attention`.
+        """
 
     def grouped_query_attention(
         self,
@@ -99,7 +140,14 @@ class AttentionOps(Protocol[Array]):
         num_kv_groups: int | None = None,
         **options: Unpack[VariantOptions[Array]],
     ) -> Any:
-        """`attention`, checking that Hkv is `num_kv_groups`."""
+        """`attention` on q, k and v, with a check of the number of KV heads.
+
+        The shapes, `mask`, `scale`, `causal`, the other options and the errors are those of
+        `attention`.
+
+        Raises:
+            ArgumentError: `num_kv_groups` is given and isn't Hkv.
+        """
 
     def multi_query_attention(
         self,
@@ -111,7 +159,14 @@ class AttentionOps(Protocol[Array]):
         causal: bool = False,
         **options: Unpack[VariantOptions[Array]],
     ) -> Any:
-        """`attention`, checking that Hkv is 1."""
+        """`attention` on q, k and v that have one KV head.
+
+        The shapes, `mask`, `scale`, `causal`, the other options and the errors are those of
+        `attention`.
+
+        Raises:
+            ArgumentError: Hkv isn't 1.
+        """
 
     def sliding_window_attention(
         self,
@@ -122,7 +177,14 @@ class AttentionOps(Protocol[Array]):
         scale: float | None = None,
         **options: Unpack[WindowedOptions[Array]],
     ) -> Any:
-        """Causal attention over `window_size` tokens, the query's own among them."""
+        """Causal `attention` on q, k and v over `window_size` tokens, the query's own among them.
+
+        The shapes, `scale`, the other options and the errors are those of `attention`.
+
+        Raises:
+            ArgumentTypeError: `window` is given.
+            ArgumentError: `window_size` is under 1, or `causal` is False.
+        """
 
     def ring_attention(
         self,
@@ -137,20 +199,37 @@ class AttentionOps(Protocol[Array]):
         progress: Callable[[int, int], object] | None = None,
         **options: Unpack[VariantOptions[Array]],
     ) -> Any:
-        """`attention`, over `chunk_size` keys at a time.
+        """`attention` on q, k and v, a chunk of the keys at a time.
 
-        k and v may be NumPy arrays or memory maps on any backend; only a chunk of them is on the
-        device at once. Keys before and after all that the queries can see aren't read. After each
-        chunk comes `progress(keys done, keys to do in all)`.
+        k and v may be NumPy arrays or memory maps on any backend, and only a chunk of them is on
+        the device at once. Keys before and after all that the queries can see aren't read. The
+        shapes, `mask`, `scale`, `causal`, the other options and the errors are those of
+        `attention`.
+
+        Args:
+            chunk_size: the number of keys in a chunk. By default a chunk has 2**24 elements.
+            progress: called after each chunk, with the keys done and the keys to do in all.
+
+        Raises:
+            ArgumentTypeError: `progress` isn't a function, or `cu_seqlens_q`, `cu_seqlens_k` or
+                `block_table` is given.
+            ArgumentError: `chunk_size` is under 1.
         """
 
     def merge_attention(
         self, out_a: Array, lse_a: Array, out_b: Array, lse_b: Array
     ) -> tuple[Array, Array]:
-        """Join attention over two disjoint sets of keys: out `[..., Dv]`, lse `[...]`.
+        """Join attention over two disjoint sets of keys, and return the whole's `(out, lse)`.
 
-        Give `sinks` to one part only. Where every score of a row carries a huge bias such as -1e9,
-        its lse is too coarse to hold the row's sum, and the parts are weighed wrongly.
+        `out_a` and `out_b` are `[..., Dv]`, and `lse_a` and `lse_b` are `[...]`, as `attention`
+        gives them. Give `sinks` to one part only. Where every score of a row carries a huge bias
+        such as -1e9, its lse is too coarse to hold the row's sum, and the parts are weighed
+        wrongly.
+
+        Raises:
+            ArgumentTypeError: the outputs differ in dtype, or an lse isn't in the dtype that
+                `attention` gives it.
+            ArgumentError: the shapes disagree.
         """
 
     def attention_vjp(
@@ -163,15 +242,26 @@ class AttentionOps(Protocol[Array]):
         d_out: Array,
         **options: Unpack[VjpOptions[Array]],
     ) -> AttentionGradients:
-        """Gradients `.dq`, `.dk`, `.dv`, and `.dbias` and `.dsinks` where those were given.
+        """The gradients of a loss with respect to the inputs of `attention(q, k, v, **options)`.
 
-        `out` and `lse` are what `attention` returned for the same options. A float `mask` gets no
-        gradient, so give a constant bias as that. If the loss depends on `lse` too, give its
-        gradient as `d_lse`, which has the shape and dtype of `lse`.
+        The result has `.dq`, `.dk` and `.dv`, and `.dbias` and `.dsinks` where those options were
+        given. Each has the shape and dtype of its input. A float `mask` gets no gradient, so give a
+        constant bias as that.
 
-        k and v may be a part of the keys, with the whole's `out` and `lse`; the parts' dq then add
-        up. That holds for rows whose lse is under 256 in size. A larger one is too coarse, so such
-        a row is normalised afresh over the keys given.
+        k and v may be a part of the keys, with the whole's `out` and `lse`, and the parts' dq then
+        add up. That holds for rows whose lse is under 256 in size. A larger one is too coarse, so
+        such a row is normalised afresh over the keys given.
+
+        Args:
+            out: `[B, Hq, L, Dv]`, as `attention` returned it for the same options.
+            lse: `[B, Hq, L]`, from the same call.
+            d_out: the gradient with respect to `out`, in its shape and dtype.
+            d_lse: the gradient with respect to `lse`, in its shape and dtype, if the loss uses it.
+
+        Raises:
+            ArgumentTypeError: as in `attention`, or a dtype differs from the above, or `return_lse`
+                or `block_table` is given.
+            ArgumentError: as in `attention`, or a shape differs from the above.
         """
 
     def attention_jvp(
@@ -187,28 +277,67 @@ class AttentionOps(Protocol[Array]):
         dsinks: Array | None = None,
         **options: Unpack[AttentionOptions[Array]],
     ) -> tuple[Array, Array]:
-        """`(out, d_out)`: attention, and its derivative along the tangents given."""
+        """`attention(q, k, v, **options)` and its derivative along some tangents: `(out, d_out)`.
+
+        Both are `[B, Hq, L, Dv]`. The tangents `dq`, `dk` and `dv` have the shapes and dtype of q,
+        k and v. `dbias` and `dsinks` have the shapes of `bias` and `sinks`, in any float dtype.
+
+        Raises:
+            ArgumentTypeError: as in `attention`, or a tangent has the wrong dtype, or `return_lse`
+                or `block_table` is given.
+            ArgumentError: as in `attention`, or a tangent has the wrong shape or lacks its option.
+        """
 
     def attention_weights(
         self, q: Array, k: Array, **options: Unpack[AttentionOptions[Array]]
     ) -> Array:
-        """The probabilities, `[B, Hq, L, S]`."""
+        """The probabilities `[B, Hq, L, S]` for q `[B, Hq, L, D]` and k `[B, Hkv, S, D]`.
+
+        The options and errors are those of `attention`.
+
+        Raises:
+            ArgumentTypeError: `return_lse`, `cu_seqlens_q`, `cu_seqlens_k` or `block_table` is
+                given.
+        """
 
     def softmax_scaled_masked(
         self, scores: Array, scale: float, mask: Array | None = None
     ) -> Array:
-        """Softmax of `scale * scores` over the last axis, masked as in `attention`."""
+        """The softmax of `scale * scores` over the last axis. The result has the shape of `scores`.
+
+        `mask` broadcasts to that shape. In a bool mask True attends, and a float mask is added
+        after scaling. A row that is all hidden gives zeros.
+
+        Raises:
+            ArgumentTypeError: `scores` isn't a float array, or `mask` holds integers.
+            ArgumentError: `scores` has no axis, `mask` doesn't broadcast, or `scale` isn't finite.
+        """
 
     def split_heads(self, x: Array, num_heads: int) -> Array:
-        """`[B, L, H * D]` to `[B, H, L, D]`."""
+        """Turn x `[B, L, H * D]` into `[B, H, L, D]`, where H is `num_heads`.
+
+        Raises:
+            ArgumentTypeError: x isn't a float array.
+            ArgumentError: x has another rank, or `num_heads` doesn't divide its last size.
+        """
 
     def merge_heads(self, x: Array) -> Array:
-        """`[B, H, L, D]` to `[B, L, H * D]`."""
+        """Turn x `[B, H, L, D]` into `[B, L, H * D]`.
+
+        Raises:
+            ArgumentTypeError: x isn't a float array.
+            ArgumentError: x has another rank.
+        """
 
     def attention_reshape(
         self, qkv: Array, past_key: Array, past_value: Array
     ) -> tuple[Array, Array, Array]:
-        """Split qkv `[S, 3 * H * D]` and append to past_key `[H, D, P]`, past_value `[H, P, D]`.
+        """Split qkv `[S, 3 * H * D]`, and append its keys and values to earlier ones.
 
-        Gives q `[H, S, D]`, k `[H, D, P + S]` and v `[H, P + S, D]`.
+        With past_key `[H, D, P]` and past_value `[H, P, D]`, it returns q `[H, S, D]`, k
+        `[H, D, P + S]` and v `[H, P + S, D]`.
+
+        Raises:
+            ArgumentTypeError: the arrays aren't floats of one dtype.
+            ArgumentError: the shapes disagree.
         """

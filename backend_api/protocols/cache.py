@@ -114,7 +114,12 @@ class CacheStep(Protocol[Array]):
 
 @runtime_checkable
 class KVCacheOps(Protocol[Array]):
-    """A `position` is an original position: an int, or one for each row."""
+    """The ops of a paged KV cache, whose rows are the sequences of a batch.
+
+    A `position` is an original position, which eviction doesn't change. It is an int, or one for
+    each row. Every op raises `ArgumentTypeError` for another backend's cache, and one that changes
+    a cache raises `ArgumentError` while that cache is in an open `cache_step`.
+    """
 
     def create_cache(
         self,
@@ -130,14 +135,25 @@ class KVCacheOps(Protocol[Array]):
         codec: str | None = None,
         max_bytes: int | None = None,
     ) -> KVCache:
-        """An empty cache for `num_heads` KV heads. Memory follows the tokens held.
+        """An empty cache, whose keys are `[batch_size, num_heads, tokens, head_dim]`.
 
-        With `window_size=W` a row keeps its latest update and the W - 1 tokens before it.
+        Unless `max_bytes` is given, its memory follows the tokens that it holds.
 
-        The `num_layers` layers share their rows, positions and pages; `cache_step` fills them.
-        With `codec`, "int8" or "fp8", tokens are quantised from the start. With `max_bytes`, the
-        pool that the cache shares with its clones is reserved now, within that size, and never
-        grows or shrinks. An op that doesn't fit in it raises `OutOfMemoryError`.
+        Args:
+            num_heads: the number of KV heads.
+            max_seq_len: the most tokens that a row may hold.
+            dtype: the float dtype that tokens are stored in.
+            value_dim: the head size of the values, which is `head_dim` by default.
+            window_size: with W, a row keeps only its latest update and the W - 1 tokens before it.
+            num_layers: the layers share their rows, positions and pages. `cache_step` fills them.
+            codec: "int8" or "fp8", to quantise tokens from the start.
+            max_bytes: the pool that the cache shares with its clones is reserved now, within this
+                size, and never grows or shrinks. An op that doesn't fit in it raises
+                `OutOfMemoryError`.
+
+        Raises:
+            ArgumentTypeError: `dtype` isn't a float dtype of this backend.
+            ArgumentError: a size is out of range, or the codec is unknown.
         """
 
     def update_cache(
@@ -150,29 +166,65 @@ class KVCacheOps(Protocol[Array]):
         lengths: Any = None,
         entropy: Any = None,
     ) -> None:
-        """Append key `[B, H, T, D]` and value `[B, H, T, Dv]`, or each row's first `lengths`.
+        """Append key `[B, H, T, D]` and value `[B, H, T, Dv]` to `cache`.
 
-        An earlier `position` first drops everything from there on. `entropy` `[B, T]` is, for
-        each token, that of the distribution which predicted it, in nats. A cache of several layers
-        is refused, since it needs `cache_step`.
+        Args:
+            position: where the tokens go. An earlier position first drops everything from there on.
+            lengths: append only so many of each row's T tokens.
+            entropy: `[B, T]`. For each token, that of the distribution which predicted it, in nats.
+
+        Raises:
+            ArgumentError: a shape doesn't fit the cache, a position or length is out of range, a
+                row would pass `max_seq_len`, or the cache has several layers and so needs
+                `cache_step`.
+            OutOfMemoryError: the tokens don't fit in the pool.
         """
 
     def get_cache(self, cache: KVCache, *, layer: int = 0) -> tuple[Array, Array]:
-        """Copies of k and v, `[B, H, cache_length, D]`, with shorter rows padded with zeros."""
+        """Copies of the k and v in one `layer` of `cache`, each `[B, H, cache_length, D or Dv]`.
+
+        Shorter rows are padded with zeros.
+
+        Raises:
+            ArgumentError: the cache has no such layer.
+        """
 
     def cache_length(self, cache: KVCache) -> int:
-        """The tokens that the longest row holds."""
+        """The number of tokens that the longest row of `cache` holds.
 
-    def clear_cache(self, cache: KVCache) -> None: ...
+        Raises:
+            ArgumentTypeError: `cache` isn't a cache of this backend.
+        """
+
+    def clear_cache(self, cache: KVCache) -> None:
+        """Drop all the tokens of `cache`, so that its positions start again at 0.
+
+        Raises:
+            ArgumentTypeError: `cache` isn't a cache of this backend.
+        """
 
     def clone_cache(self, cache: KVCache) -> KVCache:
-        """An independent cache, which shares pages until one side writes."""
+        """An independent copy of `cache`, which shares its pages until one side writes.
+
+        Raises:
+            ArgumentTypeError: `cache` isn't a cache of this backend.
+        """
 
     def truncate_cache(self, cache: KVCache, position: Any) -> None:
-        """Drop everything from `position` on."""
+        """Drop every token of `cache` from `position` on.
+
+        Raises:
+            ArgumentError: a position is out of range, or needs tokens that a window has dropped.
+        """
 
     def reorder_cache(self, cache: KVCache, rows: Any) -> None:
-        """Row i becomes what row `rows[i]` was. Rows may repeat, and their count may change."""
+        """Make row i of `cache` what row `rows[i]` was. Rows may repeat, and their count may
+        change.
+
+        Raises:
+            ArgumentError: `rows` isn't a flat list.
+            OutOfRangeError: it names a row that the cache doesn't have.
+        """
 
     @overload
     def cache_attention(
@@ -210,17 +262,36 @@ class KVCacheOps(Protocol[Array]):
     def cache_attention(
         self, q: Array, cache: KVCache, *, layer: int = 0, causal: bool = True, **options: Any
     ) -> Any:
-        """`attention` of q `[B, Hq, L, D]`, taken as each row's latest tokens, over one layer.
+        """`attention` of q `[B, Hq, L, D]` over one `layer` of `cache`, giving `[B, Hq, L, Dv]`.
 
-        When L is the last update's T, `q_lengths` defaults to that update's `lengths`. Masks,
-        biases and `kv_lengths` go by held slot; `q_offset` is an original position.
+        The queries are taken as each row's latest tokens, and `causal` is True by default. When L
+        is the last update's T, `q_lengths` defaults to that update's `lengths`. Masks, biases and
+        `kv_lengths` go by held slot, and `q_offset` is an original position.
+
+        Raises:
+            ArgumentTypeError: as in `attention`, or `cu_seqlens_q`, `cu_seqlens_k` or `block_table`
+                is given.
+            ArgumentError: as in `attention`, or the cache has no such layer, or the queries need
+                tokens that a window has dropped.
         """
 
     def quantize_cache_fp8(self, cache: KVCache) -> None:
-        """Store tokens, later ones too, as e4m3 with a scale for each token and head."""
+        """Store the tokens of `cache`, and those that come later, as FP8 (e4m3).
+
+        Each token has one scale for each head.
+
+        Raises:
+            ArgumentError: the cache has `max_bytes`. Give such a cache a `codec` when creating it.
+        """
 
     def quantize_cache_int8(self, cache: KVCache) -> None:
-        """Store tokens, later ones too, as int8 with a scale for each token and head."""
+        """Store the tokens of `cache`, and those that come later, as int8.
+
+        Each token has one scale for each head.
+
+        Raises:
+            ArgumentError: the cache has `max_bytes`. Give such a cache a `codec` when creating it.
+        """
 
     def evict_by_entropy(
         self,
@@ -232,24 +303,48 @@ class KVCacheOps(Protocol[Array]):
         keep_recent: int | None = None,
         span: int = 17,
     ) -> int:
-        """Evict predictable tokens, and count them over all rows.
+        """Evict predictable tokens from `cache`, and return how many went from all the rows.
 
-        Candidates have an entropy below the threshold, and aren't among a row's first `keep_first`
-        or last `keep_recent` (by default half of what must stay). They go in order of their mean
-        entropy over `span` neighbours, lowest and then oldest first, while at least
+        Candidates have an entropy below `entropy_threshold`, and aren't among a row's first
+        `keep_first` or last `keep_recent` (by default half of what must stay). They go in order of
+        their mean entropy over `span` neighbours, lowest and then oldest first, while at least
         `ceil(min_retention * held)` tokens stay.
+
+        Raises:
+            ArgumentError: the threshold is NaN, `min_retention` isn't between 0 and 1, or a count
+                is out of range.
         """
 
     def evict_cache(
         self, cache: KVCache, scores: Any, budget: int, *, keep_first: int = 4, keep_recent: int = 0
     ) -> int:
-        """Keep `budget` tokens a row: the protected ones, then the highest of scores `[B, S]`."""
+        """Keep `budget` tokens in each row of `cache`, and return how many went from all the rows.
+
+        A row's first `keep_first` and last `keep_recent` tokens stay, and then those with the
+        highest `scores`, which is `[B, cache_length]`.
+
+        Raises:
+            ArgumentError: `scores` has another shape or is NaN for a held token, or the budget is
+                less than the protected tokens.
+        """
 
     def set_cache_entropy(self, cache: KVCache, entropy: Any, position: Any) -> None:
-        """Give entropy `[B, T]` to the tokens from `position` on, and at most the one to come."""
+        """Give `entropy` `[B, T]`, in nats, to the tokens of `cache` from `position` on.
+
+        Raises:
+            ArgumentError: it has another shape, is infinite, or reaches more than one token beyond
+                those held.
+        """
 
     def token_entropy(self, logits: Array) -> Array:
-        """The entropy of the softmax over the last axis, in nats and in at least float32."""
+        """The entropy of the softmax of `logits` `[..., V]`, as `[...]`.
+
+        It is in nats, and in at least float32.
+
+        Raises:
+            ArgumentTypeError: `logits` isn't a float array.
+            ArgumentError: its last axis is missing or empty.
+        """
 
     def save_cache(
         self,
@@ -258,14 +353,23 @@ class KVCacheOps(Protocol[Array]):
         *,
         metadata: Mapping[str, str] | None = None,
     ) -> None:
-        """Write all the layers to one safetensors file, atomically. Shared pages are stored once.
+        """Write all the layers of `cache` to one safetensors file at `path`, atomically.
 
-        `metadata` is a dict of strings, which comes back as the loaded cache's `metadata`.
+        Pages that rows share are stored once. `metadata` is a dict of strings, which comes back as
+        the loaded cache's `metadata`.
+
+        Raises:
+            ArgumentTypeError: `path` isn't a string or a path, or `metadata` isn't a dict of
+                strings.
         """
 
     def load_cache(self, path: str | PathLike[str], *, pool_of: KVCache | None = None) -> KVCache:
-        """Open a file that any backend saved. A file that is no sound cache raises `ArgumentError`.
+        """Open the cache at `path`, which any backend may have saved.
 
-        With a cache as `pool_of`, load into its pool, so that both can share a step. The two must
-        agree in layers, heads, head sizes, dtype and codec.
+        With a cache as `pool_of`, load into its pool, so that both can share a step.
+
+        Raises:
+            ArgumentError: the file isn't a sound cache, or it differs from `pool_of` in layers,
+                heads, head sizes, dtype or codec.
+            OutOfMemoryError: it doesn't fit in the pool.
         """

@@ -8,7 +8,10 @@ IntOrPair = int | Sequence[int]
 
 @runtime_checkable
 class ModuleOps(Protocol[Array]):
-    """The layers around attention, with the meanings of `torch.nn.functional`."""
+    """The layers around attention, with the meanings of `torch.nn.functional`.
+
+    A result has the dtype of the input. `TensorOps` lists the errors that all ops share.
+    """
 
     def conv2d(
         self,
@@ -20,7 +23,20 @@ class ModuleOps(Protocol[Array]):
         dilation: IntOrPair = 1,
         groups: int = 1,
     ) -> Array:
-        """x `[N, C, H, W]`, weight `[O, C / groups, kH, kW]`, bias `[O]`."""
+        """Convolve x `[N, C, H, W]` with weight `[O, C / groups, kH, kW]`, giving `[N, O, H', W']`.
+
+        Args:
+            bias: `[O]`, added to each output channel.
+            stride: the step between outputs. This and the next two are an int or a pair.
+            padding: the zeros added on each side.
+            dilation: the step between the entries that the kernel covers.
+            groups: the channels are split into this many groups, each convolved apart.
+
+        Raises:
+            ArgumentTypeError: the arrays aren't floats of one dtype.
+            ArgumentError: the shapes disagree, a setting is out of range, or the kernel doesn't
+                fit.
+        """
 
     def max_pool2d(
         self,
@@ -29,7 +45,19 @@ class ModuleOps(Protocol[Array]):
         stride: IntOrPair | None = None,
         padding: IntOrPair = 0,
     ) -> Array:
-        """x `[N, C, H, W]`. Padding never wins."""
+        """The largest entry in each window of x `[N, C, H, W]`, as `[N, C, H', W']`.
+
+        Padding is never the largest.
+
+        Args:
+            kernel_size: the window's size. This and the next two are an int or a pair.
+            stride: the step between windows, which is `kernel_size` by default.
+            padding: added on each side, and at most half of the window.
+
+        Raises:
+            ArgumentTypeError: x isn't a float array.
+            ArgumentError: x has another rank, a setting is out of range, or the window doesn't fit.
+        """
 
     def avg_pool2d(
         self,
@@ -40,7 +68,18 @@ class ModuleOps(Protocol[Array]):
         *,
         count_include_pad: bool = True,
     ) -> Array:
-        """x `[N, C, H, W]`."""
+        """The mean of each window of x `[N, C, H, W]`, as `[N, C, H', W']`.
+
+        Args:
+            kernel_size: the window's size. This and the next two are an int or a pair.
+            stride: the step between windows, which is `kernel_size` by default.
+            padding: added on each side, and at most half of the window.
+            count_include_pad: whether padding counts in the divisor, as zeros.
+
+        Raises:
+            ArgumentTypeError: x isn't a float array.
+            ArgumentError: x has another rank, a setting is out of range, or the window doesn't fit.
+        """
 
     def batch_norm(
         self,
@@ -55,24 +94,77 @@ class ModuleOps(Protocol[Array]):
         *,
         return_stats: bool = False,
     ) -> Any:
-        """x `[N, C, ...]`, the rest `[C]`. With `return_stats`: `(y, new_mean, new_var)`."""
+        """Normalise each channel of x `[N, C, ...]`. The result has the shape of x.
+
+        Args:
+            running_mean: `[C]`. It may be None in training without `return_stats`.
+            running_var: `[C]`, or None together with `running_mean`.
+            weight: `[C]`, which multiplies the normalised values.
+            bias: `[C]`, which is then added.
+            training: use the batch's own statistics instead of the running ones.
+            momentum: the batch's share in the new running statistics, from 0 to 1.
+            eps: added to the variance.
+            return_stats: return `(y, new_mean, new_var)`. The inputs are never updated in place.
+
+        Raises:
+            ArgumentTypeError: the arrays aren't floats of one dtype.
+            ArgumentError: a shape is wrong, a needed statistic is None, a setting is out of range,
+                or training has only one value for each channel.
+        """
 
     def dropout(self, x: Array, prob: float, training: bool, *, seed: int | None = None) -> Array:
-        """Zero each entry with probability `prob`, and divide the rest by `1 - prob`."""
+        """Zero each entry of x with probability `prob`, and divide the rest by `1 - prob`.
+
+        x may have any shape, and is returned as it is unless `training` is set. The same `seed`
+        gives the same result on one backend, and None gives a new one each time.
+
+        Raises:
+            ArgumentTypeError: x isn't a float array.
+            ArgumentError: `prob` isn't between 0 and 1, or `seed` isn't between 0 and 2**64 - 1.
+        """
 
     def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
-        """x `[..., in]`, weight `[out, in]`, bias `[out]`."""
+        """x `[..., in]` times the transpose of weight `[out, in]`, plus bias `[out]`.
+
+        The result is `[..., out]`.
+
+        Raises:
+            ArgumentTypeError: the arrays aren't floats of one dtype.
+            ArgumentError: the shapes disagree.
+        """
 
     def embedding(self, indices: Any, weight: Array) -> Array:
-        """Rows of weight `[V, E]`, as `[*indices.shape, E]`."""
+        """The rows of weight `[V, E]` at `indices`, as `[*indices.shape, E]`.
+
+        The indices may be Python, NumPy or device integers.
+
+        Raises:
+            ArgumentTypeError: `weight` isn't a float array, or the indices aren't integers.
+            ArgumentError: `weight` has another rank.
+            OutOfRangeError: an index isn't between 0 and V - 1.
+        """
 
     def layer_norm(
         self, x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5
     ) -> Array:
-        """Over the last axis."""
+        """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis of x `[..., D]`.
+
+        `weight` and `bias` are `[D]`, and the result has the shape of x.
+
+        Raises:
+            ArgumentTypeError: the arrays aren't floats of one dtype.
+            ArgumentError: the shapes disagree, or `eps` is negative or isn't finite.
+        """
 
     def rms_norm(self, x: Array, weight: Array | None = None, eps: float = 1e-6) -> Array:
-        """Over the last axis."""
+        """`x / sqrt(mean(x * x) + eps) * weight`, over the last axis of x `[..., D]`.
+
+        `weight` is `[D]`, and the result has the shape of x.
+
+        Raises:
+            ArgumentTypeError: the arrays aren't floats of one dtype.
+            ArgumentError: the shapes disagree, or `eps` is negative or isn't finite.
+        """
 
     def rope(
         self,
@@ -84,8 +176,20 @@ class ModuleOps(Protocol[Array]):
         rotary_dim: int | None = None,
         inv_freq: Array | None = None,
     ) -> Array:
-        """Rotate the first `rotary_dim` entries of x `[B, H, L, D]`; positions `[L]` or `[B, L]`.
+        """Apply rotary position embeddings to x `[B, H, L, D]`. The result has the same shape.
 
-        Pair i is entries `(i, i + rotary_dim / 2)`, or `(2i, 2i + 1)` if `interleaved`. It turns by
-        `position * inv_freq[i]`, where `inv_freq[i]` defaults to `base ** (-2i / rotary_dim)`.
+        Pair i of a token's entries turns by the angle `position * inv_freq[i]`.
+
+        Args:
+            positions: `[L]`, `[1, L]` or `[B, L]`, as Python, NumPy or device integers.
+            base: without `inv_freq`, frequency i is `base ** (-2i / rotary_dim)`.
+            interleaved: pair i is entries `(2i, 2i + 1)`, instead of `(i, i + rotary_dim / 2)`.
+            rotary_dim: how many of the first entries are rotated. The default is D.
+            inv_freq: `[rotary_dim / 2]`, in any float dtype.
+
+        Raises:
+            ArgumentTypeError: x or `inv_freq` isn't a float array, or the positions aren't
+                integers.
+            ArgumentError: a shape is wrong, `rotary_dim` is odd or over D, a position doesn't fit
+                an int32, or `base` is so small that an angle would pass 2**31 radians.
         """

@@ -246,9 +246,19 @@ def ring_attention(
 ) -> Tensor:
     """This rank's shard of `attention` over a sequence of which each rank holds a shard.
 
-    Every rank of the group must call it, and then its backward. Shards may have any lengths. The
-    gradient of `sinks` is this rank's part, to be summed over the ranks like any parameter's. No
-    wait for another rank lasts over `timeout` seconds.
+    q `[B, Hq, L, D]`, k `[B, Hkv, S, D]` and v `[B, Hkv, S, Dv]` give `[B, Hq, L, Dv]`, where L and
+    S are this rank's own and may be any lengths. The options in the signature are those of
+    `attention`. Every rank of the group must call this, and then its backward. The gradient of
+    `sinks` is this rank's part, to be summed over the ranks like any parameter's.
+
+    Args:
+        layout: "zigzag" or "contiguous", as given to `shard`.
+        group: the process group, or None for the default one.
+        timeout: the longest wait for another rank, in seconds.
+
+    Raises:
+        ArgumentError: an argument is wrong, or the ranks disagree on shapes, dtype or options.
+        RankError: another rank failed, died or didn't answer in time, or the ranks are out of step.
     """
     team = Team(group, timeout)
     checked: Facts = {}

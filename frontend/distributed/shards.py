@@ -54,7 +54,15 @@ def _token_axis(x: Tensor, dim: int) -> int:
 
 
 def shard(x: Tensor, dim: int = 2, *, layout: str = "zigzag", group: Any = None) -> Tensor:
-    """This rank's share of a whole sequence along `dim`. Shares differ by one token at most."""
+    """This rank's share of a whole tensor x, whose tokens lie along `dim`.
+
+    The shares of the ranks of `group` differ by one token at most. With the `layout` "contiguous"
+    they follow each other. With "zigzag" each has a part from the front and one from the back.
+
+    Raises:
+        ArgumentTypeError: x isn't a tensor.
+        ArgumentError: x has no such axis, the layout is unknown, or there is no process group.
+    """
     dim, (rank, size) = _token_axis(x, dim), place_in(group)
     each, extra = divmod(x.shape[dim], size)
     own = pieces_of([each + (r < extra) for r in range(size)], checked_layout(layout))[rank]
@@ -71,7 +79,15 @@ def gather(
     group: Any = None,
     timeout: float = TIMEOUT_SECONDS,
 ) -> Tensor:
-    """The whole sequence, on every rank, from each one's shard. It has no gradient."""
+    """The whole tensor, on every rank, from each one's shard x. It has no gradient.
+
+    `dim`, `layout` and `group` are as in `shard`. Every rank must call this, and `timeout` is the
+    longest wait for another, in seconds.
+
+    Raises:
+        ArgumentError: an argument is wrong, or the ranks disagree on anything but their lengths.
+        RankError: another rank failed, died or didn't answer in time, or the ranks are out of step.
+    """
     team = Team(group, timeout)
 
     def describe() -> tuple[Facts, int]:

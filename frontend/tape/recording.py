@@ -60,7 +60,11 @@ class Tape(Generic[Array]):
         self._nodes: list[_Node] = []
 
     def watch(self, array: Array, name: str = "input") -> Handle:
-        """A handle for a float array of the backend. `name` labels it in `to_dot`."""
+        """A handle for a float `array` of any shape. `name` labels it in `to_dot`.
+
+        Raises:
+            ArgumentTypeError: it isn't a float array of the tape's backend.
+        """
         if not self._be.owns(array) or self._be.dtype_of(array) not in FLOATS:
             raise ArgumentTypeError(
                 f"array is {describe(array)}; it must be a float array of {self._be.name}"
@@ -68,12 +72,23 @@ class Tape(Generic[Array]):
         return self._added(_Node(str(name), array, {}, {}, ()))
 
     def value(self, handle: Handle) -> Array:
-        """The array behind a handle. What is done with it isn't recorded."""
+        """The array behind a `handle`. What is done with that array isn't recorded.
+
+        Raises:
+            ArgumentTypeError: it isn't a handle.
+            ArgumentError: the handle belongs to another tape.
+        """
         value: Array = self._nodes[self._index("handle", handle)].value
         return value
 
     def gradient(self, loss: Handle, handles: Iterable[Handle]) -> list[Array]:
-        """The gradient of a one-element `loss` for each handle, which it must depend on."""
+        """The gradient of `loss` for each of the `handles`, in the shape and dtype of its array.
+
+        Raises:
+            ArgumentTypeError: `loss` isn't a handle, or `handles` isn't a list of them.
+            ArgumentError: `loss` hasn't exactly one element, it doesn't depend on one of the
+                handles, or a handle belongs to another tape.
+        """
         be, last = self._be, self._index("loss", loss)
         if isinstance(handles, Handle):
             raise ArgumentTypeError("handles is one handle; put it in a list")
