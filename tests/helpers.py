@@ -3,9 +3,11 @@
 import importlib.util
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import textwrap
 from pathlib import Path
 
@@ -20,6 +22,19 @@ def load(path):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+
+
+def released_files():
+    """Files of the first release, by path. They are never edited. This command made the archive:
+
+    git archive --format=tar.gz b0e2195 examples docs/new-backend.md tests/data/public-surface.txt
+    """
+    with tarfile.open(ROOT / "tests/data/release-0.1.0.tar.gz") as archive:
+        return {x.name: archive.extractfile(x).read().decode() for x in archive if x.isfile()}
 
 
 def python(*args, cwd=None, status=0, **environment):
