@@ -1,6 +1,7 @@
 """Backends that mistake what attention, its derivatives or the cache mean, at every size."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 from mutating import (
@@ -15,27 +16,20 @@ from mutating import (
     primitive,
     repeated,
     rounded,
+    with_layouts,
 )
+
+from anyattn.fallback.attention import ring
 
 
 def with_own_lse(call):
     return call._replace(lse=attend(call.forward._replace(return_lse=True))[1])
 
 
-def ring_by_lse(self, q, k, v, chunk_size=None, progress=None, **options):
-    """Merges chunks by their lse, in which a huge bias hides how many keys each had."""
-    whole = good.ring_attention(q, k, v, chunk_size=chunk_size, progress=progress, **options)
-    if set(options) != {"bias"} or not chunk_size:
-        return whole
-    bias = np.broadcast_to(options["bias"], (*q.shape[:3], k.shape[2]))
-    merged = np.zeros_like(whole), np.full(q.shape[:3], -np.inf, np.promote_types(q.dtype, "f"))
-    for start in range(0, k.shape[2], chunk_size):
-        some = slice(start, start + chunk_size)
-        part = good.attention(
-            q, k[:, :, some], v[:, :, some], bias=bias[..., some], return_lse=True
-        )
-        merged = good.merge_attention(*merged, *part)
-    return merged[0]
+def ring_by_lse(self, *args, **options):
+    """Trusts every lse to weigh its chunk, though a huge bias hides how many keys each had."""
+    with mock.patch.object(ring, "COARSE_LSE", np.inf):
+        return good.ring_attention(*args, **options)
 
 
 def ignoring(option):
@@ -73,15 +67,18 @@ def half_precision_sums(call):
 
 def last_tile_skipped(call):
     keys = call.sizes.keys
-    if keys < 64 or call.mask is not None:
+    if keys < 64:
         return attend(call)
-    return attend(call._replace(mask=(np.arange(keys) < keys // 64 * 64)[None, None, None]))
+    in_whole_tiles = (np.arange(keys) < keys // 64 * 64)[None, None, None]
+    mask = in_whole_tiles if call.mask is None else in_whole_tiles & call.mask
+    return attend(call._replace(mask=mask))
 
 
 def mask_as_big_number(call):
-    if call.mask is None or call.bias is not None:
+    if call.mask is None:
         return attend(call)
-    return attend(call._replace(mask=None, bias=np.where(call.mask, 0, -1e9)))
+    bias = np.where(call.mask, 0 if call.bias is None else call.bias.astype(float), -1e9)
+    return attend(call._replace(mask=None, bias=bias))
 
 
 def as_if_packed(x):
@@ -96,6 +93,12 @@ def scaling_q_in_place(call):
     q.flags.writeable = True
     q *= 2
     return result
+
+
+def consecutive_pages(call):
+    """Reads only each sequence's first entry of the table."""
+    table = call.block_table
+    return (table[:, :1] + np.arange(table.shape[1], dtype=table.dtype)) % max(len(call.k), 1)
 
 
 def aliased_clone(self, cache):
@@ -153,6 +156,13 @@ MUTANTS = {
         f"{name} ignored": ignoring(name)
         for name in ("sinks", "softcap", "extra_bias", "q_lengths", "kv_lengths")
     },
+    "packed causal is top-left": with_layouts(
+        "cu_seqlens_q", q_offset=lambda c: np.zeros(len(c.cu_seqlens_q) - 1, int)
+    ),
+    "packed keys past kv_lengths are read": with_layouts("cu_seqlens_k", kv_lengths=lambda c: None),
+    "block table's pages assumed in order": with_layouts(
+        "block_table", block_table=consecutive_pages
+    ),
     "page offset ignored": changing(
         "cache_attention", pages=lambda c: c.pages._replace(starts=0 * c.pages.starts)
     ),
@@ -176,6 +186,8 @@ MUTANTS = {
     "vjp without the window": generic("attention_vjp", forward_without("window")),
     "vjp normalises every row afresh": generic("attention_vjp", with_own_lse),
     "vjp leaves out the mean": generic("attention_vjp", lambda c: c._replace(out=c.out * 0)),
+    "vjp without d_lse": generic("attention_vjp", lambda c: c._replace(d_lse=None)),
+    "mass without the window": generic("attention_mass", lambda c: c._replace(window=None)),
     "jvp without sinks": generic("attention_jvp", forward_without("sinks")),
     "jvp without dk": generic("attention_jvp", lambda c: c._replace(dk=c.dk * 0)),
     "jvp without dbias": generic("attention_jvp", lambda c: c._replace(dbias=None)),

@@ -4,6 +4,7 @@ import numpy as np
 
 import anyattn
 from anyattn.backend_api.calls import RECORDS
+from anyattn.backend_api.checks.options import LAYOUTS
 from anyattn.backends.cpu import blas_attention
 from anyattn.backends.cpu.primitives import NumpyPrimitives
 
@@ -16,11 +17,16 @@ def rightly(op, call):
     return good.using("fallback")._dispatcher.run(op, call)
 
 
-def record(op, run, without=(), check=None):
-    """A kernel that claims every feature but those of `without`."""
+def record(op, run, without=(), check=None, layouts=False):
+    """A kernel that claims every feature but those of `without`.
+
+    `attend` can't read packed sequences or block tables, so they are claimed only with `layouts`.
+    Otherwise every mutant would be caught for that, whatever its own fault.
+    """
     fields = RECORDS[op]
     inner = RECORDS["attention"] if "forward" in fields._fields else fields
     features = {*fields._field_defaults, *inner._field_defaults} - set(without)
+    features -= set() if layouts else set(LAYOUTS)
     return anyattn.Kernel(name="mutant", op=op, run=quietly(run), features=features, check=check)
 
 
@@ -58,6 +64,18 @@ def changing(op="attention", when=None, **fields):
         return attend(call)
 
     return kernel(op, run)
+
+
+def with_layouts(layout, **fields):
+    """Attention that takes only calls with this layout, and recomputes some of their fields."""
+
+    def run(call):
+        return rightly("attention", call._replace(**{x: f(call) for x, f in fields.items()}))
+
+    def check(call):
+        return f"needs {layout}" if getattr(call, layout) is None else None
+
+    return kernel("attention", run, check=check, layouts=True)
 
 
 def afterward(change, op="attention"):

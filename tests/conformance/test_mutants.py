@@ -6,7 +6,7 @@ import meaning_mutants
 import numpy as np
 import pytest
 import size_mutants
-from mutating import attend, generic, kernel, method, primitive
+from mutating import attend, generic, kernel, method, primitive, with_layouts
 
 from anyattn.conformance import cases
 from anyattn.conformance.runner import FAILED, Profile, outcome, runs
@@ -38,6 +38,9 @@ def test_the_quick_tier_catches(fault):
 WRAPPED = {
     "attention": kernel("attention", attend),
     "cache_attention": kernel("cache_attention", attend),
+    "packed": with_layouts("cu_seqlens_q"),
+    "block table": with_layouts("block_table"),
+    "mass": generic("attention_mass", lambda call: call),
     "fp8": size_mutants.fp8(attend),
     "vjp": generic("attention_vjp", lambda call: call),
 }
