@@ -1,47 +1,62 @@
 """The benchmark suites at tiny sizes, and `make gpu-check`."""
 
 import json
-import math
 import time
 
 import pytest
 from helpers import ROOT, load, python
 
 import anyattn
+from anyattn.backend_api.calls import AttentionCall
 from anyattn.benches.gpu import cuda
 from anyattn.benches.suites import Bench
 from anyattn.benches.workloads import Workload
 
+SECONDS = {"triton": 2, "anyattn": 3, "bfloat16": 5, "flash": 7, "flex": 11, "unfused": 13}
+SECONDS |= {"fp8": 17, "int8": 19, "copy": 23}
+"""Real times mean nothing here. These all differ, so a ratio of the wrong pair shows."""
 
-@pytest.fixture
-def bench(monkeypatch):
-    """Times mean nothing here, so each contender runs once."""
-
-    def race(contenders, rounds):
-        for work in contenders.values():
-            work()
-        return dict.fromkeys(contenders, 1.0)
-
-    monkeypatch.setattr(cuda, "race", race)
-    return Bench(anyattn.get_backend("cuda-emulated"), 1, 1)
+pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("name", cuda.SUITES)
-def test_each_suite_checks_and_measures(bench, name):
+def measure(be, name):
     suite = cuda.SUITES[name]
     real = suite.workloads[-1]
     tiny = Workload("tiny", 2, 1, 32, min(real.queries, 48), 48, real.causal)
-    seconds, ratios, _ = suite.measure(bench, tiny)
-    assert len(seconds) >= 2
-    assert ratios
-    assert all(0 < ratio < math.inf for ratio in ratios.values())
+    return suite.measure(Bench(be, 1, 1), tiny)
 
 
-def test_a_wrong_result_is_not_timed(bench, monkeypatch):
+@pytest.mark.parametrize("name", cuda.SUITES)
+def test_each_suite_passes_its_checks_and_a_ratio_is_the_speed_that_it_names(name, monkeypatch):
+    monkeypatch.setattr(cuda, "race", lambda contenders, _: {x: SECONDS[x] for x in contenders})
+    ratios = measure(anyattn.get_backend("cuda-emulated"), name).ratios
+    pairs = [label.split(" / ") for label in ratios if not label.endswith("bandwidth")]
+    assert pairs
+    for ours, peer in pairs:
+        speed = SECONDS["flash" if peer == "torch" else peer] / SECONDS[ours]
+        assert ratios[f"{ours} / {peer}"] == pytest.approx(speed)
+
+
+@pytest.mark.parametrize("name", cuda.SUITES)
+def test_a_wrong_kernel_is_never_timed(name, monkeypatch):
+    def attend(call):
+        return call.q, call.q[..., 0].float()
+
+    runs = dict.fromkeys(("attention", "cache_attention", "flash_attention_fp8"), attend)
+    runs["attention_vjp"] = lambda call: call.forward[:3]
+    features = AttentionCall._field_defaults
+    wrong = [anyattn.Kernel(name="triton", op=x, run=runs[x], features=features) for x in runs]
+    primitives = anyattn.get_backend("cuda-emulated")._p
+    be = anyattn.GenericBackend(primitives, name="wrong", kernels=wrong, emulated=True)
+    monkeypatch.setattr(cuda, "race", lambda *args: pytest.fail("it was timed"))
+    with pytest.raises(AssertionError, match=r"(triton|bfloat16) is off"):
+        measure(be, name)
+
+
+def test_a_wrong_peer_is_never_timed(monkeypatch):
     monkeypatch.setattr(cuda, "_unfused", lambda q, k, v, hidden: q)
     with pytest.raises(AssertionError, match="unfused is off"):
-        cuda.unfused(bench, Workload("tiny", 1, 1, 16, 8, 8, True))
+        measure(anyattn.get_backend("cuda-emulated"), "unfused")
 
 
 def test_gpu_check_runs_from_a_checkout_that_is_not_installed(tmp_path):
