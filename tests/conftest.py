@@ -4,6 +4,19 @@ from hypothesis import HealthCheck, settings
 
 import anyattn
 
+LONG_FILES = (
+    "test_extension_builds.py",
+    "test_cuda.py",
+    "test_webgpu.py",
+    "test_metal_kernels.py",
+    "test_every_architecture.py",
+    "test_cpu_passes.py",
+    "test_examples.py",
+    "test_cuda_compiles.py",
+    "test_distributed.py",
+    "test_mutants.py",
+)
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -22,3 +35,9 @@ def cpu():
 @pytest.fixture(scope="session")
 def boxed():
     return load("examples/plugin/anyattn_boxed.py").create()
+
+
+def pytest_collection_modifyitems(items):
+    """A long file that starts last would leave the other process of `make test` idle."""
+    rank = {name: index for index, name in enumerate(LONG_FILES)}
+    items.sort(key=lambda item: rank.get(item.path.name, len(rank)))

@@ -3,14 +3,15 @@
 import re
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, python_blocks
 
-from anyattn.conformance import cases, check
+from anyattn.conformance import cases
+from anyattn.conformance.runner import FAILED, PASSED, Profile, outcome, runs
 
 
 def run_blocks(page):
     names = {}
-    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+    for block in python_blocks(page.read_text()):
         exec(block, names)
     return names
 
@@ -31,8 +32,10 @@ def test_code_runs_and_links_lead_somewhere(page):
 
 
 def test_the_guides_kernel_passes_the_kit():
+    """Only its own runs are made here. test_examples.py has the rest of the same backend."""
     be = run_blocks(ROOT / "docs/new-backend.md")["create"]()
-    chosen = [case for case in cases() if "attention" in case.op and "float32" in case.dtypes]
-    assert len(chosen) > 300
-    for case in chosen:
-        check(be, case)
+    profile = Profile.of(be)
+    own = [run for case in cases() for run in runs(profile, case) if run.kernel == "fused"]
+    outcomes = {str(run): outcome(be, run) for run in own}
+    assert not {name: x.message for name, x in outcomes.items() if x.status == FAILED}
+    assert sum(x.status == PASSED for x in outcomes.values()) > 100
