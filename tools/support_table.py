@@ -6,17 +6,26 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from anyattn import TensorOps
+from anyattn.backend_api.calls import RECORDS
+
 PAGE = Path(__file__).parent.parent / "docs/support.md"
 HEADER = """\
 # Support
 
-What passes the quick tier of the [conformance kit](conformance.md), for each op and backend.
-Kernels stand in the order tried. A kernel passes in every dtype that the fallback does, unless
-brackets name fewer. `make support` writes this page, and a test holds it to the kit's results.
+This table shows what passes the quick tier of the [conformance kit](conformance.md), for each op
+and backend. `make support` writes it, and a test checks it against the kit's results.
+
+- A cell lists the op's kernels in the order in which they are tried. A kernel passes in every dtype
+  that the fallback does, unless brackets name fewer.
+- "fallback" is anyattn's generic code, which runs the calls that no kernel takes.
+- "built in" marks a basic op that needs no kernel, because it uses the backend's own array
+  operations directly. For example, `matmul` is NumPy's on `cpu`, torch's on `cuda`, MLX's on
+  `metal` and a shader on `webgpu`.
 """
 
 
-def _cell(runs: list[dict[str, Any]]) -> str:
+def _cell(op: str, runs: list[dict[str, Any]]) -> str:
     if any(run["status"] == "failed" for run in runs):
         return "**fails**"
     passed: dict[str, set[str]] = defaultdict(set)
@@ -24,6 +33,8 @@ def _cell(runs: list[dict[str, Any]]) -> str:
         dtypes = passed[run["kernel"]]
         if run["status"] == "passed":
             dtypes.add(run["dtype"])
+    if op in vars(TensorOps) and op not in RECORDS and passed["fallback"]:
+        return "built in"
     return ", ".join(
         kernel if dtypes == passed["fallback"] else f"{kernel} ({' '.join(sorted(dtypes))})"
         for kernel, dtypes in passed.items()
@@ -48,7 +59,7 @@ def updated(page: str, report: dict[str, Any]) -> str:
         heading += " (emulated)"
     runs = [run for run in report["runs"] if run["kernel"] != "checks"]
     own = columns[heading.replace("|", "\\|")] = {
-        f"`{op}`": _cell([run for run in runs if run["op"] == op]).replace("|", "\\|")
+        f"`{op}`": _cell(op, [run for run in runs if run["op"] == op]).replace("|", "\\|")
         for op in backend["kernels"]
     }
     names = sorted(columns)
