@@ -11,9 +11,9 @@ from ...backend_api.dtypes import FLOATS, HALVES, REQUIRED, numpy_dtype
 from ...backend_api.primitives import Shape
 from .device.array import Array
 from .device.device import Device
+from .dispatch.layout import packed
 from .layers import elementwise, products, rows
 from .layers.elementwise import apply
-from .planning.layout import packed
 
 
 def _function(name: str) -> Callable[..., Array]:

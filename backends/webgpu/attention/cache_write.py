@@ -5,10 +5,10 @@ from functools import lru_cache
 from ....backend_api.calls import CacheWriteCall
 from ....backend_api.codes import LARGEST
 from ..device.array import Array, layout_of
+from ..dispatch.layout import Layout, packed
+from ..dispatch.steps import MEMORY_WORK, Limits, Operands, Steps, at_most, pieces
 from ..layers.elementwise import with_rows_in_reach
 from ..layers.rows import PASSES, row_step, too_long
-from ..planning.layout import Layout, packed
-from ..planning.steps import MEMORY_WORK, Limits, Operands, Steps, at_most, pieces
 
 
 def declines(call: CacheWriteCall) -> str | None:
@@ -16,7 +16,7 @@ def declines(call: CacheWriteCall) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def _plan(
+def _steps(
     limits: Limits, x: Layout, plane: Layout, scales: Layout | None, dtype: str, codec: str | None
 ) -> Steps:
     batch, heads, tokens, dim = x.shape
@@ -51,6 +51,6 @@ def update_cache(call: CacheWriteCall) -> list[Array]:
         x, plane = with_rows_in_reach(tokens), call.planes[side]
         scales = call.planes[2 + side] if call.codec else None
         layouts = x.layout, plane.layout, layout_of(scales)
-        plan = _plan(x.device.limits, *layouts, call.dtype, call.codec)
-        x.device.run(plan, x=x, slots=call.slots, plane=plane, scales=scales)
+        steps = _steps(x.device.limits, *layouts, call.dtype, call.codec)
+        x.device.run(steps, x=x, slots=call.slots, plane=plane, scales=scales)
     return call.planes

@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 from ....backend_api.calls import AttentionCall, AttentionSizes
 from ....backend_api.plan import AttentionPlan, key_splits, plan_of
 from ..device.array import Array
-from ..layers.elementwise import with_rows_in_reach
-from ..planning.layout import Layout, packed
-from ..planning.steps import (
+from ..dispatch.layout import Layout, packed
+from ..dispatch.steps import (
     MAX_ITERATIONS,
     MEMORY_WORK,
     THREADS,
@@ -31,6 +30,7 @@ from ..planning.steps import (
     pieces,
     step,
 )
+from ..layers.elementwise import with_rows_in_reach
 
 FEATURES = (
     "causal", "window", "mask", "bias", "extra_bias", "alibi_slopes", "softcap", "sinks",
@@ -52,7 +52,7 @@ _OPTIONS = ("mask", "bias", "extra_bias", "slopes")
 
 
 class _Problem(NamedTuple):
-    """All that a plan depends on."""
+    """All that the steps depend on."""
 
     limits: Limits
     is_decode: bool
@@ -110,7 +110,7 @@ def _sequences(plan: AttentionPlan) -> NDArray[np.int32]:
     return table
 
 
-class _Planner:
+class _StepBuilder:
     """Plans the output's dimensions `values`, which are as many as a workgroup has registers for.
 
     Axes: b, h (KV head), g (head within its group), i (query), j (key), s (slot of a pool), d, v.
@@ -272,18 +272,18 @@ class _Planner:
 
 
 @lru_cache(maxsize=1024)
-def _plan(problem: _Problem) -> tuple[Steps, dict[str, int]]:
+def _steps(problem: _Problem) -> tuple[Steps, dict[str, int]]:
     """The dispatches, and the floats in each scratch array."""
     value_dim = problem.sizes.value_dim
     # Two columns of `flash` need 27 KiB of workgroup memory, and WebGPU promises only 16.
     each = 128 if problem.is_decode or problem.limits.workgroup_bytes >= 2**15 else 64
-    planners = [
-        _Planner(problem, range(start, min(start + each, value_dim)))
+    builders = [
+        _StepBuilder(problem, range(start, min(start + each, value_dim)))
         for start in range(0, value_dim or 1, each)
     ]
-    plan = tuple(each for planner in planners for each in planner.steps())
+    steps = tuple(each for builder in builders for each in builder.steps())
     names = ["partials"] if problem.is_decode else ["partials", "packed"]
-    return plan, {name: 4 * max(x.scratch[name] for x in planners) for name in names}
+    return steps, {name: 4 * max(x.scratch[name] for x in builders) for name in names}
 
 
 def attention(call: AttentionCall, is_decode: bool) -> tuple[Array, Array | None]:
@@ -302,7 +302,7 @@ def attention(call: AttentionCall, is_decode: bool) -> tuple[Array, Array | None
     }  # fmt: skip
     table, positions = plan_of(call).derived("webgpu", _sequences), call.key_positions
     layouts = [(name, x.layout) for name, x in arrays.items() if x is not None]
-    plan, scratch = _plan(
+    steps, scratch = _steps(
         _Problem(
             device.limits,
             is_decode,
@@ -318,5 +318,5 @@ def attention(call: AttentionCall, is_decode: bool) -> tuple[Array, Array | None
     )
     for name, size in scratch.items():
         arrays[name] = device.scratch(name, size)
-    device.run(plan, sequences=table, **arrays)
+    device.run(steps, sequences=table, **arrays)
     return out, lse

@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 
 from ....backend_api import ArgumentTypeError
 from ....backend_api.primitives import Shape
-from ..planning.layout import Layout
-from ..planning.steps import Limits, Steps
+from ..dispatch.layout import Layout
+from ..dispatch.steps import Limits, Steps
 from .memory import Memory
 
 
@@ -29,7 +29,7 @@ class Owner(Protocol):
 
     def upload(self, host: NDArray[Any], dtype: str) -> "Array": ...
 
-    def run(self, plan: Steps, **operands: Any) -> None: ...
+    def run(self, steps: Steps, **operands: Any) -> None: ...
 
 
 class Array:

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from ....backend_api import BackendUnavailableError, OutOfMemoryError
 from ....backend_api.dtypes import numpy_dtype
 from ....backend_api.primitives import Shape
-from ..planning.layout import ITEM_BYTES, Layout, packed
-from ..planning.steps import ALIGNMENT, Limits, Steps, step
-from ..planning.wgsl import Shader, with_stored_params
+from ..dispatch.layout import ITEM_BYTES, Layout, packed
+from ..dispatch.steps import ALIGNMENT, Limits, Steps, step
+from ..dispatch.wgsl import Shader, with_stored_params
 from .array import Array
 from .memory import SPARE_BYTES, Buffer, BufferPool, Memory, size_class
 
@@ -150,12 +150,12 @@ class Device:
             self._wait()
             self._trim(SPARE_BYTES)
 
-    def run(self, plan: Steps, **operands: Operand) -> None:
-        """Adds a plan's dispatches to the batch."""
+    def run(self, steps: Steps, **operands: Operand) -> None:
+        """Adds an op's dispatches to the batch."""
         with self._lock:
             if self._failure:
                 raise BackendUnavailableError(self._failure)
-            for shader, params, starts, grid, work in plan:
+            for shader, params, starts, grid, work in steps:
                 if (
                     self._work + work > self.limits.work
                     or len(self._batch) >= BATCH_DISPATCHES

@@ -6,8 +6,8 @@ import numpy as np
 
 from ....backend_api.primitives import Shape
 from ..device.array import Array
-from ..planning.layout import ITEM_BYTES, Layout, as_bits, as_words, merged, packed, reshaped
-from ..planning.steps import (
+from ..dispatch.layout import ITEM_BYTES, Layout, as_bits, as_words, merged, packed, reshaped
+from ..dispatch.steps import (
     MEMORY_WORK,
     THREADS,
     Limits,
@@ -21,7 +21,7 @@ from ..planning.steps import (
 )
 
 
-def _plan(
+def _steps(
     limits: Limits,
     function: str,
     inputs: tuple[Layout, ...],
@@ -71,25 +71,25 @@ def _applied(
 ) -> tuple[Shape, Steps]:
     y = packed(np.broadcast_shapes(*(x.shape for x in inputs)), dtype)
     if y.nbytes > limits.buffer:
-        return y.shape, ()  # It will be refused, and planning it could take for ever.
+        return y.shape, ()  # It will be refused, and cutting it up could take for ever.
     if function == "choose":
         inputs, y = tuple(map(as_bits, inputs)), as_bits(y)
-    return y.shape, _plan(limits, function, inputs, y, parameter, y.size)
+    return y.shape, _steps(limits, function, inputs, y, parameter, y.size)
 
 
 def apply(function: str, dtype: str, *inputs: Array, parameter: float = 0.0) -> Array:
     """`function` is in `shaders/operators.wgsl`, or else is of one float and ends in `_of`."""
     device = inputs[0].device
-    shape, plan = _applied(device.limits, function, dtype, parameter, *[x.layout for x in inputs])
+    shape, steps = _applied(device.limits, function, dtype, parameter, *[x.layout for x in inputs])
     y = device.empty(shape, dtype)
-    device.run(plan, y=y, **dict(zip("abc", inputs, strict=False)))
+    device.run(steps, y=y, **dict(zip("abc", inputs, strict=False)))
     return y
 
 
 @lru_cache(maxsize=4096)
 def _copied(limits: Limits, x: Layout, y: Layout, end: int) -> Steps:
     x, y = as_words(merged([x.expanded(y.shape), y]))
-    return _plan(limits, "copy", (x,), y, end=end)
+    return _steps(limits, "copy", (x,), y, end=end)
 
 
 def copy_into(y: Array, place: Layout, x: Array) -> None:
@@ -152,8 +152,8 @@ def _indexed(
 def take(x: Array, indices: Array, axis: int) -> Array:
     device = x.device
     y = device.empty((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
-    plan = _indexed(device.limits, x.layout, indices.layout, y.layout, axis, False)
-    device.run(plan, x=x, indices=indices, y=y)
+    steps = _indexed(device.limits, x.layout, indices.layout, y.layout, axis, False)
+    device.run(steps, x=x, indices=indices, y=y)
     return y
 
 
@@ -161,8 +161,8 @@ def put(y: Array, indices: Array, values: Array, axis: int) -> Array:
     # A constant or a broadcast shares its elements, and a dispatch can't read what it writes.
     if y.layout.size == 1 or not y.layout.is_packed or y.memory in (values.memory, indices.memory):
         y = copy(y)
-    plan = _indexed(y.device.limits, y.layout, indices.layout, values.layout, axis, True)
-    y.device.run(plan, x=values, indices=indices, y=y)
+    steps = _indexed(y.device.limits, y.layout, indices.layout, values.layout, axis, True)
+    y.device.run(steps, x=values, indices=indices, y=y)
     return y
 
 
@@ -170,7 +170,7 @@ def generate(y: Array, seed: int | None = None) -> Array:
     """Fills the new array `y` with each element's index, or with the noise of a 64-bit seed."""
     limits, size = y.device.limits, y.layout.size
     flat = {"y": (packed((size,), y.dtype), "n")}
-    plan = tuple(
+    steps = tuple(
         step_per_element(
             limits,
             "generate",
@@ -183,5 +183,5 @@ def generate(y: Array, seed: int | None = None) -> Array:
         for piece in pieces(limits, flat, budgets=[at_most("n", limits.work // MEMORY_WORK)])
         if size
     )
-    y.device.run(plan, y=y)
+    y.device.run(steps, y=y)
     return y

@@ -6,8 +6,8 @@ from typing import Any
 
 from ....backend_api.calls import BatchNormCall, ConvCall, Pair, PoolCall
 from ..device.array import Array, layout_of
-from ..planning.layout import Layout, packed
-from ..planning.steps import (
+from ..dispatch.layout import Layout, packed
+from ..dispatch.steps import (
     MAX_ITERATIONS,
     MEMORY_WORK,
     Limits,
@@ -66,14 +66,14 @@ def conv_declines(call: ConvCall) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def _conv_plan(
+def _conv_steps(
     limits: Limits,
     x: Layout,
     weight: Layout,
     bias: Layout | None,
     y: Layout,
     groups: int,
-    *steps: Pair,
+    *spacing: Pair,
 ) -> Steps:
     if not y.size:
         return ()
@@ -83,32 +83,32 @@ def _conv_plan(
         "weight": (weight.divided(0, groups), "gocij"),
         "bias": (bias and bias.divided(0, groups).inserted(0, y.shape[0]), "ngo"),
     }
-    params = _geometry(x, (weight.shape[2], weight.shape[3]), *steps) | {"out_width": y.shape[3]}
+    params = _geometry(x, (weight.shape[2], weight.shape[3]), *spacing) | {"out_width": y.shape[3]}
     depth, pixels = math.prod(weight.shape[1:]), y.shape[2] * y.shape[3]
     is_narrow = y.shape[1] // groups <= _NARROW_GROUP
     work_each = depth * (MEMORY_WORK // 2 if is_narrow else 1) + MEMORY_WORK
     budget = at_most("ngo", max(limits.work // (pixels * work_each), 1 if is_narrow else TILE))
-    plan = []
+    steps = []
     for piece in pieces(limits, operands, "yxchwij", [budget]):
         shape = (*piece.of("ngo"), pixels)
-        plan.append(
+        steps.append(
             step_per_element(
                 limits, "conv_direct", piece, shape, work_each, {}, depth=depth, **params
             )
             if is_narrow
             else tiled_step(limits, "conv", piece, shape, depth, (True, False), **params)
         )
-    return tuple(plan)
+    return tuple(steps)
 
 
 def conv2d(call: ConvCall) -> Array:
     x, weight, device = call.x, call.weight, call.x.device
     y: Array = device.empty((x.shape[0], weight.shape[0], *call.out_size), x.dtype)
     layouts = x.layout, weight.layout, layout_of(call.bias), y.layout
-    plan = _conv_plan(
+    steps = _conv_steps(
         device.limits, *layouts, call.groups, call.stride, call.padding, call.dilation
     )
-    device.run(plan, x=x, weight=weight, bias=call.bias, y=y)
+    device.run(steps, x=x, weight=weight, bias=call.bias, y=y)
     return y
 
 
@@ -122,7 +122,7 @@ def pool_declines(call: PoolCall) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def _pool_plan(limits: Limits, x: Layout, y: Layout, is_maximum: bool, call: PoolCall) -> Steps:
+def _pool_steps(limits: Limits, x: Layout, y: Layout, is_maximum: bool, call: PoolCall) -> Steps:
     if not y.size:
         return ()
     params = _geometry(x, call.kernel_size, call.stride, call.padding, (1, 1))
@@ -139,8 +139,8 @@ def _pool_plan(limits: Limits, x: Layout, y: Layout, is_maximum: bool, call: Poo
 def pool2d(call: PoolCall, is_maximum: bool) -> Array:
     x, device = call.x, call.x.device
     y: Array = device.empty((*x.shape[:2], *call.out_size), x.dtype)
-    plan = _pool_plan(device.limits, x.layout, y.layout, is_maximum, call._replace(x=None))
-    device.run(plan, x=x, y=y)
+    steps = _pool_steps(device.limits, x.layout, y.layout, is_maximum, call._replace(x=None))
+    device.run(steps, x=x, y=y)
     return y
 
 
@@ -167,7 +167,7 @@ def _batch_statistics(call: BatchNormCall) -> list[Array]:
 
 
 @lru_cache(maxsize=1024)
-def _normalising_plan(
+def _normalising_steps(
     limits: Limits, x: Layout, vectors: tuple[tuple[str, Layout], ...], eps: float
 ) -> Steps:
     layouts = {"y": packed(x.shape, x.dtype), "x": x}
@@ -195,6 +195,6 @@ def batch_norm(call: BatchNormCall) -> tuple[Array, Array | None, Array | None]:
     given = tuple((name, v.layout) for name, v in vectors.items() if v is not None)
     y = device.empty(x.shape, x.dtype)
     device.run(
-        _normalising_plan(device.limits, x.layout, given, float(call.eps)), x=x, y=y, **vectors
+        _normalising_steps(device.limits, x.layout, given, float(call.eps)), x=x, y=y, **vectors
     )
     return y, *running

@@ -8,8 +8,8 @@ import numpy as np
 from ....backend_api.calls import LinearCall
 from ....backend_api.primitives import Shape
 from ..device.array import Array, layout_of
-from ..planning.layout import ITEM_BYTES, Layout, merged, packed
-from ..planning.steps import (
+from ..dispatch.layout import ITEM_BYTES, Layout, merged, packed
+from ..dispatch.steps import (
     MEMORY_WORK,
     Limits,
     Piece,
@@ -63,7 +63,7 @@ def _thin_step(limits: Limits, piece: Piece) -> Step:
 
 
 @lru_cache(maxsize=4096)
-def _plan(limits: Limits, a: Layout, b: Layout, addend: Layout | None, y: Layout) -> Steps:
+def _steps(limits: Limits, a: Layout, b: Layout, addend: Layout | None, y: Layout) -> Steps:
     """y = a @ b.T + addend."""
     if not y.size:
         return ()
@@ -123,10 +123,10 @@ def _multiply_into(y: Array, place: Layout, a: Array, b: Array, addend: Array | 
             left, right = a.layout.sliced(last, span), b.layout.sliced(last, span)
         is_last = start + each >= depth
         total = y if is_last else device.empty(place.shape, "float32")
-        plan = _plan(
+        steps = _steps(
             device.limits, left, right, layout_of(addend), place if is_last else total.layout
         )
-        device.run(plan, a=a, b=b, addend=addend, y=total)
+        device.run(steps, a=a, b=b, addend=addend, y=total)
         addend = total
 
 

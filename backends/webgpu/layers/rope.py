@@ -8,8 +8,8 @@ from ....backend_api.calls import RopeCall
 from ....backend_api.primitives import Shape
 from ....fallback.rope import rope_frequencies
 from ..device.array import Array, Owner
-from ..planning.layout import Layout, packed
-from ..planning.steps import MEMORY_WORK, Limits, Steps, at_most, pieces, step_per_element
+from ..dispatch.layout import Layout, packed
+from ..dispatch.steps import MEMORY_WORK, Limits, Steps, at_most, pieces, step_per_element
 from .elementwise import copy_into, with_rows_in_reach
 
 
@@ -23,7 +23,7 @@ def _turns(device: Owner, base: float, pairs: int) -> Array:
 
 
 @lru_cache(maxsize=1024)
-def _plan(
+def _steps(
     limits: Limits, x: Layout, positions: Shape, frequencies: Layout, interleaved: bool
 ) -> Steps:
     batch, heads, tokens, _ = x.shape
@@ -65,10 +65,10 @@ def rope(call: RopeCall) -> Array:
         _turns(device, call.base, rotated // 2) if call.inv_freq is None else call.inv_freq
     )
     y = device.empty(x.shape, x.dtype)
-    plan = _plan(
+    steps = _steps(
         device.limits, x.layout, call.positions.shape, frequencies.layout, call.interleaved
     )
-    device.run(plan, x=x, positions=call.positions.astype(np.int32), frequencies=frequencies, y=y)
+    device.run(steps, x=x, positions=call.positions.astype(np.int32), frequencies=frequencies, y=y)
     if rotated < dim:
         rest = range(rotated, dim)
         copy_into(y, y.layout.sliced(3, rest), x.view(x.layout.sliced(3, rest)))

@@ -8,8 +8,8 @@ from typing import Any
 from ....backend_api.calls import AxisCall, MaskedSoftmaxCall, NormCall
 from ....backend_api.dtypes import FLOATS
 from ..device.array import Array, layout_of
-from ..planning.layout import Layout
-from ..planning.steps import (
+from ..dispatch.layout import Layout
+from ..dispatch.steps import (
     MAX_ITERATIONS,
     MEMORY_WORK,
     THREADS,
@@ -23,7 +23,7 @@ from ..planning.steps import (
     pieces,
     step,
 )
-from ..planning.wgsl import Constant
+from ..dispatch.wgsl import Constant
 from .elementwise import with_rows_in_reach
 
 PASSES = 3
@@ -64,7 +64,7 @@ def row_step(
 
 
 @lru_cache(maxsize=4096)
-def _plan(
+def _steps(
     limits: Limits,
     name: str,
     layouts: tuple[tuple[str, Layout | None], ...],
@@ -99,8 +99,8 @@ def over_rows(
     x = arrays["x"]
     assert x is not None
     layouts = tuple([(key, layout_of(each)) for key, each in arrays.items()])
-    plan = _plan(x.device.limits, name, layouts, (*constants.items(),), (*params.items(),))
-    x.device.run(plan, **arrays)
+    steps = _steps(x.device.limits, name, layouts, (*constants.items(),), (*params.items(),))
+    x.device.run(steps, **arrays)
 
 
 def too_long(x: Array, length: int) -> str | None:

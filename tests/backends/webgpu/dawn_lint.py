@@ -1,7 +1,7 @@
 """Compiles every form of every shader with Dawn, and prints their count and files' names.
 
 Dawn holds a shader to the letter of WGSL, where wgpu lets a barrier in divergent code or an
-infinite constant pass. The ops below are only planned, and Dawn's null adapter runs nothing.
+infinite constant pass. The ops below are only recorded, and Dawn's null adapter runs nothing.
 """
 
 import json
@@ -26,11 +26,11 @@ class Recorder(Device):
         super().__init__(chosen_device(None).adapter)
         self.shaders = {}
 
-    def run(self, plan, **operands):
-        self.shaders.update({step.shader.source: step.shader.name for step in plan})
+    def run(self, steps, **operands):
+        self.shaders.update({step.shader.source: step.shader.name for step in steps})
 
 
-def plan_tensor_ops(be):
+def record_tensor_ops(be):
     for dtype in sorted(be.dtypes):
         x = be.full((5, 7), 1, dtype)
         for layout in (x, be.transpose(x)):
@@ -45,7 +45,7 @@ def plan_tensor_ops(be):
     be.arange(3), be.dropout(be.full((3,), 1), 0.5, True)
 
 
-def plan_float_ops(be, dtype):
+def record_float_ops(be, dtype):
     ones = partial(be.full, value=1, dtype=dtype)
     x, image, vector = ones((8, 8)), ones((2, 8, 8, 8)), ones((8,))
     for op in FUNCTIONS.split():
@@ -58,7 +58,7 @@ def plan_float_ops(be, dtype):
     be.rope(image, range(8)), be.rope(image, range(8), inv_freq=ones((4,)))
 
 
-def plan_attention(be, device):
+def record_attention(be, device):
     storage = [*product(FLOATS, [None]), *product(FLOATS, ["fp8", "int8"])]
     for (dtype, codec), dim in product(storage, (7, 64, 127, 128)):
         x = be.full((1, 1, 2, dim), 1, dtype)
@@ -97,10 +97,10 @@ if __name__ == "__main__":
     recorder = Recorder()
     backend = backend_on(recorder)
     recorder.probe_teams()
-    plan_tensor_ops(backend)
+    record_tensor_ops(backend)
     for each in FLOATS:
-        plan_float_ops(backend, each)
-    plan_attention(backend, recorder)
+        record_float_ops(backend, each)
+    record_attention(backend, recorder)
     compiler = dawn_device()
     complaints = {
         name: text for x, name in recorder.shaders.items() if (text := complaint(compiler, x))

@@ -113,16 +113,16 @@ def test_a_row_past_a_binding_falls_back(cramped):
 
 def test_no_dispatch_or_submission_exceeds_its_work(monkeypatch):
     be, device = private_backend()
-    plans = []
+    runs = []
     q, image, matrix = (
         be.expand(be.full((), 1), x) for x in [(1, 8, 30_000, 64), (64, 64, 99, 99), (4096, 4096)]
     )
     weight = be.slice(be.slice(image, 2, 0, 3), 3, 0, 3)
     device.has_teams = True
     with monkeypatch.context() as patch:
-        patch.setattr(device, "run", lambda plan, **operands: plans.append(plan))
+        patch.setattr(device, "run", lambda steps, **operands: runs.append(steps))
         be.attention(q, q, q), be.conv2d(image, weight), be.matmul(matrix, matrix)
-    works = [[step.work for step in plan] for plan in plans]
+    works = [[step.work for step in steps] for steps in runs]
     assert len(works) == 3 and all(max(x) <= device.limits.work < sum(x) for x in works)
 
     device.limits = device.limits._replace(work=10 * 1000 * 32)
@@ -259,7 +259,7 @@ def test_an_array_that_dies_in_a_cycle_leaves_its_buffer_usable():
 
 def test_spare_memory_is_given_back(monkeypatch):
     be, device = private_backend()
-    monkeypatch.setattr("anyattn.backends.webgpu.device.SPARE_BYTES", 2**20)
+    monkeypatch.setattr("anyattn.backends.webgpu.device.device.SPARE_BYTES", 2**20)
     kept = be.full((9,), 7)
     for size in range(2**18, 2**20, 2**16):
         be.full((size,), 1)

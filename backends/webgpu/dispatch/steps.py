@@ -1,6 +1,6 @@
 """Cuts an op into dispatches that fit a device.
 
-A plan depends only on layouts and options, never on buffers, so ops cache theirs. Each axis of an
+Steps depend only on layouts and options, never on buffers, so ops cache theirs. Each axis of an
 op has a letter, and an operand names its own axes, as in `einsum`.
 """
 
