@@ -1,5 +1,6 @@
 """The backend's array: a view of a buffer on a device."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
 from numpy.typing import NDArray
@@ -23,11 +24,16 @@ class Owner(Protocol):
     @property
     def has_teams(self) -> bool: ...
 
+    @property
+    def constant(self) -> Callable[[bytes, str], "Array"]: ...
+
     def empty(self, shape: Shape, dtype: str) -> "Array": ...
 
     def scratch(self, name: str, floats: int) -> "Array": ...
 
     def upload(self, host: NDArray[Any], dtype: str) -> "Array": ...
+
+    def table(self, host: NDArray[Any]) -> "Array | NDArray[Any]": ...
 
     def run(self, steps: Steps, **operands: Any) -> None: ...
 

@@ -54,7 +54,8 @@ class Device:
         self.is_software = info["adapter_type"] == "CPU"
         self.features = ["subgroup"] if subgroups and "subgroup" in adapter.features else []
         limits = {key.replace("-", "_"): n for key, n in adapter.limits.items()} | lowered_limits
-        self.max_operands = limits["max_storage_buffers_per_shader_stage"]
+        # On a software adapter the parameters take a storage buffer too.
+        self.max_operands = limits["max_storage_buffers_per_shader_stage"] - self.is_software
         work, workgroups = _WORK_LIMITS.get(info["adapter_type"], _WORK_LIMITS["IntegratedGPU"])
         self.limits = Limits(
             limits["max_buffer_size"] // ALIGNMENT * ALIGNMENT,
@@ -128,6 +129,10 @@ class Device:
                 if self._work > self.limits.work:
                     self._submit()
         return Array(self, memory, layout)
+
+    def table(self, host: NDArray[np.int32]) -> Array | NDArray[np.int32]:
+        """An operand for many runs. One that is too large for the arena is uploaded once."""
+        return self.upload(host, "int32") if host.nbytes > _TABLE_BYTES else host
 
     def read(self, x: Array) -> NDArray[Any]:
         """`x` is packed."""

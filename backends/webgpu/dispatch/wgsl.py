@@ -22,7 +22,7 @@ from typing import NamedTuple
 from .layout import ITEM_BYTES
 
 FOLDER = Path(__file__).parent.with_name("shaders")
-OPERAND_KINDS = ("input", "loose", "quads", "table", "output", "scratch")
+OPERAND_KINDS = ("input", "loose", "quads", "integers", "table", "output", "scratch")
 
 Constant = bool | int | str
 _FORMATS = {"vec4<u32>": "4I", "vec2<u32>": "2I", "u32": "I", "i32": "i", "f32": "f"}

@@ -1,6 +1,6 @@
 // Attention for a few rows, which is bound by reading K and V. They are read once and in place.
 //
-// A task has four rows, which are the components of a vector. Each team keeps a softmax of its own
+// A tile has four rows, which are the components of a vector. Each team keeps a softmax of its own
 // over eight keys of every 64. Its lanes lie along the head dimension, so a team reads a key as one
 // run of memory, and with subgroups the loop has no barrier. A thread sums QUADS_EACH quads of V.
 #include attention_keys
@@ -23,16 +23,16 @@ fn folded(low: vec4<f32>, high: vec4<f32>, apart: u32) -> vec4<f32> {
 
 @compute @workgroup_size(THREADS)
 fn main(
-    @builtin(workgroup_id) place: vec3<u32>,
+    @builtin(workgroup_id) group_place: vec3<u32>,
     @builtin(num_workgroups) grid: vec3<u32>,
     @builtin(local_invocation_id) local: vec3<u32>,
     member: Member,
 ) {
-    let group = group_at(place, grid);
+    let group = group_at(group_place, grid);
     if (group >= p.groups) { return; }
     let thread = local.x;
     join_team(thread, member);
-    let task = unravel(group, p.tasks);
+    let task = task_at(unravel(group, p.tasks));
     let sequence = sequence_of(task, THREADS);
     let lane = thread % TEAM;
     let head_quads = quads_in(p.head_dim);
@@ -57,8 +57,9 @@ fn main(
     var row_sums = vec4(0.0);  // Over this thread's own keys.
     for (var tile = sequence.first; tile < sequence.stop; tile += THREADS) {
         let key = tile + thread;
-        let slot = slot_of(sequence, key);
-        let slots = gathered(slot);
+        let place = place_of(task, sequence, key);
+        let starts = starts_of(place);
+        let key_starts = gathered(starts.x);
 
         var parts = array<vec4<f32>, TEAM>();
         for (var n = lane; n < head_quads; n += TEAM) {
@@ -66,7 +67,7 @@ fn main(
                 staged[n], staged[head_quads + n], staged[2u * head_quads + n], staged[3u * head_quads + n]
             );
             #unroll r < 8 {
-                parts[r] = multiply_add(queries, key_quad(task, slots[r], n), parts[r]);
+                parts[r] = multiply_add(queries, key_quad(key_starts[r], n), parts[r]);
             }
         }
         // Three folds leave each thread with the whole products of its own key.
@@ -76,10 +77,10 @@ fn main(
         #unroll r < 2 {
             parts[r] = folded(parts[r], parts[r + 2u], 2u);
         }
-        let scales = scales_of(task, slot);
+        let scales = scales_of(place);
         var scores = folded(parts[0], parts[1], 1u) * scales.x;
         #unroll r < ROWS {
-            scores[r] = score_of(sequence, rows[r], key, slot != NO_SLOT, scores[r]);
+            scores[r] = score_of(sequence, rows[r], key, place.w != NO_SLOT, scores[r]);
         }
 
         var top = max(row_maxes, scores);
@@ -96,12 +97,13 @@ fn main(
             }
         }
 
+        let value_starts = gathered(starts.y);
         let own = weights * scales.y;
         offer(own);
         #unroll j < 8 {
             let scaled = offered_by(j, own);
             #unroll n < QUADS_EACH {
-                let values = value_quad(task, slots[j], n * TEAM + lane);
+                let values = value_quad(value_starts[j], n * TEAM + lane);
                 #unroll r < ROWS {
                     sums[n][r] = fma(vec4(scaled[r]), values, sums[n][r]);
                 }
@@ -121,8 +123,7 @@ fn main(
     var top = row_maxes;
     for (var team = 0u; team < TEAMS; team++) { top = max(top, team_maxes[team]); }
     let fades = weights_of(row_maxes, top);
-    let whole_sum = min(ROWS, row_count() - task.w * ROWS);
-    if (thread < whole_sum) {
+    if (thread < task.rows) {
         var row_sum = 0.0;
         for (var team = 0u; team < TEAMS; team++) {
             row_sum += team_sums[team][thread] * weight_of(team_maxes[team][thread], top[thread]);
@@ -137,7 +138,7 @@ fn main(
         }
         workgroupBarrier();
         let row = thread / TEAM;
-        if (row < whole_sum && first + lane < quads_in(p.value_dim)) {
+        if (row < task.rows && first + lane < quads_in(p.value_dim)) {
             var sum = vec4(0.0);
             for (var team = 0u; team < TEAMS; team++) { sum += staged[row * THREADS + team * TEAM + lane]; }
             add_to_partial(partial_at(task, row) + first + lane, sum, factors[row], p.resumes != 0u);

@@ -1,8 +1,10 @@
-// Merges a row's splits and its sink into the output and lse. A thread makes one quad of a row.
+// Merges a row's splits and its sink into the output and lse.
+// A thread makes one quad of a row, and goes on to the tile's row `rows_at_once` further on.
 #include attention_rows
 #include math
 
 #param count: u32
+#param rows_at_once: u32
 #loose sinks
 #table sequences
 #scratch partials
@@ -11,40 +13,46 @@
 #output lse
 #end
 
-@compute @workgroup_size(THREADS)
-fn main(thread: Thread) {
-    let n = group_at(thread.place, thread.grid) * THREADS + thread.local.x;
-    if (n >= p.count) { return; }
+fn finish(task: Task, row: u32, quad: u32) {
     let quads = quads_in(p.value_dim);
-    let place = unravel(n, vec4(p.tasks.xy, row_count(), max(quads, 1u)));
-    let task = vec4(place.xy, 0u, 0u);
-    let index = index_of_row(task, place.z);
-    let first = partial_at(task, place.z);
+    let index = index_of_row(task, row);
+    let first = partial_at(task, row);
 
     let sink = sinks_or(minus_infinity(), sinks_at(index, 0u));
     var row_max = max(sink, LOWEST);
-    for (var split = 0u; split < p.tasks.z; split++) {
+    for (var split = 0u; split < task.splits; split++) {
         row_max = max(row_max, partials[first + split * (quads + 1u) + quads].x);
     }
     var row_sum = weight_of(sink, row_max);
     var sum = vec4(0.0);
-    for (var split = 0u; split < p.tasks.z; split++) {
+    for (var split = 0u; split < task.splits; split++) {
         let at = first + split * (quads + 1u);
         let state = partials[at + quads];
         let factor = weight_of(state.x, row_max);
         row_sum += state.y * factor;
-        sum += partials[at + place.w] * factor;
+        sum += partials[at + quad] * factor;
     }
 
-    let query_count = sequences[sequences_at(vec4(task.x, 0u, 0u, 0u), 0u) + QUERY_COUNT];
-    let is_empty = size_bits(row_sum) == 0u || i32(p.first_query + index.w) >= query_count;
+    let query_count = sequences[sequences_at(vec4(task.sequence, 0u, 0u, 0u), 0u) + QUERY_COUNT];
+    let is_empty = size_bits(row_sum) == 0u || task.first_query + i32(index.w) >= query_count;
     let values = select(sum / row_sum, vec4(0.0), is_empty);
-    for (var c = 0u; c < min(4u, p.value_dim - 4u * place.w); c++) {
-        out_store(out_at(index, 4u * place.w + c), values[c]);
+    for (var c = 0u; c < min(4u, p.value_dim - 4u * quad); c++) {
+        out_store(out_at(index, 4u * quad + c), values[c]);
     }
     #if LSE
-    if (place.w == 0u) {
+    if (quad == 0u) {
         lse_store(lse_at(index, 0u), select(row_max + log_of(row_sum), minus_infinity(), is_empty));
     }
     #end
+}
+
+@compute @workgroup_size(THREADS)
+fn main(thread: Thread) {
+    let n = group_at(thread.place, thread.grid) * THREADS + thread.local.x;
+    if (n >= p.count) { return; }
+    let quads = max(quads_in(p.value_dim), 1u);
+    let task = tile_at(n / quads / p.rows_at_once);
+    for (var row = n / quads % p.rows_at_once; row < task.rows; row += p.rows_at_once) {
+        finish(task, row, n % quads);
+    }
 }

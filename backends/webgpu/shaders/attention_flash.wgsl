@@ -19,7 +19,7 @@ const ROW_PITCH = ROWS + 1u;
 
 var<workgroup> chunk: array<vec4<f32>, 8u * KEY_PITCH>;  // 32 dimensions of K, or 16 keys of V
 var<workgroup> scores: array<vec4<f32>, KEY_QUADS * ROW_PITCH>;  // [quad of keys, row]
-var<workgroup> slots: array<u32, KEYS>;
+var<workgroup> starts: array<vec2<u32>, KEYS>;  // of each key, in k and in v
 var<workgroup> scales: array<vec2<f32>, KEYS>;
 var<workgroup> by_thread: array<f32, THREADS>;
 var<workgroup> by_row: array<vec2<f32>, ROWS>;
@@ -35,7 +35,7 @@ fn weight_quad(at: u32, r: u32, own: vec4<f32>) -> vec4<f32> { return scores[at 
 #end
 
 // Adds the keys from `start` on, at most RUN of them, to `partials`.
-fn attend(task: vec4<u32>, sequence: Sequence, start: u32, resumes: bool, thread: u32) {
+fn attend(task: Task, sequence: Sequence, start: u32, resumes: bool, thread: u32) {
     let column = thread / ROWS;
     let row = thread % ROWS;
     let lane = thread % TEAM;
@@ -48,9 +48,9 @@ fn attend(task: vec4<u32>, sequence: Sequence, start: u32, resumes: bool, thread
     var row_sum = 0.0;  // Over this column's keys.
     for (var tile = start; tile < min(start + RUN, sequence.stop); tile += KEYS) {
         if (thread < KEYS) {
-            let slot = slot_of(sequence, tile + thread);
-            slots[thread] = slot;
-            if (CODED) { scales[thread] = scales_of(task, slot); }
+            let place = place_of(task, sequence, tile + thread);
+            starts[thread] = starts_of(place);
+            if (CODED) { scales[thread] = scales_of(place); }
         }
 
         // q.k
@@ -59,7 +59,7 @@ fn attend(task: vec4<u32>, sequence: Sequence, start: u32, resumes: bool, thread
         for (var first = 0u; first < max(head_quads, 1u); first += 8u) {
             workgroupBarrier();
             for (var key = thread / TEAM; key < KEYS; key += THREADS / TEAM) {
-                var quad = key_quad(task, slots[key], first + lane);
+                var quad = key_quad(starts[key].x, first + lane);
                 if (CODED) { quad *= scales[key].x; }
                 chunk[lane * KEY_PITCH + key % 4u * KEY_QUADS + key / 4u] = quad;
             }
@@ -92,7 +92,7 @@ fn attend(task: vec4<u32>, sequence: Sequence, start: u32, resumes: bool, thread
         for (var n = column * 8u; n < column * 8u + 8u; n++) {
             var quad = scores[n * ROW_PITCH + row];
             #unroll c < 4 {
-                let is_held = slots[4u * n + c] != NO_SLOT;
+                let is_held = starts[4u * n + c].x != NO_SLOT;
                 quad[c] = score_of(sequence, index, tile + 4u * n + c, is_held, quad[c]);
             }
             scores[n * ROW_PITCH + row] = quad;
@@ -124,7 +124,7 @@ fn attend(task: vec4<u32>, sequence: Sequence, start: u32, resumes: bool, thread
         for (var first = 0u; first < min(KEYS, sequence.stop - tile); first += 16u) {
             for (var item = thread; item < 16u * VALUE_QUADS; item += THREADS) {
                 let key = first + item / VALUE_QUADS;
-                var quad = value_quad(task, slots[key], item % VALUE_QUADS);
+                var quad = value_quad(starts[key].y, item % VALUE_QUADS);
                 if (CODED) { quad *= scales[key].y; }
                 chunk[item] = quad;
             }
@@ -151,8 +151,7 @@ fn attend(task: vec4<u32>, sequence: Sequence, start: u32, resumes: bool, thread
 
     by_thread[thread] = row_sum;
     workgroupBarrier();
-    let rows = min(ROWS, row_count() - task.w * ROWS);
-    if (thread < rows) {
+    if (thread < task.rows) {
         if (WIDTH > 1u) { row_sum += by_thread[(thread + ROWS) % THREADS]; }
         let state = joined(partial_at(task, row), row_max, row_sum, resumes);
         partials[partial_at(task, row) + quads_in(p.value_dim)] = state;
@@ -162,7 +161,7 @@ fn attend(task: vec4<u32>, sequence: Sequence, start: u32, resumes: bool, thread
     for (var r = 0u; r < TEAM; r++) {
         #unroll side < 2 {
             let quad = 16u * column + TEAM * side + lane;
-            if (team_row + r < rows && quad < quads_in(p.value_dim)) {
+            if (team_row + r < task.rows && quad < quads_in(p.value_dim)) {
                 let at = partial_at(task, team_row + r) + quad;
                 add_to_partial(at, sums[0][side], by_row[team_row + r], resumes);
             }
@@ -186,7 +185,8 @@ fn main(
     if (group >= p.groups) { return; }
     let thread = local.x;
     join_team(thread, member);
-    let task = unravel(p.groups - 1u - group, p.tasks);  // Under `causal` the last is the longest.
+    // The longest tasks go first. Under `causal` those are the last, but a schedule is sorted.
+    let task = task_at(unravel(select(p.groups - 1u - group, group, p.is_packed != 0u), p.tasks));
     let sequence = sequence_of(task, KEYS);
     // With no keys at all, a first dispatch still has to say so.
     let stop = max(sequence.stop, sequence.first + u32(p.resumes == 0u));

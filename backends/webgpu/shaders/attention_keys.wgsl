@@ -1,6 +1,6 @@
 // Which keys a task sees, where they lie, and what they score.
 //
-// k, v and their scales are [B, Hkv, ., slots, D]. Without pages, a key's slot is its index. With
+// k, v and their scales are [B, Hkv, pages, slots, D]. Without pages, all keys lie in one. With
 // OPTIONS, the rarer options are there too, and each is turned on at run time.
 #include attention_rows
 #include team
@@ -9,7 +9,9 @@
 #param scale: f32
 #param softcap: f32  // or 0
 #param keys: u32
-#param first_key: u32
+#param first_key: u32  // counted from the task's first
+#param page_count: u32  // These four say which part of k and v is bound.
+#param first_page: u32
 #param slot_count: u32
 #param first_slot: u32
 #param page_size: u32  // or 0
@@ -33,61 +35,80 @@
 const NO_SLOT = 0xffffffffu;
 
 struct Sequence {
-    at: u32,  // its row of the table
+    at: u32,  // its line of the table
+    first_query: i32,  // as in `Task`
     least_step: i32,  // a key is visible where its position less the query's index lies between these
     greatest_step: i32,
-    page_start: u32,
+    first_slot: u32,
     first: u32,  // this workgroup's keys
     stop: u32,
 }
 
-// The keys that any of a task's rows may see are dealt to its splits in whole tiles.
-fn sequence_of(task: vec4<u32>, tile: u32) -> Sequence {
-    let at = sequences_at(vec4(task.x, 0u, 0u, 0u), 0u);
+// The keys that any of a tile's rows may see are dealt to its splits, `together` at a time. A
+// schedule has dealt them already.
+fn sequence_of(task: Task, together: u32) -> Sequence {
+    let at = sequences_at(vec4(task.sequence, 0u, 0u, 0u), 0u);
     let least_step = sequences[at + LEAST_STEP];
     let greatest_step = sequences[at + GREATEST_STEP];
-    let earliest = i32(p.first_query + index_of_row(task, 0u).w);
-    let latest = i32(p.first_query + index_of_row(task, ROWS - 1u).w);
-    var first = i32(p.first_key);
-    var stop = min(first + i32(p.keys), sequences[at + KEY_COUNT]);
+    let first_slot = sequences[at + FIRST_SLOT];
+    let earliest = task.first_query + i32(index_of_row(task, 0u).w);
+    let latest = task.first_query + i32(index_of_row(task, ROWS - 1u).w);
+    var first = i32(task.first_key + p.first_key);
+    var stop = min(min(first + i32(p.keys), i32(task.key_stop)), sequences[at + KEY_COUNT]);
+    if (p.page_size == 0u) {
+        first = max(first, i32(p.first_slot) - first_slot);
+        stop = min(stop, i32(p.first_slot + p.slot_count) - first_slot);
+    }
     if (p.positions == 0u) {
         first = max(first, earliest + least_step);
         stop = min(stop, latest + greatest_step + 1);
     }
     stop = select(max(first, stop), first, earliest >= sequences[at + QUERY_COUNT]);
-    let each = (u32(stop - first) + tile * p.tasks.z - 1u) / (tile * p.tasks.z) * tile;
-    let start = u32(first) + task.z * each;
-    let page_start = u32(sequences[at + PAGE_START]);
-    return Sequence(at, least_step, greatest_step, page_start, start, min(u32(stop), start + each));
+    let each = (u32(stop - first) + together * p.tasks.z - 1u) / (together * p.tasks.z) * together;
+    let start = u32(first) + select(task.split * each, 0u, p.is_packed != 0u);
+    return Sequence(
+        at, task.first_query, least_step, greatest_step, u32(first_slot),
+        start, min(u32(stop), start + each),
+    );
 }
 
-// NO_SLOT for a key that isn't this workgroup's, or lies in a part of the pool that isn't bound.
-fn slot_of(sequence: Sequence, key: u32) -> u32 {
-    if (key >= sequence.stop) { return NO_SLOT; }
-    if (p.page_size == 0u) { return key - p.first_key; }
-    let token = sequence.page_start + key;
-    let page = u32(sequences[sequence.at + PAGES + token / p.page_size]);
-    let slot = page * p.page_size + token % p.page_size - p.first_slot;
-    return select(NO_SLOT, slot, slot < p.slot_count);
+// A key's index in k and v. Its slot is NO_SLOT if the key isn't this workgroup's, or lies in a
+// part of the pool that isn't bound.
+fn place_of(task: Task, sequence: Sequence, key: u32) -> vec4<u32> {
+    if (key >= sequence.stop) { return vec4(NO_SLOT); }
+    var page = 0u;
+    var slot = sequence.first_slot + key;
+    if (p.page_size != 0u) {
+        let column = slot / p.page_size;
+        page = u32(sequences[sequence.at + PAGES + column]) - p.first_page;
+        slot -= column * p.page_size;
+    }
+    slot -= p.first_slot;
+    let is_bound = page < p.page_count && slot < p.slot_count;
+    return vec4(task.sequence, task.head, page, select(NO_SLOT, slot, is_bound));
+}
+
+// Where a key's elements start in k and in v, or NO_SLOT.
+fn starts_of(place: vec4<u32>) -> vec2<u32> {
+    return select(vec2(k_at(place, 0u), v_at(place, 0u)), vec2(NO_SLOT), place.w == NO_SLOT);
 }
 
 // These give zeros for NO_SLOT, since a slot that holds no token may hold NaN.
-fn key_quad(task: vec4<u32>, slot: u32, n: u32) -> vec4<f32> {
-    if (slot == NO_SLOT) { return vec4(0.0); }
-    return k_quad(k_at(vec4(task.xy, 0u, slot), 0u), n, p.head_dim);
+fn key_quad(start: u32, n: u32) -> vec4<f32> {
+    if (start == NO_SLOT) { return vec4(0.0); }
+    return k_quad(start, n, p.head_dim);
 }
 
-fn value_quad(task: vec4<u32>, slot: u32, n: u32) -> vec4<f32> {
-    if (slot == NO_SLOT) { return vec4(0.0); }
-    return v_quad(v_at(vec4(task.xy, 0u, slot), 0u), n, p.value_dim);
+fn value_quad(start: u32, n: u32) -> vec4<f32> {
+    if (start == NO_SLOT) { return vec4(0.0); }
+    return v_quad(start, n, p.value_dim);
 }
 
 // Of K and of V.
-fn scales_of(task: vec4<u32>, slot: u32) -> vec2<f32> {
+fn scales_of(place: vec4<u32>) -> vec2<f32> {
     #if CODED
-    if (slot != NO_SLOT) {
-        let index = vec4(task.xy, 0u, slot);
-        return vec2(k_scales_load(k_scales_at(index, 0u)), v_scales_load(v_scales_at(index, 0u)));
+    if (place.w != NO_SLOT) {
+        return vec2(k_scales_load(k_scales_at(place, 0u)), v_scales_load(v_scales_at(place, 0u)));
     }
     #end
     return vec2(1.0);
@@ -96,7 +117,7 @@ fn scales_of(task: vec4<u32>, slot: u32) -> vec2<f32> {
 // From q.k to the score, or to minus infinity for a hidden key.
 fn score_of(sequence: Sequence, row: vec4<u32>, key: u32, is_held: bool, product: f32) -> f32 {
     var score = product * p.scale;
-    var step = i32(key) - i32(p.first_query + row.w);
+    var step = i32(key) - sequence.first_query - i32(row.w);
     var is_visible = is_held;
     #if OPTIONS
     if (!is_held) { return minus_infinity(); }

@@ -12,7 +12,7 @@ fn main(thread: Thread) {
     let quads = quads_in(p.head_dim);
     let quad = n % quads;
     let row = n / quads % ROWS;
-    let task = unravel(n / quads / ROWS, vec4(p.tasks.xy, 1u, p.tasks.w));
+    let task = tile_at(n / quads / ROWS);
     var values = vec4(0.0);
     for (var c = 0u; c < min(4u, p.head_dim - 4u * quad); c++) {
         values[c] = q_load(q_at(index_of_row(task, row), 4u * quad + c));

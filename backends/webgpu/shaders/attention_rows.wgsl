@@ -1,46 +1,90 @@
 // What all the attention shaders share.
 //
 // A *row* is one query of one head. The G query heads that read a KV head are its rows together,
-// in the order (query, head), so K and V are read once for all of them. A *task* is ROWS rows, and
-// its keys may be split between several workgroups. Query-like operands are [B, Hkv, G, L, *].
+// in the order (query, head), so K and V are read once for all of them. A *tile* is up to ROWS rows
+// of one sequence, and its keys may be split between several workgroups, each with its own *task*.
+//
+// Query-like operands are [B, Hkv, G, L, *]. In a packed call every sequence sees all the tokens
+// along L, and a line of `schedule` says which of them are a task's.
 
-#param tasks: vec4<u32>  // B, Hkv, splits, and blocks of rows
+#param tasks: vec4<u32>  // B, Hkv, splits and tiles; or, if packed, lines, Hkv, 1 and 1
+#param is_packed: u32
 #param group_heads: u32
 #param queries: u32
 #param first_query: u32  // of the whole call, where this dispatch has only a piece of it
 #param head_dim: u32
 #param value_dim: u32
+#integers schedule
 
-// The columns of a batch row in the table `sequences`. See `_sequences` in attention.py.
+// The columns of a sequence in the table `sequences`, which attention/sequences.py makes.
 const QUERY_COUNT = 0u;
 const KEY_COUNT = 1u;
 const LEAST_STEP = 2u;
 const GREATEST_STEP = 3u;
 const NEAR_OFFSET = 4u;
 const FAR_OFFSET = 5u;
-const PAGE_START = 6u;
+const FIRST_SLOT = 6u;  // within its first page, or among packed keys
 const PAGES = 7u;
 
 fn quads_in(size: u32) -> u32 { return (size + 3u) / 4u; }
-fn row_count() -> u32 { return p.group_heads * p.queries; }
 
-// (b, KV head, head within the group, query). A row past the last stands in for the last.
-fn index_of_row(task: vec4<u32>, row: u32) -> vec4<u32> {
-    let n = min(task.w * ROWS + row, row_count() - 1u);
-    return vec4(task.xy, n % p.group_heads, n / p.group_heads);
+struct Task {
+    sequence: u32,
+    head: u32,
+    first_query: i32,  // which of the sequence's queries lies at 0 along L; it may be negative
+    first_row: u32,  // counted from there
+    rows: u32,
+    first_key: u32,
+    key_stop: u32,
+    splits: u32,  // of its tile
+    split: u32,
+    first_partial: u32,  // its tile's place in `partials`
+    tile: u32,  // and in `packed`
+}
+
+// `index` is within `p.tasks`.
+fn task_at(index: vec4<u32>) -> Task {
+    let head = index.y;
+    if (p.is_packed == 0u) {
+        let row_count = p.group_heads * p.queries;
+        let first_row = index.w * ROWS;
+        let n = index.x * p.tasks.y + head;
+        return Task(
+            index.x, head, i32(p.first_query), first_row, min(ROWS, row_count - first_row),
+            0u, 0x7fffffffu, p.tasks.z, index.z,
+            (n * row_count + first_row) * p.tasks.z, n * p.tasks.w + index.w,
+        );
+    }
+    // A line has the fields of a task, for a call with one KV head.
+    let at = schedule_at(vec4(index.x, 0u, 0u, 0u), 0u);
+    let rows = u32(schedule[at + 3u]);
+    let splits = u32(schedule[at + 6u]);
+    return Task(
+        u32(schedule[at]), head, schedule[at + 1u], u32(schedule[at + 2u]), rows,
+        u32(schedule[at + 4u]), u32(schedule[at + 5u]), splits, u32(schedule[at + 7u]),
+        u32(schedule[at + 8u]) * p.tasks.y + head * rows * splits,
+        u32(schedule[at + 9u]) * p.tasks.y + head,
+    );
+}
+
+// The first split of tile `n`.
+fn tile_at(n: u32) -> Task { return task_at(unravel(n, vec4(p.tasks.xy, 1u, p.tasks.w))); }
+
+// (sequence, KV head, head within the group, place along L). A row past the last stands in for it.
+fn index_of_row(task: Task, row: u32) -> vec4<u32> {
+    let n = task.first_row + min(row, task.rows - 1u);
+    return vec4(task.sequence, task.head, n % p.group_heads, n / p.group_heads);
 }
 
 // Each split leaves a softmax over its keys in `partials`: the quads of the weighted sum of V, and
 // then (row_max, row_sum). Their lse would be too coarse under a huge bias.
-fn partial_at(task: vec4<u32>, row: u32) -> u32 {
-    let n = (task.x * p.tasks.y + task.y) * row_count() + task.w * ROWS + row;
-    return (n * p.tasks.z + task.z) * (quads_in(p.value_dim) + 1u);
+fn partial_at(task: Task, row: u32) -> u32 {
+    return (task.first_partial + row * task.splits + task.split) * (quads_in(p.value_dim) + 1u);
 }
 
-// The flash kernel's q is in float32, as [task, quad, row].
-fn q_quad_at(task: vec4<u32>, quad: u32, row: u32) -> u32 {
-    let n = (task.x * p.tasks.y + task.y) * p.tasks.w + task.w;
-    return (n * quads_in(p.head_dim) + quad) * ROWS + row;
+// The flash kernel's q is in float32, as [tile, quad, row].
+fn q_quad_at(task: Task, quad: u32, row: u32) -> u32 {
+    return (task.tile * quads_in(p.head_dim) + quad) * ROWS + row;
 }
 
 // exp(score - row_max). A hidden key scores minus infinity, and a maximum is at least LOWEST.

@@ -1,0 +1,67 @@
+"""The steps of a padded batch, whose workgroups find their tasks by arithmetic.
+
+Work that one dispatch can't take is cut into pieces of rows, and a piece's keys into dispatches
+that each resume the one before.
+"""
+
+from functools import lru_cache
+
+from ....backend_api.plan import key_splits
+from ..dispatch.steps import Budget, Limits, Piece, Sizes, blocks_of, pieces
+from .problem import MOST_SPLITS, Problem, Tiling, operands_of, tilings
+from .steps import Program, ProgramBuilder, Tasks, by_queries
+
+
+def _rows(sizes: Sizes) -> int:
+    return sizes["b"] * sizes["h"] * sizes["g"] * sizes["i"]
+
+
+def _tiles(tiling: Tiling, sizes: Sizes) -> int:
+    return sizes["b"] * sizes["h"] * blocks_of(sizes["g"] * sizes["i"], tiling.rows)
+
+
+def _work(tiling: Tiling, sizes: Sizes) -> int:
+    return _tiles(tiling, sizes) * sizes["j"] * tiling.work_per_key
+
+
+def _splits(limits: Limits, tiling: Tiling, sizes: Sizes) -> int:
+    most = min(MOST_SPLITS, tiling.room // (_rows(sizes) * tiling.partial_quads))
+    return key_splits(sizes["j"], _tiles(tiling, sizes), limits.workgroups, tiling.least_keys, most)
+
+
+def _budgets(limits: Limits, tiling: Tiling) -> list[Budget]:
+    def has_room(sizes: Sizes) -> bool:
+        packed_quads = _tiles(tiling, sizes) * tiling.packed_quads
+        return max(packed_quads, _rows(sizes) * tiling.partial_quads) <= tiling.room
+
+    def is_light(sizes: Sizes) -> bool:
+        return _work(tiling, sizes) <= limits.work
+
+    return [
+        ("bhig", has_room),
+        ("j", lambda sizes: is_light(sizes) or sizes["j"] <= tiling.most_keys),
+        ("bhig", is_light),
+        ("j", lambda sizes: sizes["j"] <= _splits(limits, tiling, sizes) * tiling.most_keys),
+    ]
+
+
+def _add_rows(builder: ProgramBuilder, limits: Limits, tiling: Tiling, parts: list[Piece]) -> None:
+    first = parts[0]
+    sequences, heads, rows = first.sizes["b"], first.sizes["h"], first.count("gi")
+    splits = _splits(limits, tiling, first.sizes)
+    tasks = Tasks((sequences, heads, splits, blocks_of(rows, tiling.rows)))
+    builder.start(tiling, first, tasks, partials=_rows(first.sizes) * splits)
+    for part in parts:
+        keys = range(part.starts["j"], part.starts["j"] + part.sizes["j"])
+        builder.attend(tiling, part, tasks, keys, _work(tiling, part.sizes), part is not first)
+    builder.finish(tiling, first, Tasks((sequences, heads, splits, rows)), rows_at_once=1)
+
+
+@lru_cache(maxsize=1024)
+def program(problem: Problem) -> Program:
+    builder, limits = ProgramBuilder(problem), problem.limits
+    for tiling in tilings(problem):
+        operands = operands_of(problem, tiling)
+        for parts in by_queries(pieces(limits, operands, "d", _budgets(limits, tiling))):
+            _add_rows(builder, limits, tiling, parts)
+    return builder.program()

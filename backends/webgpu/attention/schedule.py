@@ -1,0 +1,185 @@
+"""Lists the tasks of packed sequences, a line for each split of each tile of rows.
+
+A workgroup takes one line for one KV head, so none goes to padding. Only tiles that see many keys
+are split, which lets one long sequence beside many short ones still fill the device.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....backend_api.calls import HostInts
+from ....backend_api.plan import AttentionPlan, key_splits
+from ..dispatch.steps import MEMORY_WORK, Limits, blocks_of
+from .problem import MOST_SPLITS, Tiling
+
+KEY_TILE = 64
+"""Splits and passes are whole multiples of this many keys, as the shaders' loops are."""
+
+
+class _Lines(NamedTuple):
+    """The columns of a schedule. `attention_rows.wgsl` has their meanings, in `Task`."""
+
+    sequence: HostInts
+    first_query: HostInts
+    first_row: HostInts
+    rows: HostInts
+    first_key: HostInts
+    key_stop: HostInts
+    splits: HostInts
+    split: HostInts
+    first_partial: HostInts
+    tile: HostInts
+
+    def at(self, index: slice | HostInts) -> "_Lines":
+        return _Lines(*(column[index] for column in self))
+
+
+COLUMNS = len(_Lines._fields)
+
+
+class Block(NamedTuple):
+    """Rows whose q and output fit one binding. Usually that is the whole call."""
+
+    tiling: Tiling
+    sequences: range
+    tokens: range
+    heads: int
+    group_heads: int  # all of a KV head's query heads, or one
+
+
+class Dispatch(NamedTuple):
+    lines: range
+    keys: range  # counted from each line's first
+    work: int
+
+
+class Round(NamedTuple):
+    """Tiles that share the scratch arrays."""
+
+    tiles: range  # of lines, one for each
+    partials: int
+    dispatches: tuple[Dispatch, ...]
+
+
+Rounds = tuple[Round, ...]
+
+
+def most_quads(limits: Limits, tiling: Tiling) -> int:
+    """Of a round's scratch. Packing and finishing move each once, within the limit on work."""
+    return min(tiling.room, limits.work // (4 * MEMORY_WORK))
+
+
+def schedule_of(
+    limits: Limits, plan: AttentionPlan, sequences: HostInts, blocks: tuple[Block, ...]
+) -> tuple[NDArray[np.int32], tuple[Rounds, ...]]:
+    """The lines of these sequences, `[lines, COLUMNS]`, and each block's rounds."""
+    tables: list[_Lines] = []
+    rounds_of: dict[Block, list[Round]] = {block: [] for block in blocks}
+    line_count = 0
+    for block, rounds in rounds_of.items():  # Blocks that differ only in their heads are equal.
+        for tiles, tasks in _rounds(limits, plan, sequences, block):
+            first_task = line_count + len(tiles.rows)
+            dispatches = tuple(_dispatches(limits, block, tasks, first_task))
+            partials = block.heads * int(tasks.rows.sum())
+            rounds.append(Round(range(line_count, first_task), partials, dispatches))
+            tables += tiles, tasks
+            line_count = first_task + len(tasks.rows)
+    table = np.concatenate([np.stack(lines, 1) for lines in tables], dtype=np.int32)
+    return table, tuple(tuple(rounds_of[block]) for block in blocks)
+
+
+def _tiles(plan: AttentionPlan, sequences: HostInts, block: Block) -> _Lines:
+    """The parts of the sequences' tiles that lie in the block, and the keys that each may see."""
+    group, tile_rows = block.group_heads, block.tiling.rows
+    starts = plan.query_starts[sequences]
+    is_inside = (sequences >= block.sequences.start) & (sequences < block.sequences.stop)
+    is_inside &= (starts < block.tokens.stop) & (starts + plan.queries[sequences] > block.tokens[0])
+    # A block of one query head has as many queries in a tile as the whole group has rows.
+    group_rows = tile_rows * (plan.sizes.q_heads // plan.sizes.kv_heads) // group
+    owners, tiles = plan.row_tiles(sequences[is_inside], group_rows).T
+
+    first_query = block.tokens.start - plan.query_starts[owners]
+    first_row = tiles * tile_rows - first_query * group
+    row_stop = np.minimum(first_row + tile_rows, (plan.queries[owners] - first_query) * group)
+    first_row, row_stop = np.clip((first_row, row_stop), 0, len(block.tokens) * group)
+
+    first_key, key_stop = np.zeros_like(owners), plan.keys[owners]
+    if plan.key_positions is None:
+        low, high = plan.diagonals(-(2**30), 2**30)
+        earliest, latest = first_query + first_row // group, first_query + (row_stop - 1) // group
+        first_key = np.clip(earliest + low[owners], 0, key_stop)
+        key_stop = np.clip(latest + high[owners] + 1, first_key, key_stop)
+    zeros, rows = np.zeros_like(owners), row_stop - first_row
+    sequence = owners - block.sequences.start
+    lines = _Lines(sequence, first_query, first_row, rows, first_key, key_stop, *[zeros] * 4)
+    return lines.at(np.flatnonzero(rows))
+
+
+def _keys_a_split(limits: Limits, block: Block, keys: HostInts) -> int:
+    """So that the tile with the most keys takes no longer than its share of the whole."""
+    tiling, longest = block.tiling, int(keys.max(initial=1))
+    tasks = block.heads * max(1, int(keys.sum()) // longest)  # As if all were that long.
+    room = most_quads(limits, tiling) // (block.heads * tiling.rows * tiling.partial_quads)
+    splits = key_splits(
+        longest, tasks, limits.workgroups, tiling.least_keys, min(MOST_SPLITS, room)
+    )
+    return blocks_of(longest, splits * KEY_TILE) * KEY_TILE
+
+
+def _rounds(
+    limits: Limits, plan: AttentionPlan, sequences: HostInts, block: Block
+) -> Iterator[tuple[_Lines, _Lines]]:
+    """Each round's tiles, and their splits with the longest first."""
+    tiling, every = block.tiling, _tiles(plan, sequences, block)
+    keys = every.key_stop - every.first_key
+    each = _keys_a_split(limits, block, keys)
+    every = every._replace(splits=np.maximum(1, -(-keys // each)))
+    partial_quads = block.heads * every.rows * every.splits * tiling.partial_quads
+    line_quads = every.splits * blocks_of(COLUMNS, 4)  # A round's lines must fit a binding too.
+    quads = np.maximum(np.maximum(partial_quads, line_quads), block.heads * tiling.packed_quads)
+
+    for run in _runs(quads, most_quads(limits, tiling)):
+        tiles = every.at(slice(run.start, run.stop))
+        numbers = np.arange(len(run))
+        tiles = tiles._replace(first_partial=_starts(tiles.rows * tiles.splits), tile=numbers)
+        tasks = tiles.at(np.repeat(numbers, tiles.splits))
+        split = np.arange(len(tasks.tile)) - _starts(tiles.splits)[tasks.tile]
+        first_key = tasks.first_key + split * each
+        key_stop = np.minimum(first_key + each, tasks.key_stop)
+        tasks = tasks._replace(split=split, first_key=first_key, key_stop=key_stop)
+        yield tiles, tasks.at(np.argsort(first_key - key_stop, stable=True))
+
+
+def _dispatches(limits: Limits, block: Block, tasks: _Lines, first_line: int) -> Iterator[Dispatch]:
+    """A task with too many keys for one invocation is resumed in later passes.
+
+    The first pass has every task, since one with no keys still has to say so.
+    """
+    work_per_key = block.heads * block.tiling.work_per_key
+    affordable = max(1, limits.work // (work_per_key * KEY_TILE)) * KEY_TILE
+    each = min(block.tiling.most_keys, affordable)
+    keys = np.maximum(tasks.key_stop - tasks.first_key, 1)
+    for first in range(0, int(keys[0]), each):
+        remaining = keys[keys > first] - first
+        works = np.minimum(-(-remaining // KEY_TILE) * KEY_TILE, each) * work_per_key
+        for run in _runs(works, limits.work):
+            lines = range(first_line + run.start, first_line + run.stop)
+            yield Dispatch(
+                lines, range(first, first + each), int(works[run.start : run.stop].sum())
+            )
+
+
+def _starts(counts: HostInts) -> HostInts:
+    return np.cumsum(counts) - counts
+
+
+def _runs(costs: HostInts, most: int) -> Iterator[range]:
+    """The fewest runs of items that each cost at most `most`, or are a single item."""
+    ends, start = np.cumsum(costs), 0
+    while start < len(costs):
+        stop = int(np.searchsorted(ends, ends[start] - costs[start] + most, side="right"))
+        yield range(start, max(stop, start + 1))
+        start = max(stop, start + 1)
