@@ -31,6 +31,9 @@ def test_the_kit_passes_and_every_kernel_runs(be):
     kernels += [(op, x) for op in ("attention", "cache_attention") for x in ("decode", "flash")]
     for dtype in ("float32", "float16", "bfloat16"):
         assert {(*each, dtype) for each in kernels} <= passed
+    for layout in ("packed-", "table-", "step-"):
+        runs = [x for x in report["runs"] if layout in x["id"] and x["status"] == "passed"]
+        assert {"decode", "flash"} <= {x["kernel"] for x in runs}
     assert {x["kernel"] for x in report["runs"] if x["status"] == "declined"} == {"decode"}
 
 
