@@ -59,7 +59,7 @@ class _Requests:
     def padding(self) -> _Way:
         be = self.be
         q, k, v = (be.asarray(_padded(parts)) for parts in zip(*self.apart, strict=True))
-        lengths = {"q_lengths": self.queries, "kv_lengths": self.keys}
+        lengths: dict[str, Any] = {"q_lengths": self.queries, "kv_lengths": self.keys}
         return _Way(
             lambda: [be.attention(q, k, v, causal=True, **lengths)],
             lambda outs: [

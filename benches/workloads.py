@@ -82,7 +82,7 @@ PAGED = (*DECODE, Workload("Llama-3.2-1B", 32, 8, 64, 2048, 2048, causal=True))
 _DECODES = tuple((1, keys) for keys in range(100, 2000, 62))  # 31 requests, each at its own length
 PACKED = tuple(
     work
-    for model in (("SmolLM2-135M", 9, 3, 64), ("Llama-3-8B", 32, 8, 128))
+    for model in (("SmolLM2-135M", 9, 3, 64), ("Qwen2.5-1.5B", 12, 2, 128))
     for work in (
         Workload(*model, 1024, 1024, lengths=((1024, 1024), *((16, 16),) * 63)),
         Workload(*model, 24, 24, batch=256),

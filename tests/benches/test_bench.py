@@ -54,7 +54,7 @@ def test_every_suite_runs(cpu, name):
     assert SUITES[name].title in lines and lines[-1].startswith("| small 4/2x16")
 
 
-@pytest.mark.parametrize("name", ["prefill", "backward", "jvp", "mapped"])
+@pytest.mark.parametrize("name", ["prefill", "backward", "jvp", "mapped", "packed", "block_table"])
 def test_a_wrong_result_is_never_timed(cpu, name):
     kernels = [
         anyattn.Kernel(name="wrong", op=op, run=run, features={"causal", "return_lse"})
@@ -66,6 +66,13 @@ def test_a_wrong_result_is_never_timed(cpu, name):
     be = anyattn.GenericBackend(cpu._p, name="wrong", kernels=kernels)
     with pytest.raises(AssertionError, match=r"anyattn (is off|and torch differ) by"):
         SUITES[name].measure(Bench(be, threads=1, rounds=1), SMALL)
+
+
+def test_packed_sequences_of_unlike_lengths(cpu):
+    work = SMALL._replace(queries=20, lengths=((20, 70), (1, 9), (1, 33)))
+    seconds, ratios, _ = SUITES["packed"].measure(Bench(cpu, threads=1, rounds=1), work)
+    assert list(seconds) == ["packed", "looping", "padding", "masking"]
+    assert ratios["speed"] == min(list(seconds.values())[1:]) / seconds["packed"]
 
 
 @pytest.mark.parametrize(
