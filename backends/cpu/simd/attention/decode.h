@@ -62,6 +62,12 @@ class Decode {
     uint64_t seen[kMaxRows], visible;  // of the tile's keys, by each row and by any
   };
 
+  // The keys of a tile from `first` on, as far as a slab reaches.
+  struct Slab {
+    const Places* places;
+    int first, tile_keys;
+  };
+
   // A slab is one of the usual small pages, or two if they aren't too much to fetch at a time.
   int slab_keys() const {
     if (task_.heads == 1 && !p_.has_small_pages()) return kTileKeys;
@@ -128,8 +134,7 @@ class Decode {
               [&](auto format, Head& head, const Pass& pass) { add_values(format, head, pass); });
   }
 
-  // Calls f(format, head, pass) for each slab of a tile's K or V, and each head that sees any of
-  // it.
+  // Calls f(format, head, pass) for each slab of a tile's K or V, and each head that sees it.
   template <class F>
   ANYATTN_INLINE void read_tile(const Operand& x, const Places& places, int count,
                                 const Places& next, int next_count, F f) {
@@ -152,11 +157,6 @@ class Decode {
       }
     }
   }
-
-  struct Slab {
-    const Places* places;
-    int first, tile_keys;
-  };
 
   // Has a head's pass fetch the two halves of a later slab side by side. If a half lies in several
   // pieces, the slab is fetched at once instead.
@@ -202,9 +202,8 @@ class Decode {
   }
 
   // Calls f(pass, first row, constant row count) for each group of up to N rows, over `parts` times
-  // `columns` columns.
-  // Where the later slab's halves are runs of memory, the passes fetch them in order, each an equal
-  // share.
+  // `columns` columns. Where the later slab's halves are runs of memory, the passes fetch them in
+  // order, each an equal share.
   template <int N, class F>
   ANYATTN_INLINE void for_each_group(const Operand& x, Pass pass, int64_t first_column,
                                      int64_t columns, int64_t parts, F f) const {
