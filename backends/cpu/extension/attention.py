@@ -110,7 +110,7 @@ class _Attention:
         arguments["q"], arguments["k"], arguments["v"] = call.q, call.k, call.v
         arguments["q_dtype"] = arguments["kv_dtype"] = call.dtype
         arguments["out"], arguments["scale"] = out, call.scale
-        if arguments["interruptible"]:  # Only the main thread hears Ctrl-C.
+        if "interruptible" in arguments:  # Only the main thread hears Ctrl-C.
             arguments["interruptible"] = threading.current_thread() is threading.main_thread()
         if lse is not None:
             arguments["lse"] = lse
@@ -135,10 +135,11 @@ class _Attention:
     def _planned(self, plan: AttentionPlan) -> dict[str, Any]:
         """The arguments that are the same for every call of a plan."""
         sizes, pages = plan.sizes, plan.pages
+        is_long = sizes.batch * sizes.q_heads * sizes.queries * sizes.keys > 2**12
         arguments = {
             "build": self._build,
             "threads": self._threads,
-            "interruptible": sizes.batch * sizes.q_heads * sizes.queries * sizes.keys > 2**12,
+            "interruptible": is_long or None,
             "keys": sizes.keys,
             "sequences": plan.sequences,
             "is_packed": plan.is_packed or None,

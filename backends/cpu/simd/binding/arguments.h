@@ -16,11 +16,15 @@ class Arguments {
     require(positional == 0 && names, "every argument", "must have a name");
     count_ = static_cast<int>(PyTuple_Size(names));
     require(count_ <= kMaxArguments, "the call", "has too many arguments");
-    for (int i = 0; i < count_; ++i) names_[i] = text_of(PyTuple_GetItem(names, i));
+    for (int i = 0; i < count_; ++i) {
+      names_[i] = text_of(PyTuple_GetItem(names, i));
+      given_ |= bit_of(names_[i]);
+    }
   }
 
   // None if it wasn't given.
   PyObject* object(std::string_view name) {
+    if (!(given_ & bit_of(name))) return Py_None;
     for (int i = 0; i < count_; ++i)
       if (names_[i] == name) return unread_ &= ~(uint64_t{1} << i), values_[i];
     return Py_None;
@@ -57,6 +61,11 @@ class Arguments {
  private:
   static constexpr int kMaxArguments = 48;
 
+  // Most options are absent from most calls, and this finds that out without a search.
+  static constexpr uint64_t bit_of(std::string_view name) {
+    return name.empty() ? 1 : uint64_t{1} << (name.size() * 7 + name[0]) % 64;
+  }
+
   PyObject* required(const char* name) {
     PyObject* value = object(name);
     require(value != Py_None, name, "is missing");
@@ -79,6 +88,7 @@ class Arguments {
   PyObject* const* values_;
   std::string_view names_[kMaxArguments];
   int count_;
+  uint64_t given_ = 0;  // the `bit_of` each name
   uint64_t unread_ = ~uint64_t{0};
 };
 
