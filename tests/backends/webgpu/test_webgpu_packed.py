@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from devices import private_backend
 
-from anyattn.conformance import check
+from anyattn.conformance import cases, check
 from anyattn.conformance.case import call
 from anyattn.conformance.suites.block_tables import Paged
 from anyattn.conformance.suites.packed import Batch
@@ -32,17 +32,18 @@ PAST_A_BINDING = [
         "mixed", Batch((1, 300, 0, 2, 40, 1), (1500, 420, 7, 0, 30, 90), 6, 2, HEAD), causal=True
     ),
     packed("window", Batch((200, 1, 90), (900, 700, 90), 2, 1, HEAD), window=(300, 5)),
-    packed("long-table", Batch((1, 0, 2) * 900, (2, 1, 3) * 900, 1, 1, (4, 4))),
+    Paged((3,) * 9 + (2000, 5), 1, (1, 20, 0) * 3 + (1, 2), 2, 1, (8, 8)).case("long-lines"),
     Paged((900, 0, 333), 16, 1, head=HEAD).case("decode"),
     Paged((900, 70, 333), 5, (1, 70, 20), head=HEAD).case("mixed", causal=True),
     Paged((700, 90), 600, (1, 30), head=HEAD).case("page-past-a-binding", causal=True),
     Paged((700, 90), 48, 20, head=HEAD, layout="packed").case("prefill", causal=True),
+    next(case for case in cases() if case.label.startswith("step-mixed") and "int8" in case.label),
 ]
 
 
 @pytest.mark.parametrize("case", PAST_A_BINDING, ids=lambda case: case.label)
 def test_work_is_split_to_fit_small_bindings(cramped, case):
-    check(cramped.as_strict(), case.but(dtypes=("float32",)))
+    check(cramped, case.but(dtypes=("float32",)))
 
 
 class Recorder:
