@@ -33,6 +33,11 @@ class Run(NamedTuple):
     offset: int
 
 
+def _is_uniform(call: AttentionCall) -> bool:
+    """A block table comes with `kv_lengths`, and `cu_seqlens_k` with `cu_seqlens_q`."""
+    return call.q_lengths is call.kv_lengths is call.q_offset is call.cu_seqlens_q is None
+
+
 class AttentionPlan:
     """Sequence b has its first `queries[b]` queries and `keys[b]` keys; the rest is padding.
 
@@ -52,8 +57,7 @@ class AttentionPlan:
         self.right = 0 if call.causal else right
         self.is_packed = call.cu_seqlens_q is not None
         self.page_table = call.block_table if call.pages is None else call.pages.table
-        lengths = call.q_lengths, call.kv_lengths, call.q_offset, call.cu_seqlens_q
-        self.is_uniform = all(x is None for x in lengths)
+        self.is_uniform = _is_uniform(call)
         """Whether all sequences fill their rows, and have their last query at their last key."""
 
         count = sizes.batch if call.cu_seqlens_q is None else len(call.cu_seqlens_q) - 1
@@ -166,14 +170,14 @@ _tables_of: Callable[[AttentionCall], tuple[Any, ...]] = attrgetter(
 def plan_of(call: AttentionCall) -> AttentionPlan:
     """The plan of this call, or of an earlier one with the same sizes, lengths and pages."""
     key: tuple[Hashable, ...] = call.sizes, call.causal, call.window
-    tables, entries = _tables_of(call), call.sizes.batch
+    entries = call.sizes.batch
     if pages := call.pages:
-        key += pages.size, pages.dtype
-        tables += pages.table, pages.starts
-    for index, table in enumerate(tables):
-        if table is not None:
-            entries += table.size
-            key += index, table.tobytes() if entries <= _MAX_SHARED_ENTRIES else None
+        key += pages.size, pages.dtype, pages.starts.tobytes(), pages.table.tobytes()
+        entries += pages.table.size
+    if not _is_uniform(call) or call.key_positions is not None:
+        for table in _tables_of(call):
+            entries += 0 if table is None else table.size
+            key += (None if table is None or entries > _MAX_SHARED_ENTRIES else table.tobytes(),)
     if entries > _MAX_SHARED_ENTRIES:
         return AttentionPlan(call)
     plan = _plans.get(key)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..conformance.oracle.quantization import rounded
-from . import derivatives, mapped, peers, serving, workloads
+from . import derivatives, mapped, peers, serving, small_calls, steps, workloads
 from .peers import Prepared
 from .timing import Measurement, Setup, race
 from .workloads import Answer, Host, Workload
@@ -151,6 +151,12 @@ SUITES = {
         "Decode on 8-bit caches, against bfloat16", workloads.QUANTIZED, Bench.quantized
     ),
     "tiny": Suite("A tiny call, against the faster peer", workloads.TINY, Bench.prefill),
+    "calls": Suite(
+        "Tiny calls' time over torch's eager ones", workloads.TINY, small_calls.beside_torch
+    ),
+    "steps": Suite(
+        "A decode step's bookkeeping, for 30 layers", steps.WORKLOADS, steps.bookkeeping
+    ),
     "append": Suite(
         "Appending one token", [Workload("SmolLM2-135M", 9, 3, 64, 1, 100_000)], Bench.append
     ),

@@ -59,7 +59,7 @@ class _Attention:
         batch, heads, _, queries, _, _, value_dim = call.sizes
         out = np.empty((batch, heads, queries, value_dim), call.q.dtype)
         lse = np.empty((batch, heads, queries), np.float32) if call.return_lse else None
-        self._extension.attention(**self._arguments(call, out, lse))
+        self._extension.attention(self._arguments(call, out, lse))
         return out, lse
 
     def mass(self, call: AttentionCall) -> Array:

@@ -88,7 +88,8 @@ class Emulated:
             self.call, ["attention", "jvp", "vjp", "linear", "rows", "mass"].index(name)
         )
 
-    def call(self, method, /, **arguments):
+    def call(self, method, dictionary=(), /, **arguments):
+        arguments.update(dictionary)
         with self.lock:
             self.process.stdin.write(struct.pack("<2q", method, len(arguments)))
             self.process.stdin.write(b"".join(map(self.encode, chain(*arguments.items()))))

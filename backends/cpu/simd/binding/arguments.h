@@ -11,15 +11,17 @@ namespace anyattn {
 
 class Arguments {
  public:
-  // As METH_FASTCALL | METH_KEYWORDS gives them.
-  Arguments(PyObject* const* values, Py_ssize_t positional, PyObject* names) : values_(values) {
-    require(positional == 0 && names, "every argument", "must have a name");
-    count_ = static_cast<int>(PyTuple_Size(names));
-    require(count_ <= kMaxArguments, "the call", "has too many arguments");
-    for (int i = 0; i < count_; ++i) {
-      names_[i] = text_of(PyTuple_GetItem(names, i));
-      given_ |= bit_of(names_[i]);
+  // As METH_FASTCALL | METH_KEYWORDS gives them: keywords, or else one dictionary, which is quicker
+  // to pass than to unpack.
+  Arguments(PyObject* const* values, Py_ssize_t positional, PyObject* names) {
+    if (positional == 1 && !names && PyDict_Check(values[0])) {
+      PyObject *name, *value;
+      for (Py_ssize_t place = 0; PyDict_Next(values[0], &place, &name, &value);) add(name, value);
+      return;
     }
+    require(positional == 0 && names, "every argument", "must have a name");
+    for (Py_ssize_t i = 0, count = PyTuple_Size(names); i < count; ++i)
+      add(PyTuple_GetItem(names, i), values[i]);
   }
 
   // None if it wasn't given.
@@ -54,7 +56,7 @@ class Arguments {
   // An option that nothing has read would be silently ignored.
   void expect_all_read() const {
     for (int i = 0; i < count_; ++i)
-      if (unread_ >> i & 1 && values_[i] != Py_None)
+      if (unread_ >> i & 1)
         throw std::invalid_argument(std::string(names_[i]) + " has no meaning in this call");
   }
 
@@ -64,6 +66,13 @@ class Arguments {
   // Most options are absent from most calls, and this finds that out without a search.
   static constexpr uint64_t bit_of(std::string_view name) {
     return name.empty() ? 1 : uint64_t{1} << (name.size() * 7 + name[0]) % 64;
+  }
+
+  void add(PyObject* name, PyObject* value) {
+    if (value == Py_None) return;
+    require(count_ < kMaxArguments, "the call", "has too many arguments");
+    names_[count_] = text_of(name), values_[count_] = value;
+    given_ |= bit_of(names_[count_++]);
   }
 
   PyObject* required(const char* name) {
@@ -85,9 +94,9 @@ class Arguments {
     return {bytes, static_cast<size_t>(size)};
   }
 
-  PyObject* const* values_;
+  PyObject* values_[kMaxArguments];
   std::string_view names_[kMaxArguments];
-  int count_;
+  int count_ = 0;
   uint64_t given_ = 0;  // the `bit_of` each name
   uint64_t unread_ = ~uint64_t{0};
 };

@@ -80,6 +80,8 @@ inline PyObject* receive_object() {
   return &object;
 }
 
+inline bool PyDict_Check(PyObject*) { return false; }
+inline int PyDict_Next(PyObject*, Py_ssize_t*, PyObject**, PyObject**) { return 0; }
 inline Py_ssize_t PyTuple_Size(PyObject*) { return names.size(); }
 inline PyObject* PyTuple_GetItem(PyObject*, Py_ssize_t index) { return names[index]; }
 inline long long PyLong_AsLongLong(PyObject* object) { return object->integer; }
