@@ -79,10 +79,8 @@ void weigh_values(const Pass& whole, int64_t parts, const float* weights, int64_
   constexpr int C = N * Format::kVectors;
   for (; parts; --parts) {
     Vec sums[R][C] = {};
-    uintptr_t ahead = pass.ahead, other = ahead + pass.ahead_gap;
-    for (int64_t j = pass.first_key; j < pass.stop_key; ++j) {
+    const auto add = [&](int64_t j, uintptr_t ahead) __attribute__((always_inline)) {
       UNROLLED_FOR (int i = 0; i < N * Format::kBytes; i += 64) fetch(ahead + i);
-      ahead = std::exchange(other, ahead + pass.ahead_stride);
       const char* value = pass.tokens[j];
       Vec columns[C];
       UNROLLED_FOR (int c = 0; c < C; ++c)
@@ -92,7 +90,12 @@ void weigh_values(const Pass& whole, int64_t parts, const float* weights, int64_
         const Vec weight = splat(weights[r * kTileKeys + j]);
         UNROLLED_FOR (int c = 0; c < C; ++c) sums[r][c] = fma(weight, columns[c], sums[r][c]);
       }
-    }
+    };
+    uintptr_t ahead = pass.ahead;
+    int64_t j = pass.first_key;
+    for (; j + 1 < pass.stop_key; j += 2, ahead += pass.ahead_stride)
+      add(j, ahead), add(j + 1, ahead + pass.ahead_gap);
+    if (j < pass.stop_key) add(j, ahead);
     UNROLLED_FOR (int r = 0; r < R; ++r)
       UNROLLED_FOR (int c = 0; c < C; ++c) {
         float* sum = weighted + r * dim + c * kLanes;
