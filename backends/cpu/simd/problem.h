@@ -76,6 +76,7 @@ struct Problem {
   bool is_packed;
   View q, k, v;             // with pages, k and v are [pages, Hkv, page_size, D]; the mass has no v
   View k_scales, v_scales;  // [pages, Hkv, page_size, 1], where k and v hold codes
+  int64_t k_offsets[kTileKeys], v_offsets[kTileKeys];  // of consecutive tokens, from the first
   View out, lse;
   View mass;  // float32 [B, Hkv, S], which is added to; with pages it has a line a sequence
   View mask, bias, extra_bias;

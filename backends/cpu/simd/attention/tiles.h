@@ -17,8 +17,9 @@ struct Tokens {
 
 // Where a tile's tokens lie in K or in V, for any head.
 struct Places {
-  int64_t first;               // in bytes
-  int64_t offsets[kTileKeys];  // from the first
+  int64_t first;           // in bytes
+  const int64_t* offsets;  // from the first: the problem's even ones, or else `uneven`
+  int64_t uneven[kTileKeys];
 
   Tokens in(const View& view, int64_t head) const { return {view.at(0, head, 0) + first, offsets}; }
 };
@@ -33,7 +34,6 @@ struct Tile {
   int64_t page, slot;        // of the first key; without pages, its sequence and token
   const int64_t* positions;  // null where key j is at j
   Places k, v;
-  bool is_one_piece = false;  // and has all kTileKeys keys
 
   int64_t stop() const { return first + count; }
   int64_t position(int j) const { return positions ? positions[j] : first + j; }
@@ -91,11 +91,12 @@ class TileWalk {
     }
     tile.k.first = tile.page * p_.k.strides[0] + tile.slot * p_.k.strides[2];
     tile.v.first = tile.page * p_.v.strides[0] + tile.slot * p_.v.strides[2];
-    // Tiles in one piece all have the same offsets.
-    const bool was_one_piece = std::exchange(tile.is_one_piece, in_first_page == kTileKeys);
-    if (was_one_piece && tile.is_one_piece) return;
-    find_offsets(p_.k, tile, pages, in_first_page, tile.k.offsets);
-    find_offsets(p_.v, tile, pages, in_first_page, tile.v.offsets);
+    const bool is_even = in_first_page == tile.count && tile.count % Tile::kGroup == 0;
+    tile.k.offsets = is_even ? p_.k_offsets : tile.k.uneven;
+    tile.v.offsets = is_even ? p_.v_offsets : tile.v.uneven;
+    if (is_even) return;
+    find_offsets(p_.k, tile, pages, in_first_page, tile.k.uneven);
+    find_offsets(p_.v, tile, pages, in_first_page, tile.v.uneven);
   }
 
   void find_offsets(const View& view, const Tile& tile, const int32_t* pages, int64_t in_first_page,

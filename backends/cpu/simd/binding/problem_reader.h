@@ -21,6 +21,8 @@ class ProblemReader {
     if (is_paged()) read_table();
     if (a_.has("key_positions")) read_key_positions();
     if (pass == Pass::kJvp || pass == Pass::kVjp) read_derivatives(pass);
+    for (int64_t j = 0; j < std::min<int64_t>(kTileKeys, p_.keys); ++j)
+      p_.k_offsets[j] = j * p_.k.strides[2], p_.v_offsets[j] = j * p_.v.strides[2];
     return std::move(p_);
   }
 
