@@ -29,7 +29,9 @@ def _setting_signature(value: Any, is_entry: bool = False) -> object:
     kind = type(value)
     if kind is int or kind is str or value is None:
         return value
-    if kind is float or kind is bool:
+    if kind is bool:
+        return kind, value
+    if kind is float:
         return kind, value or repr(value)  # -0.0 is equal to 0.0, but may give another result.
     if (kind is tuple or kind is list) and len(value) <= _MAX_ENTRIES and not is_entry:
         return kind, *[_setting_signature(entry, True) for entry in value]

@@ -43,16 +43,20 @@ class Dispatcher:
 
     def run(self, op: str, call: Any) -> Any:
         """Run an op that can have kernels."""
-        name, run = self._choose(op, call)
-        return self.execute(op, run, (call,), name)
+        for kernel in self.kernels.get(op, ()):
+            if kernel.declines(call) is None:
+                return self.execute(op, kernel.run, (call,), kernel.name)
+        return self.execute(op, self._fallback(op, call), (call,))
 
     def run_within(self, op: str, call: Any, work: Callable[..., Result], *args: Any) -> Result:
         """Run an op whose kernel does only a step of it, as `work(step, call, *args)`.
 
         The kernel is chosen first, so a refusal comes before `work` has changed anything.
         """
-        name, run = self._choose(op, call)
-        return self.execute(op, work, (run, call, *args), name)
+        for kernel in self.kernels.get(op, ()):
+            if kernel.declines(call) is None:
+                return self.execute(op, work, (kernel.run, call, *args), kernel.name)
+        return self.execute(op, work, (self._fallback(op, call), call, *args))
 
     def execute(
         self, op: str, work: Callable[..., Result], args: tuple[Any, ...], kernel: str = FALLBACK
@@ -67,20 +71,14 @@ class Dispatcher:
         except MemoryError as error:
             raise OutOfMemoryError(f"{op} ran out of memory: {error}") from error
 
-    def _choose(self, op: str, call: Any) -> tuple[str, Callable[[Any], Any]]:
-        for kernel in self.kernels.get(op, ()):
-            if kernel.declines(call) is None:
-                return kernel.name, kernel.run
-        self._refuse_if_strict(op, call)
-        return FALLBACK, partial(FALLBACKS[op], self)
-
-    def _refuse_if_strict(self, op: str, call: Any) -> None:
+    def _fallback(self, op: str, call: Any) -> Callable[[Any], Any]:
         if self.strict and (declined := self.explain(op, call).declined):
             reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
             raise KernelDeclinedError(
                 f"{self.backend_name} declined this {op} call ({reasons}); "
                 "without strict or using() it would still run"
             )
+        return partial(FALLBACKS[op], self)
 
 
 class Explained(Exception):
@@ -93,8 +91,11 @@ class Explained(Exception):
 class Explainer(Dispatcher):
     """Stops each op after its checks."""
 
-    def _choose(self, op: str, call: Any) -> NoReturn:
+    def run(self, op: str, call: Any) -> NoReturn:
         raise Explained(self.explain(op, call))
+
+    def run_within(self, op: str, call: Any, work: Callable[..., Result], *args: Any) -> NoReturn:
+        self.run(op, call)
 
     def execute(
         self, op: str, work: Callable[..., Result], args: tuple[Any, ...], kernel: str = FALLBACK

@@ -22,6 +22,7 @@ from .options import (
 Options = Mapping[str, Any]
 
 Q_LAYOUT = ("B", "Hq", "L", "D")
+_record = tuple.__new__  # From all the fields in order. `_make` takes three times as long.
 _K_LAYOUT = ("B", "Hkv", "S", "D")
 _V_LAYOUT = ("B", "Hkv", "S", "Dv")
 
@@ -138,11 +139,14 @@ def with_options(
     # Every field after q, k and v.
     template = AttentionCall(None, None, None, sizes, dtype, **settings)[3:]
 
+    if not converters:
+        return lambda q, k, v, given: _record(AttentionCall, (q, k, v) + template)  # noqa: RUF005
+
     def build(q: Any, k: Any, v: Any, given: Options) -> AttentionCall:
         fields = [q, k, v, *template]
         for index, name, convert in converters:
             fields[index] = convert(given[name])
-        call = tuple.__new__(AttentionCall, fields)  # `_make` takes three times as long.
+        call = _record(AttentionCall, fields)
         return packing.completed(p, call) if has_layout else call
 
     return build

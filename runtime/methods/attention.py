@@ -68,7 +68,7 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
     ) -> Any: ...
     @spells_out()
     def attention(self, q: Array, k: Array, v: Array, **options: Any) -> Any:
-        call = self._record("attention", (q, k, v, options))
+        call = self._checked(checks.attention, (q, k, v, options))(q, k, v, options)
         out, lse = self._dispatcher.run("attention", call)
         return (out, lse) if call.return_lse else out
 

@@ -149,4 +149,6 @@ class _Attention:
             "page_size": pages and pages.size,
             "key_positions": plan.key_positions,
         }
-        return {name: value for name, value in arguments.items() if value is not None}
+        given = {name: value for name, value in arguments.items() if value is not None}
+        # With these already there, a call's copy of the dictionary needn't grow.
+        return dict.fromkeys(("q", "k", "v", "q_dtype", "kv_dtype", "out", "scale")) | given
