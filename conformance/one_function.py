@@ -9,6 +9,7 @@ import numpy as np
 
 from ..backend_api import ArgumentError, ArgumentTypeError, Backend, Kernel, KernelDeclinedError
 from ..backend_api.calls import AttentionCall
+from ..backend_api.checks.options import FIELD_AXES
 from ..backend_api.checks.values import describe
 from ..backend_api.dtypes import FLOATS, dtype_name
 from ..runtime.registry import get_backend
@@ -19,8 +20,6 @@ from .function_report import FunctionReport
 from .runner import FAILED, INPUTS_RULE, PASSED, Run, trial
 
 _KERNEL = "fn"
-_INTEGERS = "q_offset", "q_lengths", "kv_lengths"
-"""They stay NumPy arrays, since not every framework has 64-bit integers."""
 
 
 def check_attention(
@@ -105,7 +104,8 @@ def _run(fn: Callable[..., Any], arrays: Framework, takes_scale: bool, call: Att
     if not takes_scale:
         del options["scale"]
     host = {"q": call.q, "k": call.k, "v": call.v}
-    host |= {n: x for n, x in options.items() if isinstance(x, np.ndarray) and n not in _INTEGERS}
+    # Lengths and tables stay NumPy arrays, since not every framework has 64-bit integers.
+    host |= {name: x for name, x in options.items() if name in FIELD_AXES}
     with arrays.on_device():
         given = {name: arrays.from_numpy(x) for name, x in host.items()}
         options |= given

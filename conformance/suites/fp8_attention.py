@@ -29,7 +29,7 @@ def _errs_as_fp8_does(inputs: Any, options: dict[str, Any], s: Session) -> None:
     require(own >= plain / MULTIPLE, f"{comparison}: the inputs can't all have been rounded")
 
 
-def _case(label: str, inputs: Any, **options: Any) -> Case:
+def fp8_case(label: str, inputs: Any, **options: Any) -> Case:
     return Case(
         "flash_attention_fp8", label, partial(_errs_as_fp8_does, inputs, options), asserts=True
     )
@@ -42,16 +42,16 @@ def _case(label: str, inputs: Any, **options: Any) -> Case:
 def cases() -> Iterator[Case]:
     sizes = Sizes(40, 70)
     for dim in (7, 64, 80):
-        yield _case(f"head-{dim}", sizes._replace(head_dim=dim).inputs("swapped"))
+        yield fp8_case(f"head-{dim}", sizes._replace(head_dim=dim).inputs("swapped"))
     for name, values in option_values(sizes).items():
         if name != "return_lse":
-            case = _case(name, sizes.inputs(), **{"causal": name == "q_offset", name: values[0]})
+            case = fp8_case(name, sizes.inputs(), **{"causal": name == "q_offset", name: values[0]})
             yield case.but(dtypes=("float32",))
 
     # A channel that is large in every key errs quite differently if the rotation is left out.
     q, k, v = np.random.default_rng(0).normal(size=(3, 1, 2, 70, 64))
     k[..., 0], q[..., 0] = 30, 0
-    yield _case("outlier-channel", (Given(q), Given(k), Given(v)))
+    yield fp8_case("outlier-channel", (Given(q), Given(k), Given(v)))
     zeros = Given(np.zeros((1, 1, 3, 8)))
     yield call("flash_attention_fp8", "zeros", zeros, zeros, zeros, return_lse=True).gives(
         0, np.log(3)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ..case import Case
 from ..inputs import Normal
 from .attention import Sizes
-from .fp8_attention import _case
+from .fp8_attention import fp8_case
 from .model_sizes import HEADS, KERNEL_DTYPES
 
 _RULE = "FP8 attention errs about as much as exact attention on Q, K and V rounded to FP8."
@@ -22,9 +22,9 @@ def cases() -> Iterator[Case]:
     ):
         kv = 1, 1, keys, 64
         inputs = Normal((1, 2, 8, 64), spread), Normal(kv), Normal(kv, mean=4)
-        case = _case(f"{label}-row-of-{keys}-with-a-mean", inputs)
+        case = fp8_case(f"{label}-row-of-{keys}-with-a-mean", inputs)
         yield case.but(dtypes=("float32",), tier=tier, rule=_RULE)
     for index, head in enumerate(HEADS):
         inputs = Sizes(35, 150, 2, 1, *head, batch=1).inputs("swapped")
-        case = _case("model-head-{}-{}".format(*head), inputs, causal=True)
+        case = fp8_case("model-head-{}-{}".format(*head), inputs, causal=True)
         yield case.but(dtypes=(KERNEL_DTYPES[index % 3],), rule=_RULE)

@@ -58,7 +58,11 @@ def attention(
 ) -> Any: ...
 @spells_out()
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-    """`Backend.attention` on tensors, differentiable in q, k, v, bias, a float mask and sinks."""
+    """`Backend.attention` on tensors, differentiable in q, k, v, bias, a float mask and sinks.
+
+    The shapes, options and errors are those of `Backend.attention`. Lengths and tables may be
+    tensors. Differentiating through `alibi_slopes` or beside a `block_table` is an error.
+    """
     check_names("attention", options)
     q, k, v = (_autocast(checked_tensor(*each, False)) for each in (("q", q), ("k", k), ("v", v)))
     out, lse = _attend(*flattened(q, k, v, options))

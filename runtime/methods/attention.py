@@ -223,6 +223,11 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
 
         `k` may be a cache. Its `layer` is then read as `cache_attention` reads it, so `causal`
         defaults to True, and S is `cache_length`, with 0 past the end of a shorter row.
+
+        The options and errors are those of `attention`, or of `cache_attention` for a cache.
+
+        Raises:
+            ArgumentTypeError: `return_lse` is given.
         """
         if isinstance(k, Cache):
             options.setdefault("causal", True)
