@@ -61,6 +61,12 @@ class AttentionCall(NamedTuple):
 
     With `block_table`, k and v are the caller's pages, `[pages, Hkv, page_size, D]`, with any
     strides. `kv_lengths` is then set, and `sizes.keys` is the table's width times the page size.
+
+    With `key_range`, query i of row b sees only the keys from `key_range[0, b, i]` up to
+    `key_range[1, b, i]`, which lie between 0 and S. An empty range is always `(S, 0)`, so it leaves
+    a tile's least start and greatest stop as they are. Its axes are q's, also when q is packed.
+    Here, in `block_mask` and in dropout, a key is known by its index j within its sequence, and
+    never by its entry in `key_positions`.
     """
 
     q: Any  # [B, Hq, L, D]
@@ -87,6 +93,12 @@ class AttentionCall(NamedTuple):
     cu_seqlens_q: HostInts | None = None  # [N + 1]
     cu_seqlens_k: HostInts | None = None  # [N + 1]; set beside `cu_seqlens_q` unless K is in pages
     block_table: NDArray[np.int32] | None = None  # [B, pages]; 0 past a sequence's last page
+    key_range: HostInts | None = None  # [2, B, L]
+    block_mask: Any = None  # bool [B, Hq, query blocks, key blocks], each axis full or of size 1
+    block_size: Pair | None = None  # of queries and of keys; set exactly when `block_mask` is
+    dropout_p: float = 0.0
+    seed: int | None = None  # set exactly when `dropout_p` is; see `backend_api/dropout.py`
+    key_center: Any = None  # float32 [Hkv, D], only with `codes`: it is added to every key
 
 
 COARSE_LSE = 256.0

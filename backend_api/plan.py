@@ -48,11 +48,14 @@ class AttentionPlan:
     Sequence b lies in row b of the batch. If the plan `is_packed`, it lies in row 0 instead, with
     its queries from token `query_starts[b]` on and its keys from `key_starts[b]` on. With a
     `page_table`, key j is `first_slots[b] + j` slots into the pages of `page_table[b]`.
+
+    `key_range` is the call's. A block mask is on the device, so it is no part of a plan.
     """
 
     def __init__(self, call: AttentionCall) -> None:
         self.sizes = sizes = call.sizes
         self.pages, self.key_positions = call.pages, call.key_positions
+        self.key_range = call.key_range
         self.left, right = call.window or (None, None)
         self.right = 0 if call.causal else right
         self.is_packed = call.cu_seqlens_q is not None
@@ -107,7 +110,16 @@ class AttentionPlan:
             first = bisect_left(positions, run.offset + queries.start - self.left)
         if self.right is not None:
             stop = bisect_left(positions, run.offset + queries.stop + self.right)
-        return range(first, stop)
+        if self.key_range is not None:
+            starts, stops = self.ranges_of(run.sequences, queries)
+            first = max(first, int(starts.min(initial=stop)))
+            stop = min(stop, int(stops.max(initial=0)))
+        return range(min(first, stop), stop)
+
+    def ranges_of(self, sequences: range, queries: range) -> HostInts:
+        """`key_range` for some queries of a padded batch, `[2, sequences, queries]`."""
+        assert self.key_range is not None
+        return self.key_range[:, sequences.start : sequences.stop, queries.start : queries.stop]
 
     def diagonals(self, lowest: int, highest: int, origin: int = 0) -> tuple[HostInts, HostInts]:
         """`(low, high)`: query i sees the key at position `origin + j` if `low <= j - i <= high`.
@@ -163,7 +175,7 @@ def key_splits(keys: int, tasks: int, wanted_tasks: int, least_keys: int, most_s
 _plans: dict[Hashable, AttentionPlan] = {}
 _tables_of: Callable[[AttentionCall], tuple[Any, ...]] = attrgetter(
     "q_offset", "q_lengths", "kv_lengths", "key_positions",
-    "cu_seqlens_q", "cu_seqlens_k", "block_table",
+    "cu_seqlens_q", "cu_seqlens_k", "block_table", "key_range",
 )  # fmt: skip
 
 
@@ -174,7 +186,7 @@ def plan_of(call: AttentionCall) -> AttentionPlan:
     if pages := call.pages:
         key += pages.size, pages.dtype, pages.starts.tobytes(), pages.table.tobytes()
         entries += pages.table.size
-    if not _is_uniform(call) or call.key_positions is not None:
+    if not _is_uniform(call) or call.key_positions is not None or call.key_range is not None:
         for table in _tables_of(call):
             entries += 0 if table is None else table.size
             key += (None if table is None or entries > _MAX_SHARED_ENTRIES else table.tobytes(),)

@@ -147,6 +147,13 @@ class OptionalPrimitives(Protocol[Array]):
     def uniform(self, shape: Shape, seed: int | None) -> Array:
         """float32 noise in [0, 1). Default: NumPy's generator, uploaded."""
 
+    def dropout_mask(self, row_words: Array, key_words: Array, threshold: int) -> Array:
+        """Whether `mix(row_word + key_word) >> 8` is at least `threshold`, as bool.
+
+        The words are int32 that stand for uint32, and broadcast. `docs/attention.md` gives `mix`.
+        Default: computed by NumPy and uploaded, which a lazy framework holds until it evaluates.
+        """
+
     def schedule(self, planes: Sequence[Array], readers: Sequence[Array]) -> None:
         """For a lazy framework: start computing a cache's planes, and what was just read from
         them. Any thread may use the planes next. Default: nothing.

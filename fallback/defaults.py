@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from ..backend_api import dropout
 from ..backend_api.codes import code_values
 from ..backend_api.dtypes import DTYPES, FLOATS, REQUIRED
 from ..backend_api.errors import ArgumentError, ArgumentTypeError
@@ -142,13 +143,18 @@ def uniform(p: AllPrimitives, shape: Shape, seed: int | None) -> Any:
     return p.from_numpy(np.random.default_rng(seed).random(shape, np.float32))
 
 
+def dropout_mask(p: AllPrimitives, row_words: Any, key_words: Any, threshold: int) -> Any:
+    rows, keys = (p.to_numpy(x).view(np.uint32) for x in (row_words, key_words))
+    return p.from_numpy(dropout.mix(rows + keys) >> 8 >= threshold)
+
+
 def schedule(p: AllPrimitives, planes: Any, readers: Any) -> None:
     """An eager framework has started already."""
 
 
 _DEFAULTS = (
     owns, array_signature, strides, contiguous, expand, equal, erfc, expm1, log1p,
-    encode_fp8, decode_fp8, encode_int8, decode_int8, uniform, schedule,
+    encode_fp8, decode_fp8, encode_int8, decode_int8, uniform, dropout_mask, schedule,
 )  # fmt: skip
 
 

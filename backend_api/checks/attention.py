@@ -8,8 +8,9 @@ from ..calls import AttentionCall, AttentionJvpCall, AttentionSizes, AttentionVj
 from ..dtypes import FLOATS, working_dtype
 from ..errors import ArgumentError
 from ..primitives import AllPrimitives, Shape
-from . import Builder, arrays, packing
+from . import Builder, arrays, packing, sparsity
 from .options import (
+    DROPOUT,
     INTEGERS_OPTIONS,
     LAYOUTS,
     OPTIONS,
@@ -103,6 +104,19 @@ def _field_of(p: AllPrimitives, name: str, options: Options) -> str:
     return "bias" if options.get("bias") is None else "extra_bias"
 
 
+def _settle_companions(
+    p: AllPrimitives, settings: dict[str, Any], block_mask: Any, sizes: AttentionSizes
+) -> None:
+    """`block_size` and `seed` are required beside their options, and mean nothing without them."""
+    block_size, seed = settings.pop("block_size", None), settings.pop("seed", None)
+    if block_mask is not None:
+        settings["block_size"] = sparsity.fitted_block_size(p, block_mask, block_size, sizes)
+    if settings.get("dropout_p"):
+        if seed is None:
+            raise ArgumentError("dropout_p is given without seed; give a new seed for each call")
+        settings["seed"] = seed
+
+
 def with_options(
     p: AllPrimitives,
     sizes: AttentionSizes,
@@ -134,8 +148,9 @@ def with_options(
             option.check(p, name, value, by_sequence)
             convert = _to_rank(p, value, len(option.axes))
         else:
-            convert = partial(_read, option, p, by_sequence)
+            convert = partial(_read, option, p, sizes if option.is_per_query else by_sequence)
         converters.append((AttentionCall._fields.index(_field_of(p, name, options)), name, convert))
+    _settle_companions(p, settings, options.get("block_mask"), sizes)
     # Every field after q, k and v.
     template = AttentionCall(None, None, None, sizes, dtype, **settings)[3:]
 
@@ -177,7 +192,7 @@ def cache_attention(
 def cache_mass(
     p: AllPrimitives, q: Any, k: Any, v: None, options: Options, batch: int, keys: int
 ) -> Builder[AttentionCall]:
-    check_names("attention_mass of a cache", options, without=("return_lse", *LAYOUTS))
+    check_names("attention_mass of a cache", options, without=("return_lse", *LAYOUTS, *DROPOUT))
     sizes, dtype = _cached_operands(p, q, k, k, batch, keys)
     return with_options(p, sizes._replace(value_dim=0), dtype, options)
 
@@ -221,7 +236,7 @@ def weights(p: AllPrimitives, q: Any, k: Any, v: None, options: Options) -> Buil
 
 def mass(p: AllPrimitives, q: Any, k: Any, v: None, options: Options) -> Builder[AttentionCall]:
     """There is no V, so the record has a value size of 0."""
-    check_names("attention_mass", options, without=("return_lse",))
+    check_names("attention_mass", options, without=("return_lse", *DROPOUT))
     sizes, dtype = any_operands(p, q, k, k, options)
     return with_options(p, sizes._replace(value_dim=0), dtype, options)
 

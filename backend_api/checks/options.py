@@ -11,14 +11,15 @@ from functools import partial
 from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
 
 from ..calls import AttentionSizes, HostInts, Window
+from ..dropout import MAX_SEED
 from ..dtypes import FLOAT32_MAX
 from ..errors import ArgumentError, ArgumentTypeError
 from ..primitives import AllPrimitives, Array
-from . import arrays, packing, values
+from . import arrays, packing, sparsity, values
 from .arrays import MAX_POSITION
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Axis = Literal["B", "Hq", "L", "S"]
+Axis = Literal["B", "Hq", "L", "S", "query blocks", "key blocks"]
 SCORE_AXES: tuple[Axis, ...] = ("B", "Hq", "L", "S")
 
 
@@ -30,7 +31,15 @@ class ScoreOptions(TypedDict, Generic[Array], total=False):
     sinks: Array | None
 
 
-class SharedOptions(ScoreOptions[Array], total=False):
+class IndexedOptions(TypedDict, total=False):
+    """Options that depend on the index of each query and key, and take linear memory."""
+
+    key_range: Sequence[Any] | None
+    dropout_p: float
+    seed: int | None
+
+
+class SharedOptions(ScoreOptions[Array], IndexedOptions, total=False):
     """The options that every attention op of a backend takes by keyword alone."""
 
     bias: Array | None
@@ -40,6 +49,8 @@ class SharedOptions(ScoreOptions[Array], total=False):
     cu_seqlens_q: Any
     cu_seqlens_k: Any
     block_table: Any
+    block_mask: Array | None
+    block_size: int | Sequence[int] | None
 
 
 class RingOptions(ScoreOptions[Array], total=False):
@@ -88,7 +99,7 @@ class Setting(NamedTuple):
 
     name: str
     check: Callable[[str, Any], Any]
-    kind: Literal["float", "int", "bool", "window"]
+    kind: Literal["float", "int", "bool", "window", "pair", "seed"]
     default: Any = None
     uses_positions: bool = False
     """Whether it depends on how far a key is from its query, so that `q_offset` matters."""
@@ -112,6 +123,8 @@ class IntegersOption(NamedTuple):
     read: Callable[[AllPrimitives, str, Any, AttentionSizes], HostInts]
     excludes: tuple[str, ...] = ()
     """The options that are refused beside it."""
+    is_per_query: bool = False
+    """Whether it has q's batch axis, and not an entry for each packed sequence."""
     uses_positions: bool = False
     default: None = None
 
@@ -180,10 +193,17 @@ OPTIONS: dict[str, Option] = {
         IntegersOption("kv_lengths", _per_sequence(lambda sizes: (0, sizes.keys))),
         Setting("return_lse", values.flag, "bool", default=False),
         IntegersOption(
-            "cu_seqlens_q", packing.query_bounds, excludes=("mask", "bias", "q_lengths")
+            "cu_seqlens_q",
+            packing.query_bounds,
+            excludes=("mask", "bias", "block_mask", "q_lengths"),
         ),
         IntegersOption("cu_seqlens_k", packing.key_bounds),
         IntegersOption("block_table", packing.table, excludes=("cu_seqlens_k",)),
+        IntegersOption("key_range", sparsity.key_range, is_per_query=True),
+        ArrayOption("block_mask", sparsity.block_mask, ("B", "Hq", "query blocks", "key blocks")),
+        Setting("block_size", partial(values.pair, low=1), "pair"),
+        Setting("dropout_p", partial(values.finite, low=0, high=1), "float", default=0.0),
+        Setting("seed", partial(values.integer, low=0, high=MAX_SEED), "seed"),
     )
 }
 
@@ -193,6 +213,8 @@ INTEGERS_OPTIONS = {name: x for name, x in OPTIONS.items() if isinstance(x, Inte
 
 LAYOUTS = "cu_seqlens_q", "cu_seqlens_k", "block_table"
 """The options that say where sequences lie in q, k and v."""
+
+DROPOUT = "dropout_p", "seed"
 
 FIELD_AXES = {name: x.axes for name, x in ARRAY_OPTIONS.items()} | {"extra_bias": SCORE_AXES}
 """The axes of each optional array in an `AttentionCall`."""

@@ -7,13 +7,11 @@ import numpy as np
 
 from ...backend_api.calls import COARSE_LSE, AttentionGradients, AttentionJvpCall, AttentionVjpCall
 from ...backend_api.dtypes import working_dtype
-from ...backend_api.plan import plan_of
 from ...backend_api.primitives import AllPrimitives, Shape
 from ..context import Context
 from ..expr import Expr, concat
 from . import packed
-from .forward import TILE_ELEMENTS, BlockAttention, Partial, part, safe_max, unnormalised
-from .tiling import blocks
+from .forward import BlockAttention, Partial, blocks_of, part, safe_max, unnormalised
 
 
 class TileSums:
@@ -68,7 +66,10 @@ class _Vjp:
             scores, tanh = a.scores(k, keys)
             is_hidden = scores.equals(-math.inf)
             weights = ((scores - row_max).exp() / row_sum).fill(is_hidden, 0)
-            d_scores = weights * (a.unstacked(d_out @ a.read(1, keys).swap()) - expected)
+            d_weights, kept = a.unstacked(d_out @ a.read(1, keys).swap()), weights
+            if (factors := a.dropout_factors(keys)) is not None:
+                d_weights, kept = d_weights * factors, weights * factors
+            d_scores = weights * (d_weights - expected)
             if self.dbias is not None:
                 d_biases.append(self.dbias.reduced(d_scores.fill(is_hidden, 0)))
             d_scores = d_scores if tanh is None else d_scores * (1 - tanh * tanh)
@@ -77,16 +78,13 @@ class _Vjp:
             dq = dq + d_scores @ k.where(abs(k) < math.inf, 0)
             spans = block.sequences, block.kv_heads, keys
             self.dk.add(spans, d_scores.swap() @ q)
-            self.dv.add(spans, a.stacked(weights).swap() @ d_out)
+            self.dv.add(spans, a.stacked(kept).swap() @ d_out)
 
         spans = block.sequences, block.q_heads, block.queries
         self.dq.add(spans, a.unstacked(dq * a.call.scale))
         if self.dbias is not None and d_biases:
-            first = d_biases[0]
             if self.p.shape(a.call.bias)[3] != 1:
-                skipped = block.key_tiles[0].start, sizes.keys - block.key_tiles[-1].stop
-                before, after = (first.full((*first.shape[:3], n), 0) for n in skipped)
-                d_biases = [before, *d_biases, after]
+                d_biases = _with_gaps(d_biases, block.key_tiles, sizes.keys)
             self.dbias.add(spans, concat(d_biases, 3))
         if a.call.sinks is not None:
             self.dsinks.add(spans, -(a.sink().row_max - row_max).exp() / row_sum * expected)
@@ -100,6 +98,15 @@ class _Vjp:
             dsinks = self.dsinks.result(p.dtype_of(forward.sinks))
             dsinks = p.reshape(dsinks, p.shape(forward.sinks))
         return AttentionGradients(dq, dk, dv, dbias, dsinks)
+
+
+def _with_gaps(tiles: list[Expr], spans: list[range], keys: int) -> list[Expr]:
+    """The tiles, with zeros for the keys before, between and after their spans."""
+    filled, end = [], 0
+    for tile, span in zip(tiles, spans, strict=True):
+        filled += [tile.full((*tile.shape[:3], span.start - end), 0), tile]
+        end = span.stop
+    return [*filled, tiles[0].full((*tiles[0].shape[:3], keys - end), 0)]
 
 
 def _normaliser(a: BlockAttention, lse: Expr) -> tuple[Expr, Expr]:
@@ -116,7 +123,7 @@ def attention_vjp(context: Context, call: AttentionVjpCall) -> AttentionGradient
     if packed.has_layout(call.forward):
         return packed.attention_vjp(context, call)
     vjp = _Vjp(context.primitives, call)
-    for block in blocks(plan_of(call.forward), TILE_ELEMENTS):
+    for block in blocks_of(context.primitives, call.forward):
         vjp.add_block(BlockAttention(context.primitives, call.forward, block))
     return vjp.result()
 
@@ -124,7 +131,8 @@ def attention_vjp(context: Context, call: AttentionVjpCall) -> AttentionGradient
 def _block_jvp(a: BlockAttention, call: AttentionJvpCall) -> tuple[Expr, Expr]:
     """With t a score's tangent, `d_out = E[t v + dv] - E[t] out`, where E is under the weights.
 
-    So one online softmax over the columns `(v, t v + dv, t)` gives everything.
+    So one online softmax over the columns `(v, t v + dv, t)` gives everything. Dropout multiplies
+    v and dv, and leaves the last column alone.
     """
     block, dim = a.block, a.call.sizes.value_dim
     dq = a.stacked(a.rows_of(call.dq) * a.call.scale)
@@ -146,7 +154,10 @@ def _block_jvp(a: BlockAttention, call: AttentionJvpCall) -> tuple[Expr, Expr]:
         tile = unnormalised(scores)
         weights = a.stacked(tile.weighted)
         moved = a.stacked((tile.weighted * tangents).fill(scores.equals(-math.inf), 0))
-        columns = concat([weights @ v, moved @ v + weights @ dv, moved.sum(-1)], 3)
+        total = moved.sum(-1)
+        if (factors := a.dropout_factors(keys)) is not None:
+            weights, moved = weights * a.stacked(factors), moved * a.stacked(factors)
+        columns = concat([weights @ v, moved @ v + weights @ dv, total], 3)
         state = state.merged(tile._replace(weighted=a.unstacked(columns)))
     means = state.result()[0]
     out, moved, shift = (
@@ -161,7 +172,7 @@ def attention_jvp(context: Context, call: AttentionJvpCall) -> tuple[Any, Any]:
     p, forward, sizes = context.primitives, call.forward, call.forward.sizes
     shape = sizes.batch, sizes.q_heads, sizes.queries, sizes.value_dim
     out, d_out = (TileSums(p, shape, forward.dtype) for _ in range(2))
-    for block in blocks(plan_of(forward), TILE_ELEMENTS):
+    for block in blocks_of(p, forward):
         tiles = _block_jvp(BlockAttention(p, forward, block), call)
         for whole, tile in zip((out, d_out), tiles, strict=True):
             whole.add((block.sequences, block.q_heads, block.queries), tile)

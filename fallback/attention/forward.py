@@ -1,10 +1,12 @@
 """Tiled attention with an online softmax: memory is linear in length."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...backend_api import dropout
 from ...backend_api.calls import AttentionCall, MaskedSoftmaxCall, MergeCall
 from ...backend_api.dtypes import working_dtype
 from ...backend_api.plan import plan_of
@@ -13,7 +15,7 @@ from ..context import Context
 from ..expr import Expr, concat
 from ..pages import pool_tokens
 from . import packed
-from .tiling import Block, blocks
+from .tiling import Block, BlockMask, blocks
 
 TILE_ELEMENTS = 2**19
 
@@ -65,6 +67,12 @@ def part(x: Expr, *spans: range) -> Expr:
     return x
 
 
+def blocks_of(p: AllPrimitives, call: AttentionCall) -> Iterator[Block]:
+    """A block mask is read back from the device, since it decides which tiles there are."""
+    mask = call.block_size and BlockMask(p.to_numpy(call.block_mask), call.block_size)
+    return blocks(plan_of(call), TILE_ELEMENTS, mask)
+
+
 class BlockAttention:
     """Attention for one block, shaped `[rows, q_heads, queries, ...]`."""
 
@@ -80,7 +88,8 @@ class BlockAttention:
         state = state._replace(weighted=self.q.full((*self.shape, self.call.sizes.value_dim), 0))
         for keys in self.block.key_tiles:
             tile = unnormalised(self.scores(self.read(0, keys), keys)[0])
-            weighted = self.unstacked(self.stacked(tile.weighted) @ self.read(1, keys))
+            weights = self.stacked(self.dropped(tile.weighted, keys))
+            weighted = self.unstacked(weights @ self.read(1, keys))
             state = state.merged(tile._replace(weighted=weighted))
         return state.result()
 
@@ -94,7 +103,21 @@ class BlockAttention:
 
     def weights(self, keys: range) -> Expr:
         scores, _ = self.scores(self.read(0, keys), keys)
-        return self.sink().merged(unnormalised(scores)).result()[0]
+        return self.dropped(self.sink().merged(unnormalised(scores)).result()[0], keys)
+
+    def dropped(self, weights: Expr, keys: range) -> Expr:
+        factors = self.dropout_factors(keys)
+        return weights if factors is None else weights * factors
+
+    def dropout_factors(self, keys: range) -> Expr | None:
+        """What dropout multiplies each weight of a tile by, if the call has dropout."""
+        call, block, p = self.call, self.block, self.p
+        if call.seed is None:
+            return None
+        rows = dropout.row_words(call.seed, block.sequences, block.q_heads, block.queries)
+        words = (p.from_numpy(x.view(np.int32)) for x in (rows, dropout.key_words(call.seed, keys)))
+        stays = p.dropout_mask(next(words), next(words), dropout.threshold(call.dropout_p))
+        return self.q.full((), dropout.kept_scale(call.dropout_p)).where(Expr(p, stays), 0)
 
     def sink(self) -> Partial:
         """No keys yet. A sink is one that has a score and no value."""
@@ -137,9 +160,11 @@ class BlockAttention:
             return part(x, block.sequences, block.kv_heads, keys).cast(self.dtype)
         slots = np.concatenate([pages.slots(row, keys) for row in block.sequences])
         tile = pool_tokens(x, call.codes, side, slots, block.kv_heads).cast(self.dtype)
-        return tile.reshape(len(block.kv_heads), len(block.sequences), len(keys), x.shape[2]).swap(
-            0, 1
-        )
+        heads, dim = len(block.kv_heads), x.shape[2]
+        if side == 0 and call.key_center is not None:
+            center = x.wrap(call.key_center).slice(0, block.kv_heads).cast(self.dtype)
+            tile = tile + center.reshape(heads, 1, dim)
+        return tile.reshape(heads, len(block.sequences), len(keys), dim).swap(0, 1)
 
     def scores(self, k: Expr, keys: range) -> tuple[Expr, Expr | None]:
         """`[rows, q_heads, queries, keys]`, with -inf for each hidden key; and softcap's tanh."""
@@ -160,7 +185,34 @@ class BlockAttention:
             scores = _biased(scores, bias)
         if call.mask is not None:
             scores = scores.where(part(scores.wrap(call.mask), *spans), -math.inf)
+        if call.block_size is not None:
+            scores = scores.where(self._block_mask(keys, call.block_size), -math.inf)
+        if call.key_range is not None:
+            scores = self._within_ranges(scores, keys)
         return self._banded(scores, keys), ratios
+
+    def _block_mask(self, keys: range, size: tuple[int, int]) -> Expr:
+        """The block mask, with an entry for each score of a tile."""
+        block = self.block
+        spans = block.queries, keys
+        indices = [np.arange(x.start, x.stop) // each for x, each in zip(spans, size, strict=True)]
+        touched = (range(int(x[0]), int(x[-1]) + 1) for x in indices)
+        mask = part(self.q.wrap(self.call.block_mask), block.sequences, block.q_heads, *touched)
+        for axis, index in enumerate(indices, 2):
+            if mask.shape[axis] != 1:
+                mask = mask.take(index - index[0], axis)
+        return mask
+
+    def _within_ranges(self, scores: Expr, keys: range) -> Expr:
+        ranges = self.block.plan.ranges_of(self.block.sequences, self.block.queries)
+        starts, stops = np.clip(ranges - keys.start, 0, len(keys)).astype(np.int32)
+        if starts.any():
+            first = scores.wrap(self.p.from_numpy(starts[:, None, :, None]))
+            scores = scores.fill(scores.arange(len(keys)) < first, -math.inf)
+        if (stops < len(keys)).any():
+            stop = scores.wrap(self.p.from_numpy(stops[:, None, :, None]))
+            scores = scores.where(scores.arange(len(keys)) < stop, -math.inf)
+        return scores
 
     def _steps(self, keys: range) -> Expr:
         """`[queries, keys]`: j - p less its value in the tile's corner, so it fits int32."""
@@ -197,7 +249,7 @@ def tiled(p: AllPrimitives, call: AttentionCall, kind: type[BlockAttention]) -> 
     # Blocks are put into place, since joining them at the end would hold the output twice.
     out = Expr(p, p.full((count, sizes.value_dim), 0, call.dtype))
     lse = Expr(p, p.full((count,), -math.inf, lse_dtype))
-    for block in blocks(plan_of(call), TILE_ELEMENTS):
+    for block in blocks_of(p, call):
         block_out, block_lse = kind(p, call, block).attend()
         places = np.ravel_multi_index(
             np.ix_(block.sequences, block.q_heads, block.queries), shape

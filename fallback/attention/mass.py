@@ -5,12 +5,10 @@ from typing import Any
 
 from ...backend_api.calls import AttentionCall
 from ...backend_api.dtypes import working_dtype
-from ...backend_api.plan import plan_of
 from ..context import Context
 from . import packed
 from .derivatives import TileSums
-from .forward import TILE_ELEMENTS, BlockAttention, safe_max
-from .tiling import blocks
+from .forward import BlockAttention, blocks_of, safe_max
 
 
 def _by_sequence(context: Context, call: AttentionCall) -> Any:
@@ -32,7 +30,7 @@ def attention_mass(context: Context, call: AttentionCall) -> Any:
     p, sizes, dtype = context.primitives, call.sizes, working_dtype(call.dtype)
     shape = sizes.batch, sizes.kv_heads, sizes.keys
     mass = TileSums(p, (*shape, 1), dtype)
-    for block in blocks(plan_of(call), TILE_ELEMENTS):
+    for block in blocks_of(p, call):
         a = BlockAttention(p, call, block)
         _, row_max, row_sum = a.normaliser()
         for keys in block.key_tiles:

@@ -13,12 +13,12 @@ from ...backend_api.calls import (
     AttentionJvpCall,
     AttentionVjpCall,
 )
-from ...backend_api.checks.options import FIELD_AXES
 from ...backend_api.dtypes import working_dtype
 from ...backend_api.plan import plan_of
 from ...backend_api.primitives import AllPrimitives
 from ..context import Context
 from ..expr import Expr, concat
+from .parts import options_within
 
 
 class Part(NamedTuple):
@@ -58,13 +58,7 @@ def _own_options(p: AllPrimitives, call: AttentionCall, index: int, keys: int) -
     for name in ("q_offset", "q_lengths"):
         if (integers := getattr(call, name)) is not None:
             own[name] = integers[one]
-    for name, axes in FIELD_AXES.items():
-        if getattr(call, name) is not None:
-            x = Expr(p, getattr(call, name))
-            for axis, span in (("B", range(index, index + 1)), ("S", range(keys))):
-                if axis in axes and x.shape[axes.index(axis)] != 1:
-                    x = x.slice(axes.index(axis), span)
-            own[name] = x.data
+    own |= options_within(p, call, range(keys), index)
     if call.pages is not None:
         own["pages"] = call.pages._replace(
             table=call.pages.table[one], starts=call.pages.starts[one]

@@ -20,9 +20,11 @@ def cache_attention(context: Context, call: AttentionCall) -> Any:
     p, keys = context.primitives, call.sizes.keys
     lengths = np.full(call.sizes.batch, keys) if call.kv_lengths is None else call.kv_lengths
     k, v = gathered(p, (call.k, call.v), call.codes, pages, lengths, keys)
+    if call.key_center is not None:
+        k = k + Expr(p, call.key_center).reshape(1, k.shape[1], 1, k.shape[3])
     dtype = call.dtype if k.dtype == call.dtype else working_dtype(k.dtype, call.dtype)
     q, k, v = (x.cast(dtype).data for x in (Expr(p, call.q), k, v))
-    plain = call._replace(q=q, k=k, v=v, dtype=dtype, pages=None, codes=None)
+    plain = call._replace(q=q, k=k, v=v, dtype=dtype, pages=None, codes=None, key_center=None)
     if (lengths == keys).all():
         plain = plain._replace(kv_lengths=None)
     return in_dtype(p, context.run("attention", plain), call)

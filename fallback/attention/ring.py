@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from ...backend_api.calls import COARSE_LSE, AttentionCall
-from ...backend_api.checks.options import FIELD_AXES, uses_positions
+from ...backend_api.checks.options import uses_positions
 from ...backend_api.dtypes import working_dtype
 from ...backend_api.plan import AttentionPlan, plan_of
 from ...backend_api.primitives import AllPrimitives
 from ..context import Context
 from ..expr import Expr
 from ..host import upload
-from .forward import BlockAttention, Partial, part, tiled
+from .forward import BlockAttention, Partial, tiled
+from .parts import options_within
 from .tiling import pieces
 
 CHUNK_ELEMENTS = 2**24
@@ -60,11 +61,14 @@ def _chunk_call(p: AllPrimitives, call: AttentionCall, keys: range) -> Attention
         changes["q_offset"] = plan_of(call).offsets - keys.start
     if call.kv_lengths is not None:
         changes["kv_lengths"] = np.clip(call.kv_lengths - keys.start, 0, len(keys))
-    for name, axes in FIELD_AXES.items():
-        if "S" in axes and (x := getattr(call, name)) is not None:
-            whole_axes = map(range, p.shape(x)[: axes.index("S")])
-            changes[name] = part(Expr(p, x), *whole_axes, keys).data
-    return call._replace(**changes)
+    return call._replace(**changes, **options_within(p, call, keys))
+
+
+def _chunks(keys: range, size: int, block_keys: int) -> list[range]:
+    """Each starts at the edge of a block of the block mask, or lies within one block."""
+    whole_blocks = max(1, size // block_keys) * block_keys
+    spans = pieces(range(keys.start - keys.start % block_keys, keys.stop), whole_blocks)
+    return [chunk for span in spans for chunk in pieces(span, size)] or [keys]
 
 
 def ring_attention(
@@ -82,12 +86,12 @@ def ring_attention(
         return Partial(Expr(p, out).widened(), row_max, row_max.full((), 1))
 
     state = None
-    chunks = pieces(seen, chunk_size) or [seen]
+    chunks = _chunks(seen, chunk_size, call.block_size[1] if call.block_size else 1)
     for keys in chunks:
         state = attend(keys, call.sinks) if state is None else state.merged(attend(keys, None))
         p.synchronize(state.weighted.data)  # Or a lazy device would hold every chunk at once.
         if progress is not None:
-            progress(keys.stop - seen.start, len(seen))
+            progress(keys.stop - chunks[0].start, seen.stop - chunks[0].start)
     assert state is not None
     out, lse = state.result()
 

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from ..backend_api import ArgumentError
-from ..backend_api.checks.options import OPTIONS
+from ..backend_api.checks.options import DROPOUT, OPTIONS
 from .rule import Be, Gradients, Step, one_less_square, rule, summed_to, through_softmax
 
 _FUSED = (
@@ -49,6 +49,11 @@ def _weights(be: Be, s: Step) -> Gradients:
 
     q, k = stacked(finite(s.q)), finite(s.k)
     d_scores = through_softmax(be, s.y, s.g)
+    if getattr(s, "dropout_p", 0):  # y has lost weights that still took part in the softmax.
+        options = {name: x for name, x in vars(s).items() if name in OPTIONS.keys() - DROPOUT}
+        whole, pulled = be.attention_weights(s.q, s.k, **options), be.mul(s.y, s.g)
+        total = be.reshape(be.sum(pulled, 3), (batch, heads, queries, 1))
+        d_scores = be.sub(pulled, be.mul(whole, total))
     d_products = be.mul(stacked(d_scores), scale)
     if softcap is not None:
         ratios = be.tanh(be.mul(be.matmul(q, be.transpose(k)), scale / softcap))

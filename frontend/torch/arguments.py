@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..backend_api import ArgumentTypeError
 from ..backend_api.checks import values
-from ..backend_api.checks.options import ARRAY_OPTIONS, INTEGERS_OPTIONS, OPTIONS, SETTINGS
+from ..backend_api.checks.options import ARRAY_OPTIONS, OPTIONS, SETTINGS
 from .bridge import Bridge
 
 CONSTANT_ARRAYS = [name for name, option in ARRAY_OPTIONS.items() if not option.has_gradient]
@@ -22,7 +22,17 @@ _FIRST = (
 _ORDER = [*_FIRST, *(name for name in OPTIONS if name not in _FIRST)]
 
 
+_SIDES = {
+    "window": ("left", "right"),
+    "block_size": ("block_queries", "block_keys"),
+    "key_range": ("key_start", "key_stop"),
+}
+"""The options that are pairs, each of which travels as two arguments."""
+
+
 def _parameters(name: str) -> list[str]:
+    if name in _SIDES:
+        return [f"{'SymInt' if name in SETTINGS else 'Tensor'}? {side}" for side in _SIDES[name]]
     if name not in SETTINGS:
         return [f"Tensor? {name}"]
     if name == "return_lse":  # The operator always gives an lse, which the backward pass needs.
@@ -31,7 +41,7 @@ def _parameters(name: str) -> list[str]:
         "float": [f"float? {name}"],
         "int": [f"SymInt? {name}"],
         "bool": [f"bool {name}"],
-        "window": ["SymInt? left", "SymInt? right"],
+        "seed": [f"Tensor? {name}"],  # A tensor, so that a compiled graph can draw it.
     }[SETTINGS[name].kind]
 
 
@@ -39,7 +49,7 @@ _PARAMETERS = [f"Tensor {name}" for name in "qkv"]
 _PARAMETERS += [each for name in _ORDER for each in _parameters(name)]
 _NAMES = [each.split()[1] for each in _PARAMETERS]
 _REQUIRED = _NAMES.index("lse_is_used") + 1
-_DEFAULTS = [OPTIONS[name].default for name in _NAMES[_REQUIRED:]]
+_DEFAULTS = [None] * (len(_NAMES) - _REQUIRED)
 
 Arguments: Any = cast(Any, namedtuple)("Arguments", _NAMES, defaults=_DEFAULTS)
 """The first arguments of every operator. A float mask has been added to `bias`."""
@@ -49,7 +59,7 @@ SCHEMA_WITH_DEFAULTS = ", ".join(
     [*_PARAMETERS[:_REQUIRED], *map("{}={}".format, _PARAMETERS[_REQUIRED:], _DEFAULTS)]
 )
 COUNT = len(_NAMES)
-TENSORS = [name for name in _NAMES if name in ("q", "k", "v", *ARRAY_OPTIONS, *INTEGERS_OPTIONS)]
+TENSORS = [each.split()[1] for each in _PARAMETERS if each.startswith("Tensor")]
 DIFFERENTIABLE = "q", "k", "v", "bias", "sinks"
 """They come first, in the order of `AttentionGradients`."""
 
@@ -74,10 +84,25 @@ def _integers(name: str, x: Any) -> Tensor | None:
         raise ArgumentTypeError(f"{name} is {values.describe(x)}; it must hold integers") from error
 
 
+def _seed(value: Any) -> Tensor | None:
+    """Its 64 bits, as int64."""
+    if value is None or isinstance(value, Tensor):
+        return value
+    return _integers("seed", (SETTINGS["seed"].check("seed", value) + 2**63) % 2**64 - 2**63)
+
+
+def _sides(name: str, value: Any) -> list[Tensor | None]:
+    if value is not None and not (values.is_sequence(value) and len(value) == 2):
+        raise ArgumentTypeError(f"{name} is {values.describe(value)}; it must be (start, stop)")
+    return [None, None] if value is None else [_integers(name, side) for side in value]
+
+
 def _scalars(name: str, value: Any) -> tuple[Any, ...]:
     """Only its type is checked, since a compiler may know no more. The backend checks its range."""
     kind = SETTINGS[name].kind
-    if kind == "window":
+    if kind == "seed":
+        return (_seed(value),)
+    if name in _SIDES:
         return (None if value is None else SETTINGS[name].check(name, value)) or (None, None)
     if kind == "bool":
         return (values.flag(name, value),)
@@ -98,6 +123,8 @@ def flattened(q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> li
     for name in _ORDER:
         if name in SETTINGS:
             fields += _scalars(name, options.get(name, SETTINGS[name].default))
+        elif name in _SIDES:
+            fields += _sides(name, options.get(name))
         else:
             fields.append(arrays[name] if name in arrays else _integers(name, options.get(name)))
     return fields
@@ -111,6 +138,9 @@ def for_backend(arguments: Any, bridge: Bridge) -> tuple[list[Any], dict[str, An
     for name, x in options.items():
         if isinstance(x, Tensor):
             options[name] = bridge.array(x) if name in ARRAY_OPTIONS else bridge.integers(x)
-    if "left" in options or "right" in options:
-        options["window"] = options.pop("left", None), options.pop("right", None)
+    for name, sides in _SIDES.items():
+        if options.keys() & sides:
+            options[name] = tuple(options.pop(side, None) for side in sides)
+    if "seed" in options:
+        options["seed"] = arguments.seed.item() % 2**64
     return operands, options
