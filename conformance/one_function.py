@@ -95,8 +95,12 @@ def _declines_scale(call: AttentionCall) -> str | None:
 
 def _options(call: AttentionCall) -> dict[str, Any]:
     """Those that the call sets."""
-    features = ((name, getattr(call, name)) for name in AttentionCall._field_defaults)
-    return {"scale": call.scale} | {n: x for n, x in features if x is not None and x is not False}
+    options = {"scale": call.scale}
+    for name, default in AttentionCall._field_defaults.items():
+        value = getattr(call, name)
+        if value is not None and (default is None or value != default):
+            options[name] = value
+    return options
 
 
 def _run(fn: Callable[..., Any], arrays: Framework, takes_scale: bool, call: AttentionCall) -> Any:

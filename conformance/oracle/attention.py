@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from . import dropout
 from .quantization import rotated, rounded
 
 VARIANTS = (
@@ -50,6 +51,32 @@ def within(v: Any, kv_lengths: Any) -> Any:
     return np.where(np.arange(v.shape[2])[:, None] < lengths[:, None, None, None], v, 0)
 
 
+def _of_blocks(block_mask: Any, block_size: Any, i: Any, j: Any) -> Any:
+    if block_mask is None:
+        return None
+    mask = block_mask.reshape((1,) * (4 - block_mask.ndim) + block_mask.shape)
+    rows, columns = (
+        x // min(int(n), 2**62) for x, n in zip((i, j), _both(block_size), strict=True)
+    )
+    return mask[:, :, rows * (mask.shape[2] != 1), columns * (mask.shape[3] != 1)]
+
+
+def _both(size: Any) -> tuple[Any, Any]:
+    return (size[0], size[-1]) if np.ndim(size) else (size, size)
+
+
+def _per_query(side: Any, batch: int, queries: int) -> Any:
+    return np.broadcast_to(side, (batch, queries))[:, None, :, None]
+
+
+def after_dropout(weights: Any, options: dict[str, Any]) -> Any:
+    """`weights` is `[B, Hq, L, S]`, without the sink's."""
+    if not options.get("dropout_p"):
+        return weights
+    seeding = options["dropout_p"], options["seed"], options.get("first_sequence", 0)
+    return weights * dropout.factors(weights.shape, *seeding).astype(weights.dtype)
+
+
 def weights_and_lse(
     q: Any,
     k: Any,
@@ -65,8 +92,18 @@ def weights_and_lse(
     q_lengths: Any = None,
     kv_lengths: Any = None,
     key_positions: Any = None,
+    key_range: Any = None,
+    block_mask: Any = None,
+    block_size: Any = None,
+    dropout_p: Any = 0,
+    seed: Any = None,
+    first_sequence: int = 0,
 ) -> tuple[Any, Any]:
-    """The last weight is the sink's. `key_positions` `[B, S]` is for caches, and replaces j."""
+    """Before dropout, and the last weight is the sink's.
+
+    `key_positions` `[B, S]` is for caches, and replaces j. `first_sequence` says which of several
+    packed sequences this is, for dropout.
+    """
     batch, heads, queries, _ = q.shape
     keys = k.shape[2]
     q_lengths, kv_lengths = _per_row(q_lengths, queries, batch), _per_row(kv_lengths, keys, batch)
@@ -82,6 +119,7 @@ def weights_and_lse(
     if alibi_slopes is not None:
         scores = scores - alibi_slopes[..., None, None] * np.abs(p - j).astype(q.dtype)
     left, right = (None, None) if window is None else window
+    start, stop = (None, None) if key_range is None else key_range
     scores = _masked(
         scores,
         bias,
@@ -90,6 +128,9 @@ def weights_and_lse(
         None if left is None else p - j <= left,
         None if right is None else j - p <= right,
         slot < kv_lengths[:, None, None, None],
+        None if start is None else slot >= _per_query(start, batch, queries),
+        None if stop is None else slot < _per_query(stop, batch, queries),
+        _of_blocks(block_mask, block_size, i, slot),
     )
     sink = np.full((batch, heads, queries, 1), -np.inf if sinks is None else sinks[:, None, None])
     scores = np.concatenate([scores, sink.astype(q.dtype)], -1)
@@ -97,7 +138,23 @@ def weights_and_lse(
 
 
 def attention_weights(q: Any, k: Any, **options: Any) -> Any:
-    return weights_and_lse(q, k, **options)[0][..., :-1]
+    return after_dropout(weights_and_lse(q, k, **options)[0][..., :-1], options)
+
+
+def options_of_sequence(options: dict[str, Any], n: int, q_bounds: Any) -> dict[str, Any]:
+    """Those of packed sequence n, as a call of its own."""
+    own, count = {**options, "first_sequence": n}, len(q_bounds) - 1
+    for name in ("q_offset", "kv_lengths"):
+        if own.get(name) is not None:
+            own[name] = np.broadcast_to(own[name], count)[n]
+    if (slopes := own.get("alibi_slopes")) is not None:
+        own["alibi_slopes"] = np.broadcast_to(slopes, (count, slopes.shape[-1]))[n]
+    if own.get("key_range") is not None:
+        own["key_range"] = [
+            x if np.size(x) == 1 else np.ravel(x)[q_bounds[n] : q_bounds[n + 1]]
+            for x in own["key_range"]
+        ]
+    return own
 
 
 def sequences(options: dict[str, Any]) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
@@ -105,15 +162,8 @@ def sequences(options: dict[str, Any]) -> Iterator[tuple[Any, Any, dict[str, Any
     rest = {name: x for name, x in options.items() if not name.startswith("cu_seqlens")}
     q_bounds, k_bounds = options["cu_seqlens_q"], options.get("cu_seqlens_k")
     k_bounds = q_bounds if k_bounds is None else k_bounds
-    count = len(q_bounds) - 1
-    for n in range(count):
-        own = dict(rest)
-        for name in ("q_offset", "kv_lengths"):
-            if own.get(name) is not None:
-                own[name] = np.broadcast_to(own[name], count)[n]
-        if own.get("alibi_slopes") is not None:
-            slopes = own["alibi_slopes"]
-            own["alibi_slopes"] = np.broadcast_to(slopes, (count, slopes.shape[-1]))[n]
+    for n in range(len(q_bounds) - 1):
+        own = options_of_sequence(rest, n, q_bounds)
         keys: Any = np.s_[:, :, k_bounds[n] : k_bounds[n + 1]]
         if own.pop("block_table", None) is not None:  # `from_pages` gives it a row of its own.
             keys = np.s_[n : n + 1]
@@ -161,7 +211,7 @@ def attention(q: Any, k: Any, v: Any, return_lse: bool = False, **options: Any) 
     options.pop("block_table", None)
     weights, lse = weights_and_lse(q, k, **options)
     v = within(v, options.get("kv_lengths"))
-    out = weights[..., :-1] @ np.repeat(v, q.shape[1] // k.shape[1], 1)
+    out = after_dropout(weights[..., :-1], options) @ np.repeat(v, q.shape[1] // k.shape[1], 1)
     out[lse == -np.inf] = 0
     return (out, lse) if return_lse else out
 

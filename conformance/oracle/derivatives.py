@@ -5,7 +5,15 @@ from typing import Any
 import numpy as np
 
 from ...backend_api.calls import COARSE_LSE
-from .attention import attention, is_packed, scale_of, sequences, weights_and_lse, within
+from .attention import (
+    after_dropout,
+    attention,
+    is_packed,
+    scale_of,
+    sequences,
+    weights_and_lse,
+    within,
+)
 
 
 def _per_query_head(x: Any, q: Any) -> Any:
@@ -52,7 +60,8 @@ def attention_vjp(
     expected = (d_out * out).sum(-1, keepdims=True)
     if d_lse is not None:
         expected = expected - np.where(lse == -np.inf, 0, d_lse)[..., None]
-    d_scores = weights * (d_out @ _per_query_head(v, q).mT - expected)
+    d_scores = weights * (after_dropout(d_out @ _per_query_head(v, q).mT, options) - expected)
+    weights = after_dropout(weights, options)
     d_products = d_scores * _slopes(q, k, options)
     groups = (*k.shape[:2], q.shape[1] // k.shape[1], k.shape[2])
     dk, dv = (
@@ -89,4 +98,5 @@ def attention_jvp(
     d_scores[..., -1] = 0 if dsinks is None else dsinks[:, None]
     d_weights = weights * (d_scores - (weights * d_scores).sum(-1, keepdims=True))
     v, dv = _per_query_head(v, q), _per_query_head(dv, q)
-    return out, d_weights[..., :-1] @ v + weights[..., :-1] @ dv
+    d_weights, weights = (after_dropout(x[..., :-1], options) for x in (d_weights, weights))
+    return out, d_weights @ v + weights @ dv

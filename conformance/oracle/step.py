@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from .attention import options_of_sequence
 from .cache import ListCache, clone_cache, reorder_cache, update_cache
 
 
@@ -27,24 +28,16 @@ class ListStep:
         self, q: Any, k: Any, v: Any, layer: int = 0, return_lse: bool = False, **options: Any
     ) -> Any:
         self._tokens[layer] = k, v
-        results = []
+        results, given = [], {name: x for name, x in options.items() if x is not None}
         for n, (cache, b) in enumerate(self._rows):
             alone, own = clone_cache(cache), np.s_[:, :, slice(*self.cu_seqlens[n : n + 2])]
             reorder_cache(alone, [b])
             # Only this layer is read, so its tokens may stand in for those of the others.
             update_cache(alone, *(np.tile(x[own], (1, cache.num_layers, 1, 1)) for x in (k, v)))
-            chosen = self._options_of(n, options)
+            chosen = options_of_sequence(given, n, self.cu_seqlens)
             results.append(self._attend(q[own], alone, layer=layer, return_lse=True, **chosen))
         out, lse = (np.concatenate(parts, 2) for parts in zip(*results, strict=True))
         return (out, lse) if return_lse else out
-
-    def _options_of(self, n: int, options: dict[str, Any]) -> dict[str, Any]:
-        own = {name: x for name, x in options.items() if x is not None}
-        for name in {"q_offset", "kv_lengths"} & own.keys():
-            own[name] = np.broadcast_to(own[name], len(self._rows))[n]
-        if (slopes := own.get("alibi_slopes")) is not None:
-            own["alibi_slopes"] = np.broadcast_to(slopes, (len(self._rows), slopes.shape[-1]))[n]
-        return own
 
     @np.errstate(all="ignore")
     def __exit__(self, kind: Any, *rest: Any) -> None:

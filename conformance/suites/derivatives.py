@@ -23,7 +23,9 @@ def _tangent(x: Any) -> Input:
     return Normal(shape, layout=x.layout, dtype=x.dtype)
 
 
-def _vjp(inputs: Any, options: dict[str, Any], s: Session, d_out: Input | None = None) -> Any:
+def vjp_program(
+    inputs: Any, options: dict[str, Any], s: Session, d_out: Input | None = None
+) -> Any:
     q, k, v = map(s, inputs)
     options = {name: s(x) for name, x in options.items()}
     out, lse = s.be.attention(q, k, v, return_lse=True, **options)
@@ -35,14 +37,14 @@ def _vjp(inputs: Any, options: dict[str, Any], s: Session, d_out: Input | None =
     return s.be.attention_vjp(q, k, v, out, lse, seed, **options)
 
 
-def _jvp(inputs: Any, options: dict[str, Any], s: Session) -> Any:
+def jvp_program(inputs: Any, options: dict[str, Any], s: Session) -> Any:
     arrays = map(s, (*inputs, *map(_tangent, inputs)))
     return s.be.attention_jvp(*arrays, **{name: s(x) for name, x in options.items()})
 
 
 def _both(label: str, inputs: Any, tier: str = "quick", **options: Any) -> Iterator[Case]:
     options.pop("return_lse", None)
-    for op, program in zip(_OPS, (_vjp, _jvp), strict=True):
+    for op, program in zip(_OPS, (vjp_program, jvp_program), strict=True):
         yield Case(op, label, partial(program, inputs, options), tier=tier)
 
 
@@ -62,7 +64,7 @@ def _options() -> Iterator[Case]:
         for index, value in enumerate(values[name]):
             options = {name: value, f"d{name}": _tangent(value), "softcap": 3}
             yield Case(
-                "attention_jvp", f"d{name}-{index}", partial(_jvp, PREFILL.inputs(), options)
+                "attention_jvp", f"d{name}-{index}", partial(jvp_program, PREFILL.inputs(), options)
             )
     # Every sixth row is in the quick tier, which must stay quick.
     for index, (inputs, options) in enumerate(pairwise_rows([(1, 130), (17, 63), (70, 40)])):
@@ -73,9 +75,9 @@ def _options() -> Iterator[Case]:
         # With a sink, even a bias that is the same for every key has a gradient.
         options = {"bias": Normal(shape), "sinks": Normal((4,), 1, 3), "window": (30, 0)}
         label, tier = f"dbias-{'x'.join(map(str, shape))}", "full" if index % 3 else "quick"
-        yield Case("attention_vjp", label, partial(_vjp, sizes.inputs(), options), tier=tier)
+        yield Case("attention_vjp", label, partial(vjp_program, sizes.inputs(), options), tier=tier)
     low_rank = {"bias": Normal((70,), dtype="float32"), "mask": Normal((7, 1))}
-    yield Case("attention_vjp", "dbias-of-rank-1", partial(_vjp, sizes.inputs(), low_rank))
+    yield Case("attention_vjp", "dbias-of-rank-1", partial(vjp_program, sizes.inputs(), low_rank))
 
 
 @ruled("The vjp and jvp are right at every length, head size and group, and any size may be 0.")
@@ -134,8 +136,10 @@ def _hard_rows() -> Iterator[Case]:
         yield from _both(f"nan-key-hidden-by-{how}", inputs, **options)
     padded = tuple(Given(x + last_nan) for x in draws)
     lengths = {"q_lengths": 3, "kv_lengths": 3}
-    yield Case("attention_vjp", "nan-past-lengths", partial(_vjp, padded, lengths, d_out=padded[0]))
-    yield Case("attention_jvp", "nan-past-lengths", partial(_jvp, padded, lengths))
+    yield Case(
+        "attention_vjp", "nan-past-lengths", partial(vjp_program, padded, lengths, d_out=padded[0])
+    )
+    yield Case("attention_jvp", "nan-past-lengths", partial(jvp_program, padded, lengths))
 
 
 def _through_lse(inputs: Any, options: dict[str, Any], hidden: Input | None, s: Session) -> Any:
@@ -166,7 +170,7 @@ def _lse_gradients() -> Iterator[Case]:
 
 
 def _dv(inputs: Any, options: dict[str, Any], d_out: Input, s: Session) -> Any:
-    return _vjp(inputs, options, s, d_out)[2]
+    return vjp_program(inputs, options, s, d_out)[2]
 
 
 def _by_parts(cuts: tuple[int, ...], s: Session) -> Any:

@@ -93,7 +93,7 @@ _PROGRAMS = {
 }
 
 
-def _case(op: str, label: str, batch: Batch, **options: Any) -> Case:
+def packed_case(op: str, label: str, batch: Batch, **options: Any) -> Case:
     program = partial(_PROGRAMS[op], batch, options | batch.bounds())
     added = op if op == "attention_mass" else "cu_seqlens_q"
     return Case(op, f"packed-{label}", program, rule=_RULE, added=added)
@@ -110,9 +110,9 @@ def _options() -> Iterator[Case]:
         "alibi": {"alibi_slopes": Normal((count, 4), 0.1), "sinks": Normal((4,), 1, 3)},
     }
     for index, (label, options) in enumerate(settings.items()):
-        yield _case("attention", label, MIXED, return_lse=index % 3 > 0, **options)
+        yield packed_case("attention", label, MIXED, return_lse=index % 3 > 0, **options)
         for op in ("attention_vjp", "attention_jvp", "attention_mass"):
-            case = _case(op, label, MIXED, **options)
+            case = packed_case(op, label, MIXED, **options)
             yield case.but(dtypes=("float32", KERNEL_DTYPES[1 + index % 2]))
 
 
@@ -126,11 +126,11 @@ def _lengths() -> Iterator[Case]:
         "many-short": Batch((3, 5, 2, 4) * 10, q_heads=2),
     }
     for label, batch in batches.items():
-        yield _case("attention", label, batch, causal=True, return_lse=True).but(
+        yield packed_case("attention", label, batch, causal=True, return_lse=True).but(
             dtypes=("float32", "bfloat16")
         )
         for op in ("attention_vjp", "attention_jvp"):
-            yield _case(op, label, batch, causal=True).but(dtypes=("float32",))
+            yield packed_case(op, label, batch, causal=True).but(dtypes=("float32",))
 
 
 def _models() -> Iterator[Case]:
@@ -141,11 +141,11 @@ def _models() -> Iterator[Case]:
         for turn, dtype in enumerate(KERNEL_DTYPES):
             tier = "quick" if (index + turn) % 3 == 2 else "full"
             for op in _PROGRAMS:
-                yield _case(op, f"{label}-{dtype}", batch, causal=True).but(
+                yield packed_case(op, f"{label}-{dtype}", batch, causal=True).but(
                     dtypes=(dtype,), tier=tier
                 )
     long = Batch((512, *(1,) * 7), (1500, 4100, 1, 700, 2048, 65, 1000, 3000), 8, 2, (128, 128))
-    yield _case("attention", "llama-3-step", long, causal=True).but(
+    yield packed_case("attention", "llama-3-step", long, causal=True).but(
         dtypes=("float32", "bfloat16"), tier="full"
     )
 
