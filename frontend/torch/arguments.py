@@ -91,6 +91,11 @@ def _seed(value: Any) -> Tensor | None:
     return _integers("seed", (SETTINGS["seed"].check("seed", value) + 2**63) % 2**64 - 2**63)
 
 
+def drawn_seed(device: torch.device) -> Tensor:
+    """From the generator that torch's own dropout would use, so checkpointing repeats it."""
+    return torch.randint(-(2**63), 2**63 - 1, (), dtype=torch.int64, device=device)
+
+
 def _sides(name: str, value: Any) -> list[Tensor | None]:
     if value is not None and not (values.is_sequence(value) and len(value) == 2):
         raise ArgumentTypeError(f"{name} is {values.describe(value)}; it must be (start, stop)")
@@ -119,6 +124,8 @@ def flattened(q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> li
         # The sum is at least float32, where two half-precision values of finfo.min stay finite.
         wide = torch.promote_types(mask.dtype, torch.float32)
         arrays["bias"], arrays["mask"] = mask if bias is None else bias + mask.to(wide), None
+    if options.get("seed") is None and _scalars("dropout_p", options.get("dropout_p"))[0]:
+        options = {**options, "seed": drawn_seed(q.device)}
     fields = [q, k, v]
     for name in _ORDER:
         if name in SETTINGS:
