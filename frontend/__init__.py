@@ -23,6 +23,7 @@ from .backend_api import (
 )
 from .backend_api.alibi import alibi_slopes
 from .runtime.registry import backend_of, get_backend, list_backends, register_backend
+from .runtime.threads import get_num_threads, set_num_threads
 
 if TYPE_CHECKING:
     from .runtime.backend import GenericBackend
@@ -61,6 +62,8 @@ __all__ = [
     "alibi_slopes",
     "backend_of",
     "get_backend",
+    "get_num_threads",
     "list_backends",
     "register_backend",
+    "set_num_threads",
 ]

@@ -2,7 +2,7 @@
 
 import threading
 from functools import partial
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -30,7 +30,7 @@ _FEATURES = frozenset({
 })  # fmt: skip
 
 
-def kernels(extension: Any, build: int, threads: int) -> list[Kernel]:
+def kernels(extension: Any, build: int, threads: SupportsIndex) -> list[Kernel]:
     simd = _Attention(extension, build, threads)
     kernel = partial(Kernel, name="simd", features=_FEATURES)
     return [
@@ -52,7 +52,7 @@ def _declines(call: AttentionCall) -> str | None:
 
 
 class _Attention:
-    def __init__(self, extension: Any, build: int, threads: int) -> None:
+    def __init__(self, extension: Any, build: int, threads: SupportsIndex) -> None:
         self._extension, self._build, self._threads = extension, build, threads
 
     def forward(self, call: AttentionCall) -> tuple[Array, Array | None]:

@@ -4,7 +4,7 @@ import math
 import sys
 import threading
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -19,7 +19,7 @@ _NARROWEST_WEIGHT = 48
 _MAX_KEPT_ANGLES = 2**16
 
 
-def kernels(extension: Any, build: int, threads: int) -> list[Kernel]:
+def kernels(extension: Any, build: int, threads: SupportsIndex) -> list[Kernel]:
     simd = _Layers(extension, build, threads)
     kernel = partial(Kernel, name="simd", check=_declines)
     return [
@@ -70,7 +70,7 @@ def _kept_cos_and_sin(
 
 
 class _Layers:
-    def __init__(self, extension: Any, build: int, threads: int) -> None:
+    def __init__(self, extension: Any, build: int, threads: SupportsIndex) -> None:
         self._linear, self._rows = extension.linear, extension.rows
         self._build, self._threads = build, threads
 

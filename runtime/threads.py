@@ -1,0 +1,93 @@
+"""How many threads the kernels of the cpu backend use."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from contextvars import ContextVar
+from pathlib import Path
+
+from ..backend_api.checks import values
+from ..backend_api.errors import BackendUnavailableError
+
+MAX_THREADS = 1024
+
+framework_threads: ContextVar[int | None] = ContextVar("framework_threads", default=None)
+"""A bridge sets this around a call, to its framework's own count."""
+
+_chosen: int | None = None
+
+
+def set_num_threads(count: int | None) -> None:
+    """Make the cpu backend's kernels use `count` threads from now on, in the whole process.
+
+    None brings back the default. BLAS, which runs `matmul`, has its own setting.
+
+    Raises:
+        ArgumentTypeError: `count` isn't an integer.
+        ArgumentError: `count` isn't from 1 to 1024.
+    """
+    global _chosen
+    _chosen = None if count is None else values.integer("count", count, 1, MAX_THREADS)
+
+
+def get_num_threads() -> int:
+    """How many threads the cpu backend's kernels may use."""
+    return int(ThreadCount())
+
+
+class ThreadCount:
+    """An integer that follows the settings. The extension reads it at each call."""
+
+    def __init__(self) -> None:
+        setting = _setting()
+        self._most = setting or min(_usable_cpus(), MAX_THREADS)
+        # torchrun and job schedulers set OpenMP's variable to share the cores between processes.
+        shared = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+        share = min(int(shared), MAX_THREADS) if shared.isdecimal() else 0
+        self._default = setting or share or self._most
+
+    def __index__(self) -> int:
+        if asked := framework_threads.get():
+            return min(asked, _chosen or self._most)
+        return _chosen or self._default
+
+
+def _setting() -> int | None:
+    setting = os.environ.get("ANYATTN_NUM_THREADS")
+    if not setting:
+        return None
+    if not setting.strip().isdecimal() or not 1 <= int(setting) <= MAX_THREADS:
+        raise BackendUnavailableError(
+            f"ANYATTN_NUM_THREADS is {setting!r}; it must be a whole number from 1 to {MAX_THREADS}"
+        )
+    return int(setting)
+
+
+def _usable_cpus() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([cores or 1, *cpu_quotas(Path("/"))])
+
+
+def cpu_quotas(root: Path) -> Iterator[int]:
+    """The limits of this process's control groups and of those above them, in whole CPUs."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for membership in memberships:
+        _, controllers, group = membership.split(":", 2)
+        if not controllers:  # version 2
+            mount, files = "sys/fs/cgroup", ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            mount, files = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            # A container mounts only its own group, and one with no limit says "max" or -1.
+            with suppress(OSError, ValueError):
+                text = " ".join((root / mount / folder / name).read_text() for name in files)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
