@@ -6,11 +6,6 @@
 
 namespace anyattn {
 
-// With fewer tasks than this, the last to finish would leave the other threads idle too long.
-constexpr int64_t kTasksPerThread = 8;
-// Multiply-adds that pay for waking one more thread.
-constexpr double kWorkPerThread = 1 << 19;
-
 // How one sequence is cut. Its tasks run through the splits, then the chunks, then the heads.
 struct Cut {
   int64_t sequence;

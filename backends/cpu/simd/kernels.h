@@ -25,9 +25,6 @@
 #include "attention/mass.h"
 #include "attention/decode_products.h"
 #include "attention/decode.h"
-#include "layers/linear.h"
-#include "layers/linear_blocks.h"
-#include "layers/row_ops.h"
 
 const Build build = {
     kName,
@@ -39,9 +36,4 @@ const Build build = {
     {scratch_floats<Vjp>, run_task<Vjp>},
     {scratch_floats<Mass>, run_task<Mass>},
     merge_partials,
-    widen_linear_rows,
-    linear_outputs,
-    linear_scratch_floats,
-    run_linear_task,
-    run_rows,
 };

@@ -1,23 +1,7 @@
-// A call as the kernels see it, and the interface of one instruction set's build.
+// A call of attention as the kernels see it, and the interface of one instruction set's build.
 #pragma once
 
-// The standard headers come here, ahead of any target pragma, so that no inline function of the
-// standard library is compiled with instructions that the machine may lack.
-#include <algorithm>
-#include <cfloat>
-#include <cmath>
-#include <cstddef>
-#include <cstdint>
-#include <cstdlib>
-#include <cstring>
-#include <new>
-#include <string_view>
-#include <thread>
-#include <type_traits>
-#include <utility>
-#include <vector>
-
-#include "threads/thread_pool.h"
+#include "views.h"
 
 namespace anyattn {
 
@@ -27,31 +11,6 @@ constexpr int kTileKeys = 64;
 constexpr int64_t kUnbounded = int64_t{1} << 56;
 
 constexpr float kCoarseLse = 256;  // `COARSE_LSE` in calls.py
-
-enum class Dtype { kFloat32, kFloat16, kBFloat16, kInt8, kFloat8, kFloat64, kBool };
-constexpr std::string_view kDtypeNames[] = {"float32", "float16", "bfloat16",
-                                            "int8",    "fp8",     "float64"};
-constexpr bool is_code(Dtype dtype) { return dtype == Dtype::kInt8 || dtype == Dtype::kFloat8; }
-
-constexpr int item_size(Dtype dtype) {
-  constexpr int sizes[] = {4, 2, 2, 1, 1, 8, 1};
-  return sizes[static_cast<int>(dtype)];
-}
-
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-
-// Four axes with strides in bytes, 0 where an axis broadcasts. Nothing need be aligned.
-struct View {
-  char* data = nullptr;
-  Dtype dtype = Dtype::kFloat32;
-  int64_t strides[4] = {};
-
-  explicit operator bool() const { return data != nullptr; }
-  char* at(int64_t a, int64_t b, int64_t c, int64_t d = 0) const {
-    return data + a * strides[0] + b * strides[1] + c * strides[2] + d * strides[3];
-  }
-};
 
 // One line of `AttentionPlan.sequences`.
 struct Sequence {
@@ -135,37 +94,6 @@ struct Task {
 // A row's softmax over some keys: its maximum score, its sum, then the weighted sum of values.
 constexpr int64_t partial_floats(int64_t value_dim) { return 2 + value_dim; }
 
-// A linear layer. x has its rows along three axes, the other views use their last axes, and the
-// weight's rows are packed.
-struct Linear {
-  static constexpr int64_t kFewRows = 16, kTaskOutputs = 64;  // for the kernel in linear.h
-  int64_t rows, inputs, outputs;
-  View x, weight, bias, y;
-  int64_t x_shape[4];
-
-  const char* x_row(int64_t row) const {
-    const int64_t outer = row / x_shape[2];
-    return x.at(outer / x_shape[1], outer % x_shape[1], row % x_shape[2]);
-  }
-  int64_t padded_inputs() const { return round_up(inputs, 16); }
-};
-
-// A block of y, where x has more than a few rows.
-struct LinearTask {
-  static constexpr int64_t kMaxRows = 256, kMaxOutputs = 384;
-  int64_t first_row, rows, first_output, outputs;
-  int64_t most_rows;  // of any task of the call
-};
-
-// An op along the last axis of x. `first` and `second` are a norm's weight and bias, or rope's
-// cosines and sines, in float32.
-struct RowOp {
-  enum Kind { kSilu, kRmsNorm, kLayerNorm, kRope } kind;
-  int64_t shape[4];
-  float eps;
-  View x, first, second, y;
-};
-
 struct Kernel {
   size_t (*scratch_floats)(const Problem&, int heads, int rows);
   void (*run)(const Problem&, const Task&, float* scratch, StopCheck&);
@@ -178,12 +106,6 @@ struct Build {
   Kernel decode, prefill, jvp, vjp, mass;
   // Joins the partial results of `count` tasks that split the keys, `stride` floats apart.
   void (*merge)(const Problem&, const Task&, int64_t count, int64_t stride);
-  // Converts x to rows of `padded_inputs` floats; and from those, computes one task's outputs.
-  void (*widen_rows)(const Linear&, float* x);
-  void (*linear)(const Linear&, const float* x, int64_t first_output);
-  size_t (*linear_scratch_floats)(const Linear&, const LinearTask&);
-  void (*linear_block)(const Linear&, const LinearTask&, float* scratch, StopCheck&);
-  void (*rows)(const RowOp&, int64_t first, int64_t stop);
 };
 
 // Each returns false if `interrupted` stopped it. The derivatives leave padding rows untouched.
@@ -191,7 +113,5 @@ bool attend(const Problem&, const Build&, int threads, InterruptCheck interrupte
 bool attend_jvp(const Problem&, const Build&, int threads, InterruptCheck interrupted);
 bool attend_vjp(const Problem&, const Build&, int threads, InterruptCheck interrupted);
 bool attention_mass(const Problem&, const Build&, int threads, InterruptCheck interrupted);
-bool map_rows(const RowOp&, const Build&, int threads, InterruptCheck interrupted);
-bool linear(const Linear&, const Build&, int threads, InterruptCheck interrupted);
 
 }  // namespace anyattn

@@ -1,14 +1,10 @@
-// Cuts a problem into tasks, and runs them on the thread pool.
-#include <memory>
-
+// Cuts attention into tasks, and runs them on the thread pool.
 #include "attention_schedule.h"
 #include "problem.h"
+#include "scratch.h"
 
 namespace anyattn {
 namespace {
-
-constexpr int64_t kRowTaskElements = 1 << 16;
-constexpr size_t kLineFloats = 16;
 
 // Queries that belong to no sequence give 0, with an lse of -inf.
 void write_padding(const Problem& p) {
@@ -27,26 +23,10 @@ void write_padding(const Problem& p) {
   }
 }
 
-float* aligned(float* x) { return x + -(reinterpret_cast<uintptr_t>(x) / 4) % kLineFloats; }
-
-// Each thread's scratch, then `extra` floats. All is taken before the tasks, so that none can fail.
-class Memory {
- public:
-  Memory(size_t workers, size_t worker_floats, size_t extra = 0)
-      : workers_(workers),
-        worker_floats_(round_up(worker_floats, kLineFloats)),
-        floats_(new float[kLineFloats + workers_ * worker_floats_ + extra]) {}
-  explicit Memory(const AttentionSchedule& schedule)
-      : Memory(std::min<int64_t>(schedule.threads(), schedule.tasks()), schedule.scratch_floats(),
-               schedule.all_partial_floats()) {}
-
-  float* scratch(size_t index) const { return aligned(floats_.get()) + index * worker_floats_; }
-  float* extra() const { return scratch(workers_); }
-
- private:
-  const size_t workers_, worker_floats_;
-  const std::unique_ptr<float[]> floats_;
-};
+Memory memory_for(const AttentionSchedule& schedule) {
+  return Memory(std::min<int64_t>(schedule.threads(), schedule.tasks()), schedule.scratch_floats(),
+                schedule.all_partial_floats());
+}
 
 bool run_tasks(const Problem& p, const AttentionSchedule& schedule, const Memory& memory,
                const InterruptCheck& interrupted) {
@@ -79,7 +59,7 @@ std::vector<int64_t> heads_interleaved(const AttentionSchedule& schedule) {
 // For tasks that add to sums of their head's keys. Each waits only for one that started before it.
 bool run_in_turns(const Problem& p, const AttentionSchedule& schedule,
                   const InterruptCheck& interrupted) {
-  const Memory memory(schedule);
+  const Memory memory = memory_for(schedule);
   const std::vector<int64_t> order = heads_interleaved(schedule);
   std::vector<std::atomic<int64_t>> finished(schedule.tasks());
   const auto run_task = [&](int64_t place, int worker, StopCheck& stop_check) {
@@ -100,34 +80,12 @@ int64_t derivative_row_floats(const Problem& p) { return 3 * p.head_dim + 2 * p.
 
 bool is_empty(const Problem& p) { return p.batch == 0 || p.group == 0 || p.queries == 0; }
 
-// Every task converts its rows of x and transposes its part of the weight, so tasks are as large as
-// leaves each thread several.
-bool linear_by_blocks(const Linear& p, const Build& build, int threads,
-                      const InterruptCheck& interrupted) {
-  const int64_t wanted = threads == 1 ? 1 : threads * kTasksPerThread / 2;
-  const int64_t rows = round_up(ceil_div(p.rows, ceil_div(p.rows, LinearTask::kMaxRows)), 8);
-  const int64_t down = ceil_div(p.rows, rows);
-  const int64_t cuts =
-      std::max(ceil_div(p.outputs, LinearTask::kMaxOutputs), ceil_div(wanted, down));
-  const int64_t outputs = round_up(ceil_div(p.outputs, cuts), build.block_rows);
-  const int64_t across = ceil_div(p.outputs, outputs), count = down * across;
-  const Memory memory(std::min<int64_t>(threads, count),
-                      build.linear_scratch_floats(p, {0, rows, 0, outputs, rows}));
-  const auto run_task = [&](int64_t index, int worker, StopCheck& stop_check) {
-    const int64_t row = index / across * rows, output = index % across * outputs;
-    const LinearTask task{row, std::min(rows, p.rows - row), output,
-                          std::min(outputs, p.outputs - output), rows};
-    build.linear_block(p, task, memory.scratch(worker), stop_check);
-  };
-  return parallel_for(count, threads, std::cref(run_task), interrupted);
-}
-
 }  // namespace
 
 bool attend(const Problem& p, const Build& build, int threads, InterruptCheck interrupted) {
   if (is_empty(p)) return true;
   const AttentionSchedule schedule(p, build, threads);
-  const Memory memory(schedule);
+  const Memory memory = memory_for(schedule);
   if (!run_tasks(p, schedule, memory, interrupted)) return false;
 
   for (const Cut& cut : schedule.cuts())
@@ -140,7 +98,7 @@ bool attend(const Problem& p, const Build& build, int threads, InterruptCheck in
 
 bool attend_jvp(const Problem& p, const Build& build, int threads, InterruptCheck interrupted) {
   const AttentionSchedule schedule(p, build, threads, build.jvp, derivative_row_floats(p));
-  return run_tasks(p, schedule, Memory(schedule), interrupted);
+  return run_tasks(p, schedule, memory_for(schedule), interrupted);
 }
 
 bool attend_vjp(const Problem& p, const Build& build, int threads, InterruptCheck interrupted) {
@@ -149,31 +107,6 @@ bool attend_vjp(const Problem& p, const Build& build, int threads, InterruptChec
 
 bool attention_mass(const Problem& p, const Build& build, int threads, InterruptCheck interrupted) {
   return run_in_turns(p, {p, build, threads, build.mass, 2 * p.head_dim + 1}, interrupted);
-}
-
-bool linear(const Linear& p, const Build& build, int threads, InterruptCheck interrupted) {
-  if (p.outputs == 0) return true;
-  const double work = (p.rows + 8.0) * p.inputs * p.outputs;
-  threads = static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, threads));
-  if (p.rows > Linear::kFewRows) return linear_by_blocks(p, build, threads, interrupted);
-  const Memory memory(1, p.rows * p.padded_inputs());
-  float* const x = memory.scratch(0);
-  build.widen_rows(p, x);
-  const auto run_task = [&](int64_t index, int, StopCheck&) {
-    build.linear(p, x, index * Linear::kTaskOutputs);
-  };
-  const int64_t count = ceil_div(p.outputs, Linear::kTaskOutputs);
-  return parallel_for(count, threads, std::cref(run_task), interrupted);
-}
-
-bool map_rows(const RowOp& p, const Build& build, int threads, InterruptCheck interrupted) {
-  if (std::find(p.shape, p.shape + 4, 0) != p.shape + 4) return true;
-  const int64_t rows = p.shape[0] * p.shape[1] * p.shape[2];
-  const int64_t each = ceil_div(kRowTaskElements, p.shape[3]);
-  const auto run_task = [&](int64_t index, int, StopCheck&) {
-    build.rows(p, index * each, std::min(rows, (index + 1) * each));
-  };
-  return parallel_for(ceil_div(rows, each), threads, std::cref(run_task), interrupted);
 }
 
 }  // namespace anyattn

@@ -84,14 +84,12 @@ class Emulated:
         self.process, self.lock = process, threading.Lock()
 
     def __getattr__(self, name):
-        return functools.partial(
-            self.call, ["attention", "jvp", "vjp", "linear", "rows", "mass"].index(name)
-        )
+        return functools.partial(self.call, name)
 
     def call(self, method, dictionary=(), /, **arguments):
         arguments.update(dictionary)
         with self.lock:
-            self.process.stdin.write(struct.pack("<2q", method, len(arguments)))
+            self.process.stdin.write(self.encode(method) + struct.pack("<q", len(arguments)))
             self.process.stdin.write(b"".join(map(self.encode, chain(*arguments.items()))))
             self.process.stdin.flush()
             for array in arguments.values():

@@ -1,19 +1,6 @@
 // What all the attention kernels share: scratch memory, which keys of a tile a row sees, and
 // writing results.
 
-// Hands out pieces of a task's scratch memory, each on cache lines of its own. With no memory, it
-// measures what would be needed.
-struct Scratch {
-  float* memory;
-  size_t used = 0;
-
-  float* take(int64_t floats) {
-    float* piece = memory ? memory + used : nullptr;
-    used += round_up(floats, 16);
-    return piece;
-  }
-};
-
 template <class TaskKernel>
 size_t scratch_floats(const Problem& p, int heads, int rows) {
   Scratch scratch{nullptr};

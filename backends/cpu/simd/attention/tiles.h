@@ -122,11 +122,6 @@ inline int64_t bytes_to_fetch(const View& view, int64_t dim) {
   return view.strides[3] == item_size(view.dtype) ? dim * view.strides[3] : 0;
 }
 
-// Fetches a cache line into L2. An integer, since the address may lie outside any array.
-ANYATTN_INLINE void fetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-}
-
 ANYATTN_INLINE void fetch_bytes(const char* from, int64_t bytes) {
   const uintptr_t first = reinterpret_cast<uintptr_t>(from), stop = first + bytes;
   for (uintptr_t line = first & -uintptr_t{64}; line < stop; line += 64) fetch(line);

@@ -8,7 +8,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "../problem.h"
+#include "../views.h"
 
 namespace anyattn {
 

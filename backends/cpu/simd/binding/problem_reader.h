@@ -2,6 +2,7 @@
 // number is checked against the buffers here, and copied, before the GIL is released.
 #pragma once
 
+#include "../problem.h"
 #include "arguments.h"
 
 namespace anyattn {

@@ -2,6 +2,9 @@
 // transposed into L1, where it serves all of a task's rows.
 class LinearBlocks {
  public:
+  static constexpr int kVectors = 3, kSteps = kRegisters / 4;
+  static constexpr int64_t kOutputs = kVectors * kLanes, kDepth = 128;
+
   LinearBlocks(const Linear& p, const LinearTask& task, Scratch& scratch)
       : p_(p),
         task_(task),
@@ -35,8 +38,6 @@ class LinearBlocks {
   }
 
  private:
-  static constexpr int kVectors = RowBlocks::kVectors, kSteps = RowBlocks::kSteps;
-  static constexpr int64_t kOutputs = kVectors * kLanes, kDepth = 128;
   static constexpr int64_t kXFloats = 1 << 16;  // With the sums, this much of x stays in L2.
 
   // Past the last output, the last stands in.

@@ -8,6 +8,11 @@
 
 namespace anyattn {
 
+// With fewer tasks than this, the last to finish would leave the other threads idle too long.
+constexpr int64_t kTasksPerThread = 8;
+// Multiply-adds that pay for waking one more thread.
+constexpr double kWorkPerThread = 1 << 19;
+
 // Called now and then, on the calling thread only. True stops the work.
 using InterruptCheck = std::function<bool()>;
 

@@ -9,6 +9,11 @@ ANYATTN_INLINE void with_constant(int n, F f) {
   f(std::integral_constant<int, N>{});
 }
 
+// Fetches a cache line into L2. An integer, since the address may lie outside any array.
+ANYATTN_INLINE void fetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
 ANYATTN_INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffffu); }
 
 ANYATTN_INLINE Ints lane_numbers() {

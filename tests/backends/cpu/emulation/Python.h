@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
+#include <string_view>
 #include <vector>
 
 using Py_ssize_t = int64_t;
@@ -106,10 +107,13 @@ inline PyThreadState* PyEval_SaveThread() { return nullptr; }
 inline void PyEval_RestoreThread(PyThreadState*) {}
 inline PyObject* PyUnicode_FromString(const char*) { return nullptr; }
 
-// Serves calls until the input ends. Each is its method's number, a count, and names and values.
+// Serves calls until the input ends. Each is its method's name, a count, and names and values.
 inline PyObject* PyModule_Create(PyModuleDef* module) {
   for (;; objects.clear(), names.clear(), values.clear()) {
-    const auto call = reinterpret_cast<void (*)()>(module->methods[receive()].call);
+    const std::vector<char>& name = receive_object()->bytes;
+    const PyMethodDef* method = module->methods;
+    while (method->name != std::string_view(name.data(), name.size())) ++method;
+    const auto call = reinterpret_cast<void (*)()>(method->call);
     for (int64_t count = receive(); count; --count)
       names.push_back(receive_object()), values.push_back(receive_object());
     reinterpret_cast<FastCall>(call)(nullptr, values.data(), 0, Py_None);
@@ -122,4 +126,5 @@ inline PyObject* PyModule_Create(PyModuleDef* module) {
 }
 
 PyObject* PyInit__simd();
-int main() { PyInit__simd(); }
+// Weak, since several files include this one.
+__attribute__((weak)) int main() { PyInit__simd(); }

@@ -1,0 +1,13 @@
+// The layers on 64-bit Arm.
+#if defined(__aarch64__)
+#include <arm_neon.h>
+
+#include "problems.h"
+
+namespace anyattn::layers::neon {
+
+#include "../vectors/neon.h"
+#include "layer_kernels.h"
+
+}  // namespace anyattn::layers::neon
+#endif

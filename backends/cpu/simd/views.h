@@ -1,0 +1,49 @@
+// Arrays as the kernels see them.
+#pragma once
+
+// The standard headers come here, ahead of any target pragma, so that no inline function of the
+// standard library is compiled with instructions that the machine may lack.
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <new>
+#include <string_view>
+#include <thread>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "threads/thread_pool.h"
+
+namespace anyattn {
+
+enum class Dtype { kFloat32, kFloat16, kBFloat16, kInt8, kFloat8, kFloat64, kBool };
+constexpr std::string_view kDtypeNames[] = {"float32", "float16", "bfloat16",
+                                            "int8",    "fp8",     "float64"};
+constexpr bool is_code(Dtype dtype) { return dtype == Dtype::kInt8 || dtype == Dtype::kFloat8; }
+
+constexpr int item_size(Dtype dtype) {
+  constexpr int sizes[] = {4, 2, 2, 1, 1, 8, 1};
+  return sizes[static_cast<int>(dtype)];
+}
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Four axes with strides in bytes, 0 where an axis broadcasts. Nothing need be aligned.
+struct View {
+  char* data = nullptr;
+  Dtype dtype = Dtype::kFloat32;
+  int64_t strides[4] = {};
+
+  explicit operator bool() const { return data != nullptr; }
+  char* at(int64_t a, int64_t b, int64_t c, int64_t d = 0) const {
+    return data + a * strides[0] + b * strides[1] + c * strides[2] + d * strides[3];
+  }
+};
+
+}  // namespace anyattn
