@@ -23,9 +23,14 @@ from .ops import KERNEL_OPS
 
 FALLBACK = "fallback"
 
+
+def _codec_read(call: calls.AttentionCall) -> str | None:
+    return None if call.codes is None else call.codes.codec
+
+
 _CODEC_OF: dict[str, Callable[[Any], str | None]] = {
-    "cache_attention": lambda call: call.codes and call.codes.codec,
-    "attention_mass": lambda call: call.codes and call.codes.codec,
+    "cache_attention": _codec_read,
+    "attention_mass": _codec_read,
     "update_cache": attrgetter("codec"),
 }
 

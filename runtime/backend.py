@@ -1,8 +1,8 @@
 """`GenericBackend`: primitives in, a whole backend out."""
 
-import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from operator import methodcaller
 from typing import Any, Self
 
 from ..backend_api.calls import ATTENTION_VARIANTS
@@ -19,6 +19,7 @@ from .methods.attention import AttentionMethods
 from .methods.cache import CacheMethods
 from .methods.layout import LayoutMethods
 from .methods.module import ModuleMethods
+from .registry import get_backend, name_in_registry
 
 
 class GenericBackend(
@@ -33,7 +34,12 @@ class GenericBackend(
 
     To make an op faster, pass a kernel and leave the method alone: then checks and errors stay the
     same on every backend. An op's kernels are tried in the order given.
+
+    A backend copies as itself, and pickles as the name that `get_backend` knows it by.
     """
+
+    _made_by: tuple[Callable[[Any], Any], tuple[Any]] | None = None
+    """Of a view: the call that made it, and the backend that it was made from."""
 
     def __init__(
         self,
@@ -68,6 +74,17 @@ class GenericBackend(
     def __repr__(self) -> str:
         return f"<anyattn backend {self.name} on {self.device}>"
 
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._made_by is not None:
+            return self._made_by
+        return get_backend, (name_in_registry(lambda backend: backend is self),)
+
     def owns(self, x: object) -> bool:
         return self._p.owns(x)
 
@@ -89,7 +106,7 @@ class GenericBackend(
         Raises:
             ArgumentError: there is no op of that name.
         """
-        probe = self._view(Explainer(**vars(self._dispatcher)))
+        probe = self._view(Explainer(**vars(self._dispatcher)), "explain")
         try:
             getattr(probe, _known(op))(*args, **kwargs)
         except Explained as stop:
@@ -113,10 +130,10 @@ class GenericBackend(
         if kernel not in names:
             raise ArgumentError(f"kernel is {kernel!r}; {self.name} has {', '.join(names)}")
         only = {op: tuple(k for k in listed if k.name == kernel) for op, listed in by_op.items()}
-        return self._view(replace(self._dispatcher, kernels=only, strict=True))
+        return self._view(replace(self._dispatcher, kernels=only, strict=True), "using", kernel)
 
     def as_strict(self) -> Self:
-        return self._view(replace(self._dispatcher, strict=True))
+        return self._view(replace(self._dispatcher, strict=True), "as_strict")
 
     def with_kernels(self, *kernels: Kernel) -> Self:
         """A view of this backend that tries these `kernels` first. This backend is unchanged.
@@ -126,11 +143,13 @@ class GenericBackend(
             ArgumentError: an op would have two kernels of the same name.
         """
         own = (kernel for listed in self._dispatcher.kernels.values() for kernel in listed)
-        return self._view(replace(self._dispatcher, kernels=_by_op([*kernels, *own])))
+        dispatcher = replace(self._dispatcher, kernels=_by_op([*kernels, *own]))
+        return self._view(dispatcher, "with_kernels", *kernels)
 
-    def _view(self, dispatcher: Dispatcher) -> Self:
-        view = copy.copy(self)
-        view._dispatcher = dispatcher
+    def _view(self, dispatcher: Dispatcher, method: str, *args: Any) -> Self:
+        view = object.__new__(type(self))
+        vars(view).update(vars(self))
+        view._dispatcher, view._made_by = dispatcher, (methodcaller(method, *args), (self,))
         return view
 
 

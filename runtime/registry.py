@@ -129,6 +129,17 @@ def backend_of(array: object) -> Backend[Any]:
     )
 
 
+def name_in_registry(is_wanted: Callable[[Any], bool]) -> str:
+    """For pickling: what to give `get_backend`, in any process, for the backend that is wanted."""
+    for (name, device), backend in _instances.copy().items():
+        if is_wanted(backend):
+            return name if device is None else f"{name}:{device}"
+    raise ArgumentTypeError(
+        "a backend and its caches are pickled by its name, but this one didn't come from "
+        "get_backend; give its factory to register_backend, and then get it by that name"
+    )
+
+
 @functools.cache
 def _entry_points() -> dict[str, "EntryPoint"]:
     from importlib.metadata import entry_points  # Slow to import.

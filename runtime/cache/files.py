@@ -1,11 +1,12 @@
 """Saves and loads caches, a piece at a time. `file_format` says what a sound file holds."""
 
+import io
 import json
 import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,7 +78,7 @@ def _tensors(cache: Cache) -> dict[str, Tensor]:
     return tensors
 
 
-def save(cache: Cache, path: Path, metadata: dict[str, str]) -> None:
+def write_to(file: BinaryIO, cache: Cache, metadata: dict[str, str]) -> None:
     with cache.pool.lock:
         tensors = _tensors(cache)
         settings = {
@@ -90,11 +91,15 @@ def save(cache: Cache, path: Path, metadata: dict[str, str]) -> None:
             "metadata": metadata,
         }
     header = {"format": FORMAT, "version": str(VERSION), "settings": json.dumps(settings)}
+    write(file, tensors, header)
+
+
+def save(cache: Cache, path: Path, metadata: dict[str, str]) -> None:
     path = path.resolve()  # Through a link, it is the target that gets replaced.
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as folder:
         draft = Path(folder, "cache")
         with draft.open("wb") as file:
-            write(file, tensors, header)
+            write_to(file, cache, metadata)
             file.flush()
             os.fsync(file.fileno())
         if path.is_file():
@@ -112,10 +117,19 @@ def load(p: AllPrimitives, path: Path, pool: Pool | None) -> Cache:
             raise ArgumentError(f"{path} is truncated, or no safetensors file: {error}") from error
         except Unreadable as error:
             raise ArgumentError(f"{path} {error}") from None
-        pool = _pool_for(p, path, contents, pool)
-        with pool.editing():
-            pages = pool.lease(pool.free_pages(len(contents.spans)))
-        _fill(pool, pages, reader, contents)
+        return _read_into(_pool_for(p, path, contents, pool), reader, contents)
+
+
+def from_bytes(pool: Pool, data: bytes) -> Cache:
+    """Of a file that `write_to` wrote from a pool of the same form."""
+    reader = Reader(io.BytesIO(data))
+    return _read_into(pool, reader, read(reader, has_float64=True))
+
+
+def _read_into(pool: Pool, reader: Reader, contents: Contents) -> Cache:
+    with pool.editing():
+        pages = pool.lease(pool.free_pages(len(contents.spans)))
+    _fill(pool, pages, reader, contents)
     with pool.lock:
         return _restored(pool, pages, contents)
 

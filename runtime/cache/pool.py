@@ -93,6 +93,11 @@ class Pool:
         self._last_token_id = 0
 
     @property
+    def form(self) -> tuple[int, tuple[int, int], str, str | None, int]:
+        """The arguments that make another pool for such tokens."""
+        return self.heads, self.dims, self.dtype, self.codec, self.num_layers
+
+    @property
     def capacity(self) -> int:
         """In pages."""
         return len(self.references)

@@ -16,7 +16,7 @@ from ...backend_api.primitives import Array
 from ...backend_api.protocols import KVCache, KVCacheOps
 from ...backend_api.protocols.cache import CacheStep
 from ...fallback.expr import Expr
-from ..cache import appends, edits, eviction, reads
+from ..cache import appends, edits, eviction, pickling, reads
 from ..cache import scores as policy
 from ..cache.pool import MAX_LAYERS, Pool
 from ..cache.quantization import quantize
@@ -24,6 +24,8 @@ from ..cache.sequence import empty_sequences
 from ..cache.state import Cache, own_cache
 from ..cache.step import Step
 from .base import Methods, Result
+
+pickling.register()
 
 
 def _let_go(error: OutOfMemoryError) -> None:
