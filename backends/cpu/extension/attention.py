@@ -15,6 +15,7 @@ from ....backend_api.calls import (
 )
 from ....backend_api.plan import AttentionPlan, plan_of
 from ....fallback.attention.tiling import pieces
+from ....runtime.outputs import output_allocator
 from ..blas_attention import saturated
 from ..primitives import Array, name_of, quietly
 
@@ -57,7 +58,7 @@ class _Attention:
 
     def forward(self, call: AttentionCall) -> tuple[Array, Array | None]:
         batch, heads, _, queries, _, _, value_dim = call.sizes
-        out = np.empty((batch, heads, queries, value_dim), call.q.dtype)
+        out = output_allocator.get()((batch, heads, queries, value_dim), call.q.dtype)
         lse = np.empty((batch, heads, queries), np.float32) if call.return_lse else None
         self._extension.attention(self._arguments(call, out, lse))
         return out, lse

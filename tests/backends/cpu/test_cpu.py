@@ -14,6 +14,7 @@ from anyattn.backends.cpu import _simd, extension
 from anyattn.backends.cpu.extension import attention as simd_attention
 from anyattn.backends.cpu.primitives import NumpyPrimitives
 from anyattn.conformance.oracle import Oracle
+from anyattn.runtime.outputs import output_allocator
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 PRELUDE = """
@@ -200,6 +201,19 @@ def test_an_output_that_cant_be_allocated(cpu, path, queries):
     )
     with pytest.raises(anyattn.OutOfMemoryError):
         cpu.using(path).attention(q, k[..., :1], k)
+
+
+@pytest.mark.parametrize("queries", [2, 70])
+def test_the_output_is_written_where_a_bridge_wants_it(cpu, queries):
+    x = np.random.default_rng(0).standard_normal((2, 4, 600, 24), np.float32)
+    inputs, options = (x[:, :, :queries], x[:, :2], x[:, 2:]), {"q_lengths": [queries, 1]}
+    tokens_first = np.full((2, queries, 4, 24), np.nan, np.float32)
+    token = output_allocator.set(lambda shape, dtype: tokens_first.swapaxes(1, 2))
+    try:
+        out = cpu.attention(*inputs, **options)
+    finally:
+        output_allocator.reset(token)
+    assert out.base is tokens_first and np.array_equal(out, cpu.attention(*inputs, **options))
 
 
 def test_without_the_extension_blas_serves_and_info_says_so():

@@ -148,6 +148,7 @@ def test_the_mass_needs_room_for_every_key(layout):
         ("k", floats(2, 192, 15)),
         ("k", np.ones((2, 192, 16), np.float16)),
         ("out", floats(2, 4, 2, 16)),
+        ("out", floats(2, 4, 3, 16)[..., ::-1]),
         ("lse", floats(2, 4)),
         ("mask", np.ones((2, 1, 3, 99), bool)),
         ("bias", floats(1, 3, 1, 100)),

@@ -89,11 +89,14 @@ class ProblemReader {
     p_.head_count = p_.group ? p_.batch * heads : 0;
   }
 
-  // An array with q's dtype.
+  // An array with q's dtype. Results are written a whole row at a time.
   View like(const char* name, std::initializer_list<int64_t> shape, bool written) {
     const Dtype dtype = p_.q.dtype;
-    const int flags = written ? kWritable : PyBUF_STRIDES;
-    return view_of(get(name, item_size(dtype), shape, false, flags), dtype);
+    const int flags = written ? PyBUF_STRIDES | PyBUF_WRITABLE : PyBUF_STRIDES;
+    const Py_buffer& x = get(name, item_size(dtype), shape, false, flags);
+    require(!written || x.shape[3] <= 1 || x.strides[3] == x.itemsize, name,
+            "has rows whose items lie apart");
+    return view_of(x, dtype);
   }
 
   View per_row(const char* name, bool written) {
