@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from ...backend_api import Kernel
-from ...backend_api.calls import AttentionCall
+from ...backend_api import Kernel, dropout
+from ...backend_api.calls import AttentionCall, Pair
 from ...backend_api.codes import code_values
 from ...backend_api.dtypes import working_dtype
 from ...backend_api.plan import plan_of
-from ...fallback.attention.tiling import Block, blocks
+from ...fallback.attention.tiling import Block, BlockMask, blocks
 from .primitives import Array, quietly
 
 TILE_ELEMENTS = 2**18
 
-# This kernel gains no more options. Calls that use later ones go to the fallback.
+# Packed sequences and block tables reach this kernel through the fallback, a sequence at a time.
 FEATURES = frozenset(
     [
         "causal",
@@ -36,6 +36,12 @@ FEATURES = frozenset(
         "return_lse",
         "codes",
         "key_positions",
+        "key_center",
+        "key_range",
+        "block_mask",
+        "block_size",
+        "dropout_p",
+        "seed",
     ]
 )
 
@@ -64,6 +70,8 @@ def _read(call: AttentionCall, side: int, block: Block, keys: range, dtype: Any)
     if call.codes is not None:
         tile = code_values(call.codes.codec).take(tile)
         tile *= _part(call.codes.scales[side], block.kv_heads).take(slots, 1)
+        if side == 0 and call.key_center is not None:
+            tile = tile + _part(call.key_center, block.kv_heads)[:, None, None].astype(dtype)
     return tile.swapaxes(0, 1).astype(dtype, copy=False)
 
 
@@ -77,6 +85,24 @@ def _distances(block: Block, keys: range, dtype: Any) -> Array:
     return np.lib.stride_tricks.sliding_window_view(line, len(keys))[::-1]
 
 
+def _block_mask(call: AttentionCall, size: Pair, block: Block, keys: range) -> Array:
+    """The block mask, with an entry for each score of a tile."""
+    mask = _part(call.block_mask, block.sequences, block.q_heads)
+    for axis, span, each in zip((2, 3), (block.queries, keys), size, strict=True):
+        if mask.shape[axis] != 1:
+            mask = mask[(slice(None),) * axis + (np.arange(span.start, span.stop) // each,)]
+    return mask
+
+
+def _dropout_factors(
+    call: AttentionCall, seed: int, block: Block, keys: range, dtype: Any
+) -> Array:
+    rows = dropout.row_words(seed, block.sequences, block.q_heads, block.queries)
+    hashes = dropout.mix(rows + dropout.key_words(seed, keys))
+    stays = hashes >> 8 >= dropout.threshold(call.dropout_p)
+    return stays * np.asarray(dropout.kept_scale(call.dropout_p), dtype)
+
+
 def _bias_and_hidden(call: AttentionCall, block: Block, keys: range, dtype: Any) -> tuple[Any, Any]:
     """What to add to a tile's scores, and which of them to hide; either may be None."""
     spans = block.sequences, block.q_heads, block.queries, keys
@@ -88,6 +114,12 @@ def _bias_and_hidden(call: AttentionCall, block: Block, keys: range, dtype: Any)
         hidden.append(bias == -np.inf)
     if call.mask is not None:
         hidden.append(~_part(call.mask, *spans))
+    if call.block_size is not None:
+        hidden.append(~_block_mask(call, call.block_size, block, keys))
+    if call.key_range is not None:
+        starts, stops = block.plan.ranges_of(block.sequences, block.queries)[:, :, None, :, None]
+        indices = np.arange(keys.start, keys.stop)
+        hidden.append((indices < starts) | (indices >= stops))
     left, right, distances = block.plan.left, block.plan.right, block.distances(keys)
     if left is not None and distances[0] < -left:
         hidden.append(_distances(block, keys, np.int64) < -left)
@@ -136,6 +168,8 @@ def _attend(call: AttentionCall, block: Block, dtype: Any) -> tuple[Array, Array
         np.exp(scores, out=scores)
         decay, row_max = np.exp(row_max - new_max), new_max
         row_sum = row_sum * decay + scores.sum(-1, keepdims=True)
+        if call.seed is not None:
+            scores *= _dropout_factors(call, call.seed, block, keys, dtype)
         values = _read(call, 1, block, keys, dtype)
         weighted *= decay
         weighted += (scores.reshape(*stacked, len(keys)) @ values).reshape(weighted.shape)
@@ -149,7 +183,8 @@ def attention(call: AttentionCall) -> tuple[Array, Array]:
     out = np.zeros((*shape, sizes.value_dim), call.q.dtype)
     lse = np.full(shape, -np.inf, working_dtype(call.dtype))
     dtype = working_dtype(call.dtype, call.k.dtype.name)
-    for block in blocks(plan_of(call), TILE_ELEMENTS):
+    mask = call.block_size and BlockMask(call.block_mask, call.block_size)
+    for block in blocks(plan_of(call), TILE_ELEMENTS, mask):
         for whole, result in zip((out, lse), _attend(call, block, dtype), strict=True):
             _part(whole, block.sequences, block.q_heads, block.queries)[...] = result
     return out, lse
