@@ -35,6 +35,7 @@ struct Problem {
   bool is_packed;
   View q, k, v;             // with pages, k and v are [pages, Hkv, page_size, D]; the mass has no v
   View k_scales, v_scales;  // [pages, Hkv, page_size, 1], where k and v hold codes
+  View key_center;          // float32 [1, 1, Hkv, D], if it is to be added to every decoded key
   int64_t k_offsets[kTileKeys], v_offsets[kTileKeys];  // of consecutive tokens, from the first
   View out, lse;
   View mass;  // float32 [B, Hkv, S], which is added to; with pages it has a line a sequence

@@ -31,6 +31,7 @@ def arguments(paged, queries=3, codes=False):
         "page_size": 64 if paged else None, "keys": 100,
         "k_scales": floats(2, 192, 1) if codes else None,
         "v_scales": floats(2, 192, 1) if codes else None,
+        "key_center": floats(2, 16) if codes else None,
         "key_positions": np.arange(200).reshape(2, 100) * 3 if paged else None,
     }  # fmt: skip
 
@@ -120,6 +121,8 @@ def test_a_bound_or_page_outside_is_refused(layout, name, index, value):
         ("padded", "keys", 101),
         ("packed", "keys", 171),
         ("step", "page_size", 96),
+        ("step", "key_center", floats(1, 16)),
+        ("codes", "key_center", floats(2, 15)),
         ("step", "key_positions", np.arange(100)[None]),
         ("step", "table", np.array([[2, 0]], np.int32)),
         ("pages", "table", np.zeros((2, 19), np.int32)),

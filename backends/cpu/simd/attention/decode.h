@@ -58,7 +58,7 @@ class Decode {
     float *queries, *weighted;  // [row][dim]
     float *scores, *bias;       // [row][key]
     Vec row_sums[kMaxRows];     // spread over the lanes
-    float row_maxes[kMaxRows];
+    float row_maxes[kMaxRows], center_scores[kMaxRows];
     uint64_t seen[kMaxRows], visible;  // of the tile's keys, by each row and by any
   };
 
@@ -94,6 +94,7 @@ class Decode {
       read_query(row, p_.q, head.queries + r * k_.padded);
       head.row_maxes[r] = kLowestMax;
       head.row_sums[r] = Vec{};
+      head.center_scores[r] = p_.key_center ? center_score(row, head.task.kv_head) : 0;
     }
     if (k_.in_pairs) reorder_pairs(head.queries, task_.rows * k_.padded, false);
     std::memset(head.weighted, 0, task_.rows * v_.padded * sizeof(float));
@@ -235,22 +236,26 @@ class Decode {
 
   // Turns a head's scores into weights.
   void weigh(Head& head, const Tile& tile) {
-    if (p_.k_scales) scale_scores(head, p_.k_scales, tile);
+    if (p_.k_scales) scale_scores(head, p_.k_scales, tile, head.center_scores);
     const bool adjusted = p_.softcap || !p_.slopes.empty() || p_.bias;
     for (int r = 0; r < task_.rows; ++r) {
       if (adjusted || ~head.seen[r]) adjust_scores(head, r, tile);
       exponentiate(head, r);
     }
-    if (p_.v_scales) scale_scores(head, p_.v_scales, tile);
+    if (p_.v_scales) scale_scores(head, p_.v_scales, tile, nullptr);
   }
 
   // A token's scale can be applied to its score or weight, and not to each of its codes.
-  void scale_scores(Head& head, const View& view, const Tile& tile) {
+  // Each row's entry in `shifts` is then added, unless that is null.
+  void scale_scores(Head& head, const View& view, const Tile& tile, const float* shifts) {
     float scales[kTileKeys];
     read_scales(p_, view, head.task.kv_head, tile, scales);
-    float* const stop = head.scores + task_.rows * kTileKeys;
-    for (float* row = head.scores; row < stop; row += kTileKeys)
-      for (int j = 0; j < tile.count; j += kLanes) store(row + j, load(row + j) * load(scales + j));
+    for (int r = 0; r < task_.rows; ++r) {
+      float* row = head.scores + r * kTileKeys;
+      const Vec shift = splat(shifts ? shifts[r] : 0);
+      for (int j = 0; j < tile.count; j += kLanes)
+        store(row + j, fma(load(row + j), load(scales + j), shift));
+    }
   }
 
   // Also hides the scores that no key was read for.

@@ -24,7 +24,8 @@ class RowBlocks {
         row_sums_(scratch.take(lane_floats(1))),
         scores_(scratch.take(kScoreFloats)),
         staging_(scratch.take(kLanes * std::max(head_dim_, value_dim_))),
-        bias_(scratch.take(p.bias ? kScoreFloats : 0)) {}
+        bias_(scratch.take(p.bias ? kScoreFloats : 0)),
+        center_scores_(scratch.take(p.key_center ? lane_floats(1) : 0)) {}
 
   int rows_of(int block) const { return std::min(kBlockRows, task_.rows - block * kBlockRows); }
 
@@ -69,6 +70,7 @@ class RowBlocks {
                   [&](int, const Row& row, float* to) { read_query(row, p_.q, to); });
     std::fill_n(row_maxes_, lane_floats(1), kLowestMax);
     std::fill_n(row_sums_, lane_floats(1), 0.f);
+    if (p_.key_center) find_center_scores();
   }
 
   // For each tile that any row sees: start(tile); then step(n, block, tile, keys) for each block
@@ -106,6 +108,7 @@ class RowBlocks {
   template <int N>
   void score(int block, const Tile& tile, KeySpan keys, float* cap_slopes = nullptr) {
     products_.dot_keys<N>(block_of(queries_, block, head_dim_), keys, scores_);
+    if (p_.key_center) add_center_scores(N, block, keys);
     if (p_.softcap) cap_scores(N, keys, cap_slopes);
     if (!p_.slopes.empty()) add_alibi(N, block, tile, keys);
     if (p_.bias) add_bias(N, keys);
@@ -188,6 +191,18 @@ class RowBlocks {
     return any;
   }
 
+  void find_center_scores() {
+    Row row(p_, task_, 0);
+    for (int i = 0; i < lane_floats(1); ++i, ++row)
+      center_scores_[i] = i < task_.rows ? center_score(row, task_.kv_head) : 0;
+  }
+
+  void add_center_scores(int vectors, int block, KeySpan keys) {
+    const float* by_lane = center_scores_ + block * kBlockRows;
+    map_tile(scores_, vectors, keys,
+             [&](Vec s, int, int lane) { return s + load(by_lane + lane); });
+  }
+
   void cap_scores(int vectors, KeySpan keys, float* slopes) {
     const float cap = p_.softcap;
     map_tile(scores_, vectors, keys, [&](Vec s, int j, int lane) {
@@ -220,8 +235,9 @@ class RowBlocks {
              [&](Vec s, int j, int lane) { return s + load(by_key + j * kBlockRows + lane); });
   }
 
-  float* const staging_;               // kLanes rows, on their way into or out of the lanes
-  float* const bias_;                  // [row][key]
+  float* const staging_;  // kLanes rows, on their way into or out of the lanes
+  float* const bias_;     // [row][key]
+  float* const center_scores_;
   uint32_t seen_[2][kBlockRows] = {};  // the low and high halves of each row's visible keys
   uint64_t seen_by_all_ = 0;
   float key_distances_[kTileKeys];  // for ALiBi

@@ -51,6 +51,20 @@ inline void read_query(const Row& row, const View& q, float* to) {
   for (int64_t d = 0; d < p.head_dim; d += kLanes) store(to + d, load(to + d) * p.scale);
 }
 
+// What the keys' center adds to each of the row's scores.
+inline float center_score(const Row& row, int64_t kv_head) {
+  const Problem& p = row.p;
+  Vec sum = {};
+  for (int64_t d = 0; d < p.head_dim; d += kLanes) {
+    const int64_t count = std::min<int64_t>(kLanes, p.head_dim - d);
+    float query[kLanes], center[kLanes];
+    read_row(p.q, row.in(p.q, d), count, query);
+    read_row(p.key_center, p.key_center.at(0, 0, kv_head, d), count, center);
+    sum = fma(load(query), load(center), sum);
+  }
+  return sum_of_lanes(sum) * p.scale;
+}
+
 inline uint64_t mask_bits(const char* from, int64_t stride, int count) {
   if (stride == 1 && count == kTileKeys) return nonzero_bytes(from);
   uint64_t bits = 0;

@@ -73,6 +73,8 @@ class ProblemReader {
       int64_t one = 1;
       p_.k_scales = read("k_scales", Dtype::kFloat32, one);
       if (has_values) p_.v_scales = read("v_scales", Dtype::kFloat32, one);
+      if (a_.has("key_center"))
+        p_.key_center = view_of(get("key_center", 4, {heads, p_.head_dim}), Dtype::kFloat32, 2);
     }
     if (has_table && !is_pool) {
       require(slots > 0, "k", "has pages of no size");
