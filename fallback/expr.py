@@ -162,3 +162,10 @@ class Expr:
 def concat(parts: Sequence[Expr], axis: int) -> Expr:
     first = parts[0]
     return first if len(parts) == 1 else first.wrap(first.p.concat([x.data for x in parts], axis))
+
+
+def padded(x: Expr, axis: int, before: int, after: int, fill: float) -> Expr:
+    def border(width: int) -> list[Expr]:
+        return [x.full((*x.shape[:axis], width, *x.shape[axis + 1 :]), fill)] if width else []
+
+    return concat([*border(before), x, *border(after)], axis)
