@@ -189,7 +189,8 @@ class TopkCall(NamedTuple):
 class LinearCall(NamedTuple):
     x: Any  # [..., in]
     weight: Any  # [out, in]
-    bias: Any = None
+    bias: Any = None  # [out], in the dtype of x or of the weight
+    weight_dtype: str | None = None  # "float16" or "bfloat16", where x and the result are float32
 
 
 class ConvCall(NamedTuple):

@@ -134,6 +134,8 @@ def _judged(run: Run, be: Any) -> Trial:
 def _lacks_option(error: Exception, name: str) -> bool:
     """As Python and the checks word it, for a backend that was written before the option."""
     wordings = f"unexpected keyword argument {name!r}", f"has no option {name!r}"
+    if name == "weight_dtype" and isinstance(error, AnyAttnError):  # It is no argument's name.
+        wordings = "weight", "dtype"
     return isinstance(error, TypeError) and any(wording in str(error) for wording in wordings)
 
 

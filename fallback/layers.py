@@ -10,6 +10,9 @@ from .expr import Expr
 
 def linear(context: Context, call: LinearCall) -> Any:
     x, weight = Expr(context.primitives, call.x), Expr(context.primitives, call.weight)
+    if call.weight_dtype:  # A kernel may take the call once all is float32.
+        bias = None if call.bias is None else x.wrap(call.bias).widened().data
+        return context.run("linear", LinearCall(call.x, weight.widened().data, bias))
     *leading, inputs = x.shape
     rows = x.reshape(math.prod(leading), inputs)
     if call.bias is None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..calls import BatchNormCall, ConvCall, LinearCall, NormCall, Pair, PoolCall, RopeCall
-from ..dtypes import FLOATS
+from ..dtypes import FLOATS, HALVES
 from ..errors import ArgumentError
 from ..primitives import AllPrimitives, Shape
 from . import Builder, arrays, values
@@ -111,9 +111,15 @@ def batch_norm(
 def linear(p: AllPrimitives, x: Any, weight: Any, bias: Any) -> Builder[LinearCall]:
     shape, dtype = arrays.array(p, "x", x)
     arrays.expect_axes("x", shape, 1)
-    matrix = arrays.matching(p, "weight", weight, dtype, "x", ("out", "in"))
+    _, stored = arrays.array(p, "weight", weight, p.dtypes)
+    is_mixed = dtype == "float32" and stored in HALVES
+    matrix = arrays.matching(p, "weight", weight, stored if is_mixed else dtype, "x", ("out", "in"))
     arrays.expect_shape("weight", matrix, (matrix[0], shape[-1]), "[out, in] for x's last axis")
+    if is_mixed and bias is not None:
+        _, dtype = arrays.array(p, "bias", bias, (stored, dtype))
     _vectors(p, dtype, matrix[0], "output", bias=bias)
+    if is_mixed:
+        return lambda x, weight, bias: LinearCall(x, weight, bias, stored)
     return LinearCall
 
 

@@ -126,10 +126,11 @@ class ModuleOps(Protocol[Array]):
     def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
         """x `[..., in]` times the transpose of weight `[out, in]`, plus bias `[out]`.
 
-        The result is `[..., out]`.
+        The result is `[..., out]`, in the dtype of x. Beside float32 x, the weight may be float16
+        or bfloat16, and the bias may then have either dtype. x is not rounded.
 
         Raises:
-            ArgumentTypeError: the arrays aren't floats of one dtype.
+            ArgumentTypeError: the arrays aren't floats, or their dtypes differ in any other way.
             ArgumentError: the shapes disagree.
         """
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..case import Case, call, require
+from ...backend_api.primitives import Shape
+from ..case import Case, call, require, ruled
 from ..inputs import LAYOUTS, Given, Normal, Session, Uniform
 from ..oracle import Oracle
 from .pairwise import covering
@@ -46,7 +47,24 @@ def _pooling() -> Iterator[Case]:
     )
     yield call("max_pool2d", "nan", Given([[[[nan, 1, 2, 3], [0, 0, 4, nan]]]]), 2)
     yield call("avg_pool2d", "wide-sum", Given(np.full((1, 1, 20, 20), 300)), 20).gives(300)
+    large = {
+        "whole-image": ((1, 2, 224, 224), 224),
+        "small-whole-image": ((2, 5, 7, 7), 7),
+        "tiles": ((1, 2, 70, 101), (20, 33)),
+        "with-gaps": ((1, 2, 61, 70), (9, 17), (13, 20), (4, 0)),
+        "sliding": ((1, 2, 30, 45), (13, 21), 1, (6, 10)),
+        "large-overlapping": ((2, 1, 75, 90), (23, 40), (5, 7), (3, 20)),
+        "wide-image": ((1, 2, 37, 150), 3, 2, 1),
+        "one-pixel": ((1, 2, 5, 70), 1, (1, 3)),
+    }
+    for label, (shape, *window) in large.items():
+        image = Normal(shape, mean=-4)
+        yield call("max_pool2d", label, image, *window)
+        yield call("avg_pool2d", label, image, *window, count_include_pad=False)
+    one_nan = np.zeros((1, 1, 40, 60))
+    one_nan[..., 25, 31] = nan
     for op in ("max_pool2d", "avg_pool2d"):
+        yield call(op, "nan-stays-in-its-windows", Given(one_nan), 20, 6)
         yield call(op, "no-images", Normal((0, 2, 4, 4)), 2)
 
 
@@ -115,6 +133,21 @@ def _linear() -> Iterator[Case]:
     }
     for label, chosen in indices.items():
         yield call("embedding", label, chosen, Normal((5, 7), layout="transposed"))
+
+
+@ruled("Beside float32 x, a half-precision weight gives float32, and x is not rounded.")
+def _half_weights() -> Iterator[Case]:
+    def mixed(label: str, rows: Shape, weight: Normal, bias: Normal | None = None) -> Case:
+        x = Normal((*rows, weight.shape[1]), dtype="float32")
+        case = call("linear", f"half-weight-{label}", x, weight, bias)
+        return case.but(dtypes=("float16", "bfloat16"), added="weight_dtype")
+
+    for rows in (1, 5, 40):
+        yield mixed(f"{rows}-rows", (rows,), Normal((131, 203)), Normal((131,)))
+    yield mixed("smollm2", (1, 1), Normal((576, 1536)))
+    yield mixed("float32-bias", (2, 3), Normal((7, 9)), Normal((7,), dtype="float32"))
+    yield mixed("transposed", (3,), Normal((7, 9), layout="transposed"), Normal((7,)))
+    yield mixed("no-inputs", (3,), Normal((4, 0)), Normal((4,)))
 
 
 def _dropout(s: Session) -> None:
@@ -198,6 +231,6 @@ def _rope() -> Iterator[Case]:
 
 
 def cases() -> Iterator[Case]:
-    for group in (_convolution, _pooling, _norms, _linear, _rope, _far_rope):
+    for group in (_convolution, _pooling, _norms, _linear, _half_weights, _rope, _far_rope):
         yield from group()
     yield Case("dropout", "properties", _dropout, asserts=True)

@@ -19,6 +19,10 @@ def zero_padded(call):
     return call._replace(x=np.pad(call.x, pads), padding=(0, 0))
 
 
+def rounded_like_the_weight(call):
+    return call._replace(x=call.x.astype(call.weight.dtype).astype(call.x.dtype))
+
+
 def one_pass_layer_norm(call):
     x = call.x.astype(np.promote_types(f32(call.x).dtype, call.x.dtype))
     mean = x.mean(-1, keepdims=True)
@@ -36,6 +40,7 @@ def fixed_seed_dropout(self, x, prob, training, *, seed=None):
 
 
 MUTANTS = {
+    "x rounded to the weight's dtype": generic("linear", rounded_like_the_weight),
     "zero-padded max pool": generic("max_pool2d", zero_padded),
     "padding always counted": generic("avg_pool2d", lambda c: c._replace(count_include_pad=True)),
     "flipped convolution": generic(

@@ -16,7 +16,8 @@ def test_cpu_passes_the_quick_tier_on_all_three_paths():
     assert report["counts"]["failed"] == report["counts"]["unsupported"] == 0
     declined = [run for run in report["runs"] if run["status"] == "declined"]
     by_blas = [run for run in declined if run["kernel"] == "blas"]
-    assert all(re.search("handle (cu_seqlens_q|block_table)", run["message"]) for run in by_blas)
+    lacking = "handle (cu_seqlens_q|block_table|weight_dtype)"
+    assert all(re.search(lacking, run["message"]) for run in by_blas)
     declined = [run for run in declined if run not in by_blas]
     assert {run["kernel"] for run in declined} == {"simd"}
     assert {run["dtype"] for run in declined if run["op"].endswith("attention")} == {"float64"}

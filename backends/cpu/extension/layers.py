@@ -36,7 +36,7 @@ def _declines(call: Any) -> str | None:
 
 
 def _declines_linear(call: LinearCall) -> str | None:
-    x, weight, _ = call
+    x, weight = call.x, call.weight
     if x.size > _FEW_ROWS * weight.shape[1]:
         if sys.platform == "darwin":
             return f"leaves over {_FEW_ROWS} rows to Accelerate, which has the matrix units"
@@ -75,7 +75,7 @@ class _Layers:
         self._build, self._threads = build, threads
 
     def linear(self, call: LinearCall) -> Array:
-        x, weight, bias = call
+        x, weight, bias, _ = call
         y = np.empty((*x.shape[:-1], len(weight)), x.dtype)
         is_long = y.size > _FEW_ROWS * len(weight)
         self._linear(

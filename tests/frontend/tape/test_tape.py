@@ -236,3 +236,16 @@ def test_graphviz_draws_ops_options_and_names_as_text(cpu):
     shape = "float32[1, 1, 2, 2]"
     labels = [name, shape, "attention", "causal=True", "window=(3, 0)", shape, "q", "k", "v"]
     assert sorted(texts) == sorted(labels)
+
+
+def test_a_half_precision_weight_beside_float32_x(cpu):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((3, 5), np.float32)
+    weight, bias = (rng.normal(size=shape).astype(np.float16) for shape in ((4, 5), 4))
+    tape, g = anyattn.Tape(cpu), rng.standard_normal((3, 4), np.float32)
+    handles = [tape.watch(each) for each in (x, weight, bias)]
+    found = tape.gradient(tape.sum(tape.mul(tape.linear(*handles), g)), handles)
+    assert [each.dtype for each in found] == [np.float32, np.float16, np.float16]
+    rights = g @ weight, g.T @ x, g.sum(0)
+    for ours, right, error in zip(found, rights, (1e-5, 1e-3, 1e-3), strict=True):
+        np.testing.assert_allclose(ours, right, rtol=error)
