@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
 from itertools import groupby
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -173,14 +173,32 @@ def key_splits(keys: int, tasks: int, wanted_tasks: int, least_keys: int, most_s
 
 
 _plans: dict[Hashable, AttentionPlan] = {}
-_tables_of: Callable[[AttentionCall], tuple[Any, ...]] = attrgetter(
+_TABLES = (
     "q_offset", "q_lengths", "kv_lengths", "key_positions",
     "cu_seqlens_q", "cu_seqlens_k", "block_table", "key_range",
 )  # fmt: skip
+_tables_of: Callable[[AttentionCall], tuple[Any, ...]] = attrgetter(*_TABLES)
+_sources_of: Callable[[AttentionCall], tuple[Any, ...]] = attrgetter(
+    "pages", "sizes", "causal", *_TABLES
+)
+_step_plans: dict[Hashable, tuple[tuple[Any, ...], AttentionPlan]] = {}
+"""For each window, the latest plan of a cache's step, and the objects that it was made from."""
 
 
 def plan_of(call: AttentionCall) -> AttentionPlan:
     """The plan of this call, or of an earlier one with the same sizes, lengths and pages."""
+    if call.pages is None or call.cu_seqlens_q is None:
+        return _plan_by_value(call)
+    # A step gives all its layers the very same tables, so their contents need not be compared.
+    sources, latest = _sources_of(call), _step_plans.get(call.window)
+    if latest is None or not all(map(is_, sources, latest[0])):
+        if len(_step_plans) >= _MAX_PLANS:
+            _step_plans.clear()
+        latest = _step_plans[call.window] = sources, _plan_by_value(call)
+    return latest[1]
+
+
+def _plan_by_value(call: AttentionCall) -> AttentionPlan:
     key: tuple[Hashable, ...] = call.sizes, call.causal, call.window
     entries = call.sizes.batch
     if pages := call.pages:

@@ -1,19 +1,34 @@
 """A step: new tokens for several sequences, with one round of bookkeeping for all the layers."""
 
-from typing import Any, Generic, Self
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, Self
 
 import numpy as np
 
 from ...backend_api.calls import AttentionCall, CacheWriteCall, HostInts
 from ...backend_api.checks import cache as cache_checks
 from ...backend_api.checks.attention import step_attention
+from ...backend_api.checks.options import SETTINGS
 from ...backend_api.errors import ArgumentError
-from ...backend_api.primitives import Array
+from ...backend_api.primitives import AllPrimitives, Array
 from ..dispatch import Dispatcher
 from .appends import lengthened, new_slots
 from .reads import Checked, with_default_window
 from .state import Cache, Update
 from .tables import PageTable, Tables
+
+Build = Callable[..., AttentionCall]
+_CODES = AttentionCall._fields.index("codes")
+_record = tuple.__new__  # From all the fields in order. `_replace` takes ten times as long.
+
+
+class _Check(NamedTuple):
+    """`step_attention` for one step's sizes. As one value, they are quick to look up."""
+
+    sizes: tuple[int, ...]
+
+    def __call__(self, p: AllPrimitives, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Build:
+        return step_attention(p, q, k, v, options, *self.sizes)
 
 
 def _refuse_strangers(caches: list[Cache]) -> None:
@@ -51,6 +66,8 @@ class _Draft:
         self.tables = Tables(self.pool, tuple(self._sequences), PageTable())
         self.slots = new_slots(self.pool, self._sequences, self.counts.tolist())[None]
         self._placements: dict[object, dict[str, Any]] = {}
+        self.layers_share: dict[Build, AttentionCall] = {}
+        """For each signature whose options are all settings: its call, without any arrays."""
 
     def follow_compaction(self) -> None:
         if self.tables.compactions != self.pool.compactions:
@@ -108,7 +125,7 @@ class Step(Generic[Array]):
 
         self._bounds = np.concatenate([[0], counts.cumsum()])
         tokens, pool, tables = int(self._bounds[-1]), self._pool, draft.tables
-        self._sizes = pool.heads, *pool.dims, len(counts), tokens, tables.longest
+        self._check = _Check((pool.heads, *pool.dims, len(counts), tokens, tables.longest))
         self.cu_seqlens = self._bounds.copy()
         shifts = tables.next_positions - self._bounds[1:]
         self.positions = np.arange(tokens) + shifts.repeat(counts)
@@ -151,9 +168,9 @@ class Step(Generic[Array]):
         if layer in self._stored and self._is_open:
             raise ArgumentError(f"layer {layer} is stored already; a step takes each layer once")
         operands = q, k, v, options
-        call = self._checked(step_attention, operands, self._sizes)(*operands)
+        build = self._checked(self._check, operands)
         with pool.lock:
-            call = self._stored_call(call, layer, options)
+            call = self._stored_call(build, operands, layer)
             if not pool.is_in_host_memory:
                 out, lse = self._dispatcher.run("cache_attention", call)
                 pool.p.schedule(pool.layer(layer), (out, lse) if call.return_lse else (out,))
@@ -162,22 +179,31 @@ class Step(Generic[Array]):
         self._stored.add(layer)
         return (out, lse) if call.return_lse else out
 
-    def _stored_call(
-        self, call: AttentionCall, layer: int, options: dict[str, Any]
-    ) -> AttentionCall:
-        """Store the call's k and v, and give the call that reads them from the pool."""
-        if self._draft is None or not self._is_open:
+    def _placed_call(self, draft: _Draft, build: Build, operands: tuple[Any, ...]) -> AttentionCall:
+        """The call, but for its q and what a layer of the pool holds."""
+        options = operands[-1]
+        call = with_default_window(build(*operands), draft.window_size, options)
+        call = call._replace(
+            q=None, k=None, v=None, cu_seqlens_q=self._bounds, **draft.placement(call)
+        )
+        if all(x is None or name in SETTINGS for name, x in options.items()):
+            draft.layers_share[build] = call
+        return call
+
+    def _stored_call(self, build: Build, operands: tuple[Any, ...], layer: int) -> AttentionCall:
+        """Store k and v, and give the call that reads them from the pool."""
+        draft, pool = self._draft, self._pool
+        if draft is None or not self._is_open:
             raise ArgumentError("the step is not open; call step.attention inside its with block")
-        pool, planes = self._pool, self._pool.layer(layer)
-        self._draft.follow_compaction()
-        call = with_default_window(call, self._draft.window_size, options)
-        fields = self._draft.placement(call)
+        planes, (q, k, v, _) = pool.layer(layer), operands
+        draft.follow_compaction()
+        call = draft.layers_share.get(build) or self._placed_call(draft, build, operands)
         if call.sizes.queries:
-            write = CacheWriteCall(
-                planes, call.k, call.v, pool.dtype, self._draft.slots, pool.codec
-            )
+            write = CacheWriteCall(planes, k, v, pool.dtype, draft.slots, pool.codec)
             planes[:] = self._dispatcher.run("update_cache", write)
             pool.p.schedule(planes, ())
-        return call._replace(
-            k=planes[0], v=planes[1], codes=pool.codes(layer), cu_seqlens_q=self._bounds, **fields
-        )
+        fields = list(call)
+        fields[:3] = q, planes[0], planes[1]
+        if pool.codec:
+            fields[_CODES] = pool.codes(layer)
+        return _record(AttentionCall, fields)
