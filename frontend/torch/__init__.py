@@ -1,5 +1,7 @@
 """Attention on torch tensors, with autograd, forward mode, autocast and `torch.compile`."""
 
-from .functional import attention, scaled_dot_product_attention
+from .drop_in import scaled_dot_product_attention
+from .functional import attention
+from .patching import patch
 
-__all__ = ["attention", "scaled_dot_product_attention"]
+__all__ = ["attention", "patch", "scaled_dot_product_attention"]

@@ -47,6 +47,7 @@ def _parameters(name: str) -> list[str]:
 
 _PARAMETERS = [f"Tensor {name}" for name in "qkv"]
 _PARAMETERS += [each for name in _ORDER for each in _parameters(name)]
+_PARAMETERS.append("str? layout")
 _NAMES = [each.split()[1] for each in _PARAMETERS]
 _REQUIRED = _NAMES.index("lse_is_used") + 1
 _DEFAULTS = [None] * (len(_NAMES) - _REQUIRED)
@@ -96,6 +97,18 @@ def drawn_seed(device: torch.device) -> Tensor:
     return torch.randint(-(2**63), 2**63 - 1, (), dtype=torch.int64, device=device)
 
 
+def _drawn_if_needed(options: Mapping[str, Any], device: torch.device) -> Any:
+    if options.get("seed") is None and _scalars("dropout_p", options.get("dropout_p"))[0]:
+        return drawn_seed(device)
+    return options.get("seed")
+
+
+def seed_of(options: Mapping[str, Any], device: torch.device) -> Any:
+    """As the backend takes it."""
+    seed = _drawn_if_needed(options, device)
+    return seed.item() % 2**64 if isinstance(seed, Tensor) else seed
+
+
 def _sides(name: str, value: Any) -> list[Tensor | None]:
     if value is not None and not (values.is_sequence(value) and len(value) == 2):
         raise ArgumentTypeError(f"{name} is {values.describe(value)}; it must be (start, stop)")
@@ -117,15 +130,14 @@ def _scalars(name: str, value: Any) -> tuple[Any, ...]:
 
 
 def flattened(q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> list[Any]:
-    """The fields of `Arguments`, in order."""
+    """The fields of `Arguments`, in order, but for `layout`."""
     arrays = {name: checked_tensor(name, options.get(name)) for name in ARRAY_OPTIONS}
     mask, bias = arrays["mask"], arrays["bias"]
     if mask is not None and mask.is_floating_point():
         # The sum is at least float32, where two half-precision values of finfo.min stay finite.
         wide = torch.promote_types(mask.dtype, torch.float32)
         arrays["bias"], arrays["mask"] = mask if bias is None else bias + mask.to(wide), None
-    if options.get("seed") is None and _scalars("dropout_p", options.get("dropout_p"))[0]:
-        options = {**options, "seed": drawn_seed(q.device)}
+    options = {**options, "seed": _drawn_if_needed(options, q.device)}
     fields = [q, k, v]
     for name in _ORDER:
         if name in SETTINGS:
@@ -137,17 +149,17 @@ def flattened(q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> li
     return fields
 
 
-def for_backend(arguments: Any, bridge: Bridge) -> tuple[list[Any], dict[str, Any]]:
-    """The backend's q, k and v, and its options."""
-    options = {name: x for name, x in arguments._asdict().items() if x is not None}
-    del options["lse_is_used"]
-    operands = [bridge.array(options.pop(name)) for name in "qkv"]
+def for_backend(arguments: Any, bridge: Bridge) -> dict[str, Any]:
+    """The backend's options."""
+    options = {name: x for name, x in zip(_NAMES, arguments, strict=True) if x is not None}
+    for name in ("q", "k", "v", "lse_is_used", "layout"):
+        options.pop(name, None)
+    if "seed" in options:
+        options["seed"] = seed_of(options, bridge.device)
     for name, x in options.items():
         if isinstance(x, Tensor):
             options[name] = bridge.array(x) if name in ARRAY_OPTIONS else bridge.integers(x)
     for name, sides in _SIDES.items():
         if options.keys() & sides:
             options[name] = tuple(options.pop(side, None) for side in sides)
-    if "seed" in options:
-        options["seed"] = arguments.seed.item() % 2**64
-    return operands, options
+    return options

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backend_api import ArgumentError
+from . import eager
 from .arguments import (
     CONSTANT_ARRAYS,
     COUNT,
@@ -16,21 +17,23 @@ from .arguments import (
     Arguments,
     for_backend,
 )
-from .bridge import Bridge, Underivable
+from .bridge import Underivable, bridge_for, new_output
 
-_SECOND_ORDER = "anyattn's attention has no second derivatives"
-
-
-def _attention(*args: Any) -> tuple[Tensor, Tensor]:
-    bridge = Bridge(args[0].device)
-    operands, options = for_backend(Arguments(*args[:COUNT]), bridge)
-    out, lse = bridge.be.attention(*operands, return_lse=True, **options)
-    return bridge.tensor(out), bridge.tensor(lse)
+_SECOND_ORDER = (
+    "anyattn's attention has no second derivatives; the drop-in gives torch's if it is called "
+    "under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)"
+)
 
 
-def _attention_shapes(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    lse = q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
-    return _jvp_shapes(q, k, v), lse
+def _attention(*args: Any) -> Any:
+    a, bridge = Arguments(*args), bridge_for(args[0].device)
+    return bridge.attention(a.q, a.k, a.v, for_backend(a, bridge) | {"return_lse": True}, a.layout)
+
+
+def _attention_shapes(*args: Any) -> tuple[Tensor, Tensor]:
+    a = Arguments(*args)
+    lse = a.q.new_empty(a.q.shape[:3], dtype=torch.promote_types(a.q.dtype, torch.float32))
+    return new_output(a.q, a.v, a.layout), lse
 
 
 def _vjp(*args: Any) -> tuple[Tensor, ...]:
@@ -38,11 +41,9 @@ def _vjp(*args: Any) -> tuple[Tensor, ...]:
     if a.bias is not None and not wants_dbias:  # As a mask it gets no gradient, which is faster.
         hidden = a.bias if a.mask is None else torch.where(a.mask, a.bias, -torch.inf)
         a = a._replace(mask=hidden, bias=None)
-    bridge = Bridge(a.q.device)
-    operands, options = for_backend(a, bridge)
-    gradients = bridge.be.attention_vjp(
-        *operands, *map(bridge.array, results), d_lse=bridge.array(d_lse), **options
-    )
+    bridge = bridge_for(a.q.device)
+    arrays, options = map(bridge.array, (*a[:3], *results)), for_backend(a, bridge)
+    gradients = bridge.run(bridge.be.attention_vjp, *arrays, d_lse=bridge.array(d_lse), **options)
     return tuple(a.q.new_empty(0) if x is None else bridge.tensor(x) for x in gradients)
 
 
@@ -53,19 +54,20 @@ def _vjp_shapes(*args: Any) -> tuple[Tensor, ...]:
 
 
 def _jvp(*args: Any) -> Tensor:
-    bridge = Bridge(args[0].device)
-    operands, options = for_backend(Arguments(*args[:COUNT]), bridge)
-    *tangents, dbias, dsinks = map(bridge.array, args[COUNT:])
-    _, d_out = bridge.be.attention_jvp(*operands, *tangents, dbias=dbias, dsinks=dsinks, **options)
+    bridge = bridge_for(args[0].device)
+    options = for_backend(args[:COUNT], bridge)
+    *arrays, dbias, dsinks = map(bridge.array, (*args[:3], *args[COUNT:]))
+    _, d_out = bridge.run(bridge.be.attention_jvp, *arrays, dbias=dbias, dsinks=dsinks, **options)
     return bridge.tensor(d_out)
 
 
 def _jvp_shapes(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Tensor:
-    return q.new_empty(*q.shape[:3], v.shape[-1])
+    return new_output(q, v, None)
 
 
 def _operator(name: str, schema: str, run: Any, shapes: Any) -> Any:
-    torch.library.define(f"anyattn::{name}", schema)
+    # Lengths and seeds are read on the host, so a captured CUDA graph would freeze them.
+    torch.library.define(f"anyattn::{name}", schema, tags=torch.Tag.cudagraph_unsafe)
     torch.library.impl(f"anyattn::{name}", "default", run)
     torch.library.register_fake(f"anyattn::{name}", shapes)
     return getattr(torch.ops.anyattn, name).default
@@ -103,7 +105,7 @@ class Attention(torch.autograd.Function):  # type: ignore[misc]
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         ctx.set_materialize_grads(False)
         given = Arguments(*inputs)
-        tensors = [getattr(given, name) for name in TENSORS]
+        tensors = [_savable(getattr(given, name)) for name in TENSORS]
         ctx.save_for_backward(*tensors, *output)
         ctx.save_for_forward(*tensors, *output)
         ctx.scalars = given._replace(**dict.fromkeys(TENSORS))
@@ -115,9 +117,11 @@ class Attention(torch.autograd.Function):  # type: ignore[misc]
         _refuse_constants(wanted)
         d_out = torch.zeros_like(out) if d_out is None else d_out
         d_lse = d_lse if a.lse_is_used else None
-        gradients = Underivable.apply(
-            _SECOND_ORDER, attention_vjp, *a, out, lse, d_out, wanted.bias, d_lse
-        )
+        arguments = *a, out, lse, d_out, wanted.bias, d_lse
+        if _is_plain_backward(out, d_out, d_lse):
+            gradients = _vjp(*arguments)
+        else:
+            gradients = Underivable.apply(_SECOND_ORDER, attention_vjp, *arguments)
         kept = (x if is_wanted else None for x, is_wanted in zip(gradients, wanted, strict=False))
         return *kept, *[None] * (len(ctx.needs_input_grad) - len(DIFFERENTIABLE))
 
@@ -134,6 +138,36 @@ class Attention(torch.autograd.Function):  # type: ignore[misc]
         )
         d_out = Underivable.apply(_SECOND_ORDER, attention_jvp, *a, *given, t.bias, t.sinks)
         return d_out, torch.zeros_like(lse)
+
+
+class EagerAttention(torch.autograd.Function):  # type: ignore[misc]
+    """`Attention` for a call that only autograd watches, which spares it the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Any:
+        output = _attention(*args)
+        Attention.setup_context(ctx, args, output)
+        return output
+
+    backward = staticmethod(Attention.backward)
+
+
+def _is_plain_backward(*tensors: Tensor | None) -> bool:
+    """Whether it is neither recorded nor batched, and so can skip the dispatcher."""
+    is_batched = torch._C._functorch.is_legacy_batchedtensor
+    return (
+        eager.is_unwatched()
+        and not torch.is_grad_enabled()
+        and all(
+            x is None or (type(x) is Tensor and not (x.is_meta or is_batched(x))) for x in tensors
+        )
+    )
+
+
+def _savable(x: Tensor | None) -> Tensor | None:
+    """autograd won't keep a tensor made under `inference_mode`, as a cached mask may be."""
+    is_refused = x is not None and x.is_inference() and not torch.is_inference_mode_enabled()
+    return x.clone() if is_refused else x  # type: ignore[union-attr]
 
 
 def _saved(ctx: Any) -> tuple[Any, Tensor, Tensor]:

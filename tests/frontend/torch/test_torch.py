@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import anyattn
 from anyattn.torch import attention, operators, scaled_dot_product_attention
+from anyattn.torch.arguments import COUNT
 from anyattn.torch.bridge import Bridge
 
 QKV = (2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 6)
@@ -55,14 +56,6 @@ def test_the_drop_in_gives_torchs_results_and_gradients(shapes, options):
     ours, right = (f(*inputs, **options) for f in (scaled_dot_product_attention, theirs))
     assert_close(ours, right)
     assert_close(*(torch.autograd.grad(x.sin().sum(), inputs) for x in (ours, right)))
-
-
-def test_dropout_is_torchs_own():
-    results = []
-    for f in (scaled_dot_product_attention, torch.nn.functional.scaled_dot_product_attention):
-        torch.manual_seed(0)
-        results.append(f(*tensors(*SAME), None, 0.5))
-    assert torch.equal(*results)
 
 
 def with_every_option(q, k, v, bias, sinks, mask, return_lse=False):
@@ -157,7 +150,7 @@ def test_opcheck():
         0,
         3.0,
         True,
-        *[None] * 3,
+        *[None] * (COUNT - 16),
     )
     torch.library.opcheck(operators.attention, common)
     common = [x.detach() if isinstance(x, torch.Tensor) else x for x in common]
@@ -168,12 +161,12 @@ def test_opcheck():
 
 def test_compile_takes_the_whole_graph_at_changing_sizes():
     def block(q, k, v):
-        out = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        return out.transpose(1, 2)
+        out = scaled_dot_product_attention(q.transpose(1, 2), k, v, is_causal=True, enable_gqa=True)
+        return out.transpose(1, 2).view(2, -1, 32)
 
     compiled = torch.compile(block, fullgraph=True)
     for queries in (5, 6):
-        inputs = tensors((2, 4, queries, 8), *QKV[1:])
+        inputs = tensors((2, queries, 4, 8), QKV[1], QKV[1])
         ours, right = compiled(*inputs), block(*inputs)
         assert_close(ours, right)
         assert_close(*(torch.autograd.grad(x.sum(), inputs) for x in (ours, right)))
