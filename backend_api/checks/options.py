@@ -53,7 +53,7 @@ class SharedOptions(ScoreOptions[Array], IndexedOptions, total=False):
     block_size: int | Sequence[int] | None
 
 
-class RingOptions(ScoreOptions[Array], total=False):
+class RingOptions(ScoreOptions[Array], IndexedOptions, total=False):
     """For the ring across processes, which takes no others."""
 
     scale: float | None

@@ -1,32 +1,24 @@
 """The ring: blocks of K and V pass from rank to rank while each attends to the one it has."""
 
 import functools
-import zlib
 from collections.abc import Iterator, Sequence
 from itertools import pairwise, product
 from typing import Any, Unpack
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..backend_api import ArgumentError, ArgumentTypeError
+from ..backend_api import dropout
 from ..backend_api.calls import COARSE_LSE, Window
-from ..backend_api.checks import values
-from ..backend_api.checks.options import (
-    ARRAY_OPTIONS,
-    OPTIONS,
-    SETTINGS,
-    RingOptions,
-    spells_out,
-    uses_positions,
-)
-from ..torch.bridge import Bridge
+from ..backend_api.checks.options import RingOptions, spells_out, uses_positions
+from ..backend_api.checks.sparsity import clipped
+from ..torch.bridge import bridge_for
+from .arguments import RING_OPTIONS, checked_arguments
 from .shards import Piece, checked_layout, pieces_of
 from .team import TIMEOUT_SECONDS, Facts, Team, collective
 
 _GRADIENT_TAG = 2
-
-_OPTIONS = [name for name in OPTIONS if name in RingOptions.__annotations__]
 
 
 def _sees(queries: Piece, keys: Piece, band: Window) -> bool:
@@ -65,6 +57,7 @@ class _Ring:
         band = left, 0 if options["causal"] else right
         self._pairs = _plan(query_counts, self._key_counts, layout, band, team.rank)
         self.hops = list(self._pairs)
+        self._first_position = sum(self._key_counts) - sum(query_counts)
 
     def parts(self, hop: int, sinks: Tensor | None) -> Iterator[tuple[slice, slice, Facts]]:
         """This rank's calls at a hop: which of its queries, which of the block's keys, options."""
@@ -78,6 +71,18 @@ class _Ring:
             is_default = offset == len(keys.positions) - len(queries.positions)
             if is_default or not uses_positions(options):
                 del options["q_offset"]
+            if options["key_range"] is not None:
+                count = len(keys.positions)
+                ranges = options["key_range"][:, :, queries.local] - keys.positions.start
+                starts, stops = ranges = clipped(ranges, count)
+                if not stops.any():  # Another document's block, most often.
+                    continue
+                options["key_range"] = ranges if starts.any() or np.any(stops < count) else None
+            if options["dropout_p"]:
+                first_query = queries.positions.start - self._first_position
+                options["seed"] = dropout.shifted(
+                    options["seed"], queries=first_query, keys=keys.positions.start
+                )
             yield queries.local, keys.local, options
 
     def passed_on(self, block: Sequence[Tensor], hop: int, to: int, tag: int = 0) -> Any:
@@ -97,9 +102,9 @@ class _Ring:
 
 
 def _call(op: str, *tensors: Tensor, **options: Any) -> list[Any]:
-    bridge = Bridge(tensors[0].device)
+    bridge = bridge_for(tensors[0].device)
     options = {name: bridge.array(x) if isinstance(x, Tensor) else x for name, x in options.items()}
-    results = getattr(bridge.be, op)(*map(bridge.array, tensors), **options)
+    results = bridge.run(getattr(bridge.be, op), *map(bridge.array, tensors), **options)
     return [None if x is None else bridge.tensor(x) for x in results]
 
 
@@ -195,45 +200,8 @@ class _RingAttention(torch.autograd.Function):  # type: ignore[misc]
         return None, *_backward(ctx.ring, ctx, d_out)
 
 
-def _checked(operands: dict[str, Any], given: dict[str, Any]) -> tuple[Facts, Facts]:
-    """What every rank must have alike, and every option, with the settings as plain values."""
-    arrays = {name: given.get(name) for name in _OPTIONS if name in ARRAY_OPTIONS}
-    tensors = operands | arrays
-    for name, x in tensors.items():
-        if not isinstance(x, Tensor) and (x is not None or name in operands):
-            raise ArgumentTypeError(f"{name} is {values.describe(x)}; it must be a torch tensor")
-    q, k, v = operands.values()
-    bridge = Bridge(q.device)
-    bridge.be.explain("attention", **given | {n: bridge.array(x) for n, x in tensors.items()})
-    for name, x in arrays.items():
-        if x is not None and x.requires_grad and not ARRAY_OPTIONS[name].has_gradient:
-            raise ArgumentError(f"{name} has no derivative; detach it")
-    plain = {name: SETTINGS[name].default for name in _OPTIONS if name in SETTINGS}
-    for name in plain:
-        if given.get(name) is not None:
-            plain[name] = SETTINGS[name].check(name, given[name])
-    tracked = any(x is not None and x.requires_grad for x in tensors.values())
-    facts = {
-        "call": "ring_attention",
-        "the batch size": q.shape[0],
-        "the heads of q and k": (q.shape[1], k.shape[1]),
-        "the head sizes of k and v": (k.shape[3], v.shape[3]),
-        "dtype": str(q.dtype),
-        "device": q.device.type,
-        "whether gradients are needed": tracked and torch.is_grad_enabled(),
-        **{name: _checksum(x) for name, x in arrays.items()},
-    }
-    return facts | plain, plain | arrays
-
-
-def _checksum(x: Tensor | None) -> str | None:
-    if x is None:
-        return None
-    return f"checksum {zlib.crc32(x.detach().cpu().double().numpy().tobytes()):08x}"
-
-
 @collective
-@spells_out(_OPTIONS)
+@spells_out(RING_OPTIONS)
 def ring_attention(
     q: Tensor,
     k: Tensor,
@@ -251,6 +219,10 @@ def ring_attention(
     `attention`. Every rank of the group must call this, and then its backward. The gradient of
     `sinks` is this rank's part, to be summed over the ranks like any parameter's.
 
+    `key_range` has an entry for each of this rank's queries, and counts the keys of the whole
+    sequence. Dropout gives the mask of one call on the whole sequence. Without a `seed`, every rank
+    draws one from torch's generator, and all use rank 0's.
+
     Args:
         layout: "zigzag" or "contiguous", as given to `shard`.
         group: the process group, or None for the default one.
@@ -263,11 +235,12 @@ def ring_attention(
     team = Team(group, timeout)
     checked: Facts = {}
 
-    def describe() -> tuple[Facts, list[int]]:
-        facts, plain = _checked({"q": q, "k": k, "v": v}, dict(options))
+    def describe() -> tuple[Facts, list[Any]]:
+        facts, plain = checked_arguments({"q": q, "k": k, "v": v}, dict(options))
         checked.update(plain)
-        return facts | {"layout": checked_layout(layout)}, [q.shape[2], k.shape[2]]
+        return facts | {"layout": checked_layout(layout)}, [q.shape[2], k.shape[2], plain["seed"]]
 
-    lengths = team.agree(*(team.attempt(describe) or ()))
+    owns = team.agree(*(team.attempt(describe) or ()))
+    lengths, checked["seed"] = [own[:2] for own in owns], owns[0][2]
     sinks = checked.pop("sinks")
     return _RingAttention.apply(_Ring(team, lengths, layout, checked), q, k, v, sinks)

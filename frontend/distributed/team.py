@@ -89,6 +89,10 @@ def _refusal(errors: Sequence[str | None], facts: Sequence[Facts]) -> Exception 
     return None
 
 
+def _is_on_nccl(x: Tensor) -> bool:
+    return bool(x.is_cuda)
+
+
 class Team:
     """One call and its backward. Each begins, and ends in `conclude` or in an error from `agree`.
 
@@ -109,7 +113,8 @@ class Team:
         self._record.calls += 1
         self.call_number = self._record.calls
         self.begin()
-        on_gpu = dist.get_backend(group) == "nccl"
+        # `get_backend` says "undefined" of a group that was made without naming one.
+        on_gpu = "cpu:" not in dist.get_backend_config(group)
         self._device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else "cpu"
         self._fault: Exception | None = None
         seconds = self.attempt(values.finite, "timeout", timeout, 0.001, 1e7)
@@ -164,9 +169,15 @@ class Team:
     def all_gather(self, x: Tensor) -> list[Tensor]:
         """`x` has one shape on every rank.
 
-        It goes round the ring, because after torch's own all_gather has timed out, gloo still
-        waits in it, and the process can't exit.
+        On the CPU it goes round the ring, because after torch's own all_gather has timed out, gloo
+        still waits in it, and the process can't exit.
         """
+        if _is_on_nccl(x):
+            gathered = [torch.empty_like(x) for _ in range(self.size)]
+            with self._watching():
+                work = dist.all_gather(gathered, x, self._group, async_op=True)
+                work.wait(timedelta(seconds=self._seconds))
+            return gathered
         gathered = [x] * self.size
         for hop in range(1, self.size):
             (x,) = self.shift([x], [torch.empty_like(x)], 1)()
@@ -187,10 +198,14 @@ class Team:
         with self._watching():
             works = dist.batch_isend_irecv(transfers) if transfers else []
 
+        # With a time limit, NCCL's wait blocks the host and polls. Without one it only orders the
+        # streams, and the limit of the all_gather that ends the call catches a rank that is lost.
+        limit = [] if _is_on_nccl(sent[0]) else [timedelta(seconds=self._seconds)]
+
         def finish() -> Sequence[Tensor]:
             with self._watching():
                 while works:
-                    works.pop().wait(timedelta(seconds=self._seconds))
+                    works.pop().wait(*limit)
             transfers.clear()  # They kept what was sent alive.
             return received
 

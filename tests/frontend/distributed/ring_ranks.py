@@ -31,9 +31,12 @@ def equals_one_process(arrays, layout="zigzag", deal=None, tolerance=2e-5, **opt
     deal = deal or (lambda x: distributed.shard(x, layout=layout))
     *inputs, d_out = (x.double() for x in arrays)
     *shards, own_d_out = map(deal, arrays)
+    own = {"layout": layout}
+    if "key_range" in options:
+        own["key_range"] = [distributed.shard(x, 0, layout=layout) for x in options["key_range"]]
     results = []
     for attend, operands, seed, more in (
-        (distributed.ring_attention, shards, own_d_out, {"layout": layout}),
+        (distributed.ring_attention, shards, own_d_out, own),
         (attention, inputs, d_out, {}),
     ):
         if "sinks" in options:
@@ -53,6 +56,42 @@ def equals_one_process(arrays, layout="zigzag", deal=None, tolerance=2e-5, **opt
         )
 
 
+def packed_documents(layout):
+    lengths = torch.tensor([25, 3, 1, 20, 12])
+    stops = lengths.cumsum(0).repeat_interleave(lengths)
+    ranges = stops - lengths.repeat_interleave(lengths), stops
+    equals_one_process(whole(), layout, key_range=ranges)
+    equals_one_process(whole(), layout, key_range=ranges, causal=True, dropout_p=0.2, seed=7)
+
+    shards = [distributed.shard(x, layout=layout) for x in whole()[:3]]
+    own = distributed.shard(torch.arange(61), 0, layout=layout)
+    with mock.patch.object(ring, "_call", side_effect=ring._call) as spy:
+        distributed.ring_attention(*shards, key_range=(own, own + 1), layout=layout)
+    assert spy.call_count == (2 if layout == "zigzag" else 1)  # Only its own blocks are computed.
+
+
+def drawn_seeds(rank, size):
+    """The ranks' generators differ, and yet they give one call's mask, which a rerun repeats."""
+    *inputs, _ = whole()
+    q, k, v = (distributed.shard(x).requires_grad_() for x in inputs)
+    attend = partial(distributed.ring_attention, dropout_p=0.5)
+    gradients = []
+    for run in (attend, partial(checkpoint, attend, use_reentrant=False)):
+        torch.manual_seed(rank)
+        out = run(q, k, v)
+        gradients.append(torch.autograd.grad(out.sum(), k))
+    assert_close(*gradients)
+    assert not torch.equal(out, attend(q, k, v))
+    torch.manual_seed(0)
+    assert_close(distributed.gather(out.detach()), attention(*inputs, dropout_p=0.5))
+
+
+def as_on_nccl(rank, size):
+    """gloo stands in for NCCL, which takes another route through the team."""
+    with mock.patch.object(team, "_is_on_nccl", return_value=True):
+        equals_one_process(whole(), causal=True)
+
+
 def results(rank, size):
     slopes, sinks = torch.tensor(anyattn.alibi_slopes(4)), torch.tensor([0.0, 1, 2, -1])
     for layout in ("zigzag", "contiguous"):
@@ -63,6 +102,8 @@ def results(rank, size):
         equals_one_process(whole(), layout, window=(20, 3), softcap=2, alibi_slopes=slopes)
         equals_one_process(whole(9, 50), layout, causal=True, alibi_slopes=slopes)
         equals_one_process(whole(30, 2), layout, causal=True)  # Some ranks hold no key.
+        equals_one_process(whole(40, 50), layout, dropout_p=0.3, seed=2**64 - 5)
+        packed_documents(layout)
     equals_one_process(whole(dtype=torch.bfloat16), tolerance=2e-2, causal=True)
     equals_one_process(whole(dtype=torch.float64), tolerance=1e-13, causal=True)
     # Scores near 400, whose lse the vjp won't trust.
@@ -105,6 +146,7 @@ def errors(rank, size):
         "layout": {"layout": "contiguous"},
         "heads": {"q": q[:, :2]},
         "dtype": {"q": q.half(), "k": k.half(), "v": v.half()},
+        "dropout_p": {"dropout_p": 0.1},
         "sinks": {"sinks": torch.ones(4)},
         "whether gradients": {"q": q.clone().requires_grad_()},
     }.items():
@@ -226,7 +268,7 @@ def lost(how, midway):
 
 
 SCENARIOS = {
-    "results": [results, errors],
+    "results": [results, drawn_seeds, as_on_nccl, errors],
     "in-step": [one_ranks_mistakes, beyond_repair],
     "lost": [lost(how, midway) for how in (signal.SIGKILL, signal.SIGSTOP) for midway in (0, 1)],
 }
