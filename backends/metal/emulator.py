@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from ...backend_api import AnyAttnError
 from ...backend_api.dtypes import dtype_name, numpy_dtype
 from .primitives import on_host
-from .programs import Launch, launch_on_gpu
+from .programs import Launch, Run, launch_on_gpu
 
 SHIM = Path(__file__).parent / "shim"
 _FLAGS = "-std=c++14", "-fPIC", "-shared", "-fno-exceptions", "-fvisibility=hidden"
@@ -43,14 +43,14 @@ class Translation(NamedTuple):
     buffers: list[str]  # the kernel's parameters, in order
 
 
-def metal_source(launch: Launch) -> str:
+def metal_source(launch: Launch, inputs: Sequence[mx.array]) -> str:
     """While it exports a function, MLX generates a kernel's source even where there is no Metal."""
 
     def traced(*inputs: mx.array) -> list[mx.array]:
-        return launch_on_gpu(launch._replace(inputs=dict(zip(launch.inputs, inputs, strict=True))))
+        return launch_on_gpu(launch)(list(inputs))
 
     records: list[dict[str, Any]] = []
-    stand_ins = [mx.zeros(x.shape, x.dtype, stream=mx.cpu) for x in launch.inputs.values()]
+    stand_ins = [mx.zeros(x.shape, x.dtype, stream=mx.cpu) for x in inputs]
     mx.export_function(records.append, traced, *stand_ins)
     return str(next(x["arguments"][1] for x in records if x.get("name") == "CustomKernel"))
 
@@ -85,16 +85,16 @@ class Emulator:
         self._command = *compiler, *_FLAGS, *flags
         self._loaded: dict[object, tuple[Any, list[str]]] = {}
 
-    def __call__(self, launch: Launch) -> list[mx.array]:
+    def __call__(self, launch: Launch) -> Run:
         # Results made on the host would pass for constants, whose derivative is 0. Metal refuses.
-        run: Any = mx.custom_function(lambda *inputs: self._run(launch))
+        run: Any = mx.custom_function(lambda *inputs: self._run(launch, inputs))
         run.vjp(_refuse_derivative)
         run.jvp(_refuse_derivative)
-        return list(run(*launch.inputs.values()))
+        return lambda inputs: list(run(*inputs))
 
-    def _run(self, launch: Launch) -> list[mx.array]:
+    def _run(self, launch: Launch, inputs: Sequence[mx.array]) -> list[mx.array]:
         buffers = {}
-        for name, x in launch.inputs.items():
+        for name, x in zip(launch.inputs, inputs, strict=True):
             host = buffers[name] = self.buffer_of(x)
             buffers[f"{name}_shape"] = np.array(host.shape, np.int32)
             buffers[f"{name}_strides"] = np.array(host.strides, np.int64) // host.itemsize
@@ -102,7 +102,7 @@ class Emulator:
             # NaN, so that an element which the kernel leaves out shows.
             buffers[name] = np.full(shape, np.nan, numpy_dtype(dtype_name(dtype)))
         with _running:
-            run_grid, names = self._load(launch)
+            run_grid, names = self._load(launch, inputs)
             pointers = (ctypes.c_void_p * len(names))(*(buffers[x].ctypes.data for x in names))
             fault = run_grid(pointers, *launch.threadgroups, launch.threads, self.backward)
         if fault:
@@ -112,10 +112,10 @@ class Emulator:
     def buffer_of(self, x: mx.array) -> NDArray[Any]:
         return on_host(x)
 
-    def _load(self, launch: Launch) -> tuple[Any, list[str]]:
+    def _load(self, launch: Launch, inputs: Sequence[mx.array]) -> tuple[Any, list[str]]:
         key = launch.program, str(launch.template)
         if key not in self._loaded:
-            source, buffers = translated(metal_source(launch))
+            source, buffers = translated(metal_source(launch, inputs))
             run_grid = ctypes.CDLL(str(self._library(source))).run_grid
             run_grid.restype = ctypes.c_char_p
             self._loaded[key] = run_grid, buffers

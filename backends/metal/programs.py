@@ -16,32 +16,37 @@ _BODY_MARK = "// The kernel's body\n"
 
 
 class Launch(NamedTuple):
-    """One run of a kernel. Each input has at least `DEVICE_ELEMENTS` elements."""
+    """How a kernel is run, on whichever arrays."""
 
     program: str  # a file of SOURCES, without its suffix
     template: tuple[tuple[str, Any], ...]
-    inputs: dict[str, mx.array]
+    inputs: tuple[str, ...]
     outputs: dict[str, tuple[Shape, mx.Dtype]]
     threadgroups: tuple[int, int, int]
     threads: int  # in each
 
 
-Launcher = Callable[[Launch], list[mx.array]]
+Run = Callable[[list[mx.array]], list[mx.array]]
+"""From the inputs to the outputs. Each input has at least `DEVICE_ELEMENTS` elements."""
+Launcher = Callable[[Launch], Run]
+"""Prepares a launch, which may then be run for each of a model's layers."""
 
 
-def launch_on_gpu(launch: Launch) -> list[mx.array]:
-    kernel = _kernel(SOURCES, launch.program, tuple(launch.inputs), tuple(launch.outputs))
-    x, y, z = launch.threadgroups
-    outputs: list[mx.array] = kernel(
-        inputs=list(launch.inputs.values()),
-        template=list(launch.template),
-        grid=(x * launch.threads, y, z),
-        threadgroup=(launch.threads, 1, 1),
-        output_shapes=[shape for shape, _ in launch.outputs.values()],
-        output_dtypes=[dtype for _, dtype in launch.outputs.values()],
+def launch_on_gpu(launch: Launch) -> Run:
+    kernel: Callable[..., list[mx.array]]
+    kernel = _kernel(SOURCES, launch.program, launch.inputs, tuple(launch.outputs))
+    (x, y, z), template = launch.threadgroups, list(launch.template)
+    grid, threadgroup = (x * launch.threads, y, z), (launch.threads, 1, 1)
+    shapes, dtypes = zip(*launch.outputs.values(), strict=True)
+    return lambda inputs: kernel(
+        inputs=inputs,
+        template=template,
+        grid=grid,
+        threadgroup=threadgroup,
+        output_shapes=shapes,
+        output_dtypes=dtypes,
         stream=mx.gpu,
     )
-    return outputs
 
 
 @functools.cache
@@ -53,7 +58,8 @@ def _kernel(folder: Path, program: str, inputs: tuple[str, ...], outputs: tuple[
 
     functions, body = text(program).split(_BODY_MARK)
     if program != "merge":
-        functions, body = text("common") + functions, text("arrays") + body
+        functions = text("dropout") + text("common") + text("scores") + functions
+        body = text("arrays") + body
     return mx.fast.metal_kernel(
         name=f"anyattn_{program}",
         input_names=inputs,

@@ -1,88 +1,79 @@
 """A call's arrays and settings, as the inputs that both attention kernels bind."""
 
-import enum
 import functools
-import struct
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ....backend_api.calls import AttentionCall
+from ....backend_api import dropout
+from ....backend_api.calls import AttentionCall, Pair
 from ....backend_api.plan import AttentionPlan
 from ..primitives import MlxPrimitives
 from ..programs import DEVICE_ELEMENTS
 
-_CODE_TYPES = {"fp8": mx.uint8, "int8": mx.int8}  # Kernels tell the codec by the type.
+ARRAYS = (
+    "q", "k", "v", "k_scales", "v_scales", "center", "mask", "blocks", "own_bias", "wide_bias",
+    "slopes", "sinks",
+)  # fmt: skip
+NAMES = *ARRAYS, "settings", "tables"
+"""Of what `inputs_of` gives. `Arrays` in common.metal has their shapes."""
+
+GIVEN = {
+    "mask": 1, "own_bias": 2, "wide_bias": 4, "slopes": 8, "sinks": 16, "k_scales": 32,
+    "v_scales": 32, "positions": 64, "ranges": 128, "blocks": 256, "center": 512, "dropout": 1024,
+}  # fmt: skip
+"""The GIVEN_ bits of plan.metal."""
 
 
 class Settings(NamedTuple):
     """What may differ between calls that share a plan: the SETTING_ entries of plan.metal."""
 
-    scale: int  # as a float's bits
+    scale: int  # as a float's bits, like softcap and kept_scale
     softcap: int
     given: int
     page_size: int  # 0 without pages
     is_pool: bool
+    block_queries: int
+    block_keys: int
+    dropout_threshold: int
+    kept_scale: int
+    row_counter: int
+    key_counter: int
 
 
-class Given(enum.IntEnum):
-    """The GIVEN_ bits of plan.metal, each named for an optional input."""
+class Tables(NamedTuple):
+    """A plan's pages, positions and key ranges, in one array on the device."""
 
-    mask = 1
-    own_bias = 2
-    wide_bias = 4
-    slopes = 8
-    sinks = 16
-    k_scales = 32
-    positions = 64
+    array: mx.array
+    given: int
 
 
-def inputs_of(p: MlxPrimitives, call: AttentionCall, plan: AttentionPlan) -> dict[str, mx.array]:
-    """The inputs among the members of `Arrays` in common.metal, and the settings."""
-    sizes, dtype = call.sizes, call.q.dtype
-    scores = len(plan.sequences), sizes.q_heads, sizes.queries, sizes.keys
-    k, v = call.k, call.v
-    if call.codes and (code_type := _CODE_TYPES[call.codes.codec]) != k.dtype:
-        k, v = (mx.view(x, code_type, stream=p.device) for x in (k, v))
-    k_scales, v_scales = call.codes.scales if call.codes else (None, None)
-    own_bias, wide_bias = _biases(p, call)
+def tables_of(plan: AttentionPlan) -> Tables:
+    parts, given = [] if plan.page_table is None else [plan.page_table], 0
+    if (positions := plan.key_positions) is not None:
+        parts.append(positions - positions[:, :1])
+        given |= GIVEN["positions"]
+    if plan.key_range is not None:
+        parts.append(np.moveaxis(plan.key_range, 0, -1))
+        given |= GIVEN["ranges"]
+    return Tables(_uploaded(*parts), given)
 
-    def by_slot(x: mx.array | None) -> mx.array | None:
-        return p.expand(x, (1, *x.shape)) if x is not None and call.pages else x
 
-    def by_score(x: mx.array | None) -> mx.array | None:
-        return None if x is None else p.expand(x, scores)
-
-    def by_head(x: mx.array | None) -> mx.array | None:
-        if x is None:
-            return None
-        return p.expand(p.reshape(p.cast(x, "float32"), (*x.shape, 1, 1)), (*scores[:2], 1, 1))
-
-    table, positions = plan.derived("metal tables", _tables)
-    inputs = {
-        "q": (call.q, dtype),
-        "k": (by_slot(k), k.dtype),
-        "v": (by_slot(v), k.dtype),
-        "mask": (by_score(call.mask), mx.bool_),
-        "own_bias": (by_score(own_bias), dtype),
-        "wide_bias": (by_score(wide_bias), mx.float32),
-        "slopes": (by_head(call.alibi_slopes), mx.float32),
-        "sinks": (by_head(call.sinks), mx.float32),
-        "k_scales": (by_slot(k_scales), mx.float32),
-        "v_scales": (by_slot(v_scales), mx.float32),
-        "table": (table, mx.int32),
-        "positions": (positions, mx.int32),
-    }
-    arrays = {
-        name: unread(kind) if x is None or x.size == 0 else _in_device_space(p, x)
-        for name, (x, kind) in inputs.items()
-    }
-    given = sum(bit for bit in Given if inputs[bit.name][0] is not None)
-    scale, softcap = struct.unpack("2i", struct.pack("2f", call.scale, call.softcap or 0))
-    settings = Settings(scale, softcap, given, _page_size(call), call.pages is not None)
-    return {**arrays, "settings": _uploaded_settings(settings)}
+def inputs_of(p: MlxPrimitives, call: AttentionCall, tables: Tables) -> list[mx.array]:
+    q, k, v, given = call.q, call.k, call.v, tables.given
+    inputs = [_bindable(p, q), _bindable(p, k), _bindable(p, v), *_absent(q.dtype)]
+    for name, x in _optional_arrays(p, call).items():
+        inputs[ARRAYS.index(name)] = _bindable(p, x)
+        given |= GIVEN[name]
+    pages = call.pages
+    page_size = pages.size if pages else 0 if call.block_table is None else k.shape[2]
+    settings = _uploaded_settings(
+        call.scale, call.softcap, given, page_size, pages is not None, call.block_size,
+        call.dropout_p, call.seed,
+    )  # fmt: skip
+    return [*inputs, settings, tables.array]
 
 
 @functools.cache
@@ -91,13 +82,36 @@ def unread(dtype: mx.Dtype) -> mx.array:
     return mx.array([[[[0] * DEVICE_ELEMENTS]]], dtype)
 
 
-def _page_size(call: AttentionCall) -> int:
-    if call.pages is not None:
-        return call.pages.size
-    return 0 if call.block_table is None else int(call.k.shape[2])
+@functools.cache
+def _absent(dtype: mx.Dtype) -> list[mx.array]:
+    others = {"mask": mx.bool_, "blocks": mx.bool_, "own_bias": dtype}
+    return [unread(others.get(name, mx.float32)) for name in ARRAYS[3:]]
 
 
-def _biases(p: MlxPrimitives, call: AttentionCall) -> tuple[mx.array | None, mx.array | None]:
+def _optional_arrays(p: MlxPrimitives, call: AttentionCall) -> dict[str, mx.array]:
+    """Those that the call has, as views with every axis in full."""
+    sizes, arrays = call.sizes, {}
+    sequences = sizes.batch if call.cu_seqlens_q is None else len(call.cu_seqlens_q) - 1
+    heads = sequences, sizes.q_heads
+    if call.codes:
+        arrays["k_scales"], arrays["v_scales"] = call.codes.scales
+    if call.key_center is not None:
+        arrays["center"] = p.reshape(call.key_center, (1, sizes.kv_heads, 1, sizes.head_dim))
+    if call.block_size:
+        blocks = -(-sizes.queries // call.block_size[0]), -(-sizes.keys // call.block_size[1])
+        arrays["blocks"] = p.expand(call.block_mask, (*heads, *blocks))
+    if call.mask is not None or call.bias is not None:
+        for name, x in {"mask": call.mask, **_biases(p, call)}.items():
+            if x is not None:
+                arrays[name] = p.expand(x, (*heads, sizes.queries, sizes.keys))
+    for name, x in (("slopes", call.alibi_slopes), ("sinks", call.sinks)):
+        if x is not None:
+            by_head = p.reshape(p.cast(x, "float32"), (*x.shape, 1, 1))
+            arrays[name] = p.expand(by_head, (*heads, 1, 1))
+    return arrays
+
+
+def _biases(p: MlxPrimitives, call: AttentionCall) -> dict[str, mx.array | None]:
     """One in q's dtype and one in float32, so that the usual ones are read as they are."""
     own = wide = None
     for bias in (x for x in (call.bias, call.extra_bias) if x is not None):
@@ -106,32 +120,40 @@ def _biases(p: MlxPrimitives, call: AttentionCall) -> tuple[mx.array | None, mx.
         else:
             widened = p.cast(bias, "float32")
             wide = widened if wide is None else p.add(wide, widened)
-    return own, wide
+    return {"own_bias": own, "wide_bias": wide}
 
 
-def _in_device_space(p: MlxPrimitives, x: mx.array) -> mx.array:
+def _bindable(p: MlxPrimitives, x: mx.array) -> mx.array:
     """A small array of rank 4 has an axis of size 1, along which it can seem larger."""
     if x.size >= DEVICE_ELEMENTS:
         return x
+    if x.size == 0:
+        return unread(x.dtype)
     axis = x.shape.index(1)
     return p.expand(x, (*x.shape[:axis], DEVICE_ELEMENTS, *x.shape[axis + 1 :]))
 
 
-def _uploaded(table: NDArray[Any]) -> mx.array:
-    flat = np.zeros(max(table.size, DEVICE_ELEMENTS), np.int32)
-    flat[: table.size] = table.ravel()
-    return mx.array(flat)
+def _uploaded(*tables: NDArray[Any]) -> mx.array:
+    flat = [table.ravel() for table in tables]
+    return mx.array(np.concatenate([*flat, np.zeros(DEVICE_ELEMENTS, np.int32)], dtype=np.int32))
 
 
 @functools.lru_cache(maxsize=256)
-def _uploaded_settings(settings: Settings) -> mx.array:
-    return _uploaded(np.array(settings))
-
-
-def _tables(plan: AttentionPlan) -> tuple[mx.array | None, mx.array | None]:
-    """The page table, and the keys' positions counted from each sequence's first."""
-    table, positions = plan.page_table, plan.key_positions
-    return (
-        None if table is None else _uploaded(table),
-        None if positions is None else _uploaded(positions - positions[:, :1]),
-    )
+def _uploaded_settings(
+    scale: float,
+    softcap: float | None,
+    given: int,
+    page_size: int,
+    is_pool: bool,
+    block_size: Pair | None,
+    dropout_p: float,
+    seed: int | None,
+) -> mx.array:
+    floats = np.array([scale, softcap or 0, dropout.kept_scale(dropout_p)], np.float32)
+    scale_bits, softcap_bits, kept_bits = floats.view(np.int32).tolist()
+    given |= 0 if seed is None else GIVEN["dropout"]
+    settings = Settings(
+        scale_bits, softcap_bits, given, page_size, is_pool, *(block_size or (1, 1)),
+        dropout.threshold(dropout_p), kept_bits, *dropout.counters(seed or 0),
+    )  # fmt: skip
+    return _uploaded(np.array(settings, np.int64))

@@ -66,6 +66,10 @@ def for_msl(like: AttentionCall) -> Iterator[AttentionCall]:
     rng, queries, keys = np.random.default_rng(2), 5, 260
     mask = rng.random((1, 2, queries, keys)) < 0.8
     mask[0, 0, 1] = False
+    blocks = rng.random((1, 2, 3, 7)) < 0.8
+    blocks[..., 2] = False  # So a whole tile is hidden.
+    ranges = np.arange(queries) * 3 + np.array([[[61]], [[240]]])
+    center = None if like.codes is None else rng.standard_normal((1, _dims(like)[0]))
     yield _stored_like(like, _dense(like, queries, keys))._replace(
         window=(380, None),
         mask=_array(mask, "bool"),
@@ -78,6 +82,12 @@ def for_msl(like: AttentionCall) -> Iterator[AttentionCall]:
         q_lengths=np.array([queries - 1]),
         kv_lengths=np.array([keys - 1]),
         key_positions=2 * np.arange(keys)[None] + 3,
+        key_range=ranges,
+        block_mask=_array(blocks, "bool"),
+        block_size=(2, 40),
+        dropout_p=0.25,
+        seed=2**63 + 5,
+        key_center=None if center is None else _array(center, "float32"),
         return_lse=True,
     )
 

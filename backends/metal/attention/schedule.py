@@ -17,6 +17,7 @@ from ....backend_api.plan import AttentionPlan, key_splits
 from ..programs import DEVICE_ELEMENTS
 
 _MOST_SPLITS = 128
+_FEW_KEYS = 128  # Up to here, splitting would save less than the launch that merges costs.
 _PADDING_TOKENS = 16  # that one threadgroup zeroes
 _UNBOUNDED = 8 * MAX_POSITION
 
@@ -26,7 +27,6 @@ class Program(NamedTuple):
 
     name: str
     rows: int  # of a threadgroup
-    threads: int
     widths: tuple[int, ...]  # that it is compiled for
     most_columns: int  # of V, in a threadgroup
     holds_queries: bool  # so its width must cover D too
@@ -44,16 +44,18 @@ class Program(NamedTuple):
 
 
 DECODE = Program(
-    "decode", rows=4, threads=32, widths=(64, 128, 256), most_columns=256, holds_queries=False,
-    ample_threadgroups=2048, least_keys=64,
+    "decode", rows=4, widths=(64, 128, 256), most_columns=256, holds_queries=False,
+    ample_threadgroups=1024, least_keys=32,
 )  # fmt: skip
 PREFILL = Program(
-    "prefill", rows=32, threads=128, widths=(32, 64, 80, 96, 128, 192, 256), most_columns=128,
+    "prefill", rows=32, widths=(32, 64, 80, 96, 128, 192, 256), most_columns=128,
     holds_queries=True, ample_threadgroups=256, least_keys=128,
 )  # fmt: skip
 MOST_DECODE_ROWS = 16
 """Of one sequence and KV head. More are better served by PREFILL's matrices."""
-MERGE_THREADS, _MERGE_COLUMNS = 128, 32
+THREADS = 128
+"""Of a threadgroup, in every kernel."""
+_MERGE_COLUMNS = 32
 
 
 # A launch's table is a header, its sequences, its tiles and its spans. plan.metal reads it.
@@ -69,6 +71,8 @@ class Header(NamedTuple):
     right: int
     table_width: int
     positions_width: int
+    positions_at: int
+    ranges_at: int
     is_last: bool
     sequences: int
     tiles: int
@@ -170,7 +174,8 @@ def _splits(plan: AttentionPlan, program: Program, chosen: HostInts, owners: Hos
     # A short tile soon ends, so it counts for only a part of one that keeps the GPU busy.
     tiles = math.ceil(keys[owners].sum() / longest)
     tasks = tiles * plan.sizes.kv_heads * program.slices(plan.sizes)
-    most = key_splits(longest, tasks, program.ample_threadgroups, program.least_keys, _MOST_SPLITS)
+    limits = program.ample_threadgroups, program.least_keys, _MOST_SPLITS
+    most = 1 if longest <= _FEW_KEYS else key_splits(longest, tasks, *limits)
     splits: HostInts = np.zeros_like(keys)
     splits[chosen] = -(-keys[chosen] * most // longest)
     return splits
@@ -219,10 +224,12 @@ def _stage(
     table_width, positions_width = (
         0 if x is None else x.shape[1] for x in (plan.page_table, plan.key_positions)
     )
+    positions_at = len(plan.sequences) * table_width
+    ranges_at = positions_at + len(plan.sequences) * positions_width
     header = Header(
         sizes.kv_heads, sizes.q_heads // sizes.kv_heads, sizes.queries, sizes.head_dim,
-        sizes.value_dim, left, right, table_width, positions_width, partials == 0, len(sequences),
-        len(tiles),
+        sizes.value_dim, left, right, table_width, positions_width, positions_at, ranges_at,
+        partials == 0, len(sequences), len(tiles),
     )  # fmt: skip
     table = np.concatenate(
         [header, sequences.ravel(), tiles.ravel(), spans.ravel()], dtype=np.int64

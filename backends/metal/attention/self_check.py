@@ -29,7 +29,8 @@ class SelfCheck:
         self._reference = Dispatcher("self-check", completed(reference), {})
         self._machine = machine
         self._passed: set[tuple[str, Hashable]] = set()
-        self._failures: dict[str, str] = {}
+        self.failures: dict[str, str] = {}
+        """Why each kernel that has failed now declines every call."""
         self._lock = threading.Lock()
 
     def failure(
@@ -37,13 +38,13 @@ class SelfCheck:
     ) -> str | None:
         """Why `kernel` must decline, if it must. `variant` names the build that `call` needs."""
         with self._lock:
-            if kernel not in self._failures and (kernel, variant) not in self._passed:
+            if kernel not in self.failures and (kernel, variant) not in self._passed:
                 if fault := self._fault(run, probes(call)):
-                    self._failures[kernel] = f"failed its self-check: {fault.splitlines()[0]}"
+                    self.failures[kernel] = f"failed its self-check: {fault.splitlines()[0]}"
                     self._warn(kernel, variant, fault)
                 else:
                     self._passed.add((kernel, variant))
-            return self._failures.get(kernel)
+            return self.failures.get(kernel)
 
     def _fault(self, run: Run, probes: Iterable[AttentionCall]) -> str | None:
         for probe in probes:

@@ -1,4 +1,4 @@
-// What the attention kernels share: a call's arguments, the rules of the contract, and the output.
+// What the attention kernels share: a call's arguments, how they are read, and the output.
 
 namespace anyattn {
 
@@ -16,19 +16,30 @@ inline View<E> view_of(const device E* data, const constant int64_t* strides) {
   return View<E>{data, strides[0], strides[1], strides[2], strides[3]};
 }
 
+// A pool has no batch axis. MLX has all codes as uint8, and E says which kind they are.
+template <typename E, typename Stored>
+inline View<E> stored_view_of(const device Stored* stored, const constant int64_t* strides,
+                              bool is_pool) {
+  const device E* data = (const device E*)stored;
+  return is_pool ? View<E>{data, 0, strides[0], strides[1], strides[2]} : view_of(data, strides);
+}
+
 // There are N sequences. If they are packed B is 1, and otherwise it is N.
 template <typename T, typename KV>
 struct Arrays {
-  View<T> q;                        // [B, Hq, L, D]
-  View<KV> k, v;                    // [B or pages, Hkv, tokens, D]; a pool is [1, Hkv, slots, D]
-  View<bool> mask;                  // [N, Hq, L, S]
-  View<T> bias;                     // [N, Hq, L, S]
-  View<float> wide_bias;            // [N, Hq, L, S]
-  View<float> slopes, sinks;        // [N, Hq, 1, 1]
-  View<float> k_scales, v_scales;   // [1, Hkv, slots, 1]
-  const device int32_t* table;      // [N, table_width]
-  const device int32_t* positions;  // [N, positions_width], from each sequence's first key
+  View<T> q;                       // [B, Hq, L, D]
+  View<KV> k, v;                   // [B or pages, Hkv, tokens, D]; a pool is [1, Hkv, slots, D]
+  View<float> k_scales, v_scales;  // [1, Hkv, slots, 1]
+  View<float> center;              // [1, Hkv, 1, D]
+  View<bool> mask;                 // [N, Hq, L, S]
+  View<bool> blocks;               // [N, Hq, query blocks, key blocks]
+  View<T> bias;                    // [N, Hq, L, S]
+  View<float> wide_bias;           // [N, Hq, L, S]
+  View<float> slopes, sinks;       // [N, Hq, 1, 1]
   const device int32_t* settings;
+  // The pages [N, table_width], then the positions [N, positions_width], which count from each
+  // sequence's first key, and then the key ranges [B, L, 2].
+  const device int32_t* tables;
   const device int64_t* plan;
   const device float* earlier;  // the partial sums of earlier launches
   device T* out;                // [B, Hq, L, Dv]
@@ -41,13 +52,15 @@ struct Arrays {
 // the same keys.
 struct Task {
   int kv_heads, group, tokens, head_dim, value_dim, page_size, given;
+  int block_queries, block_keys;
   bool is_last, is_pool;
   long left, right;
   float scale, softcap;  // a softcap of 0 is none
 
   int sequence, batch, queries, first_token, first_slot, splits;
   long offset;  // the position of the sequence's first query
-  long first_partial, table_start, positions_start;
+  long first_partial;
+  long table_start, positions_start, ranges_start;  // the sequence's own, in `tables`
 
   int kv_head, first_row, split, first_column, first_key, stop_key;
 };
@@ -61,9 +74,12 @@ struct Row {
   bool exists;  // A sequence's last tile may have rows to spare.
   int head, query;
   int earliest, latest;  // the positions that it sees
+  int start, stop;       // the keys in its range
   int position;          // its own, or the nearest that a key could have
   float beyond;          // how far its own lies beyond that
-  float slope, sink;
+  float slope;
+  float shift;  // what the keys' center adds to each of its products
+  uint word;    // for dropout
 };
 
 // Elements
@@ -118,13 +134,19 @@ inline int keys_before(const thread A& a, const thread Task& t, int keys, long p
   int low = 0, high = keys;
   while (low < high) {
     const int middle = low + (high - low) / 2;
-    if (a.positions[t.positions_start + middle] < position) {
+    if (a.tables[t.positions_start + middle] < position) {
       low = middle + 1;
     } else {
       high = middle;
     }
   }
   return low;
+}
+
+// A query's start and stop.
+template <typename A>
+inline const device int32_t* range_of(const thread A& a, const thread Task& t, int query) {
+  return a.tables + t.ranges_start + 2 * long(query);
 }
 
 template <typename A>
@@ -143,6 +165,8 @@ inline Task task_of(const thread A& a, uint3 place, int rows, int tile_keys, int
   t.given = a.settings[SETTING_GIVEN];
   t.page_size = a.settings[SETTING_PAGE_SIZE];
   t.is_pool = a.settings[SETTING_IS_POOL] != 0;
+  t.block_queries = a.settings[SETTING_BLOCK_QUERIES];
+  t.block_keys = a.settings[SETTING_BLOCK_KEYS];
 
   const device int64_t* tile = tile_line(a.plan, long(place.y));
   t.sequence = int(tile[TILE_SEQUENCE]);
@@ -160,14 +184,24 @@ inline Task task_of(const thread A& a, uint3 place, int rows, int tile_keys, int
   t.splits = int(sequence[SEQUENCE_SPLITS]);
   t.first_partial = sequence[SEQUENCE_FIRST_PARTIAL];
   t.table_start = t.sequence * a.plan[HEADER_TABLE_WIDTH];
-  t.positions_start = t.sequence * a.plan[HEADER_POSITIONS_WIDTH];
+  t.positions_start = a.plan[HEADER_POSITIONS_AT] + t.sequence * a.plan[HEADER_POSITIONS_WIDTH];
+  t.ranges_start = a.plan[HEADER_RANGES_AT] + 2 * (long(t.batch) * t.tokens + t.first_token);
 
   // Keys that none of these rows sees are never read. The splits share the rest, in whole tiles.
   const int first_query = t.first_row / t.group;
   const int last_query = metal::min((t.first_row + rows - 1) / t.group, t.queries - 1);
   const int keys = int(sequence[SEQUENCE_KEYS]);
-  const int first = keys_before(a, t, keys, t.offset + first_query - t.left);
-  const int stop = keys_before(a, t, keys, t.offset + last_query + t.right + 1);
+  int first = keys_before(a, t, keys, t.offset + first_query - t.left);
+  int stop = keys_before(a, t, keys, t.offset + last_query + t.right + 1);
+  if (t.given & GIVEN_RANGES) {
+    int least = stop, greatest = first;
+    for (int query = first_query; query <= last_query; ++query) {
+      least = metal::min(least, range_of(a, t, query)[0]);
+      greatest = metal::max(greatest, range_of(a, t, query)[1]);
+    }
+    first = metal::max(first, least);
+    stop = bounded(greatest, first, stop);
+  }
   const long share = long(pieces_in(pieces_in(stop - first, tile_keys), t.splits)) * tile_keys;
   t.first_key = bounded(first + t.split * share, first, stop);
   t.stop_key = bounded(t.first_key + share, first, stop);
@@ -187,19 +221,48 @@ inline Row row_of(const thread A& a, const thread Task& t, int index) {
   r.position = bounded(position, 0, LAST_POSITION);
   r.beyond = metal::fabs(float(position - r.position));
 
+  const bool has_range = (t.given & GIVEN_RANGES) && r.exists;
+  r.start = has_range ? range_of(a, t, r.query)[0] : 0;
+  r.stop = has_range ? metal::min(range_of(a, t, r.query)[1], t.stop_key) : t.stop_key;
+
   r.slope = (t.given & GIVEN_SLOPES) ? element_of(a.slopes, t.sequence, r.head, 0, 0) : 0.0f;
-  const bool has_sink = (t.given & GIVEN_SINKS) && r.exists && t.split == 0;
-  r.sink = has_sink ? element_of(a.sinks, t.sequence, r.head, 0, 0) : -INFINITY;
+  r.shift = 0.0f;
+  r.word = (t.given & GIVEN_DROPOUT) ? row_word(a.settings, t.sequence, r.head, r.query) : 0u;
   return r;
+}
+
+// Only the first split counts it.
+template <typename A>
+inline float sink_of(const thread A& a, const thread Task& t, const thread Row& r) {
+  const bool has_sink = (t.given & GIVEN_SINKS) && r.exists && t.split == 0;
+  return has_sink ? element_of(a.sinks, t.sequence, r.head, 0, 0) : -INFINITY;
+}
+
+template <typename A>
+inline long query_start(const thread A& a, const thread Task& t, int head, int query) {
+  return start_of(a.q, t.batch, head, t.first_token + query);
 }
 
 // Four columns of a row's query, times the scale.
 template <typename A>
 inline void read_query(thread float* into, const thread A& a, const thread Task& t,
                        const thread Row& r, int column) {
-  const long start = start_of(a.q, t.batch, r.head, t.first_token + r.query);
-  read_columns<4>(into, a.q, start, column, r.exists ? t.head_dim : 0);
+  read_columns<4>(into, a.q, query_start(a, t, r.head, r.query), column, r.exists ? t.head_dim : 0);
   UNROLLED for (int i = 0; i < 4; ++i) into[i] *= t.scale;
+}
+
+// One of `parts` terms, which add up to the row's scaled query times the keys' center.
+template <typename A>
+inline float shift_term(const thread A& a, const thread Task& t, const thread Row& r, int part,
+                        int parts) {
+  float term = 0.0f;
+  for (int column = 4 * part; column < t.head_dim; column += 4 * parts) {
+    float query[4], center[4];
+    read_query(query, a, t, r, column);
+    read_columns<4>(center, a.center, start_of(a.center, 0, t.kv_head, 0), column, t.head_dim);
+    UNROLLED for (int i = 0; i < 4; ++i) term += query[i] * center[i];
+  }
+  return term;
 }
 
 // Keys
@@ -209,7 +272,7 @@ template <typename A>
 inline Slot slot_of(const thread A& a, const thread Task& t, int key) {
   const int held = metal::min(key, t.stop_key - 1) + t.first_slot;
   if (t.page_size == 0) return Slot{t.batch, held};
-  const int page = a.table[t.table_start + held / t.page_size], within = held % t.page_size;
+  const int page = a.tables[t.table_start + held / t.page_size], within = held % t.page_size;
   return t.is_pool ? Slot{0, page * t.page_size + within} : Slot{page, within};
 }
 
@@ -221,34 +284,6 @@ inline long slot_start(const thread View<E>& x, const thread Task& t, Slot slot)
 // What a slot's codes must be multiplied by.
 inline float scale_of(const thread View<float>& scales, const thread Task& t, Slot slot) {
   return (t.given & GIVEN_SCALES) ? scales.data[slot_start(scales, t, slot)] : 1.0f;
-}
-
-// The score for a scaled product of q and k. A hidden key's is -inf, even if its product is NaN.
-template <typename A>
-inline float score_of(const thread A& a, const thread Task& t, const thread Row& r, int key,
-                      float product) {
-  if (key >= t.stop_key) return -INFINITY;
-  const int position = (t.given & GIVEN_POSITIONS) ? a.positions[t.positions_start + key] : key;
-  if (position < r.earliest || position > r.latest) return -INFINITY;
-
-  float score = product;
-  if (t.softcap != 0.0f) score = t.softcap * metal::precise::tanh(score / t.softcap);
-  if (t.given & GIVEN_SLOPES) {
-    score -= r.slope * (metal::fabs(float(position - r.position)) + r.beyond);
-  }
-  if (!(t.given & (GIVEN_MASK | GIVEN_BIAS | GIVEN_WIDE_BIAS))) return score;
-
-  if ((t.given & GIVEN_MASK) && !element_of(a.mask, t.sequence, r.head, r.query, key)) {
-    return -INFINITY;
-  }
-  float added = 0.0f;
-  if (t.given & GIVEN_BIAS) {
-    added += number_of(element_of(a.bias, t.sequence, r.head, r.query, key));
-  }
-  if (t.given & GIVEN_WIDE_BIAS) {
-    added += element_of(a.wide_bias, t.sequence, r.head, r.query, key);
-  }
-  return added == -INFINITY ? -INFINITY : score + added;
 }
 
 // Output. The last launch writes it, and any other leaves partial sums.

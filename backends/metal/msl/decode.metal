@@ -1,124 +1,185 @@
 // Fused attention for a few rows, which reads K and V where they lie, as floats or as codes.
 //
-// A threadgroup is one simdgroup. It has four rows, one in each element of a float4, and takes its
-// split of the keys in tiles of 32, one key a lane.
+// A threadgroup has four rows, one in each element of a float4. Its four simdgroups take turns at
+// tiles of eight keys, without waiting for each other, and join their sums at the end. Tiles are
+// small so that even a short sequence gives the GPU many simdgroups. Lanes share a key or a value
+// by columns, and each lane has the score of one key and one row.
 //
 // WIDTH, a multiple of 32, is how many columns of V a threadgroup sums.
 
 namespace anyattn {
 
-enum { ROWS = 4 };
+enum { ROWS = 4, KEYS = int(LANES) / 4, SIMDGROUPS = 4 };
+
+// A simdgroup's own part of the threadgroup's memory.
+struct Board {
+  threadgroup long* k_starts;  // [KEYS]
+  threadgroup long* v_starts;  // [KEYS]
+  threadgroup float* weights;  // [KEYS + 1, ROWS]; the last line rescales the earlier sums
+};
 
 inline float4 zeros() { return float4{0.0f, 0.0f, 0.0f, 0.0f}; }
 
-// The products of this lane's key with the four queries.
-template <typename A>
-inline float4 key_products(const thread A& a, const thread Task& t, const thread Row* rows,
-                           const threadgroup long* k_starts, int lane) {
-  // Eight lanes share eight keys, by columns, so that together they read runs of memory.
-  const int sharer = lane % 8;
-  long starts[8];
-  float4 products[8];
-  UNROLLED for (int j = 0; j < 8; ++j) {
-    starts[j] = k_starts[lane - sharer + j];
-    products[j] = zeros();
+inline float4 line_of(const threadgroup float* x) { return float4{x[0], x[1], x[2], x[3]}; }
+
+// Of the eight lanes that have the same row.
+inline float sum_over_keys(float x) {
+  UNROLLED for (int mask = ROWS; mask < int(LANES); mask *= 2) {
+    x += metal::simd_shuffle_xor(x, ushort(mask));
   }
-  for (int column = 4 * sharer; column < t.head_dim; column += 32) {
-    float q[ROWS][4];
-    UNROLLED for (int i = 0; i < ROWS; ++i) read_query(q[i], a, t, rows[i], column);
-    UNROLLED for (int j = 0; j < 8; ++j) {
-      float k[4];
-      read_columns<4>(k, a.k, starts[j], column, t.head_dim);
-      UNROLLED for (int d = 0; d < 4; ++d) {
-        products[j] += float4{q[0][d], q[1][d], q[2][d], q[3][d]} * k[d];
-      }
+  return x;
+}
+
+inline float max_over_keys(float x) {
+  UNROLLED for (int mask = ROWS; mask < int(LANES); mask *= 2) {
+    x = metal::fmax(x, metal::simd_shuffle_xor(x, ushort(mask)));
+  }
+  return x;
+}
+
+// The scaled product of this lane's key and this lane's query.
+template <int COLUMNS_EACH, typename A>
+inline float key_product(const thread A& a, const thread Task& t, const thread long* q_starts,
+                         const threadgroup long* k_starts, int lane) {
+  float4 products[KEYS];
+  UNROLLED for (int j = 0; j < KEYS; ++j) products[j] = zeros();
+  for (int column = COLUMNS_EACH * lane; column < t.head_dim; column += COLUMNS_EACH * int(LANES)) {
+    float q[ROWS][COLUMNS_EACH];
+    UNROLLED for (int i = 0; i < ROWS; ++i) {
+      read_columns<COLUMNS_EACH>(q[i], a.q, q_starts[i], column, t.head_dim);
+    }
+    float4 queries[COLUMNS_EACH];
+    UNROLLED for (int d = 0; d < COLUMNS_EACH; ++d) {
+      queries[d] = float4{q[0][d], q[1][d], q[2][d], q[3][d]} * t.scale;
+    }
+    UNROLLED for (int j = 0; j < KEYS; ++j) {
+      float k[COLUMNS_EACH];
+      read_columns<COLUMNS_EACH>(k, a.k, k_starts[j], column, t.head_dim);
+      UNROLLED for (int d = 0; d < COLUMNS_EACH; ++d) products[j] += queries[d] * k[d];
     }
   }
   // Three times, a lane hands half of its keys to a partner, and takes its share of the others.
   UNROLLED for (int turn = 0; turn < 3; ++turn) {
     const int kept = 4 >> turn;
-    const bool keeps_upper = (lane & kept) != 0;
+    const bool keeps_upper = (lane & (kept * ROWS)) != 0;
     UNROLLED for (int j = 0; j < 4; ++j) {
       if (j < kept) {
         const float4 own = keeps_upper ? products[j + kept] : products[j];
         const float4 handed = keeps_upper ? products[j] : products[j + kept];
-        products[j] = own + metal::simd_shuffle_xor(handed, ushort(kept));
+        products[j] = own + metal::simd_shuffle_xor(handed, ushort(kept * ROWS));
       }
     }
   }
-  return products[0];
+  float4 product = products[0] + metal::simd_shuffle_xor(products[0], ushort(2));
+  product += metal::simd_shuffle_xor(product, ushort(1));
+  return product[lane % ROWS];
 }
 
+// Joins what the simdgroups have found for one row, and writes it.
 template <int WIDTH, typename A>
-inline void decode(const thread A& a, threadgroup long* k_starts, threadgroup long* v_starts,
-                   threadgroup float4* weights, uint3 place, int lane) {
+inline void finish_row(const thread A& a, const thread Task& t, const threadgroup float* found,
+                       int index, int lane) {
+  constexpr int PITCH = WIDTH + 2;
+  const Row r = row_of(a, t, index);
+  const threadgroup float* first = found + index * SIMDGROUPS * PITCH;
+  const float sink = sink_of(a, t, r);
+  float row_max = sink;
+  UNROLLED for (int i = 0; i < SIMDGROUPS; ++i) {
+    row_max = metal::fmax(row_max, first[i * PITCH + WIDTH]);
+  }
+  float row_sum = weight_of(sink, row_max), factors[SIMDGROUPS];
+  UNROLLED for (int i = 0; i < SIMDGROUPS; ++i) {
+    factors[i] = weight_of(first[i * PITCH + WIDTH], row_max);
+    row_sum += factors[i] * first[i * PITCH + WIDTH + 1];
+  }
+  if (lane == 0) write_total(a, t, r, row_max, row_sum);
+  for (int column = lane; column < WIDTH; column += LANES) {
+    float sum = 0.0f;
+    UNROLLED for (int i = 0; i < SIMDGROUPS; ++i) sum += factors[i] * first[i * PITCH + column];
+    write_sum(a, t, r, t.first_column + column, sum, row_sum);
+  }
+}
+
+// `found` is [ROWS, SIMDGROUPS, WIDTH + 2]: sums, then a maximum and a total.
+template <int WIDTH, typename A>
+inline void decode(const thread A& a, threadgroup long* starts, threadgroup float* weights,
+                   threadgroup float* found, uint3 place, int simdgroup, int lane) {
   constexpr int COLUMNS_EACH = WIDTH / int(LANES);
   if (has_span(a.plan, place)) {
-    merge_span<WIDTH, 1>(a.plan, a.earlier, a.out, a.lse, place, 0, lane);
+    merge_span<WIDTH, SIMDGROUPS>(a.plan, a.earlier, a.out, a.lse, place, simdgroup, lane);
     return;
   }
-  const Task t = task_of(a, place, ROWS, LANES, WIDTH);
-  const int first_column = t.first_column + COLUMNS_EACH * lane;
-
-  Row rows[ROWS];
-  float4 row_max = zeros();
-  float4 row_sum = zeros();  // Of this lane's keys.
+  const Task t = task_of(a, place, ROWS, KEYS, WIDTH);
+  const int own_key = lane / ROWS, own_row = lane % ROWS;
+  const Board board = {starts + 2 * simdgroup * KEYS, starts + (2 * simdgroup + 1) * KEYS,
+                       weights + simdgroup * (KEYS + 1) * ROWS};
+  Row r = row_of(a, t, own_row);
+  if (t.given & GIVEN_CENTER) r.shift = sum_over_keys(shift_term(a, t, r, own_key, KEYS));
+  long q_starts[ROWS];  // A row to spare reads the last query, and sees no key.
   UNROLLED for (int i = 0; i < ROWS; ++i) {
-    rows[i] = row_of(a, t, i);
-    row_max[i] = rows[i].sink;
-    row_sum[i] = lane == 0 ? weight_of(rows[i].sink, rows[i].sink) : 0.0f;
+    const int row = metal::min(t.first_row + i, t.queries * t.group - 1);
+    q_starts[i] = query_start(a, t, t.kv_head * t.group + row % t.group, row / t.group);
   }
+
+  float row_max = -INFINITY;
+  float row_sum = 0.0f;  // Of this lane's keys.
   float4 sums[COLUMNS_EACH];
   UNROLLED for (int d = 0; d < COLUMNS_EACH; ++d) sums[d] = zeros();
 
-  for (int first_key = t.first_key; first_key < t.stop_key; first_key += LANES) {
-    const Slot slot = slot_of(a, t, first_key + lane);
+  const int step = SIMDGROUPS * KEYS;
+  for (int first_key = t.first_key + simdgroup * KEYS; first_key < t.stop_key; first_key += step) {
+    const int key = first_key + own_key;
+    if (is_sparse(t) && !metal::simd_any(may_see(a, t, r, key, key + 1))) continue;
+    const Slot slot = slot_of(a, t, key);
     metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup);  // The last tile is done with.
-    k_starts[lane] = slot_start(a.k, t, slot);
-    v_starts[lane] = slot_start(a.v, t, slot);
+    if (own_row == 0) {
+      board.k_starts[own_key] = slot_start(a.k, t, slot);
+      board.v_starts[own_key] = slot_start(a.v, t, slot);
+    }
     metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup);  // Every slot is known.
 
-    float4 scores = key_products(a, t, rows, k_starts, lane) * scale_of(a.k_scales, t, slot);
-    UNROLLED for (int i = 0; i < ROWS; ++i) {
-      scores[i] = score_of(a, t, rows[i], first_key + lane, scores[i]);
-    }
-    const float4 top = metal::simd_max(scores);
-    float4 factor = zeros(), weight = zeros();
-    UNROLLED for (int i = 0; i < ROWS; ++i) {
-      const float new_max = metal::fmax(row_max[i], top[i]);
-      factor[i] = weight_of(row_max[i], new_max);
-      weight[i] = weight_of(scores[i], new_max);
-      row_max[i] = new_max;
-    }
+    const float product = key_product<COLUMNS_EACH>(a, t, q_starts, board.k_starts, lane);
+    const float score = score_of(a, t, r, key, product * scale_of(a.k_scales, t, slot));
+    const float top = metal::fmax(row_max, max_over_keys(score));
+    const float factor = weight_of(row_max, top), weight = weight_of(score, top);
+    row_max = top;
     row_sum = row_sum * factor + weight;
-    weights[lane] = weight * scale_of(a.v_scales, t, slot);
+    board.weights[lane] = after_dropout(a, t, r, key, weight) * scale_of(a.v_scales, t, slot);
+    if (own_key == 0) board.weights[KEYS * ROWS + own_row] = factor;
     metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup);  // Every weight is known.
 
-    UNROLLED for (int d = 0; d < COLUMNS_EACH; ++d) sums[d] *= factor;
-    const int count = metal::min(int(LANES), t.stop_key - first_key);
-    for (int j = 0; j < count; ++j) {
-      float v[COLUMNS_EACH];
-      read_columns<COLUMNS_EACH>(v, a.v, v_starts[j], first_column, t.value_dim);
-      const float4 key_weight = weights[j];
-      UNROLLED for (int d = 0; d < COLUMNS_EACH; ++d) sums[d] += key_weight * v[d];
+    const float4 factors = line_of(board.weights + KEYS * ROWS);
+    UNROLLED for (int d = 0; d < COLUMNS_EACH; ++d) sums[d] *= factors;
+    const int first_column = t.first_column + COLUMNS_EACH * lane;
+    UNROLLED for (int j = 0; j < KEYS; ++j) {
+      if (first_key + j < t.stop_key && first_column < t.value_dim) {
+        float v[COLUMNS_EACH];
+        read_columns<COLUMNS_EACH>(v, a.v, board.v_starts[j], first_column, t.value_dim);
+        const float4 key_weights = line_of(board.weights + j * ROWS);
+        UNROLLED for (int d = 0; d < COLUMNS_EACH; ++d) sums[d] += key_weights * v[d];
+      }
     }
   }
 
-  row_sum = metal::simd_sum(row_sum);
+  row_sum = sum_over_keys(row_sum);
   UNROLLED for (int i = 0; i < ROWS; ++i) {
-    if (lane == 0) write_total(a, t, rows[i], row_max[i], row_sum[i]);
-    UNROLLED for (int d = 0; d < COLUMNS_EACH; ++d) {
-      write_sum(a, t, rows[i], first_column + d, sums[d][i], row_sum[i]);
+    threadgroup float* line = found + (i * SIMDGROUPS + simdgroup) * (WIDTH + 2);
+    UNROLLED for (int d = 0; d < COLUMNS_EACH; ++d) line[COLUMNS_EACH * lane + d] = sums[d][i];
+    if (lane == i) {
+      line[WIDTH] = row_max;
+      line[WIDTH + 1] = row_sum;
     }
   }
+  metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);  // Every simdgroup has its sums.
+  finish_row<WIDTH>(a, t, found, simdgroup, lane);
 }
 
 }  // namespace anyattn
 
 // The kernel's body
 
-threadgroup long k_starts[anyattn::LANES];
-threadgroup long v_starts[anyattn::LANES];
-threadgroup float4 weights[anyattn::LANES];
-anyattn::decode<WIDTH>(arrays, k_starts, v_starts, weights, threadgroup_position_in_grid,
-                       int(thread_index_in_simdgroup));
+threadgroup long starts[anyattn::SIMDGROUPS * 2 * anyattn::KEYS];
+threadgroup float weights[anyattn::SIMDGROUPS * (anyattn::KEYS + 1) * anyattn::ROWS];
+threadgroup float found[anyattn::ROWS * anyattn::SIMDGROUPS * (WIDTH + 2)];
+anyattn::decode<WIDTH>(arrays, starts, weights, found, threadgroup_position_in_grid,
+                       int(simdgroup_index_in_threadgroup), int(thread_index_in_simdgroup));

@@ -21,6 +21,8 @@ enum {
   HEADER_RIGHT,
   HEADER_TABLE_WIDTH,
   HEADER_POSITIONS_WIDTH,
+  HEADER_POSITIONS_AT,  // in `tables`
+  HEADER_RANGES_AT,
   HEADER_IS_LAST,  // If so the launch writes the output, and otherwise partial sums.
   HEADER_SEQUENCES,
   HEADER_TILES,
@@ -41,7 +43,19 @@ enum { TILE_SEQUENCE, TILE_FIRST_ROW, TILE_SPLIT, TILE_SIZE };
 enum { SPAN_BATCH, SPAN_FIRST_TOKEN, SPAN_TOKENS, SPAN_SPLITS, SPAN_FIRST_PARTIAL, SPAN_SIZE };
 
 // The entries of `settings`: `Settings` in inputs.py.
-enum { SETTING_SCALE, SETTING_SOFTCAP, SETTING_GIVEN, SETTING_PAGE_SIZE, SETTING_IS_POOL };
+enum {
+  SETTING_SCALE,
+  SETTING_SOFTCAP,
+  SETTING_GIVEN,
+  SETTING_PAGE_SIZE,
+  SETTING_IS_POOL,
+  SETTING_BLOCK_QUERIES,
+  SETTING_BLOCK_KEYS,
+  SETTING_DROPOUT_THRESHOLD,
+  SETTING_KEPT_SCALE,
+  SETTING_ROW_COUNTER,
+  SETTING_KEY_COUNTER
+};
 
 // The bits of SETTING_GIVEN: `Given` in inputs.py. An input that isn't given must not be read.
 enum {
@@ -51,7 +65,11 @@ enum {
   GIVEN_SLOPES = 8,
   GIVEN_SINKS = 16,
   GIVEN_SCALES = 32,
-  GIVEN_POSITIONS = 64
+  GIVEN_POSITIONS = 64,
+  GIVEN_RANGES = 128,
+  GIVEN_BLOCKS = 256,
+  GIVEN_CENTER = 512,
+  GIVEN_DROPOUT = 1024
 };
 
 inline const device int64_t* sequence_line(const device int64_t* plan, long index) {

@@ -31,6 +31,12 @@ struct Pad {
   int part;  // which quarter of the row is this lane's
 };
 
+// Of a row's four lanes.
+inline float sum_over_row(float x) {
+  x += metal::simd_shuffle_xor(x, ushort(1));
+  return x + metal::simd_shuffle_xor(x, ushort(2));
+}
+
 template <int N>
 inline void clear(thread Matrix* matrices) {
   UNROLLED for (int i = 0; i < N; ++i) {
@@ -142,7 +148,10 @@ inline void prefill(const thread A& a, threadgroup float* tile, threadgroup floa
     return;
   }
   const Task t = task_of(a, place, ROWS, KEYS, COLUMNS);
-  const Row r = row_of(a, t, 8 * simdgroup + lane / 4);
+  Row r = row_of(a, t, 8 * simdgroup + lane / 4);
+  if (t.given & GIVEN_CENTER) r.shift = sum_over_row(shift_term(a, t, r, lane % 4, 4));
+  // Each simdgroup asks all 32 rows whether they see a tile, so all four agree without a barrier.
+  const Row scout = row_of(a, t, lane);
   const bool has_rows = metal::simd_any(r.exists);  // If not, the simdgroup only helps to copy.
   threadgroup float* own_pad = pads + simdgroup * int(Sizes::PAD_FLOATS);
   const Pad pad = {own_pad, own_pad + lane / 4 * PAD_PITCH, PAD_PITCH, lane % 4};
@@ -152,13 +161,17 @@ inline void prefill(const thread A& a, threadgroup float* tile, threadgroup floa
   Matrix queries[WIDTH / 8], sums[COLUMNS / 8];
   clear<WIDTH / 8>(queries);
   clear<COLUMNS / 8>(sums);
-  float row_max = r.sink;  // What weights are relative to.
-  float row_sum = pad.part == 0 ? weight_of(r.sink, row_max) : 0.0f;  // Of this lane's keys.
+  float row_max = sink_of(a, t, r);  // What weights are relative to.
+  float row_sum = pad.part == 0 ? weight_of(row_max, row_max) : 0.0f;  // Of this lane's keys.
 
   // Backward, since the nearest keys tend to score highest, and always do under a steep ALiBi.
-  const int tiles = pieces_in(t.stop_key - t.first_key, KEYS);
-  for (int done = 0; done < tiles; ++done) {
-    const int first_key = t.first_key + (tiles - 1 - done) * KEYS;
+  int done = 0;
+  for (int index = pieces_in(t.stop_key - t.first_key, KEYS) - 1; index >= 0; --index) {
+    const int first_key = t.first_key + index * KEYS;
+    if (is_sparse(t) && !metal::simd_any(may_see(a, t, scout, first_key, first_key + KEYS))) {
+      continue;
+    }
+    const bool is_first = done++ == 0;
     const Slot slot = slot_of(a, t, first_key + copier / SHARERS);
     const bool is_held = first_key + copier / SHARERS < t.stop_key;
 
@@ -169,7 +182,7 @@ inline void prefill(const thread A& a, threadgroup float* tile, threadgroup floa
                                  scale_of(a.k_scales, t, slot), column, is_held ? t.head_dim : 0);
       metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);  // The tile holds K.
       if (has_rows) {
-        if (done == 0 || t.head_dim > WIDTH) load_queries<WIDTH>(queries, pad, a, t, r, column);
+        if (is_first || t.head_dim > WIDTH) load_queries<WIDTH>(queries, pad, a, t, r, column);
         multiply_keys<WIDTH>(scores, pad, queries, tile);
       }
     }
@@ -194,20 +207,20 @@ inline void prefill(const thread A& a, threadgroup float* tile, threadgroup floa
       const float factor = weight_of(row_max, top);
       row_max = top;
       row_sum *= factor;
-      if (done > 0) rescale<COLUMNS>(sums, pad, factor);
+      if (!is_first) rescale<COLUMNS>(sums, pad, factor);
     }
     UNROLLED for (int j = 0; j < KEYS_EACH; ++j) {
+      const int column = KEYS_EACH * pad.part + j;
       const float weight = weight_of(scores[j], row_max);
       row_sum += weight;
-      pad.row[KEYS_EACH * pad.part + j] = weight;
+      pad.row[column] = after_dropout(a, t, r, first_key + column, weight);
     }
     Matrix weights[KEYS / 8];
     from_pad<KEYS / 8>(pad, weights);
     multiply_values<WIDTH>(sums, weights, tile);
   }
 
-  row_sum += metal::simd_shuffle_xor(row_sum, ushort(1));
-  row_sum += metal::simd_shuffle_xor(row_sum, ushort(2));
+  row_sum = sum_over_row(row_sum);
   if (pad.part == 0) write_total(a, t, r, row_max, row_sum);
   UNROLLED for (int i = 0; i < COLUMNS / 16; ++i) {
     to_pad<2>(pad, sums + 2 * i);

@@ -88,10 +88,14 @@ struct bfloat16_t {
 
 namespace metal {
 
-// A template, so that mixed types are refused, as Metal's overloads would refuse them.
+// Templates, so that mixed types are refused, as Metal's overloads would refuse them.
 template <typename T>
 T min(T a, T b) {
   return b < a ? b : a;
+}
+template <typename T>
+T max(T a, T b) {
+  return a < b ? b : a;
 }
 inline float fabs(float x) { return __builtin_fabsf(x); }
 inline float fmax(float a, float b) { return a > b || b != b ? a : b; }
@@ -121,19 +125,6 @@ T simd_shuffle_xor(T value, ushort mask, int line = __builtin_LINE()) {
 
 inline bool simd_any(bool value, int line = __builtin_LINE()) {
   return __builtin_memchr(shim::exchange(value, line), true, shim::kLanes) != nullptr;
-}
-
-inline float4 simd_sum(float4 value, int line = __builtin_LINE()) {
-  for (ushort mask = 1; mask < shim::kLanes; mask *= 2)
-    value += simd_shuffle_xor(value, mask, line);
-  return value;
-}
-
-inline float4 simd_max(float4 value, int line = __builtin_LINE()) {
-  const float4* lanes = shim::exchange(value, line);
-  float4 top = lanes[0];
-  for (int i = 1; i < shim::kLanes; ++i) top = lanes[i] > top ? lanes[i] : top;
-  return top;
 }
 
 // Matrices. Metal doesn't say which lane holds what, so here lane 0 holds all and does all the

@@ -10,6 +10,7 @@ import re
 import sys
 from pathlib import Path
 
+import mlx.core as mx
 import numpy as np
 
 import anyattn
@@ -34,7 +35,11 @@ _SIZES = (
     r"attention/(head-|no-|ragged|decode-group-|decode-on-(\d\d?\d?|2049)\[)",
     r"attention/(causal-(\d|[136]\d)\[|window-|offset-|few-queries)",
 )
-_OPTIONS = (r"attention/(pairwise-|bias-and-mask-)",)
+_OPTIONS = (
+    r"attention/(pairwise-|bias-and-mask-)",
+    r"attention/(key_range|block_mask)-(prefill-|decode-|\d+-on-|by-|one-|.*-for-2\[|7x13-decode)",
+    r"attention/packed-key_range",
+)
 _IN_BFLOAT16 = r"attention/(table-(mixed|decode)-5-|bias-and-mask-2x4x7x70)"
 ADDRESSING = "|".join(
     [
@@ -45,6 +50,8 @@ ADDRESSING = "|".join(
 
 
 class Unchecked:
+    failures = ()
+
     def failure(self, *args):
         return None
 
@@ -58,6 +65,21 @@ class Fenced(Emulator):
         memory = np.empty(high - low, np.uint8)
         ctypes.memmove(memory.ctypes.data, low, high - low)
         return np.ndarray(host.shape, host.dtype, memory, host.ctypes.data - low, host.strides)
+
+
+def watched(watch, launcher=None):
+    """Calls `watch(launch, inputs)` at each run. Without a `launcher`, nothing is computed."""
+
+    def prepare(launch):
+        run = launcher(launch) if launcher else None
+
+        def run_watched(inputs):
+            watch(launch, inputs)
+            return run(inputs) if run else [mx.zeros(*x) for x in launch.outputs.values()]
+
+        return run_watched
+
+    return prepare
 
 
 def backend(launch):

@@ -20,6 +20,10 @@ HARNESS = "tests/backends/metal/kernel_cases.py"
 kernel_cases = load(HARNESS)
 HALVES_AND_FLOAT = "float32", "float16", "bfloat16"
 DECODE_CASE = r"/attention/decode\[float32"
+SEVERAL_TILES = {
+    "decode": r"/attention/decode-group-3\[float32",
+    "prefill": r"/attention/prefill\[float32",
+}
 
 
 @pytest.fixture
@@ -63,6 +67,9 @@ def test_the_kit_passes_and_the_msl_kernels_ran():
     for layout in ("/packed-", "/table-", "/step-"):
         ran = [x["kernel"] for x in runs if layout in x["id"] and x["status"] == "passed"]
         assert ran.count("msl-prefill") > 15 and ran.count("msl-decode") > 3
+    for option in ("/key_range-", "/block_mask-", "/dropout-"):
+        ran = [x["kernel"] for x in runs if option in x["id"] and x["status"] == "passed"]
+        assert ran.count("msl-prefill") > 15 and ran.count("msl-decode") > 5
     assert passed.count(("attention", "sdpa", "float32")) > 15
     assert not [x for x in runs if x["kernel"] == "msl-prefill" and x["status"] != "passed"][:3]
 
@@ -82,7 +89,7 @@ BARRIERS = [
 @pytest.mark.parametrize(("program", "barrier"), BARRIERS, ids=lambda x: x.split("// ")[-1])
 def test_any_missing_barrier_fails(plant, program, barrier):
     plant(program, re.escape(barrier))
-    kernel, case = f"msl-{program}", rf"/attention/{program}\[float32"
+    kernel, case = f"msl-{program}", SEVERAL_TILES[program]
     found = failures(kernel, case) or failures(kernel, case, backward=True)
     assert "elements are wrong" in found[0]
 
@@ -92,7 +99,7 @@ def test_any_missing_barrier_fails(plant, program, barrier):
     [
         ("common", r"metal::min\(key, t.stop_key - 1\)", "key", DECODE_CASE, "heap"),
         ("common", r"page, within\}", "page, within + 1}", "table-shared.float32", "heap"),
-        ("decode", r"v_starts\[anyattn::LANES\]", "v_starts[31]", DECODE_CASE, "global"),
+        ("decode", r"long starts\[.*\]", "long starts[63]", DECODE_CASE, "global"),
     ],
     ids=["keys", "table", "threadgroup"],
 )
@@ -106,7 +113,7 @@ def test_an_access_out_of_bounds_fails(plant, asan, program, old, new, case, mem
 @pytest.mark.parametrize(
     ("program", "old", "new", "message"),
     [
-        ("decode", r"v_starts\[anyattn::LANES\]", "v_starts[4100]", "exceeds 32 KiB"),
+        ("decode", r"long starts\[.*\]", "long starts[4100]", "exceeds 32 KiB"),
         ("decode", r"(metal::\S+ +// Every weight)", r"if (lane < 9) \1", "in different places"),
         (
             "prefill",
@@ -126,12 +133,11 @@ def every_launch():
     """A launch of each width, and of each pair of q's dtype and the cache's, with splits."""
     launches = {}
 
-    def record(launch):
-        assert all(x.size >= 8 for x in launch.inputs.values())
-        launches[launch.program, str(launch.template)] = launch
-        return [mx.zeros(*output) for output in launch.outputs.values()]
+    def record(launch, arrays):
+        assert all(x.size >= 8 for x in arrays)
+        launches[launch.program, str(launch.template)] = launch, arrays
 
-    be = kernel_cases.backend(record)
+    be = kernel_cases.backend(kernel_cases.watched(record))
     for program in (schedule.DECODE, schedule.PREFILL):
         view = be.using(f"msl-{program.name}")
         for width in program.widths:
@@ -145,9 +151,9 @@ def every_launch():
     return list(launches.values())
 
 
-def clang_complaints(launch):
+def clang_complaints(launch, arrays):
     need("clang++", "clang")
-    source = emulator.translated(emulator.metal_source(launch)).source
+    source = emulator.translated(emulator.metal_source(launch, arrays)).source
     flags = "-std=c++14 -fsyntax-only -DCHECK_ADDRESS_SPACES -Wall -Wdouble-promotion"
     quiet = "-Wno-unused-function", "-Wno-unneeded-internal-declaration"
     command = "clang++", *flags.split(), *quiet, f"-I{emulator.SHIM}", "-x", "c++", "-"
@@ -156,15 +162,15 @@ def clang_complaints(launch):
 
 def test_clang_accepts_the_address_spaces_of_mlxs_own_signatures():
     launches = every_launch()
-    assert {launch.program for launch in launches} == {"decode", "prefill", "merge"}
+    assert {launch.program for launch, _ in launches} == {"decode", "prefill", "merge"}
     for launch in launches:
-        assert not clang_complaints(launch)
-        assert emulator.metal_source(launch).count("[[buffer(") <= 31  # Metal's limit.
+        assert not clang_complaints(*launch)
+        assert emulator.metal_source(*launch).count("[[buffer(") <= 31  # Metal's limit.
 
 
 def test_a_wrong_address_space_fails(plant):
-    plant("common", "const constant int64_t\\* strides", "const device int64_t* strides")
-    assert "call to 'view_of'" in clang_complaints(every_launch()[0])
+    plant("common", r"data, const constant int64_t\*", "data, const device int64_t*")
+    assert "call to 'view_of'" in clang_complaints(*every_launch()[0])
 
 
 def test_every_pointer_and_reference_names_its_address_space():
@@ -189,8 +195,8 @@ def test_the_tables_are_laid_out_alike_on_both_sides(record):
 @pytest.mark.parametrize(
     ("old", "new", "fault"),
     [
-        (r"sums\[d\] \*= factor", "sums[d] *= 1.0f", "output disagrees with the fallback"),
-        (r"metal::simd_sum\(", "metal::no_such_function(", "no_such_function"),
+        (r"sums\[d\] \*= factors", "sums[d] *= 1.0f", "output disagrees with the fallback"),
+        (r"metal::simd_any\(", "metal::no_such_function(", "no_such_function"),
     ],
 )
 def test_a_kernel_that_fails_its_self_check_warns_once_and_declines(plant, old, new, fault):
@@ -212,7 +218,7 @@ def test_a_kernel_that_fails_its_self_check_warns_once_and_declines(plant, old, 
 @pytest.mark.parametrize(
     ("program", "old", "new", "layout"),
     [
-        ("common", r"t.first_token \+ r.query\);", "r.query);", {"cu_seqlens_q": [0, 1, 3]}),
+        ("common", r"t.first_token \+ query\);", "query);", {"cu_seqlens_q": [0, 1, 3]}),
         (
             "common",
             r"Slot\{page, within\}",
@@ -244,8 +250,8 @@ def test_the_join_of_two_programs_has_a_self_check_of_its_own(plant):
 
 
 def test_each_build_checks_itself_once():
-    launches, launch = [], emulator.Emulator(["c++"])
-    be = assembly.emulated(lambda each: launches.append(each) or launch(each))
+    launches, launcher = [], emulator.Emulator(["c++"])
+    be = assembly.emulated(kernel_cases.watched(lambda *x: launches.append(x), launcher))
 
     def cost(dtype):
         launches.clear()

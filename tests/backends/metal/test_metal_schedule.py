@@ -12,15 +12,19 @@ kernel_cases = load("tests/backends/metal/kernel_cases.py")
 Q_HEADS, KV_HEADS, DIM = 32, 8, 128
 
 
-def launches_of(queries, keys, layers=1):
-    """Those of a packed call at Llama 3's sizes. Nothing is computed."""
+def recording(launcher=None):
+    """A backend, and the list of its launches, whose `inputs` map the names to the arrays."""
     launches = []
 
-    def record(launch):
-        launches.append(launch)
-        return [mx.zeros(*output) for output in launch.outputs.values()]
+    def record(launch, arrays):
+        launches.append(launch._replace(inputs=dict(zip(launch.inputs, arrays, strict=True))))
 
-    be = kernel_cases.backend(record)
+    return kernel_cases.backend(kernel_cases.watched(record, launcher)), launches
+
+
+def launches_of(queries, keys, layers=1):
+    """Those of a packed call at Llama 3's sizes. Nothing is computed."""
+    be, launches = recording()
     q, k = mx.zeros((1, Q_HEADS, sum(queries), DIM)), mx.zeros((1, KV_HEADS, sum(keys), DIM))
     bounds = {"cu_seqlens_q": np.cumsum([0, *queries]), "cu_seqlens_k": np.cumsum([0, *keys])}
     for _ in range(layers):
@@ -47,8 +51,33 @@ def test_a_chunk_beside_decodes_is_written_once_by_the_second_of_two_launches():
 def test_only_the_long_one_of_many_decodes_is_split():
     decode, merge = launches_of([1] * 256, [2**17, *[50] * 255])
     assert (decode.program, merge.program) == ("decode", "merge")
-    assert decode.threadgroups == (1, 128 + 255, KV_HEADS)
-    assert decode.outputs["partials"][0] == ((128 + 255) * Q_HEADS, DIM + 2)
+    assert decode.threadgroups == (1, 64 + 255, KV_HEADS)
+    assert decode.outputs["partials"][0] == ((64 + 255) * Q_HEADS, DIM + 2)
+
+
+@pytest.mark.parametrize(("keys", "simdgroups"), [(512, 512), (4096, 4096), (2**17, 4096)])
+def test_one_decode_has_enough_simdgroups_to_fill_a_gpu(keys, simdgroups):
+    decode, _ = launches_of([1], [keys])
+    assert np.prod(decode.threadgroups) * decode.threads // 32 == simdgroups
+
+
+HIDING = {
+    "range": lambda i: {"key_range": (np.where(i % 2, 0, 192), np.where(i % 2, 64, 256))},
+    "blocks": lambda i: {"block_mask": mx.array([True, False, False, True]), "block_size": 64},
+}
+
+
+@pytest.mark.parametrize("hiding", HIDING)
+@pytest.mark.parametrize(("kernel", "queries"), [("msl-decode", 2), ("msl-prefill", 40)])
+def test_a_hidden_tile_is_never_read(kernel, queries, hiding):
+    """Even a weight of 0 would carry the NaN in its values to the output."""
+    be, rng = kernel_cases.backend(Emulator(["c++"])).using(kernel), np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((1, 1, n, 8), np.float32) for n in (queries, 256, 256))
+    options = HIDING[hiding](np.arange(queries))
+    wanted = be.attention(*map(mx.array, (q, k, v)), **options)
+    k[:, :, 64:192] = v[:, :, 64:192] = np.nan
+    got = be.attention(*map(mx.array, (q, k, v)), **options)
+    assert mx.isfinite(got).all() and mx.array_equal(got, wanted)
 
 
 def test_layers_share_their_tables():
@@ -58,8 +87,7 @@ def test_layers_share_their_tables():
 
 
 def test_the_callers_pages_are_read_in_place():
-    launches, emulator = [], Emulator(["c++"])
-    be = kernel_cases.backend(lambda launch: launches.append(launch) or emulator(launch))
+    be, launches = recording()
     q, pages = mx.ones((1, 2, 1, 8)), mx.ones((3, 5, 2, 8)).swapaxes(1, 2)
     be.attention(q, pages, pages, block_table=[[2, 0]], kv_lengths=7)
     assert [x.inputs["k"] is pages and x.inputs["v"] is pages for x in launches] == [True]
