@@ -34,6 +34,10 @@ def catalogue(backend: str) -> tuple[Mapping[str, Suite], Sequence[str]]:
 
 def _workloads(name: str, suite: Suite, shapes: Sequence[Workload]) -> Sequence[Workload]:
     """The user's shapes, if there are any, in place of the suite's own."""
+    if not suite.takes_shapes:
+        if shapes:
+            raise ArgumentError(f"{name} doesn't time attention, so it takes no --shape")
+        return suite.workloads
     if all(work.causal for work in suite.workloads):
         shapes = [work._replace(causal=True) for work in shapes]
     if any(work.causal and work.queries != work.keys for work in shapes):
@@ -83,7 +87,9 @@ def _table(rows: list[dict[str, Any]]) -> list[str]:
     }
     # A peer may be unable to run some shapes.
     columns = list(dict.fromkeys((kind, x) for kind in forms for row in rows for x in row[kind]))
-    cells = [["work (Hq/Hkv x D, tokens)", *(name for _, name in columns)]]
+    is_attention = re.search(r"\d/\d+x\d", rows[0]["work"])
+    heading = "work (Hq/Hkv x D, tokens)" if is_attention else "work"
+    cells = [[heading, *(name for _, name in columns)]]
     for row in rows:
         own = (forms[kind](row[kind][x]) if x in row[kind] else "" for kind, x in columns)
         cells.append([row["work"], *own])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..conformance.oracle.quantization import rounded
-from . import derivatives, mapped, peers, serving, small_calls, steps, workloads
+from . import derivatives, mapped, ops, peers, serving, small_calls, steps, workloads
 from .peers import Prepared
 from .timing import Measurement, Setup, race
 from .workloads import Answer, Host, Workload
@@ -127,9 +127,14 @@ class Bench(Setup):
 
 class Suite(NamedTuple):
     title: str
-    workloads: Sequence[Workload]
-    measure: Callable[[Bench, Workload], Measurement]
+    workloads: Sequence[Any]
+    measure: Callable[[Bench, Any], Measurement]
     by_default: bool = True
+
+    @property
+    def takes_shapes(self) -> bool:
+        """Whether its workloads are shapes of attention, which a user can replace."""
+        return isinstance(self.workloads[0], Workload)
 
 
 SUITES = {
@@ -154,6 +159,7 @@ SUITES = {
     "calls": Suite(
         "Tiny calls' time over torch's eager ones", workloads.TINY, small_calls.beside_torch
     ),
+    "ops": Suite("Layers and arithmetic, against torch", ops.WORKLOADS, ops.beside_torch),
     "steps": Suite(
         "A decode step's bookkeeping, for 30 layers", steps.WORKLOADS, steps.bookkeeping
     ),

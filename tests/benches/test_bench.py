@@ -8,7 +8,7 @@ from helpers import cli, script
 from PIL import Image
 
 import anyattn
-from anyattn.benches import report
+from anyattn.benches import ops, report
 from anyattn.benches.suites import SUITES, Bench
 from anyattn.benches.workloads import Workload
 from anyattn.cli import main
@@ -43,7 +43,7 @@ def test_the_plots_memory_counts_each_output():
     assert json.loads(script(source)) == pytest.approx([2.25, 4.5, 9], abs=1.5)
 
 
-@pytest.mark.parametrize("name", SUITES)
+@pytest.mark.parametrize("name", [name for name in SUITES if SUITES[name].takes_shapes])
 def test_every_suite_runs(cpu, name):
     work = (
         SMALL
@@ -68,6 +68,23 @@ def test_a_wrong_result_is_never_timed(cpu, name):
         SUITES[name].measure(Bench(be, threads=1, rounds=1), SMALL)
 
 
+def test_each_op_agrees_with_torch_and_a_wrong_one_is_never_timed(cpu, monkeypatch):
+    def shrunk(work):
+        """The first axis of x, and of any input like it, is cut down."""
+        x = work.inputs[0]
+        small = (min(x[0], 8 if len(x) == 2 else 1), *x[1:]) if type(x) is tuple else x
+        return work._replace(inputs=[small if each == x else each for each in work.inputs])
+
+    works = [shrunk(work) for work in ops.WORKLOADS if work.dtype == "float32"]
+    for work in {work.op: work for work in reversed(works)}.values():
+        assert list(ops.contenders(cpu, work)) == ["anyattn", "torch"]
+    monkeypatch.setitem(SUITES, "ops", SUITES["ops"]._replace(workloads=works[:1]))
+    assert "| relu, float32" in report.text(report.run(Bench(cpu, threads=1, rounds=1), ["ops"]))
+    wrong = cpu.with_kernels(anyattn.Kernel(name="wrong", op="relu", run=lambda call: call.x))
+    with pytest.raises(AssertionError, match="anyattn and torch differ"):
+        ops.contenders(wrong, works[0])
+
+
 def test_packed_sequences_of_unlike_lengths(cpu):
     work = SMALL._replace(queries=20, lengths=((20, 70), (1, 9), (1, 33)))
     seconds, ratios, _ = SUITES["packed"].measure(Bench(cpu, threads=1, rounds=1), work)
@@ -83,6 +100,7 @@ def test_packed_sequences_of_unlike_lengths(cpu):
         (["--shape", "1,4,3,8,8,8"], "must divide"),
         (["--shape", "1,4,2,8,9,8", "--causal"], "L equal to S"),
         (["--shape", "9999,999,999,99999,8,9999"], "allocate"),
+        (["ops", "--shape", "1,4,2,8,8,8"], "takes no --shape"),
         (["--causal"], "goes with --shape"),
         (["--plot", "no/such/folder.png"], "folder that exists"),
         (["--plot", "speed.txt"], ".png"),
