@@ -132,6 +132,12 @@ class OptionalPrimitives(Protocol[Array]):
 
     def log1p(self, x: Array) -> Array: ...
 
+    def with_number(self, op: str, x: Array, number: float, number_first: bool) -> Array:
+        """`add`, `sub`, `mul`, `div` or `maximum` of half-precision `x` and a float32 number.
+
+        Default: `x` is cast to float32, and the result is cast back.
+        """
+
     def encode_fp8(self, x: Array) -> Array:
         """float32 to e4m3fn in uint8, rounding to nearest even and saturating at ±448."""
 

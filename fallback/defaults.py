@@ -99,6 +99,12 @@ def log1p(p: AllPrimitives, data: Any) -> Any:
     return (series * s).where(abs(s) < 1 / 3, (x + 1).log()).cast(p.dtype_of(data)).data
 
 
+def with_number(p: AllPrimitives, op: str, x: Any, number: float, number_first: bool) -> Any:
+    wide, scalar = p.cast(x, "float32"), p.full((), number, "float32")
+    operands = (scalar, wide) if number_first else (wide, scalar)
+    return p.cast(getattr(p, op)(*operands), p.dtype_of(x))
+
+
 def _nearest_integer(x: Expr) -> Expr:
     """Ties go to even. At this size, float32 has no bits left for a fraction."""
     return x + 1.5 * 2**23 - 1.5 * 2**23
@@ -153,7 +159,7 @@ def schedule(p: AllPrimitives, planes: Any, readers: Any) -> None:
 
 
 _DEFAULTS = (
-    owns, array_signature, strides, contiguous, expand, equal, erfc, expm1, log1p,
+    owns, array_signature, strides, contiguous, expand, equal, erfc, expm1, log1p, with_number,
     encode_fp8, decode_fp8, encode_int8, decode_int8, uniform, dropout_mask, schedule,
 )  # fmt: skip
 

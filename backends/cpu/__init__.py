@@ -8,16 +8,15 @@ from ...backend_api import ArgumentError, Backend
 from ...runtime.backend import GenericBackend
 from ...runtime.threads import ThreadCount
 from . import blas_attention, extension, numpy_kernels
-from .primitives import NumpyPrimitives
 
 
 def create(device: str | None = None) -> Backend[NDArray[Any]]:
     if device not in (None, "cpu", "0"):
         raise ArgumentError(f"device is {device!r}; the cpu backend has only one, so leave it out")
     threads = ThreadCount()
-    simd_kernels, path = extension.load(threads)
+    primitives, simd_kernels, path = extension.load(threads)
     return GenericBackend(
-        NumpyPrimitives(),
+        primitives,
         name="cpu",
         kernels=[*simd_kernels, *blas_attention.KERNELS, *numpy_kernels.KERNELS],
         details={"attention": path, "threads": str(int(threads))},

@@ -44,6 +44,8 @@ def cases() -> Iterator[Case]:
         for axis in (-1, 0, 1):
             yield call(op, f"axis-{axis}", Normal((4, 33, 9), 3, layout="swapped"), axis)
         yield call(op, "long", Normal((2, 5003), 2))
+        yield call(op, "whole-vectors", Normal((2, 1, 2, 3, 64), 3, holes=0.2))
+        yield call(op, "long-columns", Normal((2, 300, 130), 2), 1)
         yield call(op, "huge", Given([[1, 1, -1], [-1, -1, -1]], of_max=True))
         yield call(op, "special", Given([[0, -inf, 1], [0, nan, 1]]))
         yield call(op, "empty", Normal((3, 0)))

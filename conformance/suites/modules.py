@@ -28,6 +28,16 @@ def _convolution() -> Iterator[Case]:
         weight = Normal((12, 6 // options["groups"], *options.pop("kernel")))
         yield call("conv2d", f"pairwise-{index}", x, weight, **options)
     yield call("conv2d", "deep", Normal((1, 256, 4, 4)), Normal((8, 256, 3, 3)), padding=1)
+    models = {  # x, the weight, and then the stride, padding, dilation and groups
+        "resnet-stem": ((1, 3, 75, 70), (20, 3, 7, 7), 2, 3, 1, 1),
+        "many-outputs": ((1, 8, 14, 14), (77, 8, 3, 3), 1, 1, 1, 1),
+        "patches": ((1, 3, 64, 80), (9, 3, 16, 16), 16, 0, 1, 1),
+        "depthwise": ((2, 12, 56, 56), (12, 1, 3, 3), 1, 1, 1, 12),
+        "depthwise-stride-2": ((1, 6, 57, 71), (6, 1, 5, 5), 2, 2, 1, 6),
+        "dilated-with-stride": ((1, 4, 33, 40), (6, 2, 3, 4), (4, 3), (6, 5), (6, 2), 2),
+    }
+    for label, (image, filters, *geometry) in models.items():
+        yield call("conv2d", label, Normal(image), Normal(filters), Normal(filters[:1]), *geometry)
     yield call("conv2d", "no-images", Normal((0, 2, 5, 5)), Normal((3, 2, 3, 3)))
 
 
@@ -70,7 +80,7 @@ def _pooling() -> Iterator[Case]:
 
 def _norms() -> Iterator[Case]:
     mean, var, weight, bias = Normal((6,)), Uniform((6,), 0.5, 2), Normal((6,)), Normal((6,))
-    for shape in ((9, 6), (4, 6, 5), (3, 6, 4, 5)):
+    for shape in ((9, 6), (4, 6, 5), (3, 6, 4, 5), (2, 6, 2, 7, 9)):
         x, rank = Normal(shape, 2, 1, layout="transposed"), len(shape)
         yield call("batch_norm", f"rank-{rank}", x, mean, var, weight, bias, eps=0.1)
         yield call(
@@ -85,6 +95,9 @@ def _norms() -> Iterator[Case]:
             0.3,
             return_stats=True,
         )
+    for shape in ((300, 6), (3, 6, 33, 35)):
+        far = Normal(shape, 1, 100)
+        yield call("batch_norm", f"far-from-zero-{shape[0]}", far, None, None, training=True)
     yield call("batch_norm", "no-running-stats", Normal((9, 6)), None, None, training=True)
     yield call(
         "batch_norm", "unbiased-running-variance", Given([[1], [3]]), Given([0]), Given([1]),
@@ -223,6 +236,9 @@ def _rope() -> Iterator[Case]:
             Normal((2, 3, 5, 16), layout=options.pop("layout")),
             **options,
         )
+    for pairs in (20, 45):
+        options = {"interleaved": True, "rotary_dim": 2 * pairs}
+        yield from _turning(f"{pairs}-pairs-of-96", Normal((1, 2, 3, 96)), range(3), **options)
     yield from _turning("far-positions", Normal((1, 2, 9, 64)), np.arange(100_001, 100_010))
     yield call("rope", "no-tokens", Normal((1, 2, 0, 8)), [])
     yield call(

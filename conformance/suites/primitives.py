@@ -101,6 +101,12 @@ def _arithmetic() -> Iterator[Case]:
         for label, (a, b) in pairs.items():
             yield call(op, label, Normal(a, 3), Normal(b, 3)).but(dtypes=dtypes, relative=True)
         yield call(op, "special", Given(np.array(SPECIAL)[:, None]), Given(SPECIAL))
+    large = {  # A backend may have another path for these.
+        "large": (Normal((3, 5, 2203)), Normal((3, 5, 2203))),
+        "large-by-channel": (Normal((5, 1, 1)), Normal((3, 5, 67, 67), layout="swapped")),
+    }
+    for op in ("sub", "div", "maximum"):
+        yield from (call(op, label, *pair).but(relative=True) for label, pair in large.items())
     condition = Given([[True], [False]], dtype="bool")
     yield call("where", "broadcast", condition, _items(3, 1, 4), _items(4)).but(dtypes=STORED)
     yield call("where", "special", condition, Given(SPECIAL), Given(SPECIAL[::-1]))

@@ -65,6 +65,14 @@ def cases() -> Iterator[Case]:
     for k, axis in ((0, -1), (2, 0), (5, -1)):
         yield call("topk", f"{k}-on-axis-{axis}", x, k, axis).but(dtypes=NUMBERS)
     yield call("topk", "ties-and-nan", awkward, 4)
+    rising = np.arange(3000) // 7 % 200
+    long = Given(
+        [rising, -rising, np.where(rising == 150, nan, rising), rising * -0.0 * (rising - 9)]
+    )
+    yield call("argmax", "long-rows", long, 1)
+    for k in (3, 70):
+        yield call("topk", f"{k}-of-long-rows", long, k)
+        yield call("topk", f"{k}-of-a-vocabulary", Normal((2, 49152)), k)
 
     yield call("matmul", "vector-first", Normal((7,)), Normal((3, 7, 9)))
     yield call("matmul", "vector-second", Normal((3, 9, 7)), Normal((7,)))

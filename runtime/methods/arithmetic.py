@@ -31,18 +31,15 @@ def _binary(op: str, dtypes: Collection[str], p: AllPrimitives, a: Any, b: Any) 
     primitive: Work = getattr(p, op)
     if len(shapes) == 2:
         return primitive
-    # In float16, a number such as 1e-8 would be 0, and 1e5 infinite.
-    widens = dtype in HALVES and op not in ("less", "equal")
-
     number_is_first = "a" not in shapes
     number = sides[0 if number_is_first else 1]
+    # In float16, a number such as 1e-8 would be 0, and 1e5 infinite.
+    if dtype in HALVES and op not in ("less", "equal"):
+        return lambda a, b: p.with_number(op, b if number_is_first else a, number, number_is_first)
 
     def with_number(a: Any, b: Any) -> Any:
-        array = b if number_is_first else a
-        array = p.cast(array, "float32") if widens else array
-        scalar = p.full((), number, "float32" if widens else dtype)
-        result = primitive(scalar, array) if number_is_first else primitive(array, scalar)
-        return p.cast(result, dtype) if widens else result
+        scalar = p.full((), number, dtype)
+        return primitive(scalar, b) if number_is_first else primitive(a, scalar)
 
     return with_number
 

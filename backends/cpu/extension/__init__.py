@@ -5,29 +5,35 @@ import os
 from typing import Any, SupportsIndex
 
 from ....backend_api import BackendUnavailableError, Kernel
-from . import attention, layers
+from ..primitives import NumpyPrimitives
+from . import attention, elementwise, images, layers, reductions
 
 
-def load(threads: SupportsIndex) -> tuple[list[Kernel], str]:
-    """The SIMD kernels if there are any, and what `anyattn info` should say of them."""
+def load(threads: SupportsIndex) -> tuple[NumpyPrimitives, list[Kernel], str]:
+    """The primitives, any SIMD kernels, and what `anyattn info` should say of them."""
     try:
         extension = importlib.import_module(".._simd", __package__)
     except ImportError as error:
-        return [], (
-            f"BLAS only, as the SIMD extension is missing ({error}); "
-            "install a C++17 compiler, then reinstall anyattn"
+        return (
+            NumpyPrimitives(),
+            [],
+            (
+                f"BLAS only, as the SIMD extension is missing ({error}); "
+                "install a C++17 compiler, then reinstall anyattn"
+            ),
         )
     builds = extension.builds().split()
     if not builds:
-        return [], "BLAS only, as this processor has neither AVX2 nor NEON"
+        return NumpyPrimitives(), [], "BLAS only, as this processor has neither AVX2 nor NEON"
     build = os.environ.get("ANYATTN_SIMD") or builds[0]
     if build not in builds:
         raise BackendUnavailableError(
             f"ANYATTN_SIMD is {build!r}; this processor can run {', '.join(builds)}"
         )
-    return kernels(extension, builds.index(build), threads), f"SIMD ({build})"
+    how = extension, builds.index(build), threads
+    return elementwise.SimdPrimitives(*how), kernels(*how), f"SIMD ({build})"
 
 
 def kernels(extension: Any, build: int, threads: SupportsIndex) -> list[Kernel]:
-    modules = attention, layers
+    modules = attention, layers, elementwise, reductions, images
     return [kernel for module in modules for kernel in module.kernels(extension, build, threads)]

@@ -1,38 +1,34 @@
-"""Hands a transformer block's other ops to the SIMD extension: linear, norms, rope and silu."""
+"""Hands a transformer block's other ops to the SIMD extension: linear, the norms and rope."""
 
-import math
 import sys
-import threading
 from functools import lru_cache, partial
 from typing import Any, SupportsIndex
 
 import numpy as np
 
 from ....backend_api import Kernel
-from ....backend_api.calls import ElementwiseCall, HostInts, LinearCall, NormCall, RopeCall
+from ....backend_api.calls import HostInts, LinearCall, NormCall, RopeCall
 from ....fallback.rope import rope_frequencies
 from ..primitives import Array, name_of, quietly
 from .attention import NO_FLOAT64
+from .calls import Caller, as_matrix, declines_float64, on_main_thread
 
-_FEW_ROWS = 16  # `Linear::kFewRows` in problem.h.
+_FEW_ROWS = 16  # `Linear::kFewRows` in problems.h.
 _NARROWEST_WEIGHT = 48
 _MAX_KEPT_ANGLES = 2**16
 
 
 def kernels(extension: Any, build: int, threads: SupportsIndex) -> list[Kernel]:
     simd = _Layers(extension, build, threads)
-    kernel = partial(Kernel, name="simd", check=_declines)
+    kernel = partial(Kernel, name="simd", check=declines_float64)
     return [
-        kernel(op="linear", run=simd.linear, features={"bias"}, check=_declines_linear),
-        kernel(op="silu", run=simd.silu),
+        kernel(
+            op="linear", run=simd.linear, features={"bias", "weight_dtype"}, check=_declines_linear
+        ),
         kernel(op="rms_norm", run=partial(simd.norm, "rms_norm"), features={"weight"}),
         kernel(op="layer_norm", run=partial(simd.norm, "layer_norm"), features={"weight", "bias"}),
-        kernel(op="rope", run=simd.rope, features={"inv_freq"}),
+        kernel(op="rope", run=simd.rope, features={"inv_freq", "interleaved", "rotary_dim"}),
     ]
-
-
-def _declines(call: Any) -> str | None:
-    return NO_FLOAT64 if call.x.itemsize == 8 else None
 
 
 def _declines_linear(call: LinearCall) -> str | None:
@@ -45,11 +41,6 @@ def _declines_linear(call: LinearCall) -> str | None:
     if weight.strides[1] != weight.itemsize:
         return "reads the weight in place, so its rows must be packed"
     return NO_FLOAT64 if x.itemsize == 8 else None
-
-
-def _as_matrix(x: Array) -> Array:
-    """The extension takes up to four axes."""
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 @quietly
@@ -69,29 +60,24 @@ def _kept_cos_and_sin(
     )
 
 
-class _Layers:
-    def __init__(self, extension: Any, build: int, threads: SupportsIndex) -> None:
-        self._linear, self._rows = extension.linear, extension.rows
-        self._build, self._threads = build, threads
-
+class _Layers(Caller):
     def linear(self, call: LinearCall) -> Array:
-        x, weight, bias, _ = call
+        x, weight, bias, weight_dtype = call
         y = np.empty((*x.shape[:-1], len(weight)), x.dtype)
         is_long = y.size > _FEW_ROWS * len(weight)
-        self._linear(
+        self._extension.linear(
             build=self._build,
             threads=self._threads,
-            interruptible=is_long and threading.current_thread() is threading.main_thread(),
+            interruptible=is_long and on_main_thread(),
             dtype=name_of(x.dtype),
-            x=x if x.ndim <= 4 else _as_matrix(x),
+            x=x if x.ndim <= 4 else as_matrix(x),
             weight=weight,
+            weight_dtype=weight_dtype,
             bias=bias,
-            y=y if x.ndim <= 4 else _as_matrix(y),
+            bias_dtype=None if bias is None else name_of(bias.dtype),
+            y=y if x.ndim <= 4 else as_matrix(y),
         )
         return y
-
-    def silu(self, call: ElementwiseCall) -> Array:
-        return self._by_row("silu", call.x)
 
     def norm(self, op: str, call: NormCall) -> Array:
         return self._by_row(op, call.x, call.eps, call.weight, call.bias)
@@ -99,13 +85,16 @@ class _Layers:
     def rope(self, call: RopeCall) -> Array:
         positions, inv_freq = call.positions, call.inv_freq
         if inv_freq is None:
-            inv_freq = rope_frequencies(call.base, call.x.shape[3] // 2)
+            rotated = call.x.shape[3] if call.rotary_dim is None else call.rotary_dim
+            inv_freq = rope_frequencies(call.base, rotated // 2)
         if positions.size * inv_freq.size <= _MAX_KEPT_ANGLES:
             key = positions.tobytes(), positions.shape, inv_freq.tobytes(), inv_freq.dtype
             cos, sin = _kept_cos_and_sin(*key)
         else:
             cos, sin = _cos_and_sin(positions, inv_freq)
-        return self._by_row("rope", call.x, cos=cos, sin=sin)
+        return self._by_row(
+            "interleaved_rope" if call.interleaved else "rope", call.x, cos=cos, sin=sin
+        )
 
     def _by_row(
         self,
@@ -117,18 +106,18 @@ class _Layers:
         cos: Array | None = None,
         sin: Array | None = None,
     ) -> Array:
-        """One pass over x is soon over, so it doesn't listen for Ctrl-C."""
         y = np.empty(x.shape, x.dtype)
-        self._rows(
+        self._extension.rows(
             build=self._build,
             threads=self._threads,
             op=op,
             dtype=name_of(x.dtype),
-            x=x if x.ndim <= 4 else _as_matrix(x),
-            y=y if x.ndim <= 4 else _as_matrix(y),
+            x=x if x.ndim <= 4 else as_matrix(x),
+            y=y if x.ndim <= 4 else as_matrix(y),
             eps=eps,
             weight=weight,
             bias=bias,
+            pairs=None if cos is None else cos.shape[3],
             cos=cos,
             sin=sin,
         )

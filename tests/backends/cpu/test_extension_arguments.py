@@ -237,7 +237,17 @@ def linear_arguments(rows):
     }  # fmt: skip
 
 
+def window_arguments(outputs):
+    geometry = np.array([(3, 3), (2, 2), (1, 1), (1, 1)])
+    return FLOAT_RUNNER | {
+        "x": floats(2, 4, 9, 37),
+        "y": floats(2, outputs, 5, 19),
+        "geometry": geometry,
+    }
+
+
 RUNNER = {"build": 0, "threads": 2, "interruptible": False}
+FLOAT_RUNNER = RUNNER | {"dtype": "float32"}
 OTHER_FUNCTIONS = {  # Good arguments, and those of them that are written.
     "jvp": (lambda: derivative_arguments("jvp"), {"out", "d_out"}),
     "vjp": (lambda: derivative_arguments("vjp"), {"dq", "dk", "dv", "d_sinks"}),
@@ -255,8 +265,37 @@ OTHER_FUNCTIONS = {  # Good arguments, and those of them that are written.
     "rows of rope": (
         lambda: RUNNER | {
             "op": "rope", "dtype": "float32", "x": floats(2, 2, 3, 64), "y": floats(2, 2, 3, 64),
-            "cos": floats(2, 1, 3, 32), "sin": floats(2, 1, 3, 32),
+            "cos": floats(2, 1, 3, 32), "sin": floats(2, 1, 3, 32), "pairs": 32,
         },
+        {"y"},
+    ),
+    "rows of affine": (
+        lambda: FLOAT_RUNNER | {
+            "op": "affine", "x": floats(2, 3, 40), "y": floats(2, 3, 40), "centre": floats(3, 1),
+            "weight": floats(3, 1), "bias": floats(3, 1),
+        },
+        {"y"},
+    ),
+    "rows of moments": (
+        lambda: FLOAT_RUNNER
+        | {"op": "moments", "down_columns": 1, "x": floats(9, 40), "y": floats(2, 40)},
+        {"y"},
+    ),
+    "elementwise": (
+        lambda: FLOAT_RUNNER | {
+            "op": "sub", "y_dtype": "float32", "x": floats(2, 3, 37), "other": floats(3, 1),
+            "y": floats(2, 3, 37),
+        },
+        {"y"},
+    ),
+    "top_k": (
+        lambda: FLOAT_RUNNER
+        | {"x": floats(3, 99), "k": 5, "values": floats(3, 5), "indices": floats(3, 5)},
+        {"values", "indices"},
+    ),
+    "pool": (lambda: window_arguments(4) | {"is_maximum": 0, "counts_padding": 0}, {"y"}),
+    "convolve": (
+        lambda: window_arguments(6) | {"weight": floats(6, 18), "bias": floats(6), "groups": 2},
         {"y"},
     ),
 }  # fmt: skip

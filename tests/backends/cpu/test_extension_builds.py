@@ -16,7 +16,7 @@ from helpers import ROOT, asan_environment, need, python
 
 import anyattn
 from anyattn.backends.cpu import _simd, extension
-from anyattn.backends.cpu.primitives import NumpyPrimitives
+from anyattn.backends.cpu.extension.elementwise import SimdPrimitives
 from anyattn.conformance import cases
 from anyattn.conformance.runner import DECLINED, PASSED, Profile, outcome, runs
 
@@ -115,10 +115,14 @@ class Emulated:
 def passed_runs(*command):
     """Run the quick tier's SIMD cases on the program, and count them."""
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        kernels = extension.kernels(Emulated(process), build=0, threads=2)
-        be = anyattn.GenericBackend(NumpyPrimitives(), name="emulated", kernels=kernels)
+        how = {"extension": Emulated(process), "build": 0, "threads": 2}
+        kernels = extension.kernels(**how)
+        be = anyattn.GenericBackend(SimdPrimitives(**how), name="emulated", kernels=kernels)
         profile = Profile.of(be)
         chosen = [run for case in cases() for run in runs(profile, case) if run.kernel == "simd"]
+        chosen += [
+            run for case in cases() if case.stage == "primitives" for run in runs(profile, case)
+        ]
         outcomes = {str(run): outcome(be, run) for run in chosen}
     assert not {name: x for name, x in outcomes.items() if x.status not in (PASSED, DECLINED)}
     assert process.returncode == 0

@@ -38,10 +38,12 @@ class Arguments {
   float number(const char* name) { return checked(PyFloat_AsDouble(required(name))); }
   float number(const char* name, float absent) { return has(name) ? number(name) : absent; }
 
+  std::string_view text(const char* name) { return text_of(required(name)); }
+
   // The place of a string among `choices`.
   template <size_t N>
   int choice(const char* name, const std::string_view (&choices)[N]) {
-    const size_t index = std::find(choices, choices + N, text_of(required(name))) - choices;
+    const size_t index = std::find(choices, choices + N, text(name)) - choices;
     require(index < N, name, "is not supported");
     return static_cast<int>(index);
   }

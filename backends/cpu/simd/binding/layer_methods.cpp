@@ -1,4 +1,4 @@
-// The Python entry points of the layers. ../../extension/layers.py shows their arguments.
+// The Python entry points of the layers. The files of ../../extension show their arguments.
 #include "../layers/problems.h"
 #include "entry.h"
 
@@ -23,60 +23,196 @@ const std::vector<const LayerBuild*>& builds() {
   return *matching;
 }
 
+Dtype float_dtype(Arguments& a, const char* name, Dtype absent) {
+  return a.has(name) ? a.dtype(name, Dtype::kBFloat16) : absent;
+}
+
 void linear_layer(Arguments& a, Buffers& buffers) {
   const Dtype dtype = a.dtype("dtype", Dtype::kBFloat16);
-  const int size = item_size(dtype);
+  const Dtype weight_dtype = float_dtype(a, "weight_dtype", dtype);
+  const Dtype bias_dtype = float_dtype(a, "bias_dtype", dtype);
+  const int size = item_size(weight_dtype);
   Linear p{};
   p.x = buffers.get_padded("x", a.object("x"), dtype, p.x_shape);
   p.inputs = p.x_shape[3];
   const Py_buffer& weight = buffers.get("weight", a.object("weight"), size, {kAny, p.inputs});
   p.outputs = weight.shape[0];
   require(weight.strides[1] == size || p.inputs < 2 || !p.outputs, "weight", "has strided rows");
-  p.weight = view_of(weight, dtype, 2);
+  p.weight = view_of(weight, weight_dtype, 2);
   if (a.has("bias"))
-    p.bias = view_of(buffers.get("bias", a.object("bias"), size, {p.outputs}), dtype, 3);
+    p.bias = view_of(buffers.get("bias", a.object("bias"), item_size(bias_dtype), {p.outputs}),
+                     bias_dtype, 3);
   int64_t shape[4];
   p.y = buffers.get_padded("y", a.object("y"), dtype, shape, kWritable);
   require(std::equal(shape, shape + 3, p.x_shape) && shape[3] == p.outputs, "y",
           "has the wrong shape");
   if (p.outputs) p.rows = shape[0] * shape[1] * shape[2];  // They are all in memory, so it fits.
-  p.y.strides[2] = p.outputs * size;
+  p.y.strides[2] = p.outputs * item_size(dtype);
   without_gil(a, builds(), [&](auto&&... how) { return linear(p, how...); });
 }
 
+// Reads the other arrays of a call beside a shape of four axes.
+struct Beside {
+  Arguments& a;
+  Buffers& buffers;
+  const int64_t (&shape)[4];
+
+  // It may broadcast along the first three axes, and with `last_too` along all.
+  View input(const char* name, Dtype dtype, int64_t dim, bool last_too = false) const {
+    int64_t own[4];
+    const View view = buffers.get_padded(name, a.object(name), dtype, own);
+    for (int axis = 0; axis < 3; ++axis)
+      require(own[axis] == shape[axis] || own[axis] == 1, name, "has the wrong shape");
+    require(own[3] == dim || (last_too && own[3] == 1), name, "has the wrong shape");
+    return view;
+  }
+
+  // It has `size` entries along `axis`.
+  View output(const char* name, Dtype dtype, int64_t size, int axis = 3) const {
+    int64_t own[4];
+    const View view = buffers.get_padded(name, a.object(name), dtype, own, kWritable);
+    for (int i = 0; i < 4; ++i)
+      require(own[i] == (i == axis ? size : shape[i]), name, "has the wrong shape");
+    return view;
+  }
+};
+
+void elementwise(Arguments& a, Buffers& buffers) {
+  const std::string_view name = a.text("op");
+  const Dtype dtype = a.dtype("dtype", Dtype::kBFloat16);
+  Elementwise p{};
+  p.y =
+      buffers.get_padded("y", a.object("y"), float_dtype(a, "y_dtype", dtype), p.shape, kWritable);
+  const Beside beside{a, buffers, p.shape};
+  p.x = beside.input("x", dtype, p.shape[3], true);
+  if (a.has("other")) p.other = beside.input("other", dtype, p.shape[3], true);
+  p.number = a.number("number", 0);
+  without_gil(a, builds(), [&](const LayerBuild& build, auto&&... how) {
+    p.loop = build.find_loop(name, p);
+    require(p.loop, "op", "is not supported");
+    return map_elements(p, build, how...);
+  });
+}
+
+void read_operands(RowOp& p, const Beside& beside) {
+  Arguments& a = beside.a;
+  const int64_t dim = p.shape[3];
+  if (p.is_rope()) {
+    p.pairs = a.integer("pairs");
+    require(p.pairs >= 0 && p.pairs <= dim / 2, "pairs", "is out of range");
+    p.first = beside.input("cos", Dtype::kFloat32, p.pairs);
+    p.second = beside.input("sin", Dtype::kFloat32, p.pairs);
+  } else if (p.kind == RowOp::kAffine) {
+    p.centre = beside.input("centre", Dtype::kFloat32, dim, true);
+    p.first = beside.input("weight", Dtype::kFloat32, dim, true);
+    p.second = beside.input("bias", Dtype::kFloat32, dim, true);
+    const int64_t stride = p.centre.strides[3];
+    require((stride == 0 || stride == 4) && p.first.strides[3] == stride &&
+                p.second.strides[3] == stride,
+            "centre, weight and bias", "must have rows that are alike, and packed");
+  } else if (p.kind == RowOp::kRmsNorm || p.kind == RowOp::kLayerNorm) {
+    p.eps = a.number("eps");
+    if (a.has("weight")) p.first = beside.input("weight", p.x.dtype, dim);
+    if (a.has("bias")) p.second = beside.input("bias", p.x.dtype, dim);
+  } else {
+    p.down_columns = a.integer("down_columns", false);
+  }
+}
+
 void row_op(Arguments& a, Buffers& buffers) {
-  constexpr std::string_view kinds[] = {"silu", "rms_norm", "layer_norm", "rope"};
+  constexpr std::string_view kinds[] = {"softmax",    "log_softmax", "moments", "rms_norm",
+                                        "layer_norm", "affine",      "rope",    "interleaved_rope"};
   RowOp p{};
   p.kind = static_cast<RowOp::Kind>(a.choice("op", kinds));
   const Dtype dtype = a.dtype("dtype", Dtype::kBFloat16);
   p.x = buffers.get_padded("x", a.object("x"), dtype, p.shape);
-  // An array whose last axis has `dim` entries. Only y may not broadcast along the others.
-  const auto beside_x = [&](const char* name, Dtype own, int64_t dim, int flags = PyBUF_STRIDES) {
-    int64_t shape[4];
-    const View view = buffers.get_padded(name, a.object(name), own, shape, flags);
-    for (int axis = 0; axis < 3; ++axis)
-      require(shape[axis] == p.shape[axis] || (shape[axis] == 1 && flags != kWritable), name,
-              "has the wrong shape");
-    require(shape[3] == dim, name, "has the wrong shape");
-    return view;
-  };
-  const int64_t dim = p.shape[3];
-  p.y = beside_x("y", dtype, dim, kWritable);
-  if (p.kind == RowOp::kRope) {
-    p.first = beside_x("cos", Dtype::kFloat32, dim / 2);
-    p.second = beside_x("sin", Dtype::kFloat32, dim / 2);
-  } else if (p.kind != RowOp::kSilu) {
-    p.eps = a.number("eps");
-    if (a.has("weight")) p.first = beside_x("weight", dtype, dim);
-    if (a.has("bias")) p.second = beside_x("bias", dtype, dim);
-  }
+  const Beside beside{a, buffers, p.shape};
+  read_operands(p, beside);
+  p.y = p.kind == RowOp::kMoments ? beside.output("y", Dtype::kFloat32, 2, 3 - p.down_columns)
+                                  : beside.output("y", dtype, p.shape[3]);
   without_gil(a, builds(), [&](auto&&... how) { return map_rows(p, how...); });
+}
+
+void largest(Arguments& a, Buffers& buffers) {
+  const Dtype dtype = a.dtype("dtype", Dtype::kBFloat16);
+  TopK p{};
+  p.x = buffers.get_padded("x", a.object("x"), dtype, p.shape);
+  p.k = a.integer("k");
+  require(p.shape[3] <= kMaxDim, "x", "is too long");
+  require(p.k >= 0 && p.k <= p.shape[3], "k", "is out of range");
+  const Beside beside{a, buffers, p.shape};
+  p.indices = beside.output("indices", Dtype::kFloat32, p.k);  // int32, which has that size
+  if (a.has("values")) p.values = beside.output("values", dtype, p.k);
+  without_gil(a, builds(), [&](auto&&... how) { return top_k(p, how...); });
+}
+
+// Gives the number of y's channels. `geometry` is [kernel, stride, padding, dilation] by two axes.
+int64_t read_windows(Windows& p, Arguments& a, Buffers& buffers) {
+  const Dtype dtype = a.dtype("dtype", Dtype::kBFloat16);
+  p.x = buffers.get_padded("x", a.object("x"), dtype, p.shape);
+  require(p.x.strides[3] == item_size(dtype) || p.shape[3] == 1 || !p.shape[0], "x",
+          "has strided rows");
+  const View geometry =
+      view_of(buffers.get("geometry", a.object("geometry"), 8, {4, 2}), Dtype::kFloat64);
+  int64_t y_shape[4];
+  p.y = buffers.get_padded("y", a.object("y"), dtype, y_shape, kWritable);
+  for (int axis = 0; axis < 2; ++axis) {
+    const auto setting = [&](int row, int64_t least) {
+      const int64_t value = item<int64_t>(geometry, row, axis);
+      require(value >= least && value <= p.kMaxExtent, "geometry", "is out of range");
+      return value;
+    };
+    p.kernel[axis] = setting(0, 1), p.stride[axis] = setting(1, 1);
+    p.padding[axis] = setting(2, 0), p.dilation[axis] = setting(3, 1);
+    const int64_t size = p.shape[2 + axis];
+    const int64_t room = size + 2 * p.padding[axis] - (p.kernel[axis] - 1) * p.dilation[axis] - 1;
+    require(size >= 1 && size <= p.kMaxExtent && room >= 0, "x", "has the wrong shape");
+    p.out[axis] = room / p.stride[axis] + 1;
+    require(y_shape[2 + axis] == p.out[axis] && y_shape[0] == p.shape[0], "y",
+            "has the wrong shape");
+  }
+  return y_shape[1];
+}
+
+void pool_layer(Arguments& a, Buffers& buffers) {
+  Pool p{};
+  require(read_windows(p, a, buffers) == p.shape[1], "y", "has the wrong shape");
+  for (int axis = 0; axis < 2; ++axis)
+    require(p.dilation[axis] == 1 && 2 * p.padding[axis] <= p.kernel[axis], "geometry",
+            "is out of range");
+  p.is_maximum = a.integer("is_maximum"), p.counts_padding = a.integer("counts_padding");
+  without_gil(a, builds(), [&](auto&&... how) { return pool(p, how...); });
+}
+
+void convolution_layer(Arguments& a, Buffers& buffers) {
+  Convolution p{};
+  const int64_t outputs = read_windows(p, a, buffers);
+  p.groups = a.integer("groups");
+  require(p.groups >= 1 && p.groups <= p.shape[1] && p.shape[1] <= p.kMaxExtent &&
+              p.shape[1] % p.groups == 0 && outputs % p.groups == 0,
+          "groups", "does not divide the channels");
+  p.group_inputs = p.shape[1] / p.groups, p.group_outputs = outputs / p.groups;
+  const int size = item_size(p.x.dtype);
+  const int64_t depth = p.group_inputs * p.kernel[0] * p.kernel[1];
+  p.weight = view_of(
+      buffers.get("weight", a.object("weight"), size, {outputs, depth}, false, PyBUF_C_CONTIGUOUS),
+      p.x.dtype, 2);
+  if (a.has("bias"))
+    p.bias = view_of(buffers.get("bias", a.object("bias"), size, {outputs}), p.x.dtype, 3);
+  without_gil(a, builds(), [&](auto&&... how) { return convolve(p, how...); });
 }
 
 }  // namespace
 
 std::vector<PyMethodDef> layer_methods() {
-  return {method<linear_layer>("linear", "Fills y."), method<row_op>("rows", "Fills y.")};
+  return {
+      method<linear_layer>("linear", "Fills y."),
+      method<elementwise>("elementwise", "Fills y."),
+      method<row_op>("rows", "Fills y."),
+      method<largest>("top_k", "Fills indices and values."),
+      method<pool_layer>("pool", "Fills y."),
+      method<convolution_layer>("convolve", "Fills y."),
+  };
 }
 
 }  // namespace anyattn

@@ -1,14 +1,36 @@
 // The one source of every build of the layers. It needs the vector functions that ../kernels.h
-// lists.
+// lists, and these:
+//
+//   min(a, b), square_root(x)
+//   unzip(a, b, even, odd)         undoes `zip`
+//   load_start<V>(from, bytes)     a Vec or Shorts with only its first bytes read, and then zeros
+//   store_start(to, x, bytes)      likewise
 
 // Each header builds on those before it.
 #include "../vectors/vec_math.h"
 #include "../vectors/convert.h"
+#include "items.h"
+#include "functions.h"
+#include "elementwise.h"
+#include "lines.h"
+#include "row_ops.h"
+#include "top_k.h"
+#include "pooling.h"
+#include "convolution.h"
 #include "linear.h"
 #include "linear_blocks.h"
-#include "row_ops.h"
 
 const LayerBuild build = {
-    LinearBlocks::kOutputs, widen_linear_rows, linear_outputs,
-    linear_scratch_floats,  run_linear_task,   run_rows,
+    LinearBlocks::kOutputs,
+    widen_linear_rows,
+    linear_outputs,
+    linear_scratch_floats,
+    run_linear_task,
+    find_loop,
+    run_elementwise,
+    run_rows,
+    run_columns,
+    run_top_k,
+    run_pool,
+    run_convolution,
 };

@@ -1,10 +1,47 @@
 // Cuts the layers into tasks, and runs them on the thread pool.
+#include "../threads/denormals.h"
 #include "problems.h"
 
 namespace anyattn {
 namespace {
 
-constexpr int64_t kRowTaskElements = 1 << 16;
+constexpr int64_t kTaskElements = 1 << 15;
+
+// Joins the axes that every operand steps through evenly, so that rows are as long as can be.
+void join_axes(Elementwise& p) {
+  int inner = 3;
+  for (int axis = 2; axis >= 0; --axis) {
+    const int64_t size = std::exchange(p.shape[axis], 1);
+    const auto continues = [&](const View& view) {
+      return view.strides[axis] == view.strides[inner] * p.shape[inner];
+    };
+    if (size == 1 || (continues(p.x) && continues(p.other))) {
+      p.shape[inner] *= size;
+      continue;
+    }
+    inner -= p.shape[inner] > 1;
+    p.shape[inner] = size;
+    for (View* view : {&p.x, &p.other}) view->strides[inner] = view->strides[axis];
+  }
+}
+
+bool is_empty(const int64_t (&shape)[4]) { return std::find(shape, shape + 4, 0) != shape + 4; }
+
+// A strip of columns stays in L2, and is narrow enough to leave work for every thread.
+bool map_columns(const RowOp& p, const LayerBuild& build, int threads,
+                 const InterruptCheck& interrupted) {
+  constexpr int64_t kStripFloats = 1 << 17;
+  const int64_t outers = p.shape[0] * p.shape[1], items = p.shape[2];
+  const int64_t shared = ceil_div(p.shape[3], ceil_div(threads, outers));
+  const int64_t width =
+      round_up(std::min({ceil_div(kStripFloats, items), shared, int64_t{256}}), 16);
+  const int64_t strips = ceil_div(p.shape[3], width);
+  return in_ranges(outers * strips, items * width, items * RowOp::pitch(width), threads,
+                   interrupted, [&](int64_t first, int64_t stop, float* scratch) {
+                     for (int64_t i = first; i < stop; ++i)
+                       build.columns(p, i / strips, i % strips * width, width, scratch);
+                   });
+}
 
 // Every task converts its rows of x and transposes its part of the weight, so tasks are as large as
 // leaves each thread several.
@@ -45,14 +82,42 @@ bool linear(const Linear& p, const LayerBuild& build, int threads, InterruptChec
   return parallel_for(count, threads, std::cref(run_task), interrupted);
 }
 
-bool map_rows(const RowOp& p, const LayerBuild& build, int threads, InterruptCheck interrupted) {
-  if (std::find(p.shape, p.shape + 4, 0) != p.shape + 4) return true;
-  const int64_t rows = p.shape[0] * p.shape[1] * p.shape[2];
-  const int64_t each = ceil_div(kRowTaskElements, p.shape[3]);
-  const auto run_task = [&](int64_t index, int, StopCheck&) {
-    build.rows(p, index * each, std::min(rows, (index + 1) * each));
+bool in_ranges(int64_t count, int64_t elements_each, int64_t scratch_floats, int threads,
+               const InterruptCheck& interrupted, const RangeBody& body) {
+  const int64_t each = ceil_div(kTaskElements, elements_each), tasks = ceil_div(count, each);
+  const Memory memory(std::min<int64_t>(threads, tasks), scratch_floats);
+  const auto run_task = [&](int64_t index, int worker, StopCheck&) {
+    body(index * each, std::min(count, (index + 1) * each), memory.scratch(worker));
   };
-  return parallel_for(ceil_div(rows, each), threads, std::cref(run_task), interrupted);
+  return parallel_for(tasks, threads, std::cref(run_task), interrupted);
+}
+
+bool map_elements(Elementwise p, const LayerBuild& build, int threads, InterruptCheck interrupted) {
+  if (is_empty(p.shape)) return true;
+  join_axes(p);
+  const int64_t count = p.shape[0] * p.shape[1] * p.shape[2] * p.shape[3];
+  const auto run_task = [&](int64_t index, int, StopCheck&) {
+    const FlushDenormals flush(false);  // Arithmetic gives what NumPy does on smaller arrays.
+    build.elementwise(p, index * kTaskElements, std::min(count, (index + 1) * kTaskElements));
+  };
+  return parallel_for(ceil_div(count, kTaskElements), threads, std::cref(run_task), interrupted);
+}
+
+bool map_rows(const RowOp& p, const LayerBuild& build, int threads, InterruptCheck interrupted) {
+  if (is_empty(p.shape)) return true;
+  if (p.down_columns) return map_columns(p, build, threads, interrupted);
+  const int64_t rows = p.shape[0] * p.shape[1] * p.shape[2], dim = p.shape[3];
+  return in_ranges(
+      rows, dim, 4 * round_up(dim, 16), threads, interrupted,
+      [&](int64_t first, int64_t stop, float* scratch) { build.rows(p, first, stop, scratch); });
+}
+
+bool top_k(const TopK& p, const LayerBuild& build, int threads, InterruptCheck interrupted) {
+  if (is_empty(p.shape) || p.k == 0) return true;
+  const int64_t rows = p.shape[0] * p.shape[1] * p.shape[2];
+  return in_ranges(
+      rows, p.shape[3], 2 * p.candidates(), threads, interrupted,
+      [&](int64_t first, int64_t stop, float* scratch) { build.top_k(p, first, stop, scratch); });
 }
 
 }  // namespace anyattn

@@ -48,9 +48,10 @@ inline void linear_outputs(const Linear& p, const float* x, int64_t first) {
           four_outputs<decltype(dtype)::value, rows.value>(p, x + r * p.padded_inputs(), first + n,
                                                            sums[r] + n);
         });
-    for (int r = 0; r < p.rows; ++r) {
-      for (int64_t n = 0; n < count; ++n) sums[r][n] += bias[n];
-      write_scaled<dtype.value>(sums[r], 1, count, p.y.at(0, 0, r, first));
-    }
   });
+  for (int r = 0; r < p.rows; ++r) {
+    for (int64_t n = 0; n < count; n += kLanes)
+      store(sums[r] + n, load(sums[r] + n) + load(bias + n));
+    narrow(sums[r], count, p.y.dtype, p.y.at(0, 0, r, first));
+  }
 }

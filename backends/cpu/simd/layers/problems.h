@@ -4,6 +4,7 @@
 #include "../scratch.h"
 #include "../vectors/target.h"
 #include "../views.h"
+#include "image_problems.h"
 
 namespace anyattn {
 
@@ -29,13 +30,48 @@ struct LinearTask {
   int64_t most_rows;  // of any task of the call
 };
 
-// An op along the last axis of x. `first` and `second` are a norm's weight and bias, or rope's
-// cosines and sines, in float32.
-struct RowOp {
-  enum Kind { kSilu, kRmsNorm, kLayerNorm, kRope } kind;
+// A function of each element of x and of `other`, which broadcast to y, or else of `number`.
+struct Elementwise {
+  // On packed items. `other` may be null.
+  using Loop = void(const char* x, const char* other, float number, char* y, int64_t count);
   int64_t shape[4];
+  View x, other, y;
+  float number;
+  Loop* loop;
+};
+
+// An op along the last axis of x. `first` and `second` are a weight and a bias, or rope's cosines
+// and sines. kAffine gives (x - centre) * weight + bias, from float32 operands with equal strides.
+// kMoments gives float32, with the mean and the variance in place of the axis.
+struct RowOp {
+  enum Kind {
+    kSoftmax,
+    kLogSoftmax,
+    kMoments,
+    kRmsNorm,
+    kLayerNorm,
+    kAffine,
+    kRope,
+    kInterleavedRope
+  } kind;
+  bool down_columns;  // Along the axis before the last instead, for the first three kinds.
+  int64_t shape[4], pairs;
   float eps;
-  View x, first, second, y;
+  View x, first, second, centre, y;
+
+  bool is_rope() const { return kind >= kRope; }
+  // Of columns in scratch: an odd number of cache lines, so that they fall into different sets.
+  static int64_t pitch(int64_t columns) { return round_up(columns, 16) | 16; }
+};
+
+// The k largest along the last axis of x, the largest first. `values` is optional.
+struct TopK {
+  int64_t shape[4], k;
+  View x, values, indices;
+
+  int64_t candidates() const {
+    return 2 * k + 48;
+  }  // how many are gathered before some are dropped
 };
 
 struct LayerBuild {
@@ -45,7 +81,14 @@ struct LayerBuild {
   void (*linear)(const Linear&, const float* x, int64_t first_output);
   size_t (*linear_scratch_floats)(const Linear&, const LinearTask&);
   void (*linear_block)(const Linear&, const LinearTask&, float* scratch, StopCheck&);
-  void (*rows)(const RowOp&, int64_t first, int64_t stop);
+  // Null if there is no such function of those operands.
+  Elementwise::Loop* (*find_loop)(std::string_view name, const Elementwise&);
+  void (*elementwise)(const Elementwise&, int64_t first, int64_t stop);
+  void (*rows)(const RowOp&, int64_t first, int64_t stop, float* scratch);
+  void (*columns)(const RowOp&, int64_t outer, int64_t first, int64_t width, float* scratch);
+  void (*top_k)(const TopK&, int64_t first_row, int64_t stop, float* scratch);
+  void (*pool)(const Pool&, int64_t first_band, int64_t stop, float* scratch);
+  void (*convolution)(const ConvolutionPlan&, const ConvolutionTask&, float* scratch, StopCheck&);
 };
 
 namespace layers::avx512 {
@@ -59,6 +102,14 @@ extern const LayerBuild build;
 }
 
 // Each returns false if `interrupted` stopped it.
+using RangeBody = std::function<void(int64_t first, int64_t stop, float* scratch)>;
+// Shares out `count` parts, each of which reads `elements_each`.
+bool in_ranges(int64_t count, int64_t elements_each, int64_t scratch_floats, int threads,
+               const InterruptCheck& interrupted, const RangeBody&);
+bool map_elements(Elementwise, const LayerBuild&, int threads, InterruptCheck interrupted);
+bool top_k(const TopK&, const LayerBuild&, int threads, InterruptCheck interrupted);
+bool pool(Pool, const LayerBuild&, int threads, InterruptCheck interrupted);
+bool convolve(const Convolution&, const LayerBuild&, int threads, InterruptCheck interrupted);
 bool map_rows(const RowOp&, const LayerBuild&, int threads, InterruptCheck interrupted);
 bool linear(const Linear&, const LayerBuild&, int threads, InterruptCheck interrupted);
 

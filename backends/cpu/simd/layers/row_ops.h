@@ -1,107 +1,133 @@
-// The small ops of a transformer block, each in one pass over a row instead of many over an array.
+// The ops along the last axis. Each finishes a row while it is in the processor's cache.
 class RowOps {
  public:
-  RowOps(const RowOp& p, int64_t row)
+  RowOps(const RowOp& p, int64_t first_row, Scratch scratch)
       : p_(p),
-        a_(row / p.shape[2] / p.shape[1]),
-        b_(row / p.shape[2] % p.shape[1]),
-        c_(row % p.shape[2]),
-        dim_(p.shape[3]) {}
+        row_(p.shape, first_row),
+        dim_(p.shape[3]),
+        floats_(scratch.take(dim_)),
+        spare_{scratch.take(dim_), scratch.take(dim_), scratch.take(dim_)} {}
 
-  void run() {
-    if (p_.kind == RowOp::kSilu) return silu();
-    if (p_.kind == RowOp::kRope) return rope();
-    norm(p_.kind == RowOp::kLayerNorm ? mean([&](Vec x) { return x; }) : 0);
+  void run(int64_t rows) {
+    for (; rows; --rows, row_.step()) switch (p_.kind) {
+        case RowOp::kSoftmax:
+        case RowOp::kLogSoftmax:
+          softmaxes();
+          break;
+        case RowOp::kMoments:
+          write_moments();
+          break;
+        default:
+          with_dtype(p_.x.dtype, [&](auto dtype) { layer<dtype.value>(); });
+      }
   }
 
  private:
-  static constexpr int kPiece = 256;
-  using Piece = float[kPiece];
+  static constexpr Dtype kFloat = Dtype::kFloat32;
 
-  template <class F>
-  static ANYATTN_INLINE void for_each_piece(int64_t size, F f) {
-    for (int64_t first = 0; first < size; first += kPiece)
-      f(first, static_cast<int>(std::min<int64_t>(kPiece, size - first)));
+  const char* items_of(const View& view, int64_t count, int spare) const {
+    return view ? packed(view, row_.in(view), count, spare_[spare]) : nullptr;
   }
-  void read(const View& view, int64_t first, int count, float* to) const {
-    read_row(view, view.at(a_, b_, c_, first), count, to);
-  }
-  void write(const float* from, int64_t first, int count) const {
-    with_dtype(p_.y.dtype, [&](auto dtype) {
-      write_scaled<dtype.value>(from, 1, count, p_.y.at(a_, b_, c_, first));
+
+  // Float32 in whole vectors is used in place.
+  Line line() const {
+    const char* const x = items_of(p_.x, dim_, 0);
+    const uintptr_t next = reinterpret_cast<uintptr_t>(row_.in(p_.x)) + p_.x.strides[2];
+    const uintptr_t next_step = kLanes * item_size(p_.x.dtype);
+    if (p_.x.dtype == kFloat && dim_ % kLanes == 0)
+      return {x, row_.in(p_.y), dim_, sizeof(Vec), true, next, next_step};
+    with_dtype(p_.x.dtype, [&](auto dtype) {
+      for (int64_t i = 0, dim = dim_; i < dim; i += kLanes)
+        store(floats_ + i, load_items<dtype.value>(x + i * item_size(dtype), dim - i));
     });
+    return {bytes_of(floats_), bytes_of(floats_), dim_, sizeof(Vec), true, next, next_step};
   }
 
-  // e^x for x <= 0. Whole powers of two come out exactly first, or the tail would lose digits.
-  static ANYATTN_INLINE Vec precise_exp(Vec x) {
-    x = x < -200.f ? splat(-200) : x;
-    const Vec power = x * 1.44269504f, whole = power - fraction(power);
-    const Vec rest = fma(whole, splat(2.12194440e-4f), fma(whole, splat(-0.693359375f), x));
-    return times_two_to_floor(exp(rest), whole);
+  void softmaxes() const {
+    const Line x = line();
+    p_.kind == RowOp::kSoftmax ? softmax(x) : log_softmax(x);
+    if (x.to != row_.in(p_.y)) narrow(floats_, dim_, p_.y.dtype, row_.in(p_.y));
   }
 
-  void silu() const {
-    for_each_piece(dim_, [&](int64_t first, int count) {
-      Piece piece;
-      read(p_.x, first, count, piece);
-      for (int i = 0; i < count; i += kLanes) {
-        const Vec x = load(piece + i), small = precise_exp(-abs(x));
-        store(piece + i, x * ((x < 0 ? small : splat(1)) / (small + 1)));
-      }
-      write(piece, first, count);
-    });
+  void write_moments() const {
+    const Moments found = moments(line());
+    const float pair[] = {found.mean[0], found.variance[0]};
+    std::memcpy(row_.in(p_.y), pair, sizeof pair);
   }
 
-  template <class F>
-  float mean(F f) const {
-    double total = 0;
-    for_each_piece(dim_, [&](int64_t first, int count) {
-      Piece piece;
-      read(p_.x, first, count, piece);
-      Vec sum = {};
-      for (int i = 0; i < count; i += kLanes)
-        sum += lane_numbers() < count - i ? f(load(piece + i)) : Vec{};
-      total += sum_of_lanes(sum);
-    });
-    return static_cast<float>(total / dim_);
+  template <Dtype dtype>
+  void layer() const {
+    if (p_.kind == RowOp::kAffine) return affine<dtype>();
+    p_.is_rope() ? rope<dtype>() : norm<dtype>();
   }
 
-  void norm(float centre) const {
-    const float variance = mean([&](Vec x) { return (x - centre) * (x - centre); });
-    const float factor = 1 / std::sqrt(variance + p_.eps);
-    for_each_piece(dim_, [&](int64_t first, int count) {
-      Piece piece, weight, bias;
-      read(p_.x, first, count, piece);
-      if (p_.first) read(p_.first, first, count, weight);
-      if (p_.second) read(p_.second, first, count, bias);
-      for (int i = 0; i < count; i += kLanes) {
-        Vec y = (load(piece + i) - centre) * factor;
-        if (p_.first) y *= load(weight + i);
-        store(piece + i, p_.second ? y + load(bias + i) : y);
-      }
-      write(piece, first, count);
-    });
+  template <Dtype dtype>
+  void norm() const {
+    const Line x = line();
+    const Moments found = moments(x, p_.kind == RowOp::kLayerNorm);
+    const Vec mean = found.mean, factor = splat(1 / std::sqrt(found.variance[0] + p_.eps));
+    const char *weight = items_of(p_.first, dim_, 1), *bias = items_of(p_.second, dim_, 2);
+    char* const y = row_.in(p_.y);
+    for (int64_t i = 0; i < x.vectors(); ++i) {
+      const int64_t offset = i * kLanes * item_size(dtype), left = x.items - i * kLanes;
+      x.fetch_next(i);
+      Vec result = (x[i] - mean) * factor;
+      if (weight) result *= load_items<dtype>(weight + offset, left);
+      if (bias) result += load_items<dtype>(bias + offset, left);
+      store_items<dtype>(y + offset, result, left);
+    }
   }
 
+  template <Dtype dtype>
+  void affine() const {
+    const char *x = items_of(p_.x, dim_, 0), *centre = row_.in(p_.centre);
+    const char *weight = row_.in(p_.first), *bias = row_.in(p_.second);
+    char* const y = row_.in(p_.y);
+    const bool varies = p_.centre.strides[3];
+    for (int64_t i = 0, dim = dim_; i < dim; i += kLanes) {
+      const auto at = [&](const char* from) {
+        return varies ? load_items<kFloat>(from + i * 4, dim - i) : splat(load<float>(from));
+      };
+      const Vec centred = load_items<dtype>(x + i * item_size(dtype), dim - i) - at(centre);
+      store_items<dtype>(y + i * item_size(dtype), fma(centred, at(weight), at(bias)), dim - i);
+    }
+  }
+
+  template <Dtype dtype>
   void rope() const {
-    const int64_t pairs = dim_ / 2;
-    for_each_piece(pairs, [&](int64_t first, int count) {
-      Piece low, high, cos, sin;
-      read(p_.x, first, count, low), read(p_.x, pairs + first, count, high);
-      read(p_.first, first, count, cos), read(p_.second, first, count, sin);
-      for (int i = 0; i < count; i += kLanes) {
-        const Vec a = load(low + i), b = load(high + i);
-        store(low + i, a * load(cos + i) - b * load(sin + i));
-        store(high + i, a * load(sin + i) + b * load(cos + i));
-      }
-      write(low, first, count), write(high, pairs + first, count);
-    });
+    constexpr int size = item_size(dtype);
+    const int64_t pairs = p_.pairs;
+    const bool is_interleaved = p_.kind == RowOp::kInterleavedRope;
+    const char* x = items_of(p_.x, dim_, 0);
+    const char *cosines = items_of(p_.first, pairs, 1), *sines = items_of(p_.second, pairs, 2);
+    char* const y = row_.in(p_.y);
+    for (int64_t i = 0; i < pairs; i += kLanes) {
+      // Where the two vectors lie that hold these pairs, and how many items each has.
+      const int64_t left = pairs - i, low = is_interleaved ? 2 * i : i;
+      const int64_t high = low + (is_interleaved ? kLanes : pairs);
+      const int64_t lows = is_interleaved ? 2 * left : left;
+      const int64_t highs = is_interleaved ? 2 * left - kLanes : left;
+      Vec a = load_items<dtype>(x + low * size, lows);
+      Vec b = highs > 0 ? load_items<dtype>(x + high * size, highs) : Vec{};
+      if (is_interleaved) unzip(a, b, a, b);
+      const Vec cos = load_items<kFloat>(cosines + i * 4, left);
+      const Vec sin = load_items<kFloat>(sines + i * 4, left);
+      Vec first = a * cos - b * sin, second = a * sin + b * cos;
+      if (is_interleaved) zip(first, second, first, second);
+      store_items<dtype>(y + low * size, first, lows);
+      if (highs > 0) store_items<dtype>(y + high * size, second, highs);
+    }
+    if (const int64_t turned = 2 * pairs * size; turned < dim_ * size)
+      std::memcpy(y + turned, x + turned, dim_ * size - turned);
   }
 
   const RowOp& p_;
-  const int64_t a_, b_, c_, dim_;
+  RowIndex row_;
+  const int64_t dim_;
+  float* const floats_;
+  float* const spare_[3];
 };
 
-inline void run_rows(const RowOp& p, int64_t first, int64_t stop) {
-  for (int64_t row = first; row < stop; ++row) RowOps(p, row).run();
+inline void run_rows(const RowOp& p, int64_t first, int64_t stop, float* scratch) {
+  RowOps(p, first, {scratch}).run(stop - first);
 }

@@ -9,9 +9,7 @@
 #include <thread>
 #include <vector>
 
-#if defined(__x86_64__)
-#include <xmmintrin.h>
-#endif
+#include "denormals.h"
 
 namespace anyattn {
 namespace {
@@ -20,23 +18,6 @@ using Clock = std::chrono::steady_clock;
 constexpr auto kCheckInterval = std::chrono::milliseconds(50);
 // About what it costs to wake a sleeping thread. Spinning longer would take cores from BLAS.
 constexpr auto kSpinTime = std::chrono::microseconds(100);
-
-// The far tail of a softmax is full of denormals, and on x86 each costs a hundred cycles.
-class FlushDenormals {
-#if defined(__x86_64__)
- public:
-  explicit FlushDenormals(bool on) : saved_(_mm_getcsr()) {
-    _mm_setcsr(on ? saved_ | _MM_FLUSH_ZERO_ON : saved_ & ~_MM_FLUSH_ZERO_ON);
-  }
-  ~FlushDenormals() { _mm_setcsr(saved_); }
-
- private:
-  unsigned saved_;
-#else
- public:
-  explicit FlushDenormals(bool) {}
-#endif
-};
 
 template <class Condition>
 void spin_until(Condition done) {

@@ -1,0 +1,151 @@
+"""Hands the activations, and the primitives that work element by element, to the SIMD extension."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from ....backend_api import Kernel
+from ....backend_api.calls import ElementwiseCall, GeluCall, ParametricCall
+from ....backend_api.dtypes import HALVES, numpy_dtype
+from ....fallback.defaults import completed
+from ..primitives import Array, NumpyPrimitives, name_of
+from .calls import Caller, declines_float64
+
+_DTYPES = HALVES | {"float32"}
+_REVERSED = {"sub": "reversed_sub", "div": "reversed_div"}
+_FEWEST = {1: 2**63, 2: 2**9, 4: 2**16, 8: 2**63}
+"""By item size, the elements from which the extension is quicker than NumPy at arithmetic."""
+_SHORTEST_ROW = 16
+
+
+class _Elementwise(Caller):
+    def __call__(self, op: str, x: Array, number: float | None = None) -> Array:
+        if not x.flags.c_contiguous and x.strides[-1] > min(map(abs, x.strides)) > 0:
+            order = np.argsort([-abs(stride) for stride in x.strides], stable=True)  # as in memory
+            return self._in_order(op, x.transpose(order), number).transpose(np.argsort(order))
+        return self._in_order(op, x, number)
+
+    def _in_order(self, op: str, x: Array, number: float | None) -> Array:
+        y = np.empty(x.shape, x.dtype)
+        self._extension.elementwise(
+            build=self._build,
+            threads=self._threads,
+            op=op,
+            dtype=name_of(x.dtype),
+            x=x if x.ndim <= 4 else x.reshape(-1),
+            y=y if x.ndim <= 4 else y.reshape(-1),
+            number=number,
+        )
+        return y
+
+    def fill(self, y: Array, op: str, x: Array, other: Array | None = None) -> None:
+        self._extension.elementwise(
+            build=self._build,
+            threads=self._threads,
+            op=op,
+            dtype=name_of(x.dtype),
+            y_dtype=name_of(y.dtype),
+            x=x,
+            other=other,
+            y=y,
+        )
+
+
+def kernels(extension: Any, build: int, threads: SupportsIndex) -> list[Kernel]:
+    apply = _Elementwise(extension, build, threads)
+
+    def plain(op: str, call: ElementwiseCall) -> Array:
+        return apply(op, call.x)
+
+    def parametric(op: str, call: ParametricCall) -> Array:
+        return apply(op, call.x, call.parameter)
+
+    def gelu(call: GeluCall) -> Array:
+        return apply("gelu_tanh" if call.approximate else "gelu", call.x)
+
+    kernel = partial(Kernel, name="simd", check=declines_float64)
+    return [
+        *(kernel(op=op, run=partial(plain, op)) for op in ("relu", "sigmoid", "silu", "mish")),
+        *(kernel(op=op, run=partial(parametric, op)) for op in ("leaky_relu", "softplus", "elu")),
+        kernel(op="gelu", run=gelu, features={"approximate"}),
+    ]
+
+
+def _unary(op: str) -> Callable[..., Array]:
+    """At any size, so that an element's last bit doesn't depend on how many others there are."""
+
+    def method(self: "SimdPrimitives", x: Array) -> Array:
+        return self.apply(op, x) if name_of(x.dtype) in _DTYPES else getattr(self.numpy, op)(x)
+
+    return method
+
+
+def _binary(op: str) -> Callable[..., Array]:
+    """It gives the same bits as NumPy."""
+    by_numpy: Callable[..., Array] = getattr(NumpyPrimitives, op)
+
+    def method(self: "SimdPrimitives", a: Array, b: Array) -> Array:
+        if a.size + b.size < _FEWEST[a.itemsize] or not _suits_extension(a, b):
+            return by_numpy(self, a, b)
+        y = np.empty(a.shape if a.shape == b.shape else np.broadcast(a, b).shape, a.dtype)
+        if y.ndim > 4:
+            self.apply.fill(y.reshape(-1), op, a.reshape(-1), b.reshape(-1))
+        elif a.size < b.size:  # Only the second operand is quick to broadcast along a row.
+            self.apply.fill(y, _REVERSED.get(op, op), b, a)
+        else:
+            self.apply.fill(y, op, a, b)
+        return y
+
+    return method
+
+
+def _suits_extension(a: Array, b: Array) -> bool:
+    """NumPy reorders axes, which serves float32 better where rows are short or strided."""
+    if name_of(a.dtype) not in _DTYPES or (max(a.ndim, b.ndim) > 4 and a.shape != b.shape):
+        return False
+    if a.itemsize == 2:
+        return True
+    large, small = (b, a) if a.size < b.size else (a, b)
+    if large.flags.c_contiguous and small.flags.c_contiguous and small.size in (1, large.size):
+        return True
+    return large.shape[-1] >= _SHORTEST_ROW and large.strides[-1] == 4 and _has_plain_rows(small)
+
+
+def _has_plain_rows(x: Array) -> bool:
+    return not x.ndim or x.shape[-1] == 1 or x.strides[-1] in (0, x.itemsize)
+
+
+class SimdPrimitives(NumpyPrimitives):
+    def __init__(self, extension: Any, build: int, threads: SupportsIndex) -> None:
+        self.apply = _Elementwise(extension, build, threads)
+        self.numpy = completed(NumpyPrimitives())
+
+    add = _binary("add")
+    sub = _binary("sub")
+    mul = _binary("mul")
+    div = _binary("div")
+    maximum = _binary("maximum")
+    exp = _unary("exp")
+    expm1 = _unary("expm1")
+    log = _unary("log")
+    log1p = _unary("log1p")
+    sqrt = _unary("sqrt")
+    tanh = _unary("tanh")
+    erfc = _unary("erfc")
+
+    def with_number(self, op: str, x: Array, number: float, number_first: bool) -> Array:
+        return self.apply(_REVERSED.get(op, op) if number_first else op, x, number)
+
+    def cast(self, x: Array, dtype: str) -> Array:
+        pair = {name_of(x.dtype), dtype}
+        if x.size < _FEWEST[2] or "float32" not in pair or not pair & HALVES:
+            return super().cast(x, dtype)
+        if not _has_plain_rows(x):
+            return super().cast(x, dtype)
+        y = np.empty(x.shape, numpy_dtype(dtype))
+        self.apply.fill(
+            y if x.ndim <= 4 else y.reshape(-1), "cast", x if x.ndim <= 4 else x.reshape(-1)
+        )
+        return y
