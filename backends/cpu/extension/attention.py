@@ -6,7 +6,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from ....backend_api import Kernel
+from ....backend_api import Kernel, dropout
 from ....backend_api.calls import (
     AttentionCall,
     AttentionGradients,
@@ -28,6 +28,7 @@ _FEATURES = frozenset({
     "causal", "window", "mask", "bias", "extra_bias", "alibi_slopes", "softcap", "sinks",
     "q_offset", "q_lengths", "kv_lengths", "pages", "return_lse", "codes", "key_positions",
     "cu_seqlens_q", "cu_seqlens_k", "block_table", "key_center",
+    "key_range", "block_mask", "block_size", "dropout_p", "seed",
 })  # fmt: skip
 
 
@@ -42,7 +43,7 @@ def kernels(extension: Any, build: int, threads: SupportsIndex) -> list[Kernel]:
             op="attention_vjp",
             run=simd.vjp,
             check=lambda call: _declines(call.forward),
-            features=_FEATURES | {"d_lse"},
+            features=_FEATURES | {"d_lse", "wants_dbias"},
         ),
         kernel(op="attention_jvp", run=simd.jvp, check=lambda call: _declines(call.forward)),
     ]
@@ -87,8 +88,9 @@ class _Attention:
         dq = np.zeros(q.shape, q.dtype)
         dk, dv = (np.zeros((len(heads), *x.shape[2:]), q.dtype) for x in (k, v))
         by_row = None if sinks is None else np.zeros(q.shape[:3], np.float32)
+        dbias = np.zeros(forward.bias.shape, np.float32) if call.wants_dbias else None
         arguments = self._arguments(forward, call.out, call.lse)
-        arguments.update(d_out=call.d_out, d_lse=call.d_lse, dq=dq, d_sinks=by_row)
+        arguments.update(d_out=call.d_out, d_lse=call.d_lse, dq=dq, d_bias=dbias, d_sinks=by_row)
         if q.dtype == np.float32:
             self._extension.vjp(**arguments, dk=dk, dv=dv, first_head=0)
         else:
@@ -100,7 +102,8 @@ class _Attention:
                 dk[part], dv[part] = sums
                 del sums  # Or two sets would be held at once.
         dsinks = None if by_row is None else by_row.sum((0, 2), np.float64).astype(sinks.dtype)
-        return AttentionGradients(dq, dk.reshape(k.shape), dv.reshape(v.shape), None, dsinks)
+        dbias = None if dbias is None else dbias.astype(forward.bias.dtype, copy=False)
+        return AttentionGradients(dq, dk.reshape(k.shape), dv.reshape(v.shape), dbias, dsinks)
 
     def _arguments(
         self, call: AttentionCall, out: Array | None, lse: Array | None
@@ -119,6 +122,13 @@ class _Attention:
             arguments["softcap"] = call.softcap
         if call.mask is not None:
             arguments["mask"] = call.mask
+        if call.block_size is not None:
+            arguments["block_mask"] = call.block_mask
+            arguments["block_queries"], arguments["block_keys"] = call.block_size
+        if call.seed is not None:
+            arguments["row_counter"], arguments["key_counter"] = dropout.counters(call.seed)
+            arguments["threshold"] = dropout.threshold(call.dropout_p)
+            arguments["kept_scale"] = dropout.kept_scale(call.dropout_p)
         if call.bias is not None:
             arguments.update(bias=call.bias, bias_dtype=name_of(call.bias.dtype))
         if (extra := call.extra_bias) is not None:
@@ -150,6 +160,7 @@ class _Attention:
             "table": plan.page_table,
             "page_size": pages and pages.size,
             "key_positions": plan.key_positions,
+            "key_range": plan.key_range,
         }
         given = {name: value for name, value in arguments.items() if value is not None}
         # With these already there, a call's copy of the dictionary needn't grow.

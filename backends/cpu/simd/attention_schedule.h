@@ -2,7 +2,7 @@
 // into as many tasks as its share of the work calls for.
 #pragma once
 
-#include "problem.h"
+#include "chunks.h"
 
 namespace anyattn {
 
@@ -12,6 +12,8 @@ struct Cut {
   const Kernel* kernel;
   int64_t first_head, heads;  // the KV heads that the call works on
   double work;                // in multiply-adds
+  int64_t keys = 0;           // the most that its rows, or a sparse chunk's, can see between them
+  SparseChunks sparse = {};   // empty if the chunks are even
   int64_t task_rows = 0;
   int64_t task_heads = 1;
   int64_t chunks = 1;  // tasks along the rows of one head
@@ -25,7 +27,8 @@ struct Cut {
 class AttentionSchedule {
  public:
   // For the forward pass, whose tasks may split the keys.
-  AttentionSchedule(const Problem& p, const Build& build, int threads) : p_(p), build_(build) {
+  AttentionSchedule(const Problem& p, const Build& build, int threads)
+      : p_(p), build_(build), most_rows_(most_rows(kTaskStateBytes, p.head_dim + p.value_dim + 1)) {
     list_sequences(build.prefill, threads);
     for (Cut& cut : cuts_) {
       if (rows_of(cut) <= build.decode_rows)
@@ -39,10 +42,9 @@ class AttentionSchedule {
   // For a kernel whose tasks have all of their rows' keys, and keep `row_floats` for each row.
   AttentionSchedule(const Problem& p, const Build& build, int threads, const Kernel& kernel,
                     int64_t row_floats)
-      : p_(p), build_(build) {
+      : p_(p), build_(build), most_rows_(most_rows(kWholeRowsStateBytes, row_floats)) {
     list_sequences(kernel, threads);
-    for (Cut& cut : cuts_)
-      cut_rows(cut, kWholeRowsStateBytes / (4 * row_floats), ceil_div(share_of(cut), cut.heads));
+    for (Cut& cut : cuts_) cut_rows(cut, ceil_div(share_of(cut), cut.heads));
     number_tasks();
   }
 
@@ -64,31 +66,19 @@ class AttentionSchedule {
 
   // `index` counts within the cut.
   Task task(const Cut& cut, int64_t index, float* partials = nullptr) const {
-    const Sequence& sequence = p_.sequences[cut.sequence];
-    const int64_t split = index % cut.splits;
     const int64_t head = index / cut.splits / cut.chunks * cut.task_heads;
-    // Under a causal mask the last rows have the most keys, so they start first.
-    const int64_t chunk = cut.chunks - 1 - index / cut.splits % cut.chunks;
-    const int64_t first_row = chunk * cut.task_rows;
-    const int64_t stop_row = std::min(first_row + cut.task_rows, rows_of(cut));
-    Task task{};
-    task.sequence = cut.sequence;
-    task.kv_head = cut.first_head + head;
+    const Chunk chunk = chunk_of(cut, index / cut.splits % cut.chunks);
+    Task task = task_of(p_, cut.sequence, cut.first_head + head, chunk);
     task.heads = static_cast<int>(std::min(cut.task_heads, cut.heads - head));
-    task.first_query = first_row / p_.group, task.first_member = first_row % p_.group;
-    task.rows = static_cast<int>(stop_row - first_row);
+    if (cut.splits == 1) return task;
 
-    const auto key = [&, positions = p_.positions_of(sequence)](int64_t position) {
-      return positions ? count_before(positions, sequence.keys, position)
-                       : std::clamp<int64_t>(position, 0, sequence.keys);
-    };
-    const int64_t first = key(sequence.offset + task.first_query - p_.left);
-    const int64_t stop = key(sequence.offset + (stop_row - 1) / p_.group + p_.right + 1);
-    const int64_t share = round_up(ceil_div(stop - first, cut.splits), kTileKeys);
-    task.first_key = std::min(stop, first + split * share);
-    task.stop_key = std::min(stop, task.first_key + share);
-    if (cut.splits > 1)
-      task.partial = partials + cut.first_partial + index * partial_floats_of(cut);
+    // Each split gets as many of the visible keys.
+    const KeyRange keys = {task.first_key, task.stop_key};
+    const MaskLines lines(p_, task);
+    const int64_t share = round_up(ceil_div(lines.count_shown(keys), cut.splits), kTileKeys);
+    task.first_key = lines.shown_after(keys, index % cut.splits * share);
+    task.stop_key = lines.shown_after({task.first_key, keys.stop}, share);
+    task.partial = partials + cut.first_partial + index * partial_floats_of(cut);
     return task;
   }
 
@@ -102,10 +92,30 @@ class AttentionSchedule {
 
   int64_t rows_of(const Cut& cut) const { return p_.sequences[cut.sequence].queries * p_.group; }
 
-  // The most keys that the sequence's queries can see between them.
-  int64_t keys_of(const Cut& cut) const {
+  // Of a task, in whole blocks.
+  int64_t most_rows(int64_t state_bytes, int64_t row_floats) const {
+    const int64_t fitting = std::min(kMaxTaskRows, state_bytes / (4 * row_floats));
+    return std::max<int64_t>(fitting / build_.block_rows, 1) * build_.block_rows;
+  }
+
+  Chunk chunk_of(const Cut& cut, int64_t index) const {
+    if (p_.is_sparse()) return cut.sparse[index];
+    // Under a causal mask the last rows have the most keys, so they start first.
+    const int64_t first_row = (cut.chunks - 1 - index) * cut.task_rows;
+    const int64_t stop_row = std::min(first_row + cut.task_rows, rows_of(cut));
+    return {0, static_cast<uint32_t>(p_.group), first_row, stop_row};
+  }
+
+  // Finds the cut's keys and work.
+  void measure(Cut& cut) const {
     const Sequence& sequence = p_.sequences[cut.sequence];
-    return std::min(sequence.keys, p_.left + p_.right + sequence.queries);
+    cut.keys = std::min(sequence.keys, p_.left + p_.right + sequence.queries);
+    double scores = scores_worth(rows_of(cut), cut.keys);
+    if (p_.is_sparse()) {
+      cut.sparse = SparseChunks(p_, cut.sequence, build_.block_rows, most_rows_);
+      cut.keys = cut.sparse.most_keys(), scores = cut.sparse.scores();
+    }
+    cut.work = cut.heads * scores * (p_.head_dim + p_.value_dim + 1);
   }
 
   // Starts a cut for each sequence that has rows, and decides how many threads they are worth.
@@ -117,11 +127,9 @@ class AttentionSchedule {
       const int64_t stop = std::min(p_.first_head + p_.head_count - own, p_.kv_heads);
       Cut cut{static_cast<int64_t>(index), &kernel, first, stop - first, 0};
       if (cut.heads <= 0 || rows_of(cut) == 0) continue;
-      // Reading a key takes as long as multiplying it with about 8 rows.
-      cut.work = cut.heads * (rows_of(cut) + 8.0) * std::max<int64_t>(keys_of(cut), 1) *
-                 (p_.head_dim + p_.value_dim + 1);
+      measure(cut);
       work_ += cut.work;
-      cuts_.push_back(cut);
+      cuts_.push_back(std::move(cut));
     }
     threads_ = static_cast<int>(std::clamp<double>(work_ / kWorkPerThread, 1, threads));
     wanted_ = threads_ == 1 ? 1 : threads_ * kTasksPerThread;
@@ -132,25 +140,28 @@ class AttentionSchedule {
     return 1 + static_cast<int64_t>(wanted_ * cut.work / work_ * (1 - 1e-9));
   }
 
-  // Cuts a head's rows into at least `least` chunks of whole blocks, each of `fitting` rows at
-  // most.
-  void cut_rows(Cut& cut, int64_t fitting, int64_t least) const {
+  // Cuts a head's rows into at least `least` chunks of whole blocks.
+  void cut_rows(Cut& cut, int64_t least) const {
+    if (p_.is_sparse()) {
+      cut.sparse.balance(least);
+      cut.task_rows = cut.sparse.most_rows(), cut.chunks = cut.sparse.size();
+      return;
+    }
     const int64_t block = build_.block_rows, blocks = ceil_div(rows_of(cut), block);
-    const int64_t each = std::max<int64_t>(std::min(kMaxTaskRows, fitting) / block, 1);
+    const int64_t each = most_rows_ / block;
     cut.task_rows = ceil_div(blocks, std::max(ceil_div(blocks, each), least)) * block;
     cut.chunks = ceil_div(rows_of(cut), cut.task_rows);
   }
 
   void split_keys(Cut& cut, int64_t most) const {
-    cut.splits = std::clamp<int64_t>(keys_of(cut) / kMinSplitKeys, 1, most);
+    cut.splits = std::clamp<int64_t>(cut.keys / kMinSplitKeys, 1, most);
   }
 
   void cut_for_prefill(Cut& cut) const {
     const int64_t blocks = ceil_div(rows_of(cut), build_.block_rows), wanted = share_of(cut);
     // Every chunk reads K and V again. So where there are keys enough to split, chunks stay big.
-    const int64_t most = keys_of(cut) >= wanted_ * kMinSplitKeys ? ceil_div(blocks, 4) : blocks;
-    cut_rows(cut, kTaskStateBytes / (4 * (p_.head_dim + p_.value_dim + 1)),
-             std::min(most, ceil_div(wanted, cut.heads)));
+    const int64_t most = cut.keys >= wanted_ * kMinSplitKeys ? ceil_div(blocks, 4) : blocks;
+    cut_rows(cut, std::min(most, ceil_div(wanted, cut.heads)));
     split_keys(cut, ceil_div(wanted, cut.heads * cut.chunks));
   }
 
@@ -158,6 +169,7 @@ class AttentionSchedule {
     const int64_t wanted = share_of(cut);
     cut.kernel = &build_.decode;
     cut.task_rows = rows_of(cut);
+    if (p_.is_sparse()) cut_rows(cut, 1);
     if (!p_.has_adjacent_heads() && !p_.has_small_pages())
       return split_keys(cut, ceil_div(wanted, cut.heads));
     // One head alone would read a little of every token or page, so tasks share out the keys first.
@@ -183,6 +195,7 @@ class AttentionSchedule {
 
   const Problem& p_;
   const Build& build_;
+  const int64_t most_rows_;
   std::vector<Cut> cuts_;
   double work_ = 0;
   int threads_ = 1;

@@ -3,6 +3,7 @@
 
 #include "problem.h"
 #include "scratch.h"
+#include "sparsity.h"
 #include "vectors/target.h"
 
 namespace anyattn {

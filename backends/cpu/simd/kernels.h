@@ -17,6 +17,8 @@
 #include "vectors/convert.h"
 #include "attention/tiles.h"
 #include "attention/rows.h"
+#include "attention/visibility.h"
+#include "attention/dropout.h"
 #include "attention/block_products.h"
 #include "attention/row_blocks.h"
 #include "attention/prefill.h"

@@ -15,10 +15,45 @@ constexpr float kCoarseLse = 256;  // `COARSE_LSE` in calls.py
 // One line of `AttentionPlan.sequences`.
 struct Sequence {
   int64_t queries, keys;
-  int64_t offset;                             // the position of query 0
-  int64_t first_slot;                         // how far into the first page key 0 lies
-  int64_t query_start, key_start;             // along the token axes; 0 unless sequences are packed
-  size_t first_page = 0, first_position = 0;  // its parts of `table` and `key_positions`
+  int64_t offset;                  // the position of query 0
+  int64_t first_slot;              // how far into the first page key 0 lies
+  int64_t query_start, key_start;  // along the token axes; 0 unless sequences are packed
+  // Where its parts of `table`, `key_positions` and `key_ranges` start.
+  size_t first_page = 0, first_position = 0, first_range = 0;
+};
+
+// Keys by their index within a sequence.
+struct KeyRange {
+  int64_t first, stop;
+
+  KeyRange within(KeyRange other) const {
+    return {std::max(first, other.first), std::min(stop, other.stop)};
+  }
+};
+// Every empty key range is kept as this, which adds nothing to the bounds of several.
+constexpr KeyRange kNoKeys = {kUnbounded, 0};
+
+struct BlockMask {
+  View entries;           // bool [B, Hq, query blocks, key blocks]
+  int64_t queries, keys;  // in a block; all of them, along an axis that broadcasts
+
+  explicit operator bool() const { return static_cast<bool>(entries); }
+  const char* line(int64_t sequence, int64_t head, int64_t query) const {
+    return entries.at(sequence, head, query / queries);
+  }
+  bool differs_by_head() const { return entries.strides[1] != 0; }
+  // Whether searching it for the next visible key costs little beside computing scores.
+  bool is_coarse() const { return entries && 1.0 * queries * keys >= 64; }
+};
+
+// The parts of the generator that backend_api/dropout.py derives from the seed and the rate.
+struct Dropout {
+  bool is_on;
+  uint32_t row_counter, key_counter;
+  int32_t threshold;
+  float kept_scale;
+
+  explicit operator bool() const { return is_on; }
 };
 
 // How many of `count` rising positions lie before `position`.
@@ -40,10 +75,13 @@ struct Problem {
   View out, lse;
   View mass;  // float32 [B, Hkv, S], which is added to; with pages it has a line a sequence
   View mask, bias, extra_bias;
+  BlockMask block_mask;
+  Dropout dropout;
   // The jvp reads dq, dk and dv, and writes d_out. The vjp reads d_out. It writes dq and each row's
   // part of d_sinks, and adds to dk and dv, which are float32 [1, head_count, S, D].
   View dq, dk, dv, d_out, d_sinks;
-  View d_lse;  // for the vjp, if the loss depends on lse
+  View d_lse;   // for the vjp, if the loss depends on lse
+  View d_bias;  // for the vjp, if wanted: float32, which is added to, and may broadcast
   // The KV heads to work on, counted through the batch. Only the vjp may leave some out.
   int64_t first_head, head_count;
   float scale, softcap;  // a softcap of 0 is none
@@ -54,11 +92,16 @@ struct Problem {
   int64_t page_size;                   // 0 without pages
   std::vector<int32_t> table;          // each sequence's pages, one after another
   std::vector<int64_t> key_positions;  // likewise, rising; empty where key j is at j
+  std::vector<KeyRange> key_ranges;    // likewise, one for each query; or empty
 
   int64_t line_of(int64_t sequence) const { return is_packed ? 0 : sequence; }
   const int64_t* positions_of(const Sequence& sequence) const {
     return key_positions.empty() ? nullptr : key_positions.data() + sequence.first_position;
   }
+  const KeyRange* ranges_of(const Sequence& sequence) const {
+    return key_ranges.empty() ? nullptr : key_ranges.data() + sequence.first_range;
+  }
+  bool is_sparse() const { return block_mask || !key_ranges.empty(); }
   bool has_small_pages() const { return page_size % kTileKeys != 0; }  // or of an odd size
   // Whether a token's heads lie together, as in [tokens, Hkv, D].
   bool has_adjacent_heads() const {
@@ -66,14 +109,23 @@ struct Problem {
   }
 };
 
-// Lets a head's tasks add to its keys' sums in a fixed order. Each says up to which key it, and
-// every task before it, has finished.
+// Lets tasks that share sums add to them in a fixed order. Each says up to which key it has
+// finished, and waits for those that started before it.
 struct Turn {
-  std::atomic<int64_t>*before = nullptr, *own = nullptr;
+  using Progress = std::atomic<int64_t>;
+  static constexpr int64_t kDone = INT64_MAX;
 
-  void wait_for(int64_t key, StopCheck& stop_check) const {
-    while (before && before->load(std::memory_order_acquire) < key && !stop_check.stopped())
-      std::this_thread::yield();
+  Progress* own;
+  const Progress* const* earlier;  // ends with a null
+
+  // False if the call was interrupted.
+  bool wait_for(int64_t key, StopCheck& stop_check) const {
+    for (auto other = earlier; *other; ++other)
+      while ((*other)->load(std::memory_order_acquire) < key) {
+        if (stop_check.stopped()) return false;
+        std::this_thread::yield();
+      }
+    return true;
   }
   void pass(int64_t key) const { own->store(key, std::memory_order_release); }
 };
@@ -82,14 +134,18 @@ struct Turn {
 // those that are computed together have nearly the same keys in sight.
 struct Task {
   int64_t sequence, kv_head;
-  int heads;              // `decode` may get the same rows of several KV heads, from `kv_head` on
-  int64_t first_query;    // of the sequence
-  uint32_t first_member;  // of the group
+  int heads;            // `decode` may get the same rows of several KV heads, from `kv_head` on
+  int64_t first_query;  // of the sequence
+  // The group's query heads that it has: all, or only one if the block mask differs between them.
+  uint32_t lowest_member, members;
+  uint32_t first_member;  // among those, of the first row
   int rows;
   int64_t first_key, stop_key;
   // Null if the task has all of its rows' keys. Otherwise it leaves `partial_floats` a row here.
   float* partial;
   Turn turn;
+
+  int64_t last_query() const { return first_query + (first_member + rows - 1) / members; }
 };
 
 // A row's softmax over some keys: its maximum score, its sum, then the weighted sum of values.

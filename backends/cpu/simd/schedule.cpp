@@ -56,22 +56,45 @@ std::vector<int64_t> heads_interleaved(const AttentionSchedule& schedule) {
   return order;
 }
 
-// For tasks that add to sums of their head's keys. Each waits only for one that started before it.
+// Whether two tasks may add to the same sum: of a key, or of an entry of the bias's gradient.
+bool share_sums(const Problem& p, const Task& a, const Task& b) {
+  const bool same_sequence = a.sequence == b.sequence, same_head = a.kv_head == b.kv_head;
+  const bool same_keys = a.first_key < b.stop_key && b.first_key < a.stop_key;
+  if (same_sequence && same_head && same_keys) return true;
+  const bool same_queries = a.first_query <= b.last_query() && b.first_query <= a.last_query();
+  const int64_t* strides = p.d_bias.strides;
+  return p.d_bias && (same_sequence || !strides[0]) && (same_head || !strides[1]) &&
+         (same_queries || !strides[2]) && (same_keys || !strides[3]);
+}
+
+// For tasks that share sums. Each waits only for some that started before it.
 bool run_in_turns(const Problem& p, const AttentionSchedule& schedule,
                   const InterruptCheck& interrupted) {
   const Memory memory = memory_for(schedule);
   const std::vector<int64_t> order = heads_interleaved(schedule);
-  std::vector<std::atomic<int64_t>> finished(schedule.tasks());
+  const auto task_at = [&](int64_t place) {
+    const Cut& cut = schedule.cut_of(order[place]);
+    return schedule.task(cut, order[place] - cut.first_task);
+  };
+  // Each worker has one unfinished task at most, so a list of them fits in this many entries.
+  const int64_t workers = std::min<int64_t>(schedule.threads(), schedule.tasks());
+  std::vector<const Turn::Progress*> lists(workers * workers);
+  std::vector<Turn::Progress> progress(schedule.tasks());
+  std::vector<int64_t> first_unfinished(workers);  // as each worker last saw it
+  const auto is_done = [&](int64_t place) { return progress[place].load() == Turn::kDone; };
+
   const auto run_task = [&](int64_t place, int worker, StopCheck& stop_check) {
-    const int64_t index = order[place];
-    const Cut& cut = schedule.cut_of(index);
-    Task task = schedule.task(cut, index - cut.first_task);
-    const bool is_first = (index - cut.first_task) % cut.chunks == 0;
-    task.turn = {is_first ? nullptr : &finished[index - 1], &finished[index]};
-    cut.kernel->run(p, task, memory.scratch(worker), stop_check);
-    // Later tasks have earlier rows, so none reaches past this one's keys.
-    task.turn.wait_for(task.stop_key, stop_check);
-    task.turn.pass(task.stop_key);
+    Task task = task_at(place);
+    const Turn::Progress **earlier = lists.data() + worker * workers, **end = earlier;
+    int64_t& first = first_unfinished[worker];
+    while (is_done(first)) ++first;
+    for (int64_t other = first; other < place && end < earlier + workers - 1; ++other)
+      if (!is_done(other) && share_sums(p, task, task_at(other))) *end++ = &progress[other];
+    *end = nullptr;
+    task.turn = {&progress[place], earlier};
+    task.turn.pass(task.first_key);
+    schedule.cut_of(order[place]).kernel->run(p, task, memory.scratch(worker), stop_check);
+    task.turn.pass(Turn::kDone);
   };
   return parallel_for(schedule.tasks(), schedule.threads(), std::cref(run_task), interrupted);
 }

@@ -31,6 +31,10 @@ def arguments(paged, queries=3, codes=False):
         "page_size": 64 if paged else None, "keys": 100,
         "k_scales": floats(2, 192, 1) if codes else None,
         "v_scales": floats(2, 192, 1) if codes else None,
+        "key_range": np.array([[[1]], [[69]]]).repeat(2, 1).repeat(queries, 2),
+        "block_mask": np.ones((2, 4, -(-queries // 8), 7), bool),
+        "block_queries": 8, "block_keys": 16,
+        "threshold": 0, "kept_scale": 1.0, "row_counter": 5, "key_counter": 2**32 - 1,
         "key_center": floats(2, 16) if codes else None,
         "key_positions": np.arange(200).reshape(2, 100) * 3 if paged else None,
     }  # fmt: skip
@@ -41,7 +45,11 @@ def packed(given, keys_too=True):
     queries = given["q"].shape[2]
     sequences = given["sequences"].copy()
     sequences[1, 4:] = queries, 100 * keys_too
-    changed = {"sequences": sequences, "is_packed": True, "mask": None, "bias": None}
+    ranges = given["key_range"].reshape(2, 1, -1)
+    changed = {"sequences": sequences, "is_packed": True, "key_range": ranges}
+    changed |= dict.fromkeys(
+        ("mask", "bias", "d_bias", "block_mask", "block_queries", "block_keys")
+    )
     for name in ("q", "out", "lse", "dq", "d_out", "d_lse", "d_sinks"):
         if name in given:
             changed[name] = floats(1, 4, 2 * queries, *given[name].shape[3:])
@@ -71,6 +79,7 @@ LAYOUTS = {
 def for_mass(given):
     lines = 1 if given["table"] is None and "is_packed" in given else 2
     unused = dict.fromkeys(("v", "v_scales", "out", "lse"))
+    unused |= dict.fromkeys(("threshold", "kept_scale", "row_counter", "key_counter"))
     return given | unused | {"mass": floats(lines, 2, given["keys"]) * 0}
 
 
@@ -117,6 +126,8 @@ def test_a_bound_or_page_outside_is_refused(layout, name, index, value):
     [
         ("packed", "q", floats(2, 4, 6, 16)),
         ("packed", "mask", np.ones((1, 1, 6, 170), bool)),
+        ("packed", "block_mask", np.ones((1, 1, 1, 1), bool)),
+        ("packed", "key_range", np.zeros((2, 2, 3), np.int64)),
         ("packed", "slopes", floats(3, 4)),
         ("padded", "keys", 101),
         ("packed", "keys", 171),
@@ -170,6 +181,13 @@ def test_the_mass_needs_room_for_every_key(layout):
         ("kv_dtype", "int4"),
         ("bias_dtype", "int8"),
         ("dropout_p", 0.1),
+        ("threshold", 2**24 + 1),
+        ("row_counter", -1),
+        ("key_range", np.zeros((2, 2, 2), np.int64)),
+        ("key_range", np.zeros((2, 2, 3), np.int32)),
+        ("block_mask", np.ones((2, 4, 1, 6), bool)),
+        ("block_keys", 0),
+        ("block_queries", 2**63 - 1),
         ("table", np.array([[2, 3], [1, 2]], np.int32)),
         ("table", np.array([[2, 0], [-1, 2]], np.int32)),
         ("table", np.array([[2], [1]], np.int32)),
@@ -219,6 +237,7 @@ def derivative_arguments(function):
     kv = (4, 100, 16) if function == "vjp" else (2, 2, 100, 16)
     if function == "vjp":
         given |= {"d_lse": floats(2, 4, 30), "d_sinks": floats(2, 4, 30), "first_head": 0}
+        given["d_bias"] = floats(1, 4, 1, 100)
     return given | {
         "dq": floats(2, 4, 30, 16), "dk": floats(*kv), "dv": floats(*kv),
         "d_out": floats(2, 4, 30, 16),
@@ -250,7 +269,7 @@ RUNNER = {"build": 0, "threads": 2, "interruptible": False}
 FLOAT_RUNNER = RUNNER | {"dtype": "float32"}
 OTHER_FUNCTIONS = {  # Good arguments, and those of them that are written.
     "jvp": (lambda: derivative_arguments("jvp"), {"out", "d_out"}),
-    "vjp": (lambda: derivative_arguments("vjp"), {"dq", "dk", "dv", "d_sinks"}),
+    "vjp": (lambda: derivative_arguments("vjp"), {"dq", "dk", "dv", "d_sinks", "d_bias"}),
     "jvp packed": (lambda: packed_derivative_arguments("jvp"), {"out", "d_out"}),
     "vjp packed": (lambda: packed_derivative_arguments("vjp"), {"dq", "dk", "dv", "d_sinks"}),
     "linear": (lambda: linear_arguments(5), {"y"}),

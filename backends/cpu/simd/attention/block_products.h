@@ -96,6 +96,7 @@ class BlockProducts {
 
   const int64_t head_dim, value_dim, value_stride;  // padded
   float *const packed_keys, *const packed_values;   // [key][dim]
+  FetchQueue<3 * kBlockRows> biases_ahead;          // which the products fetch too
 
  private:
   static constexpr int kPadding = std::max(kLanes, kSteps);
@@ -110,6 +111,7 @@ class BlockProducts {
   // Fetches a few more keys and values of the next tile. Spread between register tiles, the
   // requests seldom fill the memory queue and stall the core.
   ANYATTN_INLINE void prefetch_ahead() {
+    biases_ahead.fetch_some();
     const int stop = std::min(ahead_->count, prefetched_ + prefetch_step_);
     for (; prefetched_ < stop; ++prefetched_) {
       if (key_bytes_) fetch_bytes(ahead_->keys(p_, kv_head_)[prefetched_], key_bytes_);

@@ -21,10 +21,10 @@ class Decode {
         packed_(scratch.take(kTileKeys * std::max(k_.padded, v_.padded))) {}
 
   void run(StopCheck& stop_check) {
-    earliest_ = Row(p_, task_, 0).position, latest_ = Row(p_, task_, task_.rows - 1).position;
+    const Sight sight(p_, task_, 0, task_.rows);
     for (int h = 0; h < task_.heads; ++h) start_head(h);
     for (TileWalk walk(p_, task_); walk.tile().count && !stop_check.stopped(); walk.advance())
-      attend_tile(walk.tile(), walk.next());
+      attend_tile(sight, walk.tile(), walk.next());
     for (int h = 0; h < task_.heads; ++h) finish_head(h);
   }
 
@@ -109,12 +109,12 @@ class Decode {
                  head.weighted + r * v_.padded);
   }
 
-  void find_visible(const Tile& tile) {
-    const uint64_t in_every_band = tile.keys_between(latest_ - p_.left, earliest_ + p_.right);
-    const bool all_see_all = !~in_every_band && !p_.mask && !p_.bias;
+  void find_visible(const Sight& sight, const Tile& tile) {
+    const uint64_t seen_by_all = sight.of(tile).all;
+    const bool all_see_all = !~seen_by_all && !p_.mask && !p_.bias;
     for (Head* head = heads_; head < heads_ + task_.heads; ++head) {
       if (all_see_all) {
-        std::fill_n(head->seen, kMaxRows, head->visible = in_every_band);
+        std::fill_n(head->seen, kMaxRows, head->visible = seen_by_all);
         continue;
       }
       head->visible = 0;
@@ -124,8 +124,8 @@ class Decode {
     }
   }
 
-  void attend_tile(const Tile& tile, const Tile& next) {
-    find_visible(tile);
+  void attend_tile(const Sight& sight, const Tile& tile, const Tile& next) {
+    find_visible(sight, tile);
     read_tile(k_, tile.k, tile.count, next.k, next.count,
               [&](auto format, Head& head, const Pass& pass) { score(format, head, pass); });
     if (!p_.slopes.empty()) tile.distances(key_distances_);
@@ -242,7 +242,20 @@ class Decode {
       if (adjusted || ~head.seen[r]) adjust_scores(head, r, tile);
       exponentiate(head, r);
     }
+    if (p_.dropout) drop(head, tile);
     if (p_.v_scales) scale_scores(head, p_.v_scales, tile, nullptr);
+  }
+
+  void drop(Head& head, const Tile& tile) {
+    Row row(p_, head.task, 0);
+    for (int r = 0; r < task_.rows; ++r, ++row) {
+      float* weights = head.scores + r * kTileKeys;
+      const uint32_t word = row_word(row);
+      for (int j = 0; j < tile.count; j += kLanes) {
+        const Bits words = key_words(p_.dropout, tile.first + j) + word;
+        store(weights + j, load(weights + j) * dropout_factors(p_.dropout, words));
+      }
+    }
   }
 
   // A token's scale can be applied to its score or weight, and not to each of its codes.
@@ -333,8 +346,7 @@ class Decode {
   const int slab_keys_, lead_keys_;
   const int64_t head_floats_;
   Head* const heads_;
-  float* const floats_;                // what the heads point to
-  float* const packed_;                // for a K or V that can't be read as whole vectors
-  int64_t earliest_ = 0, latest_ = 0;  // of the rows' positions
-  float key_distances_[kTileKeys];     // for ALiBi
+  float* const floats_;             // what the heads point to
+  float* const packed_;             // for a K or V that can't be read as whole vectors
+  float key_distances_[kTileKeys];  // for ALiBi
 };

@@ -1,5 +1,5 @@
 // Attention and its tangent in one pass. With t the tangent of a score, and E the mean under a
-// row's weights, d_out = E[t v + dv] - E[t] out.
+// row's weights, d_out = E[t v + dv] - E[t] out. Dropout applies to the first of those means only.
 class Jvp : RowBlocks {
  public:
   Jvp(const Problem& p, const Task& task, Scratch& scratch)
@@ -61,6 +61,7 @@ class Jvp : RowBlocks {
       float* shifts = shifts_ + block * kBlockRows + n * kLanes;
       store(shifts, fma(load(shifts), decay[n], sum));
     }
+    if (p_.dropout) drop(scores_, N, block, keys), drop(tangents_, N, block, keys);
     float* const moved = block_of(moved_, block, value_dim_);
     products_.add_values<N>(block_of(weighted_, block, value_dim_), decay, scores_, keys);
     products_.add_values<N>(moved, decay, tangents_, keys);

@@ -16,7 +16,10 @@ class Mass : RowBlocks {
       const RowSum sum = with_sink(row, row_maxes_[i], row_sums_[i]);
       row_maxes_[i] = sum.row_max, row_sums_[i] = sum.row_sum;
     }
-    const auto start = [&](const Tile&) { std::fill_n(by_lane_, kTileKeys * kLanes, 0.f); };
+    const auto start = [&](const Tile& tile) {
+      task_.turn.pass(tile.first);
+      std::fill_n(by_lane_, kTileKeys * kLanes, 0.f);
+    };
     const auto step = [&](auto n, int block, const Tile& tile, KeySpan keys) {
       score<n.value>(block, tile, keys);
       add_weights(n.value, block, keys);
@@ -45,8 +48,7 @@ class Mass : RowBlocks {
     const auto lanes = [&](int j) { return load(by_lane_ + j * kLanes); };
     for (int j = 0; j < tile.count; j += 4)
       store_sums(sums + j, lanes(j), lanes(j + 1), lanes(j + 2), lanes(j + 3));
-    task_.turn.wait_for(tile.stop(), stop_check);
-    if (stop_check.stopped()) return;
+    if (!task_.turn.wait_for(tile.stop(), stop_check)) return;
     const int64_t token = p_.sequences[task_.sequence].key_start + tile.first;
     add_floats(p_.mass.at(task_.sequence, task_.kv_head, token), sums, tile.count);
     task_.turn.pass(tile.stop());

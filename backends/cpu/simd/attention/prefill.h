@@ -11,6 +11,7 @@ class Prefill : RowBlocks {
       Vec decay[n.value];
       score<n.value>(block, tile, keys);
       exponentiate<n.value>(block, keys, decay);
+      if (p_.dropout) drop(scores_, n.value, block, keys);
       products_.add_values<n.value>(block_of(weighted_, block, value_dim_), decay, scores_, keys);
     };
     for_each_tile(stop_check, nothing, step, nothing);

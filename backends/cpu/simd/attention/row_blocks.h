@@ -25,7 +25,9 @@ class RowBlocks {
         scores_(scratch.take(kScoreFloats)),
         staging_(scratch.take(kLanes * std::max(head_dim_, value_dim_))),
         bias_(scratch.take(p.bias ? kScoreFloats : 0)),
-        center_scores_(scratch.take(p.key_center ? lane_floats(1) : 0)) {}
+        center_scores_(scratch.take(p.key_center ? lane_floats(1) : 0)),
+        row_words_(scratch.take(p.dropout ? lane_floats(1) : 0)),
+        sights_(reinterpret_cast<Sight*>(scratch.take(blocks_ * sizeof(Sight) / sizeof(float)))) {}
 
   int rows_of(int block) const { return std::min(kBlockRows, task_.rows - block * kBlockRows); }
 
@@ -70,7 +72,11 @@ class RowBlocks {
                   [&](int, const Row& row, float* to) { read_query(row, p_.q, to); });
     std::fill_n(row_maxes_, lane_floats(1), kLowestMax);
     std::fill_n(row_sums_, lane_floats(1), 0.f);
-    if (p_.key_center) find_center_scores();
+    for (int block = 0; block < blocks_; ++block)
+      new (sights_ + block) Sight(p_, task_, block * kBlockRows, rows_of(block));
+    if (p_.key_center)
+      fill_lanes(center_scores_, [&](const Row& row) { return center_score(row, task_.kv_head); });
+    if (p_.dropout) fill_lanes(row_words_, row_word);
   }
 
   // For each tile that any row sees: start(tile); then step(n, block, tile, keys) for each block
@@ -85,6 +91,8 @@ class RowBlocks {
         if (!visible) continue;
         if (!packed) pack(tile, walk.next()), start(tile);
         packed = true;
+        if (p_.bias)
+          block + 1 < blocks_ ? queue_biases(block + 1, tile) : queue_biases(0, walk.next());
         with_constant<kVectors>(static_cast<int>(ceil_div(rows_of(block), kLanes)),
                                 [&](auto n) { step(n, block, tile, KeySpan(visible)); });
       }
@@ -131,6 +139,20 @@ class RowBlocks {
         store(tile + j * kBlockRows + lane, f(load(tile + j * kBlockRows + lane), j, lane));
   }
 
+  // A function of a key and a first lane, which gives the factors of dropout for a block's weights.
+  auto dropout_of(int block) const {
+    return [dropout = p_.dropout, rows = row_words_ + block * kBlockRows, keys = key_words_](
+               int j, int lane) {
+      return dropout_factors(dropout, load<Bits>(rows + lane) + keys[j]);
+    };
+  }
+
+  void drop(float* tile, int vectors, int block, KeySpan keys) {
+    map_tile(tile, vectors, keys, [factors = dropout_of(block)](Vec x, int j, int lane) {
+      return x * factors(j, lane);
+    });
+  }
+
   // One step of the online softmax: turns scores into weights. `decay` is what earlier sums must
   // be multiplied by.
   template <int N>
@@ -167,20 +189,24 @@ class RowBlocks {
   void pack(const Tile& tile, const Tile& next) {
     products_.pack(tile, next);
     if (!p_.slopes.empty()) tile.distances(key_distances_);
+    for (int j = 0; p_.dropout && j < tile.count; j += kLanes) {
+      const Bits words = key_words(p_.dropout, tile.first + j);
+      std::memcpy(key_words_ + j, &words, sizeof words);
+    }
   }
 
-  // The keys that any of the block's rows sees. Sets `seen_by_all_`, and `seen_` where rows differ.
+  // The keys that any of the block's rows sees. Sets `seen_by_all_`, and `seen_` if `hide` needs it.
   uint64_t find_visible(int block, const Tile& tile) {
-    const int rows = rows_of(block);
-    Row row(p_, task_, block * kBlockRows);
-    const int64_t earliest = row.position;
-    const int64_t latest = Row(p_, task_, block * kBlockRows + rows - 1).position;
-    const uint64_t in_band = tile.keys_between(earliest - p_.left, latest + p_.right);
-    seen_by_all_ = tile.keys_between(latest - p_.left, earliest + p_.right);
-    if (!in_band || (in_band == seen_by_all_ && !p_.mask && !p_.bias)) return in_band;
+    const Sight::Verdict verdict = sights_[block].of(tile);
+    seen_by_all_ = verdict.all;
+    if (!verdict.any) return 0;
+    const KeySpan keys(verdict.any);
+    const bool hides_none = verdict.all == bit_range(keys.first, keys.stop, kTileKeys);
+    if (hides_none && !p_.mask && !p_.bias) return verdict.any;
 
     uint64_t any = 0, all = ~uint64_t{0};
-    for (int lane = 0; lane < rows; ++lane, ++row) {
+    Row row(p_, task_, block * kBlockRows);
+    for (int lane = 0, rows = rows_of(block); lane < rows; ++lane, ++row) {
       const uint64_t seen = visible_keys(row, tile, p_.bias ? bias_ + lane * kTileKeys : nullptr);
       seen_[0][lane] = static_cast<uint32_t>(seen);
       seen_[1][lane] = static_cast<uint32_t>(seen >> 32);
@@ -191,10 +217,29 @@ class RowBlocks {
     return any;
   }
 
-  void find_center_scores() {
+  // Gives each row's lane the 32 bits of f(row), and the spare lanes 0.
+  template <class F>
+  void fill_lanes(float* lanes, F f) {
+    std::fill_n(lanes, lane_floats(1), 0.f);
     Row row(p_, task_, 0);
-    for (int i = 0; i < lane_floats(1); ++i, ++row)
-      center_scores_[i] = i < task_.rows ? center_score(row, task_.kv_head) : 0;
+    for (int i = 0; i < task_.rows; ++i, ++row) {
+      const auto value = f(row);
+      std::memcpy(lanes + i, &value, sizeof(float));
+    }
+  }
+
+  // A tile's part of a bias is a short run in each of many rows, which no processor foresees. So
+  // one block's products fetch the next block's part.
+  void queue_biases(int block, const Tile& tile) {
+    products_.biases_ahead.clear();
+    if (!tile.count || !sights_[block].of(tile).any) return;
+    for (const View* view : {&p_.bias, &p_.extra_bias, &p_.d_bias}) {
+      const int64_t bytes = bytes_to_fetch(*view, tile.count);
+      if (!bytes || !view->strides[2]) continue;
+      Row row(p_, task_, block * kBlockRows);
+      for (int lane = 0; lane < rows_of(block); ++lane, ++row)
+        products_.biases_ahead.add(row.in(*view, tile.first), bytes);
+    }
   }
 
   void add_center_scores(int vectors, int block, KeySpan keys) {
@@ -238,7 +283,10 @@ class RowBlocks {
   float* const staging_;  // kLanes rows, on their way into or out of the lanes
   float* const bias_;     // [row][key]
   float* const center_scores_;
+  float* const row_words_;             // for dropout; these are integers
+  Sight* const sights_;                // of each block
   uint32_t seen_[2][kBlockRows] = {};  // the low and high halves of each row's visible keys
   uint64_t seen_by_all_ = 0;
   float key_distances_[kTileKeys];  // for ALiBi
+  uint32_t key_words_[kTileKeys];   // for dropout
 };

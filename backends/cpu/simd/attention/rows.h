@@ -1,5 +1,4 @@
-// What all the attention kernels share: scratch memory, which keys of a tile a row sees, and
-// writing results.
+// What all the attention kernels share: scratch memory, a task's rows, and writing results.
 
 template <class TaskKernel>
 size_t scratch_floats(const Problem& p, int heads, int rows) {
@@ -19,27 +18,29 @@ void run_task(const Problem& p, const Task& task, float* memory, StopCheck& stop
 // One query of one head. ++ steps to the task's next row.
 struct Row {
   const Problem& p;
-  int64_t sequence, first_head, head;
+  int64_t sequence, first_head, stop_head, head;
   int64_t token, position;  // of its query: along q's axis, and among the keys
 
   // In 32 bits, because a 64-bit division takes up to 90 cycles.
   Row(const Problem& p, const Task& task, uint32_t row)
       : p(p),
         sequence(task.sequence),
-        first_head(task.kv_head * p.group),
-        head(first_head + (task.first_member + row) % static_cast<uint32_t>(p.group)),
-        token(task.first_query + (task.first_member + row) / static_cast<uint32_t>(p.group)),
+        first_head(task.kv_head * p.group + task.lowest_member),
+        stop_head(first_head + task.members),
+        head(first_head + (task.first_member + row) % task.members),
+        token(task.first_query + (task.first_member + row) / task.members),
         position(p.sequences[sequence].offset + token) {
     token += p.sequences[sequence].query_start;
   }
 
   void operator++() {
-    if (++head < first_head + p.group) return;
+    if (++head < stop_head) return;
     head = first_head;
     ++token;
     ++position;
   }
 
+  int64_t query() const { return token - p.sequences[sequence].query_start; }  // in its sequence
   char* in(const View& view, int64_t key = 0) const { return view.at(sequence, head, token, key); }
   float slope() const { return p.slopes[sequence * p.kv_heads * p.group + head]; }
 };
@@ -64,41 +65,6 @@ inline float center_score(const Row& row, int64_t kv_head) {
   }
   return sum_of_lanes(sum) * p.scale;
 }
-
-inline uint64_t mask_bits(const char* from, int64_t stride, int count) {
-  if (stride == 1 && count == kTileKeys) return nonzero_bytes(from);
-  uint64_t bits = 0;
-  for (int j = 0; j < count; ++j) bits |= uint64_t{from[j * stride] != 0} << j;
-  return bits;
-}
-
-// A bit for each key of the tile that the row sees. Every way of hiding a key ends up here.
-// If there is a bias and any key is visible, the row's part of it is left in `bias`.
-ANYATTN_INLINE uint64_t visible_keys(const Row& row, const Tile& tile, float* bias) {
-  const Problem& p = row.p;
-  uint64_t visible = tile.keys_between(row.position - p.left, row.position + p.right);
-  if (p.mask && visible)
-    visible &= mask_bits(row.in(p.mask, tile.first), p.mask.strides[3], tile.count);
-  if (!p.bias || !visible) return visible;
-
-  read_row(p.bias, row.in(p.bias, tile.first), tile.count, bias);
-  if (p.extra_bias) {
-    float extra[kTileKeys];
-    read_row(p.extra_bias, row.in(p.extra_bias, tile.first), tile.count, extra);
-    for (int j = 0; j < tile.count; j += kLanes) store(bias + j, load(bias + j) + load(extra + j));
-  }
-  uint64_t finite = 0;
-  for (int j = 0; j < tile.count; j += kLanes)
-    finite |= lanes_unequal(load(bias + j), splat(-INFINITY)) << j;
-  return visible & finite;
-}
-
-// The part of a tile that holds all of its visible keys, of which there must be one.
-struct KeySpan {
-  int first, stop;
-  explicit KeySpan(uint64_t visible)
-      : first(__builtin_ctzll(visible)), stop(64 - __builtin_clzll(visible)) {}
-};
 
 ANYATTN_INLINE Vec soft_capped(Vec score, float cap) { return tanh(score * (1 / cap)) * cap; }
 

@@ -53,10 +53,11 @@ struct Tile {
   }
 };
 
-// Steps through a task's keys. It knows the next tile too, so that kernels can fetch it ahead.
+// Steps through a task's keys, and over those that the block mask hides from all of its rows. It
+// knows the next tile too, so that kernels can fetch it ahead.
 class TileWalk {
  public:
-  TileWalk(const Problem& p, const Task& task) : p_(p), task_(task) {
+  TileWalk(const Problem& p, const Task& task) : p_(p), task_(task), lines_(p, task) {
     locate(tiles_[0], task.first_key);
     locate(tiles_[1], tiles_[0].stop());
   }
@@ -71,6 +72,7 @@ class TileWalk {
  private:
   void locate(Tile& tile, int64_t first) const {
     const Sequence& sequence = p_.sequences[task_.sequence];
+    if (p_.block_mask) first = lines_.shown_after({first, task_.stop_key}, 0);
     // Tiles start where large pages do, so they cross only pages that are small or of an odd size.
     const int64_t along = sequence.first_slot + first;
     const int64_t room = p_.page_size ? kTileKeys - along % kTileKeys : kTileKeys;
@@ -113,6 +115,7 @@ class TileWalk {
 
   const Problem& p_;
   const Task& task_;
+  const MaskLines lines_;
   Tile tiles_[2];
   int current_ = 0;
 };
@@ -126,6 +129,26 @@ ANYATTN_INLINE void fetch_bytes(const char* from, int64_t bytes) {
   const uintptr_t first = reinterpret_cast<uintptr_t>(from), stop = first + bytes;
   for (uintptr_t line = first & -uintptr_t{64}; line < stop; line += 64) fetch(line);
 }
+
+// Up to N runs of memory that will soon be read. A kernel fetches a few at a time between its other
+// work.
+template <int N>
+class FetchQueue {
+ public:
+  void clear() { next_ = stop_ = 0; }
+  void add(const char* from, int64_t bytes) { runs_[stop_++] = {from, bytes}; }
+  ANYATTN_INLINE void fetch_some() {
+    for (const int stop = std::min(next_ + 4, stop_); next_ < stop; ++next_)
+      fetch_bytes(runs_[next_].from, runs_[next_].bytes);
+  }
+
+ private:
+  struct {
+    const char* from;
+    int64_t bytes;
+  } runs_[N];
+  int next_ = 0, stop_ = 0;
+};
 
 // Converts a tile's K or V into rows of `stride` floats.
 inline void pack_tile(const View& view, Tokens from, int count, int64_t dim, float* to,

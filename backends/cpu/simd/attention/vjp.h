@@ -1,7 +1,7 @@
 // Attention's backward pass, with the weights recomputed from each row's lse.
 //
-// A task owns its rows' dq. It shares dk and dv with the head's other tasks, and adds to each tile
-// of them in turn, so the result doesn't depend on the threads' timing.
+// A task owns its rows' dq. It shares dk, dv and the bias's gradient with other tasks, and adds to
+// each tile of them in turn, so the result doesn't depend on the threads' timing.
 class Vjp : RowBlocks {
  public:
   Vjp(const Problem& p, const Task& task, Scratch& scratch)
@@ -25,7 +25,7 @@ class Vjp : RowBlocks {
                   [&](int i, const Row& row, float* to) { start_row(i, row, to); });
     std::fill_n(d_queries_, lane_floats(head_dim_), 0.f);
     const auto step = [&](auto n, int block, const Tile& tile, KeySpan keys) {
-      differentiate_tile<n.value>(block, tile, keys);
+      differentiate_tile<n.value>(block, tile, keys, stop_check);
     };
     for_each_tile(
         stop_check, [&](const Tile& tile) { start_tile(tile); }, step,
@@ -83,6 +83,7 @@ class Vjp : RowBlocks {
 
   // A visible NaN in K reaches dq through the scores, and a hidden one must not reach it at all.
   void start_tile(const Tile& tile) {
+    task_.turn.pass(tile.first);
     for (int j = 0; j < tile.count; ++j)
       for (int64_t d = 0; d < p_.head_dim; d += kLanes) {
         const Vec k = load(products_.packed_keys + j * head_dim_ + d);
@@ -96,22 +97,16 @@ class Vjp : RowBlocks {
   }
 
   template <int N>
-  void differentiate_tile(int block, const Tile& tile, KeySpan keys) {
+  void differentiate_tile(int block, const Tile& tile, KeySpan keys, StopCheck& stop_check) {
     const int first = block * kBlockRows;
     score<N>(block, tile, keys, cap_slopes_);
     products_.dot<N>(block_of(d_outs_, block, value_dim_), products_.packed_values,
                      products_.value_stride, p_.value_dim, keys, d_scores_);
-    float *const weights = scores_, *const d_scores = d_scores_;
-    for (int lane = 0; lane < N * kLanes; lane += kLanes) {
-      const Vec row_max = load(row_maxes_ + first + lane),
-                expected = load(expected_ + first + lane);
-      for (int j = keys.first; j < keys.stop; ++j) {
-        const int at = j * kBlockRows + lane;
-        const Vec weight = exp(load(weights + at) - row_max);
-        store(weights + at, weight);
-        store(d_scores + at, weight * (load(d_scores + at) - expected));
-      }
-    }
+    if (p_.dropout)
+      weigh(N, block, keys, dropout_of(block));
+    else
+      weigh(N, block, keys, [](int, int) { return 1.f; });
+    if (p_.d_bias) add_to_bias(N, block, tile, keys, stop_check);
     if (p_.softcap)
       map_tile(d_scores_, N, keys, [&](Vec x, int j, int lane) {
         return x * load(cap_slopes_ + j * kBlockRows + lane);
@@ -121,6 +116,41 @@ class Vjp : RowBlocks {
                               finite_keys_, key_stride_, p_.head_dim, keys);
     add_to_keys(d_keys_, d_scores_, query_rows_ + first * head_dim_, head_dim_, block, keys);
     add_to_keys(d_values_, scores_, d_out_rows_ + first * value_dim_, value_dim_, block, keys);
+  }
+
+  // Turns scores into the weights that stay, and those weights' gradients into the scores'.
+  template <class Factors>
+  ANYATTN_INLINE void weigh(int vectors, int block, KeySpan keys, Factors factors) {
+    float *const weights = scores_, *const d_scores = d_scores_;
+    for (int lane = 0; lane < vectors * kLanes; lane += kLanes) {
+      const int first = block * kBlockRows + lane;
+      const Vec row_max = load(row_maxes_ + first), expected = load(expected_ + first);
+      for (int j = keys.first; j < keys.stop; ++j) {
+        const int at = j * kBlockRows + lane;
+        const Vec weight = exp(load(weights + at) - row_max);
+        const auto factor = factors(j, lane);
+        store(weights + at, weight * factor);
+        store(d_scores + at, weight * (load(d_scores + at) * factor - expected));
+      }
+    }
+  }
+
+  void add_to_bias(int vectors, int block, const Tile& tile, KeySpan keys, StopCheck& stop_check) {
+    hide(d_scores_, vectors, keys, 0);
+    float by_row[kScoreFloats];
+    for (int lane = 0; lane < vectors * kLanes; lane += kLanes)
+      for (int j = keys.first / kLanes * kLanes; j < keys.stop; j += kLanes)
+        transpose(d_scores_ + j * kBlockRows + lane, kBlockRows, by_row + lane * kTileKeys + j,
+                  kTileKeys);
+    const bool is_by_key = p_.d_bias.strides[3] != 0;  // or else all of a row's keys share an entry
+    if (!task_.turn.wait_for(is_by_key ? tile.stop() : Turn::kDone, stop_check)) return;
+    Row row(p_, task_, block * kBlockRows);
+    for (int lane = 0, rows = rows_of(block); lane < rows; ++lane, ++row) {
+      float* from = by_row + lane * kTileKeys + keys.first;
+      int count = keys.stop - keys.first;
+      for (; !is_by_key && count > 1; --count) from[0] += from[count - 1];
+      add_floats(row.in(p_.d_bias, tile.first + keys.first), from, count);
+    }
   }
 
   // to[j] += the sum over the block's rows r of weights[j][r] * rows[r]. Both have `dim` columns.
@@ -168,8 +198,7 @@ class Vjp : RowBlocks {
   }
 
   void finish_tile(const Tile& tile, StopCheck& stop_check) {
-    task_.turn.wait_for(tile.stop(), stop_check);
-    if (stop_check.stopped()) return;
+    if (!task_.turn.wait_for(tile.stop(), stop_check)) return;
     add_rows(sums_at(p_.dk, tile), p_.head_dim, d_keys_, head_dim_, tile.count);
     add_rows(sums_at(p_.dv, tile), p_.value_dim, d_values_, value_dim_, tile.count);
     task_.turn.pass(tile.stop());

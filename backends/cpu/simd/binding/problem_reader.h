@@ -21,6 +21,9 @@ class ProblemReader {
     read_score_options();
     if (is_paged()) read_table();
     if (a_.has("key_positions")) read_key_positions();
+    if (a_.has("key_range")) read_key_ranges();
+    if (a_.has("block_mask")) read_block_mask();
+    if (pass != Pass::kMass && a_.has("threshold")) read_dropout();
     if (pass == Pass::kJvp || pass == Pass::kVjp) read_derivatives(pass);
     for (int64_t j = 0; j < std::min<int64_t>(kTileKeys, p_.keys); ++j)
       p_.k_offsets[j] = j * p_.k.strides[2], p_.v_offsets[j] = j * p_.v.strides[2];
@@ -138,14 +141,15 @@ class ProblemReader {
     p_.dk = view_of(dk, Dtype::kFloat32, 1);
     p_.dv = view_of(*sums("dv", p_.head_count, p_.value_dim), Dtype::kFloat32, 1);
     if (a_.has("d_lse")) p_.d_lse = per_row("d_lse", false);
+    if (p_.bias) p_.d_bias = over_scores("d_bias", Dtype::kFloat32, kWritable);
     if (!p_.sinks.empty()) p_.d_sinks = per_row("d_sinks", true);
   }
 
-  View over_scores(const char* name, Dtype dtype) {
+  View over_scores(const char* name, Dtype dtype, int flags = PyBUF_STRIDES) {
     if (!a_.has(name)) return {};
     require(!p_.is_packed, name, "is given, but the sequences are packed");
     const auto shape = {p_.batch, q_heads_, p_.queries, p_.keys};
-    return view_of(get(name, item_size(dtype), shape, true), dtype);
+    return view_of(get(name, item_size(dtype), shape, true, flags), dtype);
   }
 
   std::vector<float> per_head(const char* name, int64_t rows) {
@@ -222,6 +226,47 @@ class ProblemReader {
                 "must rise from 0");
       }
     }
+  }
+
+  // Any integers will do, since they are clipped to their sequence's keys.
+  void read_key_ranges() {
+    const View view = view_of(get("key_range", 8, {2, p_.batch, p_.queries}), Dtype{});
+    p_.key_ranges.reserve(p_.batch * p_.queries);
+    for (int64_t n = 0; n < sequence_count(); ++n) {
+      Sequence& sequence = p_.sequences[n];
+      sequence.first_range = p_.key_ranges.size();
+      for (int64_t i = 0; i < sequence.queries; ++i) {
+        KeyRange range;
+        std::memcpy(&range.first, view.at(0, n, sequence.query_start + i), sizeof range.first);
+        std::memcpy(&range.stop, view.at(1, n, sequence.query_start + i), sizeof range.stop);
+        range = range.within({0, sequence.keys});
+        p_.key_ranges.push_back(range.first < range.stop ? range : kNoKeys);
+      }
+    }
+  }
+
+  int64_t bounded(const char* name, int64_t low, int64_t high) {
+    const int64_t value = a_.integer(name);
+    require(value >= low && value <= high, name, "is out of range");
+    return value;
+  }
+
+  void read_block_mask() {
+    require(!p_.is_packed, "block_mask", "is given, but the sequences are packed");
+    const int64_t queries = bounded("block_queries", 1, kMaxCount);
+    const int64_t keys = bounded("block_keys", 1, kMaxCount);
+    const auto shape = {p_.batch, q_heads_, ceil_div(p_.queries, queries), ceil_div(p_.keys, keys)};
+    const View entries = view_of(get("block_mask", 1, shape, true), Dtype::kBool);
+    p_.block_mask = {entries, entries.strides[2] ? queries : kMaxCount,
+                     entries.strides[3] ? keys : kMaxCount};
+  }
+
+  void read_dropout() {
+    p_.dropout.is_on = true;
+    p_.dropout.row_counter = bounded("row_counter", 0, UINT32_MAX);
+    p_.dropout.key_counter = bounded("key_counter", 0, UINT32_MAX);
+    p_.dropout.threshold = bounded("threshold", 0, 1 << 24);
+    p_.dropout.kept_scale = a_.number("kept_scale");
   }
 
   // Entries past a sequence's last page aren't read.
