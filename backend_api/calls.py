@@ -67,6 +67,9 @@ class AttentionCall(NamedTuple):
     a tile's least start and greatest stop as they are. Its axes are q's, also when q is packed.
     Here, in `block_mask` and in dropout, a key is known by its index j within its sequence, and
     never by its entry in `key_positions`.
+
+    A quantised cache may store its keys less a center. That moves all of a row's scores alike, so
+    `key_center` is set only beside `softcap`, `sinks` or `return_lse`, which can tell.
     """
 
     q: Any  # [B, Hq, L, D]

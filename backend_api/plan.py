@@ -7,7 +7,6 @@ as a model's layers make, share one plan and whatever a backend has derived from
 
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator
-from functools import cached_property
 from itertools import groupby
 from operator import attrgetter, is_
 from typing import Any, NamedTuple, TypeVar
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .calls import AttentionCall, HostInts
+from .lazy import cached_property
 
 Derived = TypeVar("Derived")
 

@@ -29,9 +29,15 @@ def pool_tokens(
 
 
 def gathered(
-    p: AllPrimitives, planes: Any, codes: Codes | None, pages: Pages, lengths: HostInts, keys: int
+    p: AllPrimitives,
+    planes: Any,
+    codes: Codes | None,
+    pages: Pages,
+    lengths: HostInts,
+    keys: int,
+    key_center: Any = None,
 ) -> list[Expr]:
-    """K and V as `[B, H, keys, D]`, with zeros past each row's length."""
+    """K, plus its center, and V as `[B, H, keys, D]`, with zeros past each row's length."""
     slots = np.zeros((len(lengths), keys), np.int32)
     for row, length in enumerate(lengths.tolist()):
         slots[row, :length] = pages.slots(row, range(length))
@@ -39,6 +45,8 @@ def gathered(
     results = []
     for side in (0, 1):
         tokens = pool_tokens(Expr(p, planes[side]), codes, side, slots.ravel())
+        if side == 0 and key_center is not None:
+            tokens = tokens + Expr(p, key_center).reshape(tokens.shape[0], 1, tokens.shape[2])
         tokens = tokens.reshape(tokens.shape[0], *slots.shape, tokens.shape[2]).swap(0, 1)
         if not held.all():
             tokens = tokens.where(Expr(p, p.from_numpy(held[:, None, :, None])), 0)

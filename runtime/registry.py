@@ -29,6 +29,17 @@ _BEST_FIRST = ("cuda", "metal", "webgpu", "cpu")
 _registered: dict[str, Factory] = {}
 _instances: dict[tuple[str, str | None], Backend[Any]] = {}
 _lock = threading.RLock()
+_starting: dict[str, int] = {}
+"""The backends whose factories are running, and in which thread."""
+
+
+def _forget_other_threads() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 class BackendStatus(NamedTuple):
@@ -90,7 +101,7 @@ def get_backend(
     """
     strict = values.flag("strict", strict)
     if name is None:
-        name = os.environ.get("ANYATTN_BACKEND") or _best()
+        name = _named_by_environment() or _best()
     if not isinstance(name, str):
         raise ArgumentTypeError(
             f"name is {values.describe(name)}; it must be a string such as 'cpu'"
@@ -165,6 +176,24 @@ def _is_real(name: str) -> bool:
     return _status(name).usable and not _instance(name).emulated
 
 
+def _named_by_environment() -> str | None:
+    setting = os.environ.get("ANYATTN_BACKEND", "").strip()
+    name, colon, device = setting.partition(":")
+    for spelling in (name, name.lower()):
+        if spelling in registered_names():
+            return spelling + colon + device
+    if setting:
+        raise ArgumentError(f"ANYATTN_BACKEND is {setting!r}, but {_no_such_backend(name)}")
+    return None
+
+
+def _no_such_backend(name: str) -> str:
+    return (
+        f"there is no backend called {name!r}; use one of {', '.join(registered_names())}, "
+        "or `pip install` a package that provides it, or call register_backend"
+    )
+
+
 def _best() -> str:
     # If not even cpu is usable, asking for it gives the reason.
     return next(
@@ -182,11 +211,14 @@ def _instance(name: str, device: str | None = None) -> Backend[Any]:
 
 def _create(name: str, device: str | None) -> Backend[Any]:
     if name not in registered_names():
-        raise ArgumentError(
-            f"there is no backend called {name!r}; use one of {', '.join(registered_names())}, "
-            "or `pip install` a package that provides it, or call register_backend"
+        raise ArgumentError(_no_such_backend(name))
+    if _starting.get(name, threading.get_ident()) != threading.get_ident():
+        raise BackendUnavailableError(  # Its modules may be half imported, and locked for good.
+            f"another thread was starting {name} when this process was forked; "
+            'call get_backend before forking, or use the "spawn" start method'
         )
     try:
+        _starting[name] = threading.get_ident()
         factory: Factory = _registered.get(name) or _entry_points()[name].load()
         if device is not None and not inspect.signature(factory).parameters:
             raise ArgumentError(f"device is {device!r}, but {name} has no choice of device")
@@ -200,6 +232,8 @@ def _create(name: str, device: str | None) -> Backend[Any]:
     except Exception as error:  # A broken plug-in must not take the other backends with it.
         reason = f"{name} failed to load: {type(error).__name__}: {error}"
         raise BackendUnavailableError(reason) from error
+    finally:
+        _starting.pop(name, None)
     if not hasattr(backend, "as_strict"):
         raise BackendUnavailableError(
             f"the factory of {name} returned {values.describe(backend)}; it must return a backend, "

@@ -115,6 +115,9 @@ def budget(value: Any, keep_first: Any, keep_recent: Any, longest: int) -> tuple
 
 
 def path(value: Any) -> Path:
-    if not isinstance(value, str | os.PathLike):
+    if not isinstance(value, str | bytes | os.PathLike):
         raise ArgumentTypeError(f"path is {values.describe(value)}; it must be a string or a Path")
-    return Path(value)
+    text = os.fsdecode(value)
+    if "\0" in text or not os.path.basename(text):  # `Path` would drop a last slash.
+        raise ArgumentError(f"path is {text!r}; it must be the name of a file")
+    return Path(os.path.expanduser(text))

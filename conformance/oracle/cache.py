@@ -1,6 +1,7 @@
 """`KVCacheOps`, on a plain list of tokens for each row."""
 
 import math
+import weakref
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 from ...backend_api.dtypes import numpy_dtype
 from .activations import log_softmax
 from .attention import attention, attention_mass
+from .centers import ENOUGH_KEYS, after_seeing
 from .quantization import rounded
 
 COMPUTING = frozenset({"cache_attention", "cache_mass", "token_entropy"})
@@ -24,6 +26,33 @@ class Token(NamedTuple):
 
 
 @dataclass
+class ListPool:
+    """What a cache has in common with its clones: the centers that quantised keys lose."""
+
+    centers: Any  # [layers, H, D]
+    seen: list[list[Any]]  # the keys that chose each layer's
+    members: list["weakref.ref[ListCache]"] = field(default_factory=list)
+
+    def caches(self) -> list["ListCache"]:
+        alive = (member() for member in self.members)
+        return [cache for cache in alive if cache is not None and cache.pool is self]
+
+    def forget_if_empty(self) -> None:
+        if not any(row for cache in self.caches() for row in cache.rows):
+            self.centers, self.seen = 0 * self.centers, [[] for _ in self.seen]
+
+    def recenter(self, layer: int, center: Any) -> None:
+        if not np.array_equal(center, self.centers[layer]):
+            self.centers[layer] = center
+            for cache in self.caches():
+                cache.round_keys_again(layer)
+
+
+def _new_pool(layers: int, heads: int, head_dim: int) -> ListPool:
+    return ListPool(np.zeros((layers, heads, head_dim), np.float32), [[] for _ in range(layers)])
+
+
+@dataclass
 class ListCache:
     heads: int
     dims: tuple[int, int]
@@ -32,6 +61,7 @@ class ListCache:
     rows: list[list[Token]]
     next_positions: Any
     floors: Any  # each row's window has dropped what lay before this position
+    pool: ListPool
     last_update: tuple[int, Any] | None = None  # its T and lengths
     codec: str | None = None
     has_entropy: bool = False
@@ -39,8 +69,34 @@ class ListCache:
     num_layers: int = 1
     metadata: dict[str, str] = field(default_factory=dict)
 
-    def stored(self, x: Any) -> Any:
-        return rounded(x, self.codec) if self.codec else x
+    def __post_init__(self) -> None:
+        self.pool.members.append(weakref.ref(self))
+
+    def stored(self, x: Any, center: Any = 0) -> Any:
+        if not self.codec:
+            return x
+        return rounded(x.astype(np.result_type(x, np.float32)) - center, self.codec) + center
+
+    def stored_token(self, token: Token) -> Token:
+        centers = self.pool.centers.reshape(token.key.shape)
+        key, value = token.key.astype(self.dtype), token.value.astype(self.dtype)
+        return token._replace(key=self.stored(key, centers), value=self.stored(value))
+
+    def observe(self, layer: int, keys: list[Any], positions: Any) -> None:
+        """Before a layer stores these keys, each `[H, D]`, they may change its center."""
+        if self.codec:
+            pool, keys = self.pool, [key.astype(self.dtype) for key in keys]
+            pool.recenter(
+                layer, after_seeing(pool.centers[layer], pool.seen[layer], keys, positions)
+            )
+
+    def round_keys_again(self, layer: int) -> None:
+        def again(token: Token) -> Token:
+            key, heads = token.key.copy(), slice(layer * self.heads, (layer + 1) * self.heads)
+            key[heads] = self.stored(key[heads], self.pool.centers[layer])
+            return token._replace(key=key)
+
+        self.rows = [[again(token) for token in row] for row in self.rows]
 
     @property
     def entropy(self) -> Any:
@@ -82,7 +138,10 @@ def create_cache(
 ) -> ListCache:
     dims, starts = (head_dim, value_dim or head_dim), np.zeros(batch_size, np.int64)
     form = num_heads, dims, numpy_dtype(dtype), window_size
-    return ListCache(*form, [[]] * batch_size, starts, starts, codec=codec, num_layers=num_layers)
+    pool = _new_pool(num_layers, num_heads, head_dim)
+    return ListCache(
+        *form, [[]] * batch_size, starts, starts, pool, codec=codec, num_layers=num_layers
+    )
 
 
 def update_cache(
@@ -93,12 +152,22 @@ def update_cache(
     lengths: Any = None,
     entropy: Any = None,
 ) -> None:
+    cache.pool.forget_if_empty()
     if position is not None:
         truncate_cache(cache, position)
-    lengths = np.broadcast_to(key.shape[2] if lengths is None else lengths, len(key)).astype(
-        np.int64
+    lengths = np.broadcast_to(key.shape[2] if lengths is None else lengths, len(key))
+    new = [(b, t) for b, count in enumerate(lengths) for t in range(count)]
+    cache.observe(0, [key[b, :, t] for b, t in new], [cache.next_positions[b] + t for b, t in new])
+    append(cache, key, value, lengths.astype(np.int64), entropy)
+
+
+def append(cache: ListCache, key: Any, value: Any, lengths: Any, entropy: Any = None) -> None:
+    """Of all the layers' heads, `[B, layers * H, T, D]`, once the centers are chosen."""
+    centers = cache.pool.centers.reshape(key.shape[1], 1, key.shape[3])
+    key, value = (
+        cache.stored(key.astype(cache.dtype), centers),
+        cache.stored(value.astype(cache.dtype)),
     )
-    key, value = (cache.stored(x.astype(cache.dtype)) for x in (key, value))
     cache.has_entropy |= entropy is not None
     for b, (start, count) in enumerate(zip(cache.next_positions, lengths, strict=True)):
         oldest = start - cache.window_size + 1 if cache.window_size and count else 0
@@ -184,17 +253,14 @@ def cache_mass(q: Any, cache: ListCache, layer: int = 0, **options: Any) -> Any:
 
 def _quantize(cache: ListCache, codec: str) -> None:
     if cache.codec != codec:
-        cache.codec = codec
-        cache.rows = [
-            [
-                t._replace(
-                    key=cache.stored(t.key.astype(cache.dtype)),
-                    value=cache.stored(t.value.astype(cache.dtype)),
-                )
-                for t in row
-            ]
-            for row in cache.rows
-        ]
+        rows, cache.rows, cache.codec = cache.rows, [], codec
+        cache.pool = _new_pool(*cache.pool.centers.shape)
+        cache.__post_init__()
+        tokens = [token for row in rows for token in row]
+        for layer in range(cache.num_layers):
+            keys = [token.key[layer * cache.heads :][: cache.heads] for token in tokens]
+            cache.observe(layer, keys, [token.position for token in tokens])
+        cache.rows = [[cache.stored_token(token) for token in row] for row in rows]
 
 
 def quantize_cache_fp8(cache: ListCache) -> None:
@@ -265,11 +331,24 @@ def token_entropy(logits: Any) -> Any:
 
 
 def save_cache(cache: ListCache, path: Any, metadata: dict[str, str] | None = None) -> None:
-    _saved[str(path)] = replace(clone_cache(cache), metadata=dict(metadata or {}))
+    pool = replace(cache.pool, centers=cache.pool.centers.copy(), members=[])
+    _saved[str(path)] = replace(clone_cache(cache), pool=pool, metadata=dict(metadata or {}))
 
 
 def load_cache(path: Any, pool_of: ListCache | None = None) -> ListCache:
-    return _saved.pop(str(path))
+    """A pool that has yet to settle on its centers takes the file's."""
+    saved = _saved.pop(str(path))
+    pool = _new_pool(*saved.pool.centers.shape) if pool_of is None else pool_of.pool
+    pool.forget_if_empty()
+    later = [token for row in saved.rows for token in row if token.position > 0]
+    for layer, seen in enumerate(pool.seen):
+        if len(seen) < ENOUGH_KEYS and any(saved.rows):
+            pool.recenter(layer, saved.pool.centers[layer])
+            seen += later if len(later) >= ENOUGH_KEYS else []
+    loaded = replace(saved, pool=pool)
+    for layer in np.flatnonzero((saved.pool.centers != pool.centers).any((1, 2))).tolist():
+        loaded.round_keys_again(layer)
+    return loaded
 
 
 _saved: dict[str, ListCache] = {}

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from .attention import options_of_sequence
-from .cache import ListCache, clone_cache, reorder_cache, update_cache
+from .cache import ListCache, append, clone_cache, reorder_cache
 
 
 class ListStep:
@@ -15,6 +15,7 @@ class ListStep:
         self._caches: list[ListCache] = [caches] if isinstance(caches, ListCache) else list(caches)
         self._rows = [(cache, b) for cache in self._caches for b in range(len(cache.rows))]
         self._counts = np.broadcast_to(counts, len(self._rows)).astype(np.int64)
+        self._caches[0].pool.forget_if_empty()
         self._tokens: dict[int, tuple[Any, Any]] = {}
         self.cu_seqlens = np.cumulative_sum(self._counts, include_initial=True)
         starts = [cache.next_positions[b] for cache, b in self._rows]
@@ -28,12 +29,14 @@ class ListStep:
         self, q: Any, k: Any, v: Any, layer: int = 0, return_lse: bool = False, **options: Any
     ) -> Any:
         self._tokens[layer] = k, v
+        self._caches[0].observe(layer, [*k[0].swapaxes(0, 1)], self.positions)
         results, given = [], {name: x for name, x in options.items() if x is not None}
         for n, (cache, b) in enumerate(self._rows):
             alone, own = clone_cache(cache), np.s_[:, :, slice(*self.cu_seqlens[n : n + 2])]
             reorder_cache(alone, [b])
             # Only this layer is read, so its tokens may stand in for those of the others.
-            update_cache(alone, *(np.tile(x[own], (1, cache.num_layers, 1, 1)) for x in (k, v)))
+            key, value = (np.tile(x[own], (1, cache.num_layers, 1, 1)) for x in (k, v))
+            append(alone, key, value, self._counts[n : n + 1])
             chosen = options_of_sequence(given, n, self.cu_seqlens)
             results.append(self._attend(q[own], alone, layer=layer, return_lse=True, **chosen))
         out, lse = (np.concatenate(parts, 2) for parts in zip(*results, strict=True))
@@ -52,5 +55,5 @@ class ListStep:
                 starts = self.cu_seqlens[first : first + len(counts), None]
                 taken = np.minimum(starts + np.arange(counts.max()), len(self.positions) - 1)
                 key, value = (x[:, taken].swapaxes(0, 1) for x in stacked)
-                update_cache(cache, key, value, lengths=counts)
+                append(cache, key, value, counts)
             first += len(counts)

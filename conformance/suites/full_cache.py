@@ -67,6 +67,18 @@ def _evicted() -> Iterator[Script]:
     yield "evict_cache", "then-attended", [("append", 200), evict, *FAR_SIGHTED, *ONE], {}
     by_slot = ("attend", 3, {"mask": Mask((3, 70)), "bias": Normal((70,)), "kv_lengths": 60})
     yield "evict_cache", "options-go-by-slot", [("append", 200), evict, by_slot], {}
+    narrow: list[Step] = [
+        ("attend", queries, {"window": (left, 0), **more})
+        for queries, left, more in (
+            (1, 1, {}),
+            (1, 1, {"alibi_slopes": SLOPES}),
+            (1, 2, {"alibi_slopes": SLOPES}),
+            (3, 100, {"sinks": SLOPES, "return_lse": True}),
+            (2, 30, {"q_offset": [400, 100]}),
+            (1, 30, {"mask": Mask((1, 200))}),
+        )
+    ]
+    yield "evict_cache", "then-windowed", [("append", 300), ("evict", 200, evict[2]), *narrow], {}
     again: list[Step] = [evict, ("append", 30), ("evict", 9), ("truncate", [100, 20]), *ONE]
     yield "evict_cache", "twice-and-back", [*scored, *again], {"limit": 151}
     yield "evict_cache", "a-clone", [("append", 99), CLONE, evict, *ONE, SWITCH, *ONE], {}

@@ -189,6 +189,15 @@ def _behaviour() -> Iterator[Case]:
     }
     for label, given in options.items():
         yield _case(label, partial(_with_options, given))
+    starts = np.arange(22)[None] * 3 % 37  # By query. They count held keys, and not positions.
+    by_index: dict[str, Options] = {
+        "key_range": {"key_range": (starts, starts + 50), "return_lse": True},
+        "key_range-window": {"key_range": (starts, None), "window": (45, 0)},
+        "dropout": {"dropout_p": 0.3, "seed": 7, "return_lse": True},
+        "dropout-window": {"dropout_p": 0.5, "seed": 2**40, "window": (20, 0)},
+    }
+    for label, given in by_index.items():
+        yield _case(label, partial(_with_options, given))
     yield _case("abandoned", _abandoned, "cache_step")
     yield _case("no-tokens", _no_tokens)
     yield _case("many-rows", _many_rows)

@@ -19,9 +19,7 @@ def cache_attention(context: Context, call: AttentionCall) -> Any:
         return attention(context, call)
     p, keys = context.primitives, call.sizes.keys
     lengths = np.full(call.sizes.batch, keys) if call.kv_lengths is None else call.kv_lengths
-    k, v = gathered(p, (call.k, call.v), call.codes, pages, lengths, keys)
-    if call.key_center is not None:
-        k = k + Expr(p, call.key_center).reshape(1, k.shape[1], 1, k.shape[3])
+    k, v = gathered(p, (call.k, call.v), call.codes, pages, lengths, keys, call.key_center)
     dtype = call.dtype if k.dtype == call.dtype else working_dtype(k.dtype, call.dtype)
     q, k, v = (x.cast(dtype).data for x in (Expr(p, call.q), k, v))
     plain = call._replace(q=q, k=k, v=v, dtype=dtype, pages=None, codes=None, key_center=None)

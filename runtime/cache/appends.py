@@ -1,13 +1,17 @@
 """Makes room for new tokens, for `update_cache` and for a step."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ...backend_api.calls import CacheWriteCall, HostInts
 from ...backend_api.errors import ArgumentError
-from .pool import PAGE_SIZE, PageIds, Pool, Slots, pages_for, slots_of
+from ..dispatch import Dispatcher
+from . import centers
+from .ledger import PageIds
+from .pool import PAGE_SIZE, Pool, Slots, pages_for, slots_of
 from .sequence import Entropies, Sequence
 from .state import Cache, Update
 
@@ -49,7 +53,7 @@ def lengthened(
     `culprit` is the argument to blame if there are too many. The caches stay as they are.
     """
     pool = caches[0].pool
-    pool.finish_moves()
+    pool.finish()
     sequences: list[Sequence] = []
     short: list[tuple[int, bool]] = []
     for cache in caches:
@@ -99,8 +103,7 @@ def _add_pages(
         plans.append((index, ids, slice(needed, needed + fresh)))
         needed += fresh
 
-    # With none to spare, the first tokens after a long prompt would copy the whole pool.
-    free = pool.free_pages(needed, needed // 16, _useful_pages(pool, caches))
+    free = pool.free_pages(needed, _useful_pages(pool, caches))
     if copies:
         sources, targets = np.array(copies, np.int32).T
         _copy_pages(pool, sources, free[targets])
@@ -138,9 +141,15 @@ def new_slots(pool: Pool, sequences: list[Sequence], counts: list[int]) -> Slots
     return slots
 
 
+def new_positions(sequences: list[Sequence], counts: list[int]) -> HostInts:
+    pairs = zip(sequences, counts, strict=True)
+    return np.concatenate([np.arange(x.next_position - n, x.next_position) for x, n in pairs])
+
+
 def update(
     write: Callable[[CacheWriteCall], list[Any]],
     call: CacheWriteCall,
+    dispatcher: Dispatcher,
     cache: Cache,
     tokens: int,
     positions: HostInts | None,
@@ -150,7 +159,7 @@ def update(
     """Makes room for `call`'s key and value, `tokens` a sequence, and has `write` store them."""
     pool, batch = cache.pool, len(cache.sequences)
     counts = [tokens] * batch if lengths is None else lengths.tolist()
-    with pool.lock:  # `cache.editing()` does the same, but would add a fifth to a small update.
+    with pool.lock:  # `cache.edit` does the same, but would slow a small update down.
         cache.begin_edit()
         pool.tidy()
         sequences = lengthened([cache], counts, "key", positions, entropy)
@@ -161,8 +170,14 @@ def update(
                 slots[np.arange(tokens) < lengths[:, None]] = taken
             planes, slots = pool.layer(0), slots.reshape(batch, tokens)
             call = CacheWriteCall(planes, call.key, call.value, pool.dtype, slots, pool.codec)
+            if pool.first_keys[0] is not None or pool.key_centers[0] is not None:
+                given = partial(new_positions, sequences, counts)
+                call = centers.prepared_write(pool, 0, call, given)
+            if pool.key_centers[0] is not None:  # The chosen kernel hasn't accepted this call.
+                write = partial(dispatcher.run, "update_cache")
             planes[:] = write(call)
             pool.p.schedule(planes, ())
-        cache.commit(tuple(sequences), None if lengths is None else Update(tokens, lengths))
-        cache.was_given_entropy |= entropy is not None
+        last = None if lengths is None else Update(tokens, lengths)
+        has_entropy = cache.was_given_entropy or entropy is not None
+        cache.commit(tuple(sequences), last, was_given_entropy=has_entropy)
         pool.tidy()

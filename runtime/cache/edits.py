@@ -1,4 +1,4 @@
-"""The ops that change which tokens a cache holds, and move none. Their arguments are checked."""
+"""The ops that change which tokens a cache holds, and move none. `Cache.edit` runs them."""
 
 import numpy as np
 
@@ -23,23 +23,18 @@ def _truncated_sequence(cache: Cache, index: int, position: int) -> Sequence:
 
 def truncate(cache: Cache, positions: HostInts) -> None:
     if not np.array_equal(positions, cache.next_positions):
-        with cache.editing():
-            cache.commit(
-                tuple(_truncated_sequence(cache, *each) for each in enumerate(positions.tolist()))
-            )
+        each = enumerate(positions.tolist())
+        cache.commit(tuple(_truncated_sequence(cache, *row) for row in each))
 
 
 def reorder(cache: Cache, order: HostInts) -> None:
     last = cache.ragged_update
-    with cache.editing():
-        sequences = tuple(cache.sequences[index].shared(cache.pool) for index in order.tolist())
-        cache.commit(sequences, last and last._replace(lengths=last.lengths[order]))
+    sequences = tuple(cache.sequences[index].shared(cache.pool) for index in order.tolist())
+    cache.commit(sequences, last and last._replace(lengths=last.lengths[order]))
 
 
 def clear(cache: Cache) -> None:
-    with cache.editing():
-        cache.commit(empty_sequences(cache.pool, len(cache.sequences)))
-        cache.was_given_entropy = False
+    cache.commit(empty_sequences(cache.pool, len(cache.sequences)), was_given_entropy=False)
 
 
 def set_entropy(cache: Cache, entropy: Entropies, positions: HostInts) -> None:
@@ -50,10 +45,8 @@ def set_entropy(cache: Cache, entropy: Entropies, positions: HostInts) -> None:
             f"entropy has {count} entries from position {positions}, but the rows end at "
             f"{cache.next_positions}; it may reach at most one token beyond those held"
         )
-    with cache.editing():
-        each = map(_with_entropy, cache.sequences, entropy, positions.tolist())
-        cache.commit(tuple(each), cache.ragged_update)
-        cache.was_given_entropy = True
+    each = map(_with_entropy, cache.sequences, entropy, positions.tolist())
+    cache.commit(tuple(each), cache.ragged_update, was_given_entropy=True)
 
 
 def _with_entropy(sequence: Sequence, given: Entropies, position: int) -> Sequence:

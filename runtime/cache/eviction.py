@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backend_api.calls import HostInts
+from .ledger import PageIds, assign_at_once
 from .moves import Moves
-from .pool import PAGE_SIZE, PageIds, Pool, Slots, pages_for
+from .pool import PAGE_SIZE, Pool, Slots, pages_for
 from .scores import Indices
 from .sequence import Sequence
 from .state import Cache
@@ -116,7 +117,7 @@ def _moves(pool: Pool, old: list[Sequence], layouts: list[_Layout]) -> Moves:
 
 def _keep_only(cache: Cache, kept: dict[int, Indices]) -> None:
     pool, sequences = cache.pool, list(cache.sequences)
-    pool.finish_moves()
+    pool.finish()
     layouts = [_layout(pool, sequences[row], indices) for row, indices in kept.items()]
     moves = _moves(pool, [sequences[row] for row in kept], layouts)
     moves(pool, stop=1 if moves.overwrites else None)
@@ -128,16 +129,15 @@ def _keep_only(cache: Cache, kept: dict[int, Indices]) -> None:
 
     # Overwritten tokens can't be brought back. So the eviction counts as done from here on, and
     # if its moves are cut short, whatever uses the pool next finishes them first.
-    pool.unfinished_moves = moves if moves.overwrites else None
-    cache.commit(tuple(sequences), cache.ragged_update)
+    rest = {"unfinished": moves if moves.overwrites else None}
+    assign_at_once((pool, rest), cache.change(tuple(sequences), cache.ragged_update))
     with contextlib.suppress(MemoryError):
-        pool.finish_moves()
+        pool.finish()
 
 
 def evict(cache: Cache, kept: list[Indices]) -> int:
     """Keep only these tokens of each sequence, and count the others."""
     losses = [x.length - len(own) for x, own in zip(cache.sequences, kept, strict=True)]
     if any(losses):
-        with cache.editing():
-            _keep_only(cache, {row: kept[row] for row, loss in enumerate(losses) if loss})
+        cache.edit(_keep_only, {row: kept[row] for row, loss in enumerate(losses) if loss})
     return sum(losses)

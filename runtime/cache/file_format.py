@@ -66,6 +66,7 @@ def read(reader: Reader, has_float64: bool) -> Contents:
     num_layers, stored, heads, *dims = _check_layout(reader.layout, settings, version)
     tensors = {name: reader.tensor(name) for name in reader.layout if name not in PLANES}
     _check_sequences(tensors, settings)
+    _require(np.isfinite(tensors.get("key_centers", 0)).all(), "key_centers isn't finite")
     if version == 1:
         tensors["starts"] = np.zeros_like(tensors["lengths"])
         tensors["page_table"] = np.arange(_page_counts(tensors["starts"], tensors["lengths"]).sum())
@@ -147,6 +148,8 @@ def _check_layout(
     }
     if version > 1:
         wanted.update(starts=("I64", sequences), page_table=("I64", table[:1] or (0,)))
+    if version > 1 and settings["codec"] and "key_centers" in found:
+        wanted["key_centers"] = "F32", (num_layers, heads, keys[-1])
     for name in sorted({*found, *wanted}):
         own, right = found.get(name, "absent"), wanted.get(name, "absent")
         _require(own == right, f"{name} is {own}, but should be {right}")

@@ -2,9 +2,8 @@
 
 import io
 import json
-import os
-import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,8 +15,13 @@ from ...backend_api.calls import HostInts
 from ...backend_api.dtypes import HALVES, numpy_dtype
 from ...backend_api.errors import ArgumentError
 from ...backend_api.primitives import AllPrimitives
+from ...fallback.expr import Expr
+from ...fallback.quantization import dequantized, quantized
+from . import centers
+from .drafts import regular_file_mode, replace_file
 from .file_format import FORMAT, PLANES, VERSION, Contents, Tensors, Unreadable, page_spans, read
-from .pool import PAGE_SIZE, Lease, Pool, Slots, pages_for, slots_of
+from .ledger import Lease
+from .pool import PAGE_SIZE, Pool, Slots, pages_for, slots_of
 from .safetensors_io import Reader, Tensor, write
 from .sequence import Sequence
 from .state import Cache, Update
@@ -70,6 +74,9 @@ def _tensors(cache: Cache) -> dict[str, Tensor]:
         "next_entropy": np.array([sequence.next_entropy for sequence in sequences], np.float32),
         "last_lengths": last.lengths if last else np.zeros(len(sequences), np.int64),
     }
+    if any(pool.key_center(layer) is not None for layer in range(pool.num_layers)):
+        each = (centers.host_center(pool, layer)[:, 0] for layer in range(pool.num_layers))
+        small["key_centers"] = np.stack([*each])
     tensors = {name: Tensor(x.dtype.name, x.shape, [x]) for name, x in small.items()}
     pages, tokens = pool.lease(np.array([*number_of], np.int32)), int(np.diff(spans).sum())
     for side, (dim, dtype) in enumerate(pool.formats):
@@ -79,35 +86,31 @@ def _tensors(cache: Cache) -> dict[str, Tensor]:
 
 
 def write_to(file: BinaryIO, cache: Cache, metadata: dict[str, str]) -> None:
-    with cache.pool.lock:
+    pool = cache.pool
+    with pool.lock:
         tensors = _tensors(cache)
         settings = {
-            "dtype": cache.pool.dtype,
-            "codec": cache.pool.codec,
+            "dtype": pool.dtype,
+            "codec": pool.codec,
             "max_seq_len": cache.max_seq_len,
             "window_size": cache.window_size,
             "last_tokens": cache.ragged_update.tokens if cache.ragged_update else None,
             "has_entropy": cache.was_given_entropy,
             "metadata": metadata,
         }
-    header = {"format": FORMAT, "version": str(VERSION), "settings": json.dumps(settings)}
+        header = {"format": FORMAT, "version": str(VERSION), "settings": json.dumps(settings)}
+        if any(keys is not None for keys in pool.first_keys):  # A clone could change a center.
+            write(file, tensors, header)
+            return
     write(file, tensors, header)
 
 
 def save(cache: Cache, path: Path, metadata: dict[str, str]) -> None:
-    path = path.resolve()  # Through a link, it is the target that gets replaced.
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as folder:
-        draft = Path(folder, "cache")
-        with draft.open("wb") as file:
-            write_to(file, cache, metadata)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.is_file():
-            draft.chmod(path.stat().st_mode)
-        draft.replace(path)
+    replace_file(path, partial(write_to, cache=cache, metadata=metadata))
 
 
 def load(p: AllPrimitives, path: Path, pool: Pool | None) -> Cache:
+    regular_file_mode(path)
     with path.open("rb") as file:
         try:
             with safe_open(path, "numpy"):
@@ -127,11 +130,43 @@ def from_bytes(pool: Pool, data: bytes) -> Cache:
 
 
 def _read_into(pool: Pool, reader: Reader, contents: Contents) -> Cache:
-    with pool.editing():
-        pages = pool.lease(pool.free_pages(len(contents.spans)))
+    most = len(contents.tensors["lengths"]) * pages_for(contents.settings["max_seq_len"])
+    with pool.lock:
+        pool.tidy()
+        free = pool.free_pages(len(contents.spans), None if pool.capacity else most)
+        _adopt_centers(pool, contents)
+        pages = pool.lease(free)
     _fill(pool, pages, reader, contents)
     with pool.lock:
         return _restored(pool, pages, contents)
+
+
+def _saved_center(contents: Contents, layer: int) -> NDArray[np.float32]:
+    """`[H, 1, D]`."""
+    if "key_centers" not in contents.tensors:
+        return np.zeros((contents.heads, 1, contents.dims[0]), np.float32)
+    center: NDArray[np.float32] = contents.tensors["key_centers"][layer, :, None]
+    return center
+
+
+def _adopt_centers(pool: Pool, contents: Contents) -> None:
+    """A pool that has yet to settle on a center takes the file's."""
+    later_keys = np.count_nonzero(contents.tensors["positions"])
+    for layer in range(pool.num_layers):
+        if pool.first_keys[layer] is not None and len(contents.spans):
+            centers.replace_center(pool, layer, _saved_center(contents, layer))
+            if later_keys >= centers.ENOUGH_KEYS:
+                pool.first_keys[layer] = None
+
+
+def _recentered(pool: Pool, layer: int, planes: list[Any], saved: NDArray[Any]) -> list[Any]:
+    """A pool whose center isn't the `saved` one has to quantise the keys again."""
+    p, shift = pool.p, saved - centers.host_center(pool, layer)
+    if pool.codec is None or not shift.any():
+        return planes
+    keys = dequantized(Expr(p, planes[0]), Expr(p, planes[2]), pool.codec)
+    codes, scales = quantized(keys + Expr(p, p.from_numpy(shift)), pool.codec)
+    return [codes.data, planes[1], scales.data, planes[3]]
 
 
 def _pool_for(p: AllPrimitives, path: Path, contents: Contents, given: Pool | None) -> Pool:
@@ -176,8 +211,10 @@ def _fill(pool: Pool, pages: Lease, reader: Reader, contents: Contents) -> None:
                 _stored(reader, contents, side, layer, tokens).astype(numpy_dtype(dtype), order="C")
                 for side, (_, dtype) in enumerate(pool.formats)
             ]
+            planes = [*map(pool.p.from_numpy, planes)]
             with pool.lock:
-                pool.write(layer, _slots(pages, spans, piece), [*map(pool.p.from_numpy, planes)])
+                planes = _recentered(pool, layer, planes, _saved_center(contents, layer))
+                pool.write(layer, _slots(pages, spans, piece), planes)
 
 
 def _restored(pool: Pool, pages: Lease, contents: Contents) -> Cache:

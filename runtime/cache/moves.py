@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from .pool import PAGE_SIZE, PageIds, Pool, Slots, slots_of
+from .ledger import PageIds
+from .pool import PAGE_SIZE, Pool, Slots, slots_of
 
 
 class Moves:

@@ -1,10 +1,7 @@
-"""Storage: pages of K and V on the device, and their reference counts on the host."""
+"""Storage: pages of K and V on the device."""
 
 import contextlib
-import itertools
-import threading
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,39 +14,22 @@ from ...backend_api.errors import ArgumentError, OutOfMemoryError
 from ...backend_api.primitives import AllPrimitives
 from ...fallback.expr import Expr
 from ...fallback.pages import pool_tokens, store
+from .ledger import Ledger, PageIds, assign_at_once
 
 PAGE_SIZE = 64
 """Tokens in a page: a whole tile for a kernel, yet cheap to copy on write."""
 MAX_LAYERS = 2**12
 _MAX_PAGES = (2**31 - 1) // PAGE_SIZE
 _ELEMENTS_AT_ONCE = 2**21
+_SPARE_SHARE = 16
+"""A pool that is filled at one go gets a sixteenth more, or the next token would copy all of it."""
+_LARGE_BYTES = 2**26
+"""A smaller pool grows by half, and a larger one by a quarter, which lowers its peak."""
 
-PageIds = NDArray[np.int32]
 Slots = NDArray[np.int32]
 
 
-class Lease:
-    """Holds some pages, in order, for as long as it lives.
-
-    So neither a dropped cache nor an op that fails halfway can leak a page.
-    """
-
-    __slots__ = ("_key", "_pool")
-
-    def __init__(self, pool: "Pool", key: int) -> None:
-        self._pool, self._key = pool, key
-
-    @property
-    def ids(self) -> PageIds:
-        """Valid while the pool is locked: compaction renumbers pages."""
-        return self._pool.leased[self._key]
-
-    def __del__(self) -> None:
-        # This can run in any thread and in the middle of any op, so it only leaves word.
-        self._pool.ended.append(self._key)
-
-
-class Pool:
+class Pool(Ledger):
     """For each layer, planes `[H, slots, D]` for K and V, shared by a cache and its clones.
 
     With a codec those hold codes, and two more planes `[H, slots, 1]` hold their scales. Page n is
@@ -77,18 +57,19 @@ class Pool:
         """Work on many pages goes in pieces of this size, a layer at a time, to spare memory."""
 
         capacity = 0 if max_bytes is None else self._pages_within(max_bytes)
+        super().__init__(capacity)
         self.layers = [self._blank_planes(capacity) for _ in range(num_layers)]
         self.is_in_host_memory = isinstance(self.layers[0][0], np.ndarray)
         """A kernel may then read its own pages while other threads write to theirs."""
-        self.references = np.zeros(capacity, np.int32)
-        self.lock = threading.RLock()
-        self.leased: dict[int, PageIds] = {}
-        self.ended: deque[int] = deque()
         self.compactions = 0
         """Page numbers that were read stay right for as long as this stays the same."""
-        self.unfinished_moves: Callable[[Pool], None] | None = None
-        """The rest of an eviction that was cut short. It runs before the planes are next used."""
-        self._keys = itertools.count()
+        self.unfinished: Callable[[Pool], None] | None = None
+        """The rest of a change that was cut short. It runs before the planes are next used."""
+        self.key_centers: list[Any] = []
+        """For each layer, None or the float32 `[H, 1, D]` that its stored keys lack."""
+        self.first_keys: list[NDArray[np.float64] | None] = []
+        """For each layer, the keys `[H, n, D]` that chose its center; None once that is final."""
+        self._forget_centers()
         self._token_ids = np.zeros(0, np.int64)
         self._last_token_id = 0
 
@@ -98,25 +79,24 @@ class Pool:
         return self.heads, self.dims, self.dtype, self.codec, self.num_layers
 
     @property
-    def capacity(self) -> int:
-        """In pages."""
-        return len(self.references)
-
-    @property
     def planes(self) -> list[Any]:
         """Those of the first layer."""
         return self.layer(0)
 
     def layer(self, index: int) -> list[Any]:
         """A layer's planes. Whoever writes to one puts what `put` returns back into this list."""
-        if self.unfinished_moves:
-            self.finish_moves()
+        if self.unfinished:
+            self.finish()
         return self.layers[index]
 
-    def finish_moves(self) -> None:
-        if self.unfinished_moves:
-            self.unfinished_moves(self)
-            self.unfinished_moves = None
+    def finish(self) -> None:
+        if self.unfinished:
+            self.unfinished(self)
+            self.unfinished = None
+
+    def key_center(self, layer: int) -> Any:
+        self.finish()
+        return self.key_centers[layer]
 
     def codes(self, layer: int) -> Codes | None:
         if self.codec is None:
@@ -126,7 +106,9 @@ class Pool:
 
     def tokens(self, layer: int, side: int, slots: Slots) -> Expr:
         """K (side 0) or V (side 1) as floats, `[H, len(slots), D]`."""
-        return pool_tokens(Expr(self.p, self.layer(layer)[side]), self.codes(layer), side, slots)
+        tokens = pool_tokens(Expr(self.p, self.layer(layer)[side]), self.codes(layer), side, slots)
+        center = None if side else self.key_center(layer)
+        return tokens if center is None else tokens + tokens.wrap(center)
 
     def read(self, layer: int, slots: Slots) -> list[Any]:
         planes, indices = self.layer(layer), self.p.from_numpy(slots)
@@ -165,23 +147,14 @@ class Pool:
         if self._last_token_id:
             self.token_ids()[slots] = 0
 
-    def lease(self, ids: PageIds) -> Lease:
-        key = next(self._keys)
-        self.references[ids] += 1
-        self.leased[key] = ids
-        return Lease(self, key)
-
-    def count_free(self) -> int:
-        self._end_leases()
-        return self.capacity - int(np.count_nonzero(self.references))
-
-    def free_pages(self, count: int, spare: int = 0, useful: int | None = None) -> PageIds:
+    def free_pages(self, count: int, useful: int | None = None) -> PageIds:
         """The `count` lowest pages that nobody holds.
 
-        If the pool must grow, it tries for `spare` more, or for half its size, though not to
-        beyond `useful` pages in all.
+        If the pool must grow, it tries for more than that, though not for over `useful` in all.
         """
         free = np.flatnonzero(self.references == 0)
+        if self.codec and len(free) == self.capacity:
+            self._forget_centers()
         if len(free) < count:
             if self.max_bytes is not None:
                 raise OutOfMemoryError(
@@ -189,32 +162,29 @@ class Pool:
                     f"{count}; its max_bytes is {self.max_bytes}, so drop or shorten a cache first"
                 )
             least = self.capacity + count - len(free)
-            wanted = max(least + spare, self.capacity * 3 // 2)
+            share = 2 if self.capacity * self.page_bytes < _LARGE_BYTES else 4
+            wanted = max(least + count // _SPARE_SHARE, self.capacity + self.capacity // share)
             self._grow(least, min(wanted, useful or wanted, _MAX_PAGES))
             free = np.flatnonzero(self.references == 0)
         return free[:count].astype(np.int32)
 
-    @contextlib.contextmanager
-    def editing(self) -> Iterator[None]:
-        """Locks the pool, and takes back the pages that were dropped before or during the edit."""
-        with self.lock:
-            self.tidy()
-            yield
-            self.tidy()
-
     def tidy(self) -> None:
-        """Takes back dropped pages, and shrinks a pool that may, once under a third is in use."""
-        if not self.ended:
+        """Takes back dropped pages, and shrinks a pool that may, once under a third is in use.
+
+        An edit calls this before it starts, and again when it is done.
+        """
+        if not (self.ended or self._may_be_miscounted):
             return
-        self._end_leases()
+        self.end_leases()
         if self.max_bytes is None and 3 * np.count_nonzero(self.references) < self.capacity:
             # The edit may have succeeded already, and the pool is as good uncompacted.
             with contextlib.suppress(MemoryError):
                 self._compact(np.flatnonzero(self.references).astype(np.int32))
 
-    def _end_leases(self) -> None:
-        while self.ended:
-            self.references[self.leased.pop(self.ended.popleft())] -= 1
+    def _forget_centers(self) -> None:
+        self.finish()
+        none_yet = np.zeros((self.heads, 0, self.dims[0])) if self.codec else None
+        self.first_keys, self.key_centers = [none_yet] * self.num_layers, [None] * self.num_layers
 
     def _pages_within(self, max_bytes: int) -> int:
         if max_bytes < self.page_bytes:
@@ -246,32 +216,46 @@ class Pool:
         return self._resize(least)
 
     def _resize(self, capacity: int) -> None:
-        """A layer at a time, so that only one is ever held twice.
-
-        After a failure some layers are longer than the pool, which does no harm.
-        """
+        """A plane at a time, so that only one is ever held twice."""
         references = np.concatenate([self.references, np.zeros(capacity - self.capacity, np.int32)])
-        p, used = self.p, self.capacity * PAGE_SIZE
-        for index in range(self.num_layers):
-            planes = []
-            for side, plane in enumerate(self.layer(index)):
-                added = self._blank_plane(side, capacity * PAGE_SIZE - used)
-                old = plane if p.shape(plane)[1] == used else p.slice(plane, 1, 0, used, 1)
-                planes.append(p.concat([old, added], 1) if used else added)
-            p.schedule(planes, ())
-            self.layers[index] = planes
-        self.references = references
+        self.finish()
+        self.unfinished = Pool._undo_resize
+        for planes in self.layers:
+            for side in range(len(planes)):
+                planes[side] = self._lengthened(planes[side], side, capacity - self.capacity)
+        assign_at_once((self, {"references": references, "unfinished": None}))
+
+    def _lengthened(self, plane: Any, side: int, pages: int) -> Any:
+        longer = self._blank_plane(side, pages * PAGE_SIZE)
+        if self.capacity:
+            longer = self.p.concat([plane, longer], 1)
+        self.p.schedule([longer], ())
+        return longer
+
+    def _undo_resize(self) -> None:
+        p, slots = self.p, self.capacity * PAGE_SIZE
+        for planes in self.layers:
+            for side in range(len(planes)):
+                if p.shape(planes[side])[1] > slots:
+                    shorter = p.take(planes[side], p.arange(slots), 1)
+                    p.schedule([shorter], ())
+                    planes[side] = shorter
 
     def _compact(self, used: PageIds) -> None:
-        slots = slots_of(used)
+        kept = np.concatenate([used, used[: len(used) // _SPARE_SHARE]])  # The copies are free.
+        slots, references = slots_of(kept), self.references[kept]
+        references[len(used) :] = 0
         layers = [self.read(index, slots) for index in range(self.num_layers)]
-        token_ids = self.token_ids()[slots] if self._last_token_id else self._token_ids[:0]
         renumbered = np.zeros(self.capacity, np.int32)
         renumbered[used] = np.arange(len(used))
-        leased = {key: renumbered[ids] for key, ids in self.leased.items()}
-        self.layers, self.leased, self.references = layers, leased, self.references[used]
-        self._token_ids = token_ids
-        self.compactions += 1
+        compacted = {
+            "layers": layers,
+            "leased": {key: renumbered[ids] for key, ids in self.leased.items()},
+            "references": references,
+            "_token_ids": self.token_ids()[slots] if self._last_token_id else self._token_ids[:0],
+            "compactions": self.compactions + 1,
+        }
+        assign_at_once((self, compacted))
 
 
 def slots_of(pages: PageIds) -> Slots:

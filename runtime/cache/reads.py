@@ -10,8 +10,9 @@ from ...backend_api.checks import cache as cache_checks
 from ...backend_api.errors import ArgumentError
 from ...fallback.pages import gathered
 from ..dispatch import Dispatcher
+from .centers import with_center
 from .state import Cache
-from .tables import Tables
+from .tables import Tables, placed
 
 Checked = Callable[..., Callable[..., AttentionCall]]
 """`CheckCache.checked`."""
@@ -26,7 +27,8 @@ def contents(cache: Cache, layer: int) -> tuple[Any, Any]:
     pool = cache.pool
     with pool.lock:
         tables, planes, codes = cache.tables(), pool.layer(layer), pool.codes(layer)
-        k, v = gathered(pool.p, planes, codes, tables.pages, tables.lengths, tables.longest)
+        layout = tables.pages, tables.lengths, tables.longest
+        k, v = gathered(pool.p, planes, codes, *layout, pool.key_center(layer))
         pool.p.schedule(planes, (k.data, v.data))
     return k.cast(pool.dtype).data, v.cast(pool.dtype).data
 
@@ -45,22 +47,24 @@ def attend(
     check = attention_checks.cache_mass if is_mass else attention_checks.cache_attention
     layer = cache_checks.layer(layer, pool.num_layers)
     reading = threading.Lock()
-    with reading:
-        with pool.lock:  # A clone's write may consume the planes, or renumber the pages.
-            tables, planes = cache.tables(), pool.layer(layer)
-            operands = q, planes[0], None if is_mass else planes[1], options
-            call = _checked_call(checked, check, operands, tables)
-            call = _paged_call(cache, tables, call, layer, options)
-            if not pool.is_in_host_memory:
-                result = dispatcher.run(op, call)
-                readers = (result,) if is_mass else result[: 1 + call.return_lse]
-                pool.p.schedule(planes, readers)
-                return result
-            cache.readers.append(reading)
-        try:
+    try:
+        with reading:
+            with pool.lock:  # A clone's write may consume the planes, or renumber the pages.
+                tables, planes = cache.tables(), pool.layer(layer)
+                operands = q, planes[0], None if is_mass else planes[1], options
+                call = _checked_call(checked, check, operands, tables)
+                call = _paged_call(cache, tables, call, layer, options)
+                if pool.key_centers[layer] is not None:
+                    call = with_center(pool, layer, call)
+                if not pool.is_in_host_memory:
+                    result = dispatcher.run(op, call)
+                    readers = (result,) if is_mass else result[: 1 + call.return_lse]
+                    pool.p.schedule(planes, readers)
+                    return result
+                pool.readers[reading] = id(cache)
             return dispatcher.run(op, call)
-        finally:
-            cache.readers.remove(reading)
+    finally:
+        pool.readers.pop(reading, None)
 
 
 def _checked_call(
@@ -99,4 +103,4 @@ def _paged_call(
         q_lengths = last.lengths
     call = with_default_window(call, cache.window_size, options)
     fields = tables.placement(call, queries if q_lengths is None else q_lengths, cache.window_size)
-    return call._replace(sizes=sizes, q_lengths=q_lengths, codes=codes, **fields)
+    return placed(call._replace(sizes=sizes, q_lengths=q_lengths, codes=codes), fields)

@@ -1,6 +1,7 @@
 """Eviction policy: how much each token matters, and which to keep. Nothing here moves a token."""
 
 import math
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from ...backend_api.dtypes import FLOAT32_MAX
 from ...fallback.expr import Expr
-from .pool import Pool
+from .pool import PAGE_SIZE, Pool, Slots
 from .sequence import Entropies, Sequence
 
 Indices = NDArray[np.intp]
@@ -25,24 +26,31 @@ def token_entropy(logits: Expr) -> Any:
     return (total.log() - (weights * shifted).sum(-1) / total).reshape(*x.shape[:-1]).data
 
 
+@np.errstate(all="ignore")
 def key_dissimilarity(pool: Pool, sequence: Sequence) -> Entropies:
     """`-ln((1 + cos(k, mean k)) / 2)`, averaged over heads and layers."""
     if sequence.length == 0:
         return np.zeros(0, np.float32)
     slots = sequence.slots(0, sequence.length)
-    layers = [_dissimilarity(pool.tokens(layer, 0, slots)) for layer in range(pool.num_layers)]
-    scores: Entropies = np.mean(layers, 0)
-    return scores
+    size = pool.pages_at_once * PAGE_SIZE
+    pieces = np.split(slots, range(size, len(slots), size))
+    total = sum(_dissimilarity(pool, layer, pieces) for layer in range(pool.num_layers))
+    return np.asarray(total / pool.num_layers, np.float32)
 
 
-def _dissimilarity(stored: Expr) -> Entropies:
-    """Of one layer's keys, `[H, n, D]`. A zero vector is like no other."""
-    keys = stored.widened()
-    mean = keys.mean(1)
-    norms = (keys * keys).sum(2).sqrt() * (mean * mean).sum(2).sqrt()
-    cosine = ((keys @ mean.swap()) / norms).fill(norms.equals(0), 0)
-    scores = -((cosine + 1) / 2).maximum(1e-7).log().mean(0)
-    return keys.p.to_numpy(scores.cast("float32").data).ravel()
+def _dissimilarity(pool: Pool, layer: int, pieces: list[Slots]) -> Entropies:
+    """Of one layer's keys, which are read twice, a piece at a time. A zero vector is like none."""
+    p, count = pool.p, sum(map(len, pieces))
+    sums = (p.to_numpy(pool.tokens(layer, 0, slots).widened().sum(1).data) for slots in pieces)
+    mean = Expr(p, p.from_numpy(reduce(np.add, sums) / count))
+    mean_norm, scores = (mean * mean).sum(2).sqrt(), []
+    for slots in pieces:
+        keys = pool.tokens(layer, 0, slots).widened()
+        norms = (keys * keys).sum(2).sqrt() * mean_norm
+        cosine = ((keys @ mean.swap()) / norms).fill(norms.equals(0), 0)
+        unlikeness = -((cosine + 1) / 2).maximum(1e-7).log().mean(0)
+        scores.append(p.to_numpy(unlikeness.cast("float32").data).ravel())
+    return np.concatenate(scores)
 
 
 def _neighbour_means(entropy: Entropies, span: int) -> NDArray[np.float64]:

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backend_api.calls import HostInts
-from .pool import PAGE_SIZE, Lease, Pool, pages_for, slots_of
+from .ledger import Lease
+from .pool import PAGE_SIZE, Pool, pages_for, slots_of
 
 Entropies = NDArray[np.float32]
 _MAX_ENTROPY_PIECES = 256
@@ -31,8 +32,13 @@ class Sequence(NamedTuple):
 
     @property
     def positions(self) -> HostInts:
-        run = np.arange(self.next_position - self.length + len(self.scattered), self.next_position)
-        return np.concatenate([self.scattered, run])
+        return self.positions_from(0)
+
+    def positions_from(self, first: int) -> HostInts:
+        """Those of the tokens from index `first` on."""
+        in_run = self.length - max(first, len(self.scattered))
+        run = np.arange(self.next_position - in_run, self.next_position)
+        return np.concatenate([self.scattered[first:], run])
 
     @property
     def entropy(self) -> Entropies:

@@ -1,10 +1,8 @@
 """The cache object."""
 
-import contextlib
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,10 +10,13 @@ from ...backend_api.calls import HostInts
 from ...backend_api.checks.values import describe
 from ...backend_api.errors import ArgumentError, ArgumentTypeError
 from ...backend_api.primitives import AllPrimitives
+from .ledger import Change
 from .pool import PAGE_SIZE, Pool
 from .scores import key_dissimilarity
 from .sequence import Entropies, Sequence
 from .tables import PageTable, Tables, padded
+
+Result = TypeVar("Result")
 
 
 class Update(NamedTuple):
@@ -30,7 +31,7 @@ class Cache:
     """Implements `KVCache`.
 
     An op builds new sequences on the side, writes only to slots that no sequence holds, and then
-    calls `commit`, so one that fails has changed nothing.
+    calls `commit`, so one that fails or is interrupted has changed nothing.
     """
 
     pool: Pool
@@ -41,29 +42,39 @@ class Cache:
     was_given_entropy: bool = False
     """It stays set when those tokens go, so that a threshold never changes scale unasked."""
     metadata: dict[str, str] = field(default_factory=dict)
-    is_in_step: bool = field(init=False, default=False)
-    readers: list[threading.Lock] = field(init=False, default_factory=list)
-    """A held lock for each kernel that is reading this cache while the pool is unlocked."""
+    step_block: Callable[[], Any] | None = field(init=False, default=None)
+    """A weak reference to the `with` block of the step that the cache is in."""
     _page_table: PageTable = field(init=False, default_factory=PageTable)
     _tables: Tables | None = field(init=False, default=None)
 
     def begin_edit(self) -> None:
         """Call this with the pool locked, before anything that changes the cache."""
-        if self.is_in_step:
+        if self.step_block and getattr(self.step_block(), "draft", None):
             raise ArgumentError("cache is in an open cache_step; change it after that block ends")
-        if self.readers:
-            for reader in self.readers.copy():
-                with reader:
-                    pass
+        if self.pool.readers:
+            self.pool.wait_for_readers(self)
 
-    @contextlib.contextmanager
-    def editing(self) -> Iterator[None]:
-        with self.pool.editing():
+    def edit(self, work: Callable[..., Result], *args: Any) -> Result:
+        """`work(self, *args)`, with the pool locked, and tidied before and after."""
+        pool = self.pool
+        with pool.lock:
+            pool.tidy()
             self.begin_edit()
-            yield
+            result = work(self, *args)
+            pool.tidy()
+        return result
 
-    def commit(self, sequences: tuple[Sequence, ...], ragged_update: Update | None = None) -> None:
-        self.sequences, self.ragged_update, self._tables = sequences, ragged_update, None
+    def change(
+        self, sequences: tuple[Sequence, ...], ragged_update: Update | None = None, **others: Any
+    ) -> Change:
+        """What `commit` would assign, for an op that must change something else with it."""
+        others.update(sequences=sequences, ragged_update=ragged_update, _tables=None)
+        return self, others
+
+    def commit(
+        self, sequences: tuple[Sequence, ...], ragged_update: Update | None = None, **others: Any
+    ) -> None:
+        vars(self).update(others, sequences=sequences, ragged_update=ragged_update, _tables=None)
 
     def tables(self) -> Tables:
         """Valid while the pool is locked."""

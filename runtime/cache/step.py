@@ -1,6 +1,8 @@
 """A step: new tokens for several sequences, with one round of bookkeeping for all the layers."""
 
+import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Generic, NamedTuple, Self
 
 import numpy as np
@@ -12,10 +14,12 @@ from ...backend_api.checks.options import SETTINGS
 from ...backend_api.errors import ArgumentError
 from ...backend_api.primitives import AllPrimitives, Array
 from ..dispatch import Dispatcher
-from .appends import lengthened, new_slots
+from . import centers
+from .appends import lengthened, new_positions, new_slots
+from .ledger import assign_at_once
 from .reads import Checked, with_default_window
 from .state import Cache, Update
-from .tables import PageTable, Tables
+from .tables import PageTable, Tables, counts_held_keys, placed
 
 Build = Callable[..., AttentionCall]
 _CODES = AttentionCall._fields.index("codes")
@@ -76,34 +80,61 @@ class _Draft:
     def placement(self, call: AttentionCall) -> dict[str, Any]:
         """`Tables.placement`, worked out once for all the layers whose options agree on it."""
         given = [None if x is None else x.tobytes() for x in (call.q_offset, call.kv_lengths)]
-        key = call.window, call.alibi_slopes is None, *given
+        has_gaps = self.tables.has_gaps
+        key = call.window, call.alibi_slopes is None, has_gaps and counts_held_keys(call), *given
         if key not in self._placements:
             self._placements[key] = self.tables.placement(call, self.counts, self.window_size)
         return self._placements[key]
 
-    def claim(self) -> None:
+    def positions(self) -> HostInts:
+        return new_positions(self._sequences, self.counts.tolist())
+
+    def refuse_changed_caches(self) -> None:
         for cache, before in zip(self.caches, self._before, strict=True):
             cache.begin_edit()
             if cache.sequences is not before:
                 raise ArgumentError(
                     "a cache has changed since cache_step was called; call it in the with statement"
                 )
-        for cache in self.caches:
-            cache.is_in_step = True
-
-    def release(self) -> None:
-        for cache in self.caches:
-            cache.is_in_step = False
 
     def commit(self) -> None:
-        counts, first = self.counts.tolist(), 0
+        counts, first, changes = self.counts.tolist(), 0, []
         for cache in self.caches:
             rows = slice(first, first + len(cache.sequences))
             own, first = counts[rows], rows.stop
             if any(own):
                 is_ragged = own.count(own[0]) < len(own)
                 last = Update(max(own), self.counts[rows]) if is_ragged else None
-                cache.commit(tuple(self._sequences[rows]), last)
+                changes.append(cache.change(tuple(self._sequences[rows]), last))
+        assign_at_once(*changes)
+
+
+class _Block(partial[None]):
+    """A step's `__exit__`, as a `with` statement holds it. The step is open while it has a draft.
+
+    Ctrl-C can stop an `__exit__` before its first line. The statement then still drops this object,
+    which is the draft's only owner, and so the step ends and gives its pages back.
+    """
+
+    draft: _Draft | None = None
+
+
+class _ExitAsBlock:
+    """Makes each look-up of a step's `__exit__` give a new `_Block`."""
+
+    def __init__(self, method: Callable[..., None]) -> None:
+        self._method = method
+
+    def __get__(self, step: "Step[Any] | None", owner: type | None = None) -> Callable[..., None]:
+        if step is None:
+            return self._method
+        block = _Block(self._method, step)
+        step._latest_exit = weakref.ref(block)
+        return block
+
+
+def _no_block() -> None:
+    """Stands for a weak reference to one that is gone."""
 
 
 class Step(Generic[Array]):
@@ -117,10 +148,15 @@ class Step(Generic[Array]):
     ) -> None:
         _refuse_strangers(caches)
         self._dispatcher, self._checked, self._pool = dispatcher, checked, caches[0].pool
-        with self._pool.editing():
+        with self._pool.lock:
+            self._pool.tidy()
             draft = _Draft(caches, counts)
-        self._draft: _Draft | None = draft
-        self._is_open = False
+            self._pool.tidy()
+        self._unopened: _Draft | None = draft
+        self._block: Callable[[], _Block | None] = _no_block
+        self._latest_exit: Callable[[], _Block | None] = _no_block
+        self._own_block = _Block(_no_block)
+        """For a step that is entered by hand, or by an `ExitStack`."""
         self._stored: set[int] = set()
 
         self._bounds = np.concatenate([[0], counts.cumsum()])
@@ -131,22 +167,34 @@ class Step(Generic[Array]):
         self.positions = np.arange(tokens) + shifts.repeat(counts)
 
     def __enter__(self) -> Self:
-        if self._draft is None or self._is_open:
+        if self._unopened is None:
             raise ArgumentError("this step has been entered before; call cache_step again")
         with self._pool.lock:
-            self._draft.claim()
-        self._is_open = True
+            self._unopened.refuse_changed_caches()
+            # A with statement has looked up `__exit__` by now. No variable may hold its block.
+            self._block = self._latest_exit if self._latest_exit() else weakref.ref(self._own_block)
+            for cache in self._unopened.caches:
+                cache.step_block = self._block
+            self._block().draft, self._unopened = self._unopened, None  # type: ignore[union-attr]
         return self
 
+    def _open_draft(self) -> _Draft | None:
+        return getattr(self._block(), "draft", None)
+
+    def _close(self, commits: bool) -> None:
+        """The step often outlives its block, and must then keep no cache or page alive."""
+        draft, self._unopened = self._open_draft(), None
+        if draft is not None:
+            self._block().draft = None  # type: ignore[union-attr]
+            if commits:
+                draft.commit()
+
+    @_ExitAsBlock
     def __exit__(self, kind: type[BaseException] | None, /, *rest: Any) -> None:
         missing = [layer for layer in range(self._pool.num_layers) if layer not in self._stored]
-        with self._pool.editing():
-            if self._draft is not None:
-                self._draft.release()
-                if kind is None and not missing:
-                    self._draft.commit()
-            # The step often outlives its block, and must then keep no cache or page alive.
-            self._draft, self._is_open = None, False
+        with self._pool.lock:
+            self._close(commits=kind is None and not missing)
+            self._pool.tidy()
         if kind is None and missing:
             raise ArgumentError(
                 f"the step ended without layer {', '.join(map(str, missing))}, so the caches are "
@@ -165,16 +213,18 @@ class Step(Generic[Array]):
         """
         pool, options["causal"] = self._pool, causal
         layer = cache_checks.layer(layer, pool.num_layers)
-        if layer in self._stored and self._is_open:
+        if layer in self._stored and self._open_draft():
             raise ArgumentError(f"layer {layer} is stored already; a step takes each layer once")
         operands = q, k, v, options
         build = self._checked(self._check, operands)
         with pool.lock:
             call = self._stored_call(build, operands, layer)
-            if not pool.is_in_host_memory:
+            # Until a center is final, a write by another thread may change the keys that are held.
+            needs_lock = not pool.is_in_host_memory or pool.first_keys[layer] is not None
+            if needs_lock:
                 out, lse = self._dispatcher.run("cache_attention", call)
                 pool.p.schedule(pool.layer(layer), (out, lse) if call.return_lse else (out,))
-        if pool.is_in_host_memory:
+        if not needs_lock:
             out, lse = self._dispatcher.run("cache_attention", call)
         self._stored.add(layer)
         return (out, lse) if call.return_lse else out
@@ -183,27 +233,30 @@ class Step(Generic[Array]):
         """The call, but for its q and what a layer of the pool holds."""
         options = operands[-1]
         call = with_default_window(build(*operands), draft.window_size, options)
-        call = call._replace(
-            q=None, k=None, v=None, cu_seqlens_q=self._bounds, **draft.placement(call)
-        )
+        call = placed(call, draft.placement(call))
+        call = call._replace(q=None, k=None, v=None, cu_seqlens_q=self._bounds)
         if all(x is None or name in SETTINGS for name, x in options.items()):
             draft.layers_share[build] = call
         return call
 
     def _stored_call(self, build: Build, operands: tuple[Any, ...], layer: int) -> AttentionCall:
         """Store k and v, and give the call that reads them from the pool."""
-        draft, pool = self._draft, self._pool
-        if draft is None or not self._is_open:
+        draft, pool = self._open_draft(), self._pool
+        if draft is None:
             raise ArgumentError("the step is not open; call step.attention inside its with block")
         planes, (q, k, v, _) = pool.layer(layer), operands
         draft.follow_compaction()
         call = draft.layers_share.get(build) or self._placed_call(draft, build, operands)
         if call.sizes.queries:
             write = CacheWriteCall(planes, k, v, pool.dtype, draft.slots, pool.codec)
+            if pool.codec:
+                arguments = pool, layer, write, draft.positions
+                write = self._dispatcher.execute("cache_step", centers.prepared_write, arguments)
             planes[:] = self._dispatcher.run("update_cache", write)
             pool.p.schedule(planes, ())
         fields = list(call)
         fields[:3] = q, planes[0], planes[1]
         if pool.codec:
             fields[_CODES] = pool.codes(layer)
-        return _record(AttentionCall, fields)
+        call = _record(AttentionCall, fields)
+        return call if pool.key_centers[layer] is None else centers.with_center(pool, layer, call)

@@ -1,7 +1,7 @@
 """Sequences as the arrays that a kernel takes. Every layer is given the same ones."""
 
+import math
 import operator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 
 from ...backend_api.calls import AttentionCall, HostInts, Pages
 from ...backend_api.errors import ArgumentError
-from .pool import PAGE_SIZE, PageIds, Pool
+from ...backend_api.lazy import cached_property
+from .ledger import PageIds
+from .pool import PAGE_SIZE, Pool
 from .sequence import Sequence
 
 
@@ -18,6 +20,19 @@ def padded(lines: list[NDArray[Any]], padding: np.generic) -> NDArray[Any]:
     for index, line in enumerate(lines):
         table[index, : len(line)] = line
     return table
+
+
+def counts_held_keys(call: AttentionCall) -> bool:
+    """Whether the call refers to keys by their index among those held, as a mask does."""
+    by_key = call.mask, call.bias, call.kv_lengths, call.key_range, call.block_mask, call.seed
+    return call.v is None or any(x is not None for x in by_key)  # A mass has no v.
+
+
+def placed(call: AttentionCall, fields: dict[str, Any]) -> AttentionCall:
+    """With the fields of `Tables.placement`, which may have left some keys out."""
+    if (positions := fields["key_positions"]) is not None:
+        return call._replace(sizes=call.sizes._replace(keys=positions.shape[1]), **fields)
+    return call._replace(**fields)
 
 
 class PageTable:
@@ -72,6 +87,10 @@ class Tables:
             if len(sequence.scattered)
         ]
 
+    @cached_property
+    def has_gaps(self) -> bool:
+        return bool(self._gaps)
+
     def placement(
         self, call: AttentionCall, counts: HostInts | int, window_size: int | None
     ) -> dict[str, Any]:
@@ -82,11 +101,14 @@ class Tables:
         is_default = q_offset is None and call.kv_lengths is None
         if window_size is not None or self._gaps or not is_default:
             offsets = self.next_positions - counts if q_offset is None else q_offset
+            left = call.window and call.window[0]
             if window_size is not None:
-                self._refuse_dropped(offsets, counts, call.window and call.window[0], window_size)
-            # Gaps that lie behind all the queries matter only to a window or to ALiBi.
-            measures_distance = call.window is not None or call.alibi_slopes is not None
-            if any(measures_distance or offsets[index] < end for index, end in self._gaps):
+                self._refuse_dropped(offsets, counts, left, window_size)
+            # A gap behind all the queries matters only to ALiBi, or to a window that reaches it.
+            reach = (0 if call.alibi_slopes is None else math.inf) if left is None else left
+            if any(offsets.item(index) - reach < end for index, end in self._gaps):
+                if left is not None and not counts_held_keys(call):
+                    return self._within_window(offsets, left)
                 q_offset, key_positions = offsets, self.positions
             elif not is_default:
                 q_offset = offsets - (self.next_positions - held)
@@ -95,6 +117,24 @@ class Tables:
             "kv_lengths": held if call.kv_lengths is None else np.minimum(held, call.kv_lengths),
             "pages": self.pages,
             "key_positions": key_positions,
+        }
+
+    def _within_window(self, offsets: HostInts, left: int) -> dict[str, Any]:
+        """Without the keys before the window, so that the cost doesn't follow those held."""
+        ids, starts, positions = [], [], []
+        for sequence, offset in zip(self.sequences, offsets.tolist(), strict=True):
+            first = sequence.index_of(min(offset - left, sequence.next_position))
+            first = min(first, max(sequence.length - 1, 0))
+            page, start = divmod(sequence.start + first, PAGE_SIZE)
+            ids.append(sequence.pages.ids[page:])
+            starts.append(start)
+            positions.append(sequence.positions_from(first))
+        table = padded(ids, np.int32(0))
+        return {
+            "q_offset": offsets,
+            "kv_lengths": np.array([len(own) for own in positions], np.int64),
+            "pages": self.pages._replace(table=table, starts=np.array(starts, np.int64)),
+            "key_positions": padded(positions, np.int64(-1)),
         }
 
     def _refuse_dropped(

@@ -28,8 +28,11 @@ from .base import Methods, Result
 pickling.register()
 
 
-def _let_go(error: OutOfMemoryError) -> None:
-    """A traceback's variables hold pages, which its handler may want to free before it retries."""
+_RETRIED = OutOfMemoryError, KeyboardInterrupt
+
+
+def _let_go(error: BaseException) -> None:
+    """A traceback's variables hold pages. Its handler may want those, and a notebook keeps it."""
     for each in (error, error.__cause__):
         if each is not None:
             traceback.clear_frames(each.__traceback__)
@@ -96,10 +99,9 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         if entropy is not None:
             entropy = cache_checks.entropy(p, entropy, batch, tokens)
         try:
-            self._dispatcher.run_within(
-                "update_cache", call, appends.update, own, tokens, position, lengths, entropy
-            )
-        except OutOfMemoryError as error:
+            arguments = self._dispatcher, own, tokens, position, lengths, entropy
+            self._dispatcher.run_within("update_cache", call, appends.update, *arguments)
+        except _RETRIED as error:
             _let_go(error)
             raise
 
@@ -117,7 +119,7 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         """
         try:
             return self._run_other("cache_step", self._new_step, caches, counts)
-        except OutOfMemoryError as error:
+        except _RETRIED as error:
             del caches
             _let_go(error)
             raise
@@ -134,28 +136,28 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
     def get_cache(self, cache: KVCache, *, layer: int = 0) -> tuple[Array, Array]:
         own = self._own(cache)
         layer = cache_checks.layer(layer, own.pool.num_layers)
-        return self._run_other("get_cache", reads.contents, own, layer)
+        return self._run_holding_pages("get_cache", reads.contents, own, layer)
 
     def cache_length(self, cache: KVCache) -> int:
         return self._own(cache).longest
 
     def clear_cache(self, cache: KVCache) -> None:
-        self._run_other("clear_cache", edits.clear, self._own(cache))
+        self._run_holding_pages("clear_cache", self._own(cache).edit, edits.clear)
 
     def clone_cache(self, cache: KVCache) -> KVCache:
-        return self._run_other("clone_cache", self._own(cache).clone)
+        return self._run_holding_pages("clone_cache", self._own(cache).clone)
 
     def truncate_cache(self, cache: KVCache, position: Any) -> None:
         own = self._own(cache)
         positions = self._positions(own, position)
-        self._run_other("truncate_cache", edits.truncate, own, positions)
+        self._run_holding_pages("truncate_cache", own.edit, edits.truncate, positions)
 
     def reorder_cache(self, cache: KVCache, rows: Any) -> None:
         own = self._own(cache)
         order = arrays.indices(self._p, "rows", rows, len(own.sequences))
         if order.ndim != 1:
             raise ArgumentError(f"rows has shape {order.shape}; it must be a flat list of rows")
-        self._run_other("reorder_cache", edits.reorder, own, order)
+        self._run_holding_pages("reorder_cache", own.edit, edits.reorder, order)
 
     def cache_attention(
         self, q: Array, cache: KVCache, *, layer: int = 0, causal: bool = True, **options: Any
@@ -167,10 +169,10 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         return (out, lse) if options.get("return_lse") else out
 
     def quantize_cache_fp8(self, cache: KVCache) -> None:
-        self._run_other("quantize_cache_fp8", quantize, self._own(cache), "fp8")
+        self._run_holding_pages("quantize_cache_fp8", quantize, self._own(cache), "fp8")
 
     def quantize_cache_int8(self, cache: KVCache) -> None:
-        self._run_other("quantize_cache_int8", quantize, self._own(cache), "int8")
+        self._run_holding_pages("quantize_cache_int8", quantize, self._own(cache), "int8")
 
     def evict_by_entropy(
         self,
@@ -198,7 +200,7 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
             sequences = zip(own.entropy, own.lengths, strict=True)
             return eviction.evict(own, [policy.kept_by_entropy(x[:n], *rule) for x, n in sequences])
 
-        return self._run_taking_pages("evict_by_entropy", evict)
+        return self._run_holding_pages("evict_by_entropy", evict)
 
     def evict_cache(
         self,
@@ -215,13 +217,13 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
             policy.kept_by_score(x, *rule)
             for x in cache_checks.scores(self._p, scores, own.lengths)
         ]
-        return self._run_taking_pages("evict_cache", eviction.evict, own, kept)
+        return self._run_holding_pages("evict_cache", eviction.evict, own, kept)
 
     def set_cache_entropy(self, cache: KVCache, entropy: Any, position: Any) -> None:
         own = self._own(cache)
         given = cache_checks.entropy(self._p, entropy, len(own.sequences))
         positions = self._positions(own, position)
-        self._run_other("set_cache_entropy", edits.set_entropy, own, given, positions)
+        self._run_holding_pages("set_cache_entropy", own.edit, edits.set_entropy, given, positions)
 
     def token_entropy(self, logits: Array) -> Array:
         shape, _ = arrays.array(self._p, "logits", logits)
@@ -239,20 +241,20 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         from ..cache import files  # Its imports would slow down every `import anyattn`.
 
         arguments = self._own(cache), cache_checks.path(path), cache_checks.metadata(metadata)
-        self._run_other("save_cache", files.save, *arguments)
+        self._run_holding_pages("save_cache", files.save, *arguments)
 
     def load_cache(self, path: str | PathLike[str], *, pool_of: KVCache | None = None) -> KVCache:
         from ..cache import files
 
         pool = None if pool_of is None else own_cache(self._p, pool_of, "pool_of").pool
-        return self._run_taking_pages(
+        return self._run_holding_pages(
             "load_cache", files.load, self._p, cache_checks.path(path), pool
         )
 
-    def _run_taking_pages(self, op: str, work: Callable[..., Result], *args: Any) -> Result:
+    def _run_holding_pages(self, op: str, work: Callable[..., Result], *args: Any) -> Result:
         try:
             return self._run_other(op, work, *args)
-        except OutOfMemoryError as error:
+        except _RETRIED as error:
             _let_go(error)
             raise
 

@@ -94,7 +94,7 @@ def test_a_clone_copies_nothing_and_its_pages_come_back(watched):
     be.update_cache(clone, *tokens(50_000))
     del clone
     be.update_cache(cache, *tokens(1))
-    assert cache.reserved_bytes == cache.nbytes
+    assert cache.reserved_bytes == cache.nbytes + 64 * TOKEN_BYTES
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
@@ -171,15 +171,15 @@ def test_16_clones_of_32k_tokens_share_their_pages(watched):
 
 
 def pages_in_use(cache):
-    with cache.pool.editing():
-        return np.count_nonzero(cache.pool.references)
+    cache.pool.tidy()
+    return np.count_nonzero(cache.pool.references)
 
 
 def test_eviction_returns_memory_and_beams_go_on_sharing(cpu):
     cache = filled(cpu, 6400)
     cpu.reorder_cache(cache, [0, 0, 0])
     assert cpu.evict_cache(cache, np.tile(np.arange(6400) % 7, (3, 1)), 1600) == 3 * 4800
-    assert cache.nbytes == cache.reserved_bytes == 1600 * TOKEN_BYTES
+    assert cache.nbytes == cache.reserved_bytes - 64 * TOKEN_BYTES == 1600 * TOKEN_BYTES
 
 
 def test_quantising_that_fails_at_any_step_changes_nothing(watched):
