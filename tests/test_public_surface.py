@@ -16,7 +16,16 @@ from anyattn.cli import main
 from anyattn.tape.rule import RULES
 
 SNAPSHOT = Path(__file__).parent / "data/public-surface.txt"
-MODULES = "", ".backend_api", ".conformance", ".distributed", ".mlx", ".torch", ".transformers"
+MODULES = (
+    "",
+    ".backend_api",
+    ".conformance",
+    ".distributed",
+    ".flash_attn",
+    ".mlx",
+    ".torch",
+    ".transformers",
+)
 
 
 def signature(function):

@@ -14,6 +14,7 @@ MODULES = (
     "anyattn.backend_api.protocols.cache",
     "anyattn.conformance",
     "anyattn.distributed",
+    "anyattn.flash_attn",
     "anyattn.mlx",
     "anyattn.tape",
     "anyattn.torch",
