@@ -49,7 +49,7 @@ def _round(be: Backend[Any], work: Workload) -> dict[str, float]:
     padded = work._replace(keys=1).inputs()
     q, k, v = (be.asarray(x.swapaxes(0, 2)) for x in padded)
     prompt = be.full((1, heads, work.keys, dim), 0)
-    pages = work.keys // 64 + 1 + rows
+    pages = work.keys // 64 + 1 + rows * -(-(work.keys % 64 + _STEPS) // 64)
     layer_bytes = pages * 64 * heads * 2 * dim * 4
 
     def step(on: Backend[Any], caches: Any, count: int, *operands: Any) -> None:
