@@ -179,7 +179,8 @@ def test_generate_gives_the_same_first_tokens_as_cpu(be, cpu, caplog):
     wanted = list(islice(generate.Llama(cpu, folder).generate(prompt), 4))
     with caplog.at_level(logging.DEBUG, "anyattn"):
         assert list(islice(generate.Llama(be, folder).generate(prompt), 4)) == wanted
-    ran = {text.split()[-1] for text in caplog.messages if "attention" in text}
+    own = [text for text in caplog.messages if not text.startswith("self-check")]
+    ran = {text.split()[-1] for text in own if "attention" in text}
     assert ran == {"msl-prefill", "msl-decode"}
 
 
