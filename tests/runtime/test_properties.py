@@ -270,7 +270,12 @@ class CacheMachine(RuleBasedStateMachine):
             assert cache.reserved_bytes == self.max_bytes or not self.max_bytes
 
 
-@pytest.mark.parametrize("be", [CPU, CPU.using("blas"), BOXED], ids=["simd", "blas", "boxed"])
+# As in an install with no compiler, where the fallback hands it a step one sequence at a time.
+_BLAS_KERNELS = [x for each in CPU._dispatcher.kernels.values() for x in each if x.name == "blas"]
+BLAS = anyattn.GenericBackend(CPU._p, name="blas", kernels=_BLAS_KERNELS)
+
+
+@pytest.mark.parametrize("be", [CPU, BLAS, BOXED], ids=["simd", "blas", "boxed"])
 def test_cache_against_a_list(be):
     run_state_machine_as_test(
         lambda: CacheMachine(be), settings=settings(max_examples=150, stateful_step_count=50)
