@@ -1,6 +1,7 @@
 """The derivatives of attention, beside torch's on the CPU."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from .timing import Measurement, Setup, race
 from .workloads import Answer, Host, Workload
 
 
-def _check_agree(ours: Sequence[Host], theirs: Sequence[Any]) -> None:
+def check_agree(ours: Sequence[Host], theirs: Sequence[Any]) -> None:
     """Two independent computations, of which the kit holds ours to float64."""
     for mine, other in zip(ours, theirs, strict=True):
         error = np.abs(mine - other.numpy()).max()
@@ -17,17 +18,17 @@ def _check_agree(ours: Sequence[Host], theirs: Sequence[Any]) -> None:
             raise AssertionError(f"anyattn and torch differ by {error:.3g}, so no time is given")
 
 
-def _torch_attention(bench: Setup, work: Workload) -> Any:
+def torch_attention(bench: Setup, work: Workload) -> Any:
     import torch
 
     torch.set_num_threads(bench.threads)
     options = {"is_causal": work.causal, "enable_gqa": work.q_heads != work.kv_heads}
-    return lambda *qkv: torch.nn.functional.scaled_dot_product_attention(*qkv, **options)
+    return partial(torch.nn.functional.scaled_dot_product_attention, **options)
 
 
 def _raced(bench: Setup, ours: Any, theirs: Any) -> Measurement:
     be = bench.backend
-    _check_agree([be.to_numpy(x) for x in ours()], theirs())
+    check_agree([be.to_numpy(x) for x in ours()], theirs())
     seconds = race({"anyattn": lambda: be.synchronize(ours()[-1]), "torch": theirs}, bench.rounds)
     return Measurement(seconds, {"speed": seconds["torch"] / seconds["anyattn"]})
 
@@ -39,7 +40,7 @@ def backward(bench: Setup, work: Workload) -> Measurement:
     be, inputs, seed = bench.backend, work.inputs(), work.inputs(seed=1)[0]
     q, k, v, d_out = map(be.asarray, (*inputs, seed))
     tensors = [torch.from_numpy(x).requires_grad_() for x in inputs]
-    attend = _torch_attention(bench, work)
+    attend = torch_attention(bench, work)
 
     def ours() -> Any:
         out, lse = be.attention(q, k, v, causal=work.causal, return_lse=True)
@@ -58,7 +59,7 @@ def jvp(bench: Setup, work: Workload) -> Measurement:
     be, inputs, tangents = bench.backend, work.inputs(), work.inputs(seed=1)
     arrays = [be.asarray(x) for x in (*inputs, *tangents)]
     tensors = [tuple(map(torch.from_numpy, each)) for each in (inputs, tangents)]
-    attend = _torch_attention(bench, work)
+    attend = torch_attention(bench, work)
 
     def ours() -> Any:
         return be.attention_jvp(*arrays, causal=work.causal)

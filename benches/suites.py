@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..conformance.oracle.quantization import rounded
-from . import derivatives, mapped, ops, peers, serving, small_calls, steps, workloads
+from . import derivatives, mapped, ops, peers, serving, small_calls, steps, training, workloads
 from .peers import Prepared
 from .timing import Measurement, Setup, race
 from .workloads import Answer, Host, Workload
@@ -168,6 +168,15 @@ SUITES = {
     ),
     "backward": Suite("float32 forward and backward", workloads.PREFILL, derivatives.backward),
     "jvp": Suite("float32 jvp, against torch's math kernel", workloads.TANGENTS, derivatives.jvp),
+    "block_mask": Suite("Blocks of 128, one in eight kept", training.SPARSE, training.block_mask),
+    "documents": Suite("Documents by key_range", training.DOCUMENTS, training.documents),
+    "dropout": Suite(
+        "Dropout of 0.1, forward and backward", training.WITH_DROPOUT, training.dropout
+    ),
+    "bias": Suite(
+        "A learned bias, forward and backward", training.WITH_BIAS, training.learned_bias
+    ),
+    "memory": Suite("Extra memory, forward and backward", training.LONG, training.memory),
     # It writes 4 GiB of temporary files.
     "mapped": Suite("ring_attention", workloads.MAPPED, mapped.planted_key, by_default=False),
 }
