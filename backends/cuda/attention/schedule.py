@@ -51,6 +51,27 @@ def of_keys(device: Device, tile_keys: int, plan: AttentionPlan) -> Schedule:
     return Schedule(len(owners), device.upload(_lines(owners, _ranks(counts))))
 
 
+def seen_by(device: Device, tile_keys: int, plan: AttentionPlan) -> Tensor:
+    """For each tile of keys, the first query whose range can reach it, and the end of those.
+
+    The sequences are laid end to end, so that one search serves them all.
+    """
+    assert plan.key_range is not None
+    sizes, sequences = plan.sizes, np.arange(len(plan.keys))
+    if plan.is_packed:
+        tiles, queries = -(-plan.keys // tile_keys), plan.queries
+    else:
+        tiles = np.full_like(sequences, cdiv(sizes.keys, tile_keys))
+        queries = np.full_like(sequences, sizes.queries)
+    origins = sequences * (sizes.keys + tile_keys)
+    starts, stops = plan.key_range.reshape(2, -1)[:, : queries.sum()] + origins.repeat(queries)
+    left = origins.repeat(tiles) + _ranks(tiles) * tile_keys
+    first = np.maximum.accumulate(stops).searchsorted(left, "right")
+    stop = np.minimum.accumulate(starts[::-1])[::-1].searchsorted(left + tile_keys)
+    first_queries = _starts(queries).repeat(tiles)
+    return device.upload(_lines(first - first_queries, stop - first_queries, width=2))
+
+
 def with_splits(
     device: Device, sequences: HostInts, tile_rows: int, plan: AttentionPlan
 ) -> Schedule:

@@ -17,6 +17,8 @@ CARDS = {
     "sm_80": Card(80, _PROCESSORS, 163 * 1024),
     "sm_89": Card(89, _PROCESSORS, 99 * 1024),
     "sm_90": Card(90, _PROCESSORS, 227 * 1024),
+    "sm_100": Card(100, _PROCESSORS, 227 * 1024),
+    "sm_120": Card(120, _PROCESSORS, 99 * 1024),
 }
 
 

@@ -60,6 +60,10 @@ class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
             return TensorHandle(result, a.dtype.scalar)
         return _rounded(result, a.dtype.scalar)
 
+    def create_fma(self, a: TensorHandle, b: TensorHandle, c: TensorHandle) -> TensorHandle:
+        """The interpreter's rounds the product too."""
+        return _rounded(a.data.astype(np.float64) * b.data + c.data, c.dtype.scalar)
+
     def create_dot(
         self, a: TensorHandle, b: TensorHandle, acc: TensorHandle, precision: Any, _: int
     ) -> TensorHandle:

@@ -6,35 +6,38 @@ import triton
 import triton.language as tl
 
 from ....backend_api import calls
+from .dropout import stays
 from .records import SIZES, Bounds, Terms, View
 from .scores import (
     INF,
     LOG2_E,
     adjusted,
     block_scores,
+    block_stays,
     only_finite,
     pairs,
     per_head,
     safe_max,
     with_sink,
-    within,
 )
+from .sparse import allowed, key_stretch, next_tile, row_stretch, stretch_count, visible_span
 from .tiles import (
     Block,
     Span,
+    as_edges,
     clamp,
     entries,
     first_tokens,
-    key_span,
     load_rows,
     load_tokens,
-    nth_tile,
     own_task,
+    part_of,
     query_block,
     row_bounds,
     store_rows,
     tile_count,
     tiles_between,
+    within,
 )
 
 COARSE_LSE = tl.constexpr(calls.COARSE_LSE)
@@ -57,26 +60,29 @@ class Scratch(NamedTuple):
 
 @triton.jit
 def _renormalised(
-    q: tl.tensor, k: View, terms: Terms, block: Block, span: Span, P: tl.constexpr
+    q: tl.tensor, k: View, terms: Terms, block: Block, whole: Span, P: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Each row's maximum score, the factor for its weights, and its sink's weight."""
     row_max = tl.full([P.rows], -INF, tl.float32)
     row_sum = tl.full([P.rows], 0, tl.float32)
-    for tile in tl.range(0, span.end - span.begin, num_stages=1):
-        start = (span.begin + tile) * P.keys
-        key = start + tl.arange(0, P.keys)
-        inside = key < block.bounds.keys
-        start += block.first_key
-        keys = load_tokens(
-            k, block.batch, block.kv_head, start, inside, P.keys, P.dim, P.width, P.tma
-        )
-        products = tl.dot(q, tl.trans(keys), input_precision=P.precision)
-        scores, _ = block_scores(products, terms, block, key, P, True)
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        base = safe_max(new_max)
-        row_sum *= tl.exp((row_max - base) * terms.deferred)
-        row_sum += tl.sum(tl.exp((scores - base[:, None]) * terms.deferred), 1)
-        row_max = new_max
+    for nth in range(stretch_count(whole, P)):
+        span, _inners, edges = key_stretch(whole, nth, terms, block, P)
+        for step in tl.range(0, span.end - span.begin, num_stages=1):
+            tile, edges = next_tile(span, step, edges, P, True)
+            start = tile * P.keys
+            key = start + tl.arange(0, P.keys)
+            inside = key < block.bounds.keys
+            start += block.first_key
+            keys = load_tokens(
+                k, block.batch, block.kv_head, start, inside, P.keys, P.dim, P.width, P.tma
+            )
+            products = tl.dot(q, tl.trans(keys), input_precision=P.precision)
+            scores, _ = block_scores(products, terms, block, tile, P, True)
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            base = safe_max(new_max)
+            row_sum *= tl.exp((row_max - base) * terms.deferred)
+            row_sum += tl.sum(tl.exp((scores - base[:, None]) * terms.deferred), 1)
+            row_max = new_max
     kept, sunk = 1.0, 0.0
     if terms.sinks is not None:
         sink = per_head(terms.sinks, block.batch, block.head)
@@ -109,12 +115,14 @@ def _add_dq(
     terms: Terms,
     block: Block,
     span: Span,
+    word: tl.tensor,
     P: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tl.tensor:
     batch, head, unit = block.batch, block.kv_head, terms.deferred * LOG2_E
     for step in range(tile_count(span, EDGE)):
-        start = nth_tile(span, step, EDGE) * P.keys
+        tile, word = next_tile(span, step, word, P, EDGE)
+        start = tile * P.keys
         key = start + tl.arange(0, P.keys)
         inside = key < block.bounds.keys if EDGE else None
         start += block.first_key
@@ -124,7 +132,9 @@ def _add_dq(
         )
         products = tl.dot(q, tl.trans(keys), input_precision=P.precision)
         d_weights = tl.dot(d_out, tl.trans(values), input_precision=P.precision)
-        scores, slope = block_scores(products, terms, block, key, P, EDGE)
+        scores, slope = block_scores(products, terms, block, tile, P, EDGE)
+        if terms.dropout is not None:
+            d_weights *= tl.where(block_stays(terms, block, key), terms.dropout.gain, 0.0)
         d_scores = tl.exp2((scores - base[:, None]) * unit) * (d_weights - delta[:, None])
         if dbias is not None:  # Where the bias broadcasts, many scores share an entry.
             places = pairs(dbias, batch, block.head[:, None], block.query[:, None], key[None, :])
@@ -161,7 +171,7 @@ def backward_rows(
 ) -> None:
     """Writes `dq`, `scratch` and each row's part of `dsinks` `[B, Hq, L]`, and adds to `dbias`."""
     block = query_block(terms, kv_heads, blocks, Bounds(queries, keys, low, high, origin), P)
-    span = key_span(terms, block, P)
+    whole = visible_span(terms, block, P)
     # This equals `block.index`, which would hold registers through the loops if it were used here.
     row_of_batch = block.batch if terms.tasks is None else 0
     lse_index = (row_of_batch * kv_heads * P.group + block.head) * queries
@@ -176,10 +186,9 @@ def backward_rows(
 
     # Rows with a coarse lse are normalised afresh. In nearly every block that loop is empty.
     is_coarse = (tl.abs(row_lse) >= COARSE_LSE) & (tl.abs(row_lse) < INF)
-    end = tl.where(tl.max(is_coarse.to(tl.int32), 0) > 0, span.end, span.begin)
-    row_max, factor, sunk = _renormalised(
-        q_tile, k, terms, block, Span(span.begin, end, end, end), P
-    )
+    end = tl.where(tl.max(is_coarse.to(tl.int32), 0) > 0, whole.end, whole.begin)
+    again = as_edges(part_of(whole, whole.begin, end))
+    row_max, factor, sunk = _renormalised(q_tile, k, terms, block, again, P)
     base = tl.where(counts, tl.where(is_coarse, row_max, row_lse / terms.deferred), INF)
 
     d_out_tile = load_rows(d_out, block, P.value_dim, P.value_width)
@@ -212,11 +221,16 @@ def backward_rows(
     store_rows(scratch.d_out, place, owned, d_out_tile, P.value_width)
 
     acc = tl.full([P.rows, P.width], 0, tl.float32)
-    if not P.all_edges:
+    for nth in range(stretch_count(whole, P)):
+        span, inners, edges = key_stretch(whole, nth, terms, block, P)
+        if not P.all_edges:
+            acc = _add_dq(
+                acc, q_tile, d_out_tile, base, delta, k, v, dbias,
+                terms, block, span, inners, P, False,
+            )  # fmt: skip
         acc = _add_dq(
-            acc, q_tile, d_out_tile, base, delta, k, v, dbias, terms, block, span, P, False
+            acc, q_tile, d_out_tile, base, delta, k, v, dbias, terms, block, span, edges, P, True
         )
-    acc = _add_dq(acc, q_tile, d_out_tile, base, delta, k, v, dbias, terms, block, span, P, True)
     acc = tl.where(counts[:, None], acc * (terms.scale * terms.deferred), 0.0)
     store_rows(dq, block.index, block.exists, acc, P.dim)
 
@@ -255,21 +269,23 @@ def _add_dk_dv(
     terms: Terms,
     batch: tl.tensor,
     kv_head: tl.tensor,
-    first_row: tl.tensor,
-    key: tl.tensor,
+    first_query: tl.tensor,
+    left: tl.tensor,
     bounds: Bounds,
     span: Span,
+    word: tl.tensor,
     P: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Tiles lie `[keys, rows]` here, so that no result in registers need be transposed."""
-    unit = terms.deferred * LOG2_E
+    unit, key = terms.deferred * LOG2_E, left + tl.arange(0, P.keys)[:, None]
     for step in range(tile_count(span, EDGE)):
-        start = nth_tile(span, step, EDGE) * P.rows
+        tile, word = next_tile(span, step, word, P, EDGE)
+        start = tile * P.rows
         row = start + tl.arange(0, P.rows)
         # What follows a packed sequence is its neighbour, which may hold NaN.
         owned = row < bounds.queries * P.group if EDGE and terms.tasks is not None else None
-        start += first_row
+        start += first_query * P.group
         q_tile = load_tokens(q, batch, kv_head, start, owned, P.rows, P.width, P.width, P.tma)
         d_out_tile = load_tokens(
             d_out, batch, kv_head, start, owned, P.rows, P.value_width, P.value_width, P.tma
@@ -283,14 +299,25 @@ def _add_dk_dv(
             first = clamp(key - bounds.high, 0, bounds.queries) * P.group
             stop = clamp(key - bounds.low + 1, 0, bounds.queries) * P.group
             visible = within(row, first, tl.where(key < bounds.keys, stop, 0))
+            if P.sparse:
+                visible = allowed(
+                    visible, terms, batch, first_query, head, query, left, key, bounds, P
+                )
         products = tl.dot(keys, tl.trans(q_tile), input_precision=P.precision)
         scores, slope = adjusted(products, terms, batch, head, query, key, key, bounds, visible, P)
         weights = tl.exp2((scores - base) * unit)
-        dv = tl.dot(weights.to(keys.dtype), d_out_tile, dv, input_precision=P.precision)
-        # As the sum's starting value, delta takes no registers of its own.
+        kept = weights
+        if terms.dropout is not None:
+            staying = stays(terms.dropout, batch, head, query, key)
+            kept = tl.where(staying, weights, 0.0)
+        dv = tl.dot(kept.to(keys.dtype), d_out_tile, dv, input_precision=P.precision)
         delta = _per_row(entries(deltas, batch, kv_head, start), owned, P)
-        delta = tl.broadcast_to(delta, P.keys, P.rows)
-        centred = tl.dot(values, tl.trans(d_out_tile), delta, input_precision=P.precision)
+        if terms.dropout is None:  # As the sum's starting value, delta takes no registers.
+            delta = tl.broadcast_to(delta, P.keys, P.rows)
+            centred = tl.dot(values, tl.trans(d_out_tile), delta, input_precision=P.precision)
+        else:
+            d_weights = tl.dot(values, tl.trans(d_out_tile), input_precision=P.precision)
+            centred = d_weights * tl.where(staying, terms.dropout.gain, 0.0) + delta
         d_products = _through_softcap(weights * centred, slope, scores, terms, EDGE)
         dk = tl.dot(d_products.to(keys.dtype), q_tile, dk, input_precision=P.precision)
     return dk, dv
@@ -306,6 +333,7 @@ def backward_keys(
     v: View,
     dk: tl.tensor,
     dv: tl.tensor,
+    seen_by: tl.tensor,
     terms: Terms,
     kv_heads: tl.tensor,
     blocks: tl.tensor,
@@ -316,31 +344,43 @@ def backward_keys(
     origin: tl.tensor,
     P: tl.constexpr,
 ) -> None:
-    """One program a tile of keys. The first four arguments are `Scratch`'s."""
+    """One program a tile of keys. The first four arguments are `Scratch`'s.
+
+    With key ranges, `seen_by` has two queries for each tile: no query outside them sees it.
+    """
     task = own_task(terms, kv_heads, blocks, False)
     pair = (tl.program_id(0) // blocks).to(tl.int64)
-    batch, head, start = task.sequence, pair % kv_heads, task.tile * P.keys
+    batch, head, left = task.sequence, pair % kv_heads, task.tile * P.keys
     first_query, first_key = first_tokens(terms, batch)
-    first_row = first_query * P.group
     bounds = row_bounds(terms, batch, Bounds(queries, keys, low, high, origin))
-    span = _row_span(bounds, start, P)
-    key = start + tl.arange(0, P.keys)
+    whole = _row_span(bounds, left, P)
+    if seen_by is not None:
+        line = seen_by + 2 * (pair // kv_heads * blocks + tl.program_id(0) % blocks)
+        first_row, row_stop = tl.load(line) * P.group, tl.load(line + 1) * P.group
+        whole = part_of(whole, first_row // P.rows, tl.cdiv(row_stop, P.rows))
+    key = left + tl.arange(0, P.keys)
     inside = key < bounds.keys
-    start += first_key
+    start = first_key + left
     k_tile = load_tokens(k, batch, head, start, inside, P.keys, P.dim, P.width, False)
     v_tile = load_tokens(v, batch, head, start, inside, P.keys, P.value_dim, P.value_width, False)
 
     dk_acc = tl.full([P.keys, P.width], 0, tl.float32)
     dv_acc = tl.full([P.keys, P.value_width], 0, tl.float32)
-    if not P.all_edges:
+    for nth in range(stretch_count(whole, P)):
+        span, inners, edges = row_stretch(
+            whole, nth, terms, batch, head, first_query, left, bounds, P
+        )
+        if not P.all_edges:
+            dk_acc, dv_acc = _add_dk_dv(
+                dk_acc, dv_acc, k_tile, v_tile, q, d_out, bases, deltas,
+                terms, batch, head, first_query, left, bounds, span, inners, P, False,
+            )  # fmt: skip
         dk_acc, dv_acc = _add_dk_dv(
             dk_acc, dv_acc, k_tile, v_tile, q, d_out, bases, deltas,
-            terms, batch, head, first_row, key[:, None], bounds, span, P, False,
+            terms, batch, head, first_query, left, bounds, span, edges, P, True,
         )  # fmt: skip
-    dk_acc, dv_acc = _add_dk_dv(
-        dk_acc, dv_acc, k_tile, v_tile, q, d_out, bases, deltas,
-        terms, batch, head, first_row, key[:, None], bounds, span, P, True,
-    )  # fmt: skip
+    if terms.dropout is not None:
+        dv_acc *= terms.dropout.gain
     # Keys past `kv_lengths` went unmasked through the inner tiles.
     dk_acc = tl.where(inside[:, None], dk_acc * (terms.scale * terms.deferred), 0.0)
     dv_acc = tl.where(inside[:, None], dv_acc, 0.0)

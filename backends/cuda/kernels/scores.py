@@ -5,8 +5,10 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from ....backend_api import dtypes
+from .dropout import stays
 from .records import Bounds, Terms, View
-from .tiles import Block, entries
+from .sparse import allowed
+from .tiles import Block, entries, within
 
 INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -42,12 +44,6 @@ def only_finite(x: tl.tensor) -> tl.tensor:
 def safe_max(row_max: tl.tensor) -> tl.tensor:
     """What to take from scores before exp. In an empty row, -inf less -inf would be NaN."""
     return tl.where(row_max == -INF, 0.0, row_max)
-
-
-@triton.jit
-def within(x: tl.tensor, first: tl.tensor, stop: tl.tensor) -> tl.tensor:
-    """`first <= x < stop`, in one comparison an element."""
-    return (x - first).to(tl.uint32) < tl.maximum(stop - first, 0).to(tl.uint32)
 
 
 @triton.jit
@@ -116,12 +112,13 @@ def block_scores(
     products: tl.tensor,
     terms: Terms,
     block: Block,
-    key: tl.tensor,
+    tile: tl.tensor,
     P: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """`adjusted`, for a tile of `[rows, keys]`."""
     bounds, query, head = block.bounds, block.query[:, None], block.head[:, None]
+    key = tile * P.keys + tl.arange(0, P.keys)
     position = key
     if terms.positions is not None:
         line = terms.positions.data + block.batch * terms.positions.batch
@@ -134,7 +131,19 @@ def block_scores(
             stop = tl.minimum(stop, bounds.keys)
         first = tl.maximum(query + bounds.low, 0)
         visible = within(position, first, tl.where(block.live[:, None], stop, 0))
+        if P.sparse:
+            visible = allowed(
+                visible, terms, block.batch, block.first_query,
+                head, query, tile * P.keys, key, bounds, P,
+            )  # fmt: skip
     return adjusted(products, terms, block.batch, head, query, key, position, bounds, visible, P)
+
+
+@triton.jit
+def block_stays(terms: Terms, block: Block, key: tl.tensor) -> tl.tensor:
+    """Which weights of a tile of `[rows, keys]` dropout keeps."""
+    head, query = block.head[:, None], block.query[:, None]
+    return stays(terms.dropout, block.batch, head, query, key[None, :])
 
 
 @triton.jit

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from . import records
 from .records import Bounds, Column, Task, Terms, View
 
 FIRST_QUERY = tl.constexpr(Column.FIRST_QUERY)
 FIRST_KEY = tl.constexpr(Column.FIRST_KEY)
 PAGES = tl.constexpr(Column.PAGES)
 TASK_FIELDS = tl.constexpr(len(Task._fields))
+OPAQUE_BIT = tl.constexpr(records.OPAQUE_BIT)
 
 
 class Block(NamedTuple):
@@ -36,6 +38,11 @@ class Span(NamedTuple):
     inner: Any
     inner_end: Any
     end: Any
+
+
+@triton.jit
+def revealed(opaque: tl.tensor) -> tl.tensor:
+    return (opaque ^ OPAQUE_BIT) >> 1
 
 
 @triton.jit
@@ -101,6 +108,24 @@ def query_block(
 @triton.jit
 def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(x, low), high)
+
+
+@triton.jit
+def within(x: tl.tensor, first: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """`first <= x < stop`, in one comparison an element."""
+    return (x - first).to(tl.uint32) < tl.maximum(stop - first, 0).to(tl.uint32)
+
+
+@triton.jit
+def part_of(span: Span, begin: tl.tensor, end: tl.tensor) -> Span:
+    begin = clamp(begin, span.begin, span.end)
+    end = clamp(end, begin, span.end)
+    return Span(begin, clamp(span.inner, begin, end), clamp(span.inner_end, begin, end), end)
+
+
+@triton.jit
+def as_edges(span: Span) -> Span:
+    return Span(span.begin, span.end, span.end, span.end)
 
 
 @triton.jit

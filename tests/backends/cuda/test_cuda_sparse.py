@@ -1,0 +1,128 @@
+"""Which tiles key ranges and block masks leave to the kernels. The kit judges their values."""
+
+import numpy as np
+import pytest
+import torch
+from cuda_helpers import Recorder, Variants, assert_close, exact, normal, qkv
+
+import anyattn
+from anyattn.backend_api import dropout
+from anyattn.backends.cuda.emulator import arithmetic
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The shape of each matrix product that the emulator takes."""
+    taken, dot = [], arithmetic.Builder.create_dot
+
+    def counted(self, a, b, acc, *rest):
+        taken.append(acc.data.shape)
+        return dot(self, a, b, acc, *rest)
+
+    monkeypatch.setattr(arithmetic.Builder, "create_dot", counted)
+    return taken
+
+
+def scattered(option, down, across, seen):
+    """Block i of 128 queries sees only block `seen[i]` of 128 keys, or none."""
+    if option == "key_range":
+        start = np.repeat([seen.get(i, -1) * 128 for i in range(down)], 128)
+        return {"key_range": (start, start + 128)}
+    mask = torch.zeros(down, across, dtype=torch.bool)
+    mask[list(seen), list(seen.values())] = True
+    return {"block_mask": mask, "block_size": 128}
+
+
+@pytest.mark.parametrize("option", ["key_range", "block_mask"])
+@pytest.mark.parametrize(
+    ("down", "across", "seen"), [(2, 34, {0: 31, 1: 33}), (34, 1, {0: 0, 15: 0, 33: 0})]
+)
+def test_only_visible_tiles_are_read_or_computed(products, option, down, across, seen):
+    """Either pass has more tiles than one word holds, and one that takes a word's last bit."""
+    device, options = Recorder(processors=1), scattered(option, down, across, seen)
+    q, k, v = qkv(128 * down, 128 * across, 16, (1, 1))
+    d_out = normal(*q.shape, seed=9)
+    visible = torch.zeros(down, 128, across, 128, dtype=torch.bool)
+    visible[list(seen), :, list(seen.values())] = True
+    visible = visible.reshape(128 * down, -1)
+    leaves = [x.double().requires_grad_() for x in (q, k, v)]
+    truth = torch.nn.functional.scaled_dot_product_attention(*leaves, visible)
+    truths = torch.autograd.grad(truth, leaves, d_out.double())
+    k[:, :, ~visible.any(0)] = v[:, :, ~visible.any(0)] = np.nan
+
+    def tiles(launch):
+        return int(visible.sum()) // (launch.args[-1].rows * launch.args[-1].keys)
+
+    out, lse = device.be.attention(q, k, v, return_lse=True, **options)
+    assert_close(out, truth.detach().numpy())
+    gradients = device.be.attention_vjp(q, k, v, out, lse, d_out, **options)
+    for got, wanted in zip(gradients, truths, strict=False):
+        assert_close(got, wanted.numpy())
+    assert device.be.attention_jvp(q, k, v, q, k, v, **options)[1].isfinite().all()
+    each = {"forward": 2, "backward_rows": 3, "backward_keys": 4, "jvp": 6}
+    assert len(products) == sum(each[x.name] * tiles(x) for x in device.launches if x.name in each)
+
+
+def test_a_decode_skips_the_hidden_pages_between_two_visible_ones(products):
+    be, (q, k, v) = Recorder(processors=1).be, qkv(1, 500, 16)
+    options = {"block_mask": torch.tensor([True, *[False] * 6, True]), "block_size": 64}
+    truth = exact(q, k, v, **options | {"block_mask": options["block_mask"].numpy()})
+    v[:, :, 64:448] = np.nan
+    cache = be.create_cache(1, 1, 500, 16, dtype="float16")
+    be.update_cache(cache, k, v)
+    assert_close(be.cache_attention(q, cache, **options), truth)
+    assert len(products) == 2 * 2
+
+
+def test_no_seed_rate_range_or_mask_compiles_anything():
+    device = Variants()
+
+    def every_op(seed, dropout_p, tokens, block):
+        q, k, v = qkv(tokens, tokens, 16)
+        blocks = -(-tokens // block)
+        options = {"seed": seed, "dropout_p": dropout_p, "key_range": (seed % 7, None)}
+        options |= {"block_mask": torch.ones(blocks, blocks, dtype=torch.bool), "block_size": block}
+        _, lse = device.be.attention(q, k, v, return_lse=True, **options)
+        device.be.attention_vjp(q, k, v, q, lse, q, **options)
+        device.be.attention_jvp(q, k, v, q, k, v, **options)
+
+    every_op(0, 0.1, 100, 64)
+    variants = set(device.variants)
+    row, key = dropout.counters(0)
+    for counter in (0, 1, 16, 2**31, 2**32 - 1):  # Triton tells each of these from the others.
+        seed = dropout.shifted(0, queries=counter - row, keys=counter - key)
+        every_op(seed, 0.5 if counter else 1, 128 + counter % 300, 128)
+    assert device.variants == variants
+
+
+def test_the_dropout_mask_is_numpys():
+    p = anyattn.get_backend("cuda-emulated")._p
+    rows = dropout.row_words(5, range(2), range(3), range(40))
+    keys = dropout.key_words(5, range(99))
+    words = [torch.from_numpy(x.view(np.int32)) for x in (rows, keys)]
+    for threshold in (0, 1_677_722, 2**24 - 1, 2**24):
+        wanted = dropout.mix(rows + keys) >> 8 >= threshold
+        np.testing.assert_array_equal(p.dropout_mask(*words, threshold), wanted)
+
+
+@pytest.mark.parametrize("options", [{"softcap": 20.0}, {"sinks": np.float32([3, -2])}])
+def test_the_keys_center_is_added_to_every_key(options):
+    be, (q, k, v) = Recorder().be, qkv(2, 70, 24, (2, 2), dtype=torch.float32)
+    center, kernel = (
+        normal(2, 24, dtype=torch.float32) * 3,
+        be._dispatcher.kernels["cache_attention"],
+    )
+    centred = anyattn.Kernel(
+        name="centred",
+        op="cache_attention",
+        run=lambda call: kernel[0].run(call._replace(key_center=center)),
+        features=kernel[0].features,
+    )
+    cache = be.create_cache(1, 2, 70, 24, codec="int8")
+    be.update_cache(cache, k, v)
+    k, v = be.get_cache(cache)
+    given = {name: x if name == "softcap" else torch.tensor(x) for name, x in options.items()}
+    results = be.with_kernels(centred).cache_attention(q, cache, return_lse=True, **given)
+    truths = exact(q, k + center[:, None], v, causal=True, return_lse=True, **options)
+    for got, truth in zip(results, truths, strict=True):
+        assert_close(got, truth, 64)
