@@ -17,8 +17,8 @@ _FORWARD = [
     (128, 128, 8, 3), (128, 128, 8, 2), (128, 64, 8, 3), (128, 64, 8, 3, 128), (128, 64, 4, 2),
     (128, 64, 4, 3), (64, 128, 4, 2), (64, 64, 4, 3),
 ]  # fmt: skip
-CANDIDATES: dict[str, list[tuple[int, ...]]] = {
-    "hopper lean": _FORWARD,
+CANDIDATES: dict[str, list[tuple[Any, ...]]] = {
+    "hopper lean": [*_FORWARD, (128, 128, 8, 3, None, True), (128, 64, 8, 3, None, True)],
     "hopper forward": _FORWARD,
     "hopper fp8": _FORWARD,
     "hopper dq": [(128, 64, 8, 3), (128, 32, 8, 3), (64, 64, 4, 2), (64, 64, 4, 3)],
@@ -65,9 +65,10 @@ def tune(backend: str, tables: list[str], tokens: int) -> None:
             times = {}
             for tiles in [*(tuning.Tiles(*each) for each in CANDIDATES[table]), current]:
                 tuning.TABLES[table][dim] = tiles
-                for chooser in (tuning.forward, tuning.backward_rows, tuning.backward_keys):
-                    chooser.cache_clear()
+                tuning.forget_choices()
                 times[tiles] = seconds_each(Bench(be, 1, 2), {"tiles": work})["tiles"]
+                if tuning.shrunk:  # The time is that of other tiles.
+                    print(f"  {tiles} doesn't fit this card, which ran {tuning.shrunk[-1]}")
             print(f"{table}, head size {dim}")
             for tiles in sorted(times, key=times.__getitem__):
                 speed = times[current] / times[tiles]

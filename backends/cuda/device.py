@@ -1,7 +1,8 @@
 """All that differs between a GPU and the emulator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,10 @@ import torch
 from numpy.typing import NDArray
 
 CPP_SOURCE = Path(__file__).parent / "cpp" / "kernels.cu"
+STALE_IN_A_GRAPH = (
+    "a CUDA graph is being captured, and would replay {} as they are now; "
+    "make this call outside the graph"
+)
 
 
 class Card(NamedTuple):
@@ -57,8 +62,17 @@ class Device(ABC):
     @abstractmethod
     def synchronize(self) -> None: ...
 
+    def is_capturing(self) -> bool:
+        """Whether work goes into a CUDA graph, and doesn't run."""
+        return False
+
     @abstractmethod
-    def run_triton(self, kernel: Any, launch: Launch, *args: Any) -> None: ...
+    def run_triton(self, kernel: Any, launch: Launch, *args: Any) -> object:
+        """It raises Triton's `OutOfResources` if the compiled kernel doesn't fit the card."""
+
+    def launcher(self, kernel: Any, launch: Launch) -> Callable[..., object]:
+        """`run_triton`, for calls that differ only in addresses, which are aligned alike."""
+        return partial(self.run_triton, kernel, launch)
 
     @abstractmethod
     def lacks_cpp(self) -> str | None:

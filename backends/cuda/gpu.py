@@ -1,7 +1,8 @@
 """A real GPU."""
 
 import functools
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from ...backend_api import ArgumentError, BackendUnavailableError
 from . import INSTALL
-from .device import CPP_SOURCE, Card, Device, Launch
+from .device import CPP_SOURCE, STALE_IN_A_GRAPH, Card, Device, Launch
 
 _DLPACK_CUDA = 2
 _MOST_PINNED_BYTES = 2**26
@@ -44,6 +45,10 @@ class Gpu(Device):
         )
 
     def upload(self, host: NDArray[Any]) -> torch.Tensor:
+        if self.is_capturing():
+            raise ArgumentError(
+                STALE_IN_A_GRAPH.format("this call's lengths, slots or host arrays")
+            )
         tensor = torch.from_numpy(host)
         if not 0 < host.nbytes <= _MOST_PINNED_BYTES:
             return tensor.to(self.where)
@@ -52,48 +57,79 @@ class Gpu(Device):
         return staged.copy_(tensor).to(self.where, non_blocking=True)
 
     def stream(self) -> object:
-        if torch.cuda.is_current_stream_capturing():
-            return object()  # A captured copy hasn't run, and a graph must own what it reads.
-        return torch.cuda.current_stream(self.index)
+        # A captured call must come to `upload`, and be refused, even if an earlier one was alike.
+        return object() if self.is_capturing() else _raw_stream(self.index)
+
+    def is_capturing(self) -> bool:
+        return bool(torch.cuda.is_current_stream_capturing())
 
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.index).synchronize()
 
-    def run_triton(self, kernel: Any, launch: Launch, *args: Any) -> None:
+    def run_triton(self, kernel: Any, launch: Launch, *args: Any) -> object:
         with torch.cuda.device(self.index):
             # A new thread, such as autograd's, has no context yet, and a TMA descriptor needs one.
             torch.cuda.set_device(self.index)
-            kernel[launch.grid](*args, **launch.options)
+            return kernel[launch.grid](*args, **launch.options)
+
+    def launcher(self, kernel: Any, launch: Launch) -> Callable[..., object]:
+        """Triton takes longer to find a call's compiled kernel than to launch it."""
+        compiled: Any = None
+        index, grid = self.index, (*launch.grid, 1, 1)[:3]
+
+        def run(*args: Any) -> None:
+            nonlocal compiled
+            if compiled is None or torch.cuda.current_device() != index:
+                compiled = self.run_triton(kernel, launch, *args)
+            else:
+                compiled[grid](*args, stream=_raw_stream(index))
+
+        return run
 
     def lacks_cpp(self) -> str | None:
-        return _lacks_cupy()
+        return _lacks_cupy(self.index)
 
     def run_cpp(self, kernel: str, blocks: int, threads: int, words: Sequence[int]) -> None:
         import cupy
 
         # CuPy passes a NumPy array of one element by value.
-        struct = np.array(words, np.int64).view([("words", np.int64, (len(words),))])
-        with cupy.cuda.Device(self.index), _cupy_stream(torch.cuda.current_stream(self.index)):
-            _cupy_kernel(kernel)((blocks,), (threads,), (struct,))
+        fields = np.frombuffer(struct.pack(f"{len(words)}q", *words), _record(len(words)))
+        with cupy.cuda.Device(self.index), _cupy_stream(self.index, _raw_stream(self.index)):
+            _cupy_kernel(kernel)((blocks,), (threads,), (fields,))
+
+
+def _raw_stream(index: int) -> int:
+    """As Triton gets it. `torch.cuda.current_stream` takes many times as long."""
+    return torch._C._cuda_getCurrentRawStream(index)  # type: ignore[no-any-return]
 
 
 @functools.cache
-def _lacks_cupy() -> str | None:
-    """Asked at the first call that could use CuPy, which takes seconds to import."""
+def _record(words: int) -> np.dtype[Any]:
+    return np.dtype([("words", np.int64, (words,))])
+
+
+@functools.cache
+def _lacks_cupy(index: int) -> str | None:
+    """Asked at the first call that could use CuPy, which takes seconds to import.
+
+    Only compiling and loading a kernel shows that its library, headers and driver all agree.
+    """
     try:
         import cupy
 
-        cupy.cuda.nvrtc.getVersion()
-    except (ImportError, OSError, RuntimeError) as error:
-        return f"needs CuPy and NVRTC ({error}); to install: {INSTALL}"
+        with cupy.cuda.Device(index):
+            _cupy_kernel("write_cache").compile()
+    except Exception as error:  # CuPy's have no common base.
+        extra = "cuda12" if str(torch.version.cuda).startswith("12.") else "cuda"
+        return f'needs CuPy and NVRTC ({error}); to install: pip install "anyattn[{extra}]"'
     return None
 
 
 @functools.lru_cache(maxsize=64)
-def _cupy_stream(stream: torch.cuda.Stream) -> Any:
+def _cupy_stream(index: int, raw_stream: int) -> Any:
     import cupy
 
-    return cupy.cuda.Stream.from_external(stream)
+    return cupy.cuda.Stream.from_external(torch.cuda.current_stream(index))
 
 
 @functools.cache

@@ -12,8 +12,15 @@ from ...backend_api import OutOfMemoryError
 Work = TypeVar("Work", bound=Callable[..., Any])
 
 
+_has_met_cupy = False
+"""Until a CuPy array has passed the checks, no call need be searched for one."""
+
+
 def is_cupy(x: object) -> bool:
-    return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
+    global _has_met_cupy
+    found = isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
+    _has_met_cupy |= found
+    return found
 
 
 def as_tensors(x: Any) -> Any:
@@ -34,7 +41,7 @@ def guarded(work: Work) -> Work:
 
     @functools.wraps(work)
     def run(*args: Any) -> Any:
-        if "cupy" in sys.modules:
+        if _has_met_cupy:
             args = as_tensors(args)
         try:
             with torch.set_grad_enabled(False), torch._C._DisableAutocast():

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
 
 from ...backend_api import Kernel
-from ...backend_api.calls import AttentionCall
+from ...backend_api.calls import COARSE_LSE, AttentionCall, AttentionGradients, AttentionVjpCall
 from ...backend_api.dtypes import HALVES
 from .device import Card
 from .guard import guarded
@@ -18,6 +18,7 @@ from .guard import guarded
 _FEATURES = frozenset({"causal", "q_offset", "return_lse"})
 _MOST_GRID = 65_535
 _LEAST_CUDNN_QUERIES = 64
+_MOST_VJP_HEAD_DIM = 192
 
 
 def _diagonal(call: AttentionCall) -> int | None:
@@ -80,6 +81,32 @@ def _flash(call: AttentionCall) -> tuple[Tensor, Tensor | None]:
     return out, lse.nan_to_num(math.nan, math.nan, math.nan)
 
 
+def _flash_vjp_declines(call: AttentionVjpCall) -> str | None:
+    if reason := _flash_declines(call.forward):
+        return reason
+    if call.forward.sizes.head_dim > _MOST_VJP_HEAD_DIM:
+        return f"has a vjp for head sizes up to {_MOST_VJP_HEAD_DIM} on every card"
+    # This waits for the GPU, which a graph can't do.
+    if torch.cuda.is_current_stream_capturing() or not call.lse.abs().max() < COARSE_LSE:
+        return f"trusts every lse, so each must be known to be under {COARSE_LSE:.0f} in size"
+    return None
+
+
+def _flash_vjp(call: AttentionVjpCall) -> AttentionGradients:
+    forward, sizes = call.forward, call.forward.sizes
+    d_out, out = (
+        x if _is_plainly_laid_out(x) else x.clone(memory_format=torch.contiguous_format)
+        for x in (call.d_out, call.out)
+    )
+    no_seed = out.new_empty(2, dtype=torch.uint64)
+    dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_backward(
+        d_out, forward.q, forward.k, forward.v, out, call.lse.contiguous(), None, None,
+        sizes.queries, sizes.keys, 0.0, _diagonal(forward) is not None, no_seed, no_seed[0],
+        scale=forward.scale,
+    )  # fmt: skip
+    return AttentionGradients(dq, dk, dv, None, None)
+
+
 def _cudnn_declines(call: AttentionCall) -> str | None:
     if reason := _neither_takes(call):
         return reason
@@ -103,4 +130,10 @@ def kernels(card: Card) -> list[Kernel]:
     kernel = partial(Kernel, op="attention", features=_FEATURES)
     cudnn = kernel(name="cudnn", run=guarded(_cudnn), check=guarded(_cudnn_declines))
     flash = kernel(name="flash", run=guarded(_flash), check=guarded(_flash_declines))
-    return [cudnn, flash] if 90 <= card.capability < 120 else [flash, cudnn]
+    vjp = kernel(
+        name="flash",
+        op="attention_vjp",
+        run=guarded(_flash_vjp),
+        check=guarded(_flash_vjp_declines),
+    )
+    return [cudnn, flash, vjp] if 90 <= card.capability < 120 else [flash, cudnn, vjp]

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ...backend_api.dropout import MIX_FACTORS
 from ...backend_api.dtypes import DTYPES, numpy_dtype
 from ...backend_api.primitives import Shape
 from .device import Device
@@ -41,6 +42,9 @@ class TorchPrimitives:
         if isinstance(x, Tensor):
             return bool(x.device == self._where and x.layout == torch.strided and not x.is_nested)
         return is_cupy(x) and x.__dlpack_device__() == self._device.dlpack
+
+    def array_signature(self, x: Tensor) -> object:
+        return None if x.is_nested else (x.shape, x.dtype, x.device, x.layout)
 
     def shape(self, x: Tensor) -> Shape:
         return tuple(x.shape)
@@ -157,6 +161,17 @@ class TorchPrimitives:
     def uniform(self, shape: Shape, seed: int | None) -> Tensor:
         generator = None if seed is None else torch.Generator(self._where).manual_seed(seed)
         return torch.rand(shape, generator=generator, dtype=torch.float32, device=self._where)
+
+    @guarded
+    def dropout_mask(self, row_words: Tensor, key_words: Tensor, threshold: int) -> Tensor:
+        """In int32, whose products wrap as uint32's do, but whose shifts bring in the sign."""
+        x = row_words + key_words
+        x ^= x >> 16 & 0xFFFF
+        x *= MIX_FACTORS[0] - 2**32
+        x ^= x >> 13 & 0x7FFFF
+        x *= MIX_FACTORS[1] - 2**32
+        x ^= x >> 16 & 0xFFFF
+        return x >> 8 & 0xFFFFFF >= threshold
 
 
 def allows_tf32() -> bool:

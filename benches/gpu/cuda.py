@@ -5,6 +5,7 @@ A column called `triton` is our kernel, and `anyattn` is whichever kernel a plai
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from ...conformance.oracle.quantization import rounded
 from ..suites import Bench, Suite
 from ..timing import Measurement, race
 from ..workloads import Answer, Workload
+from . import host_time
 
 PACKAGES = ("torch", "triton")
 
@@ -316,4 +318,5 @@ SUITES = {
         )
         for name, option in _OPTIONS.items()
     },
+    "step": host_time.suite(lambda be: nullcontext(host_time.Rig(be)), "on the device itself"),
 }

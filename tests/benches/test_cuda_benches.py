@@ -26,7 +26,8 @@ def measure(be, name):
     return suite.measure(Bench(be, 1, 1), tiny)
 
 
-@pytest.mark.parametrize("name", cuda.SUITES)
+# `step` has no ratio, and the test of tools/cuda_host_time.py runs it.
+@pytest.mark.parametrize("name", [name for name in cuda.SUITES if name != "step"])
 def test_each_suite_passes_its_checks_and_a_ratio_is_the_speed_that_it_names(name, monkeypatch):
     monkeypatch.setattr(cuda, "race", lambda contenders, _: {x: SECONDS[x] for x in contenders})
     ratios = measure(anyattn.get_backend("cuda-emulated"), name).ratios
@@ -49,7 +50,7 @@ def test_a_wrong_kernel_is_never_timed(name, monkeypatch):
     primitives = anyattn.get_backend("cuda-emulated")._p
     be = anyattn.GenericBackend(primitives, name="wrong", kernels=wrong, emulated=True)
     monkeypatch.setattr(cuda, "race", lambda *args: pytest.fail("it was timed"))
-    with pytest.raises(AssertionError, match=r"(triton|bfloat16) is off"):
+    with pytest.raises(AssertionError, match=r"(triton|bfloat16|anyattn) is off"):
         measure(be, name)
 
 

@@ -10,11 +10,12 @@ from ....backend_api import Kernel
 from ....backend_api.calls import AttentionCall
 from ..device import Device
 from ..guard import guarded
-from . import derivatives, forward, fp8
+from . import derivatives, forward, fp8, self_check, tuning
 
 _OPTIONS = frozenset({
     "causal", "window", "mask", "bias", "extra_bias", "alibi_slopes", "softcap", "sinks",
     "q_offset", "q_lengths", "kv_lengths", "return_lse",
+    "key_range", "block_mask", "block_size", "dropout_p", "seed",
 })  # fmt: skip
 _PACKING = "cu_seqlens_q", "cu_seqlens_k"
 MOST_HEAD_DIM = 256
@@ -47,9 +48,18 @@ def has_fp8(device: Device) -> bool:
 
 
 def kernels(device: Device) -> list[Kernel]:
+    is_trusted = device.emulated or device.card.capability in self_check.PROVEN
+    failure = self_check.SelfCheck(device).failure
+
     def kernel(op: Any, run: Callable[..., Any], check: Callable[..., Any], *more: str) -> Kernel:
-        work = guarded(partial(run, device))
-        return Kernel(name="triton", op=op, run=work, check=check, features=_OPTIONS | {*more})
+        work = guarded(tuning.fitting(partial(run, device)))
+        return Kernel(
+            name="triton",
+            op=op,
+            run=work,
+            check=check if is_trusted else lambda call: check(call) or failure(op, work, call),
+            features=_OPTIONS | {*more},
+        )
 
     def fp8_declines(call: AttentionCall) -> str | None:
         if not has_fp8(device):
@@ -67,6 +77,7 @@ def kernels(device: Device) -> list[Kernel]:
             _declines,
             "pages",
             "codes",
+            "key_center",
             "key_positions",
             "cu_seqlens_q",
         ),

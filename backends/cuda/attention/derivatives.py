@@ -28,15 +28,15 @@ def vjp(device: Device, call: AttentionVjpCall) -> AttentionGradients:
     dtype = forward.q.dtype
     problem = Problem(device, forward, dtype)
     demand = problem.demand()
-    by_rows, by_keys = tuning.backward_rows(demand), tuning.backward_keys(demand)
+    by_rows, by_keys = tuning.tiles_for("dq", demand), tuning.tiles_for("dkv", demand)
     q, k, v, out, d_out = map(
         problem.vectors, (forward.q, forward.k, forward.v, call.out, call.d_out)
     )
     lse, d_lse = call.lse.contiguous(), None if call.d_lse is None else call.d_lse.contiguous()
-    dq = problem.per_query(dtype, sizes.head_dim)
+    dq = problem.per_query(dtype, sizes.head_dim)()
     dk, dv = (device.empty(x.data.shape, dtype) for x in (k, v))
     dbias = device.empty(forward.bias.shape, torch.float32).zero_() if call.wants_dbias else None
-    dsinks = None if forward.sinks is None else problem.per_query(torch.float32)
+    dsinks = None if forward.sinks is None else problem.per_query(torch.float32)()
 
     if problem.plan.is_packed:
         scratch = _scratch(problem, backward.SCRATCH_STEP.value)
@@ -67,7 +67,7 @@ def vjp(device: Device, call: AttentionVjpCall) -> AttentionGradients:
         problem.constants(by_keys, tma),
         streamed(kept_q, tma, by_keys.rows, problem.width),
         streamed(kept_d_out, tma, by_keys.rows, problem.value_width),
-        *(bases, deltas, k, v, dk, dv),
+        *(bases, deltas, k, v, dk, dv, problem.seen_by(by_keys.keys)),
     )
     if dbias is not None:
         dbias = dbias.to(forward.bias.dtype)
@@ -79,8 +79,10 @@ def vjp(device: Device, call: AttentionVjpCall) -> AttentionGradients:
 def jvp(device: Device, call: AttentionJvpCall) -> tuple[Tensor, Tensor]:
     forward = call.forward
     problem = Problem(device, forward, forward.q.dtype)
-    tiles = tuning.jvp(problem.demand(False, 0 if call.dbias is None else call.dbias.itemsize))
-    out, d_out = (problem.per_query(forward.q.dtype, forward.sizes.value_dim) for _ in range(2))
+    tiles = tuning.tiles_for(
+        "jvp", problem.demand(False, 0 if call.dbias is None else call.dbias.itemsize)
+    )
+    out, d_out = (problem.per_query(forward.q.dtype, forward.sizes.value_dim)() for _ in range(2))
     given = tangents.Tangents(
         problem.vectors(call.dq),
         problem.vectors(call.dk),

@@ -1,52 +1,107 @@
 """Launches attention on tensors or on pages, splitting the keys where rows are few."""
 
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ....backend_api.calls import AttentionCall, HostInts
-from ....backend_api.plan import AttentionPlan
+from ....backend_api.plan import AttentionPlan, plan_of
 from ..device import Device, Launch
 from ..kernels import forward as kernels
-from ..kernels.records import Constants, Parts, Scales, View
+from ..kernels.records import PART_TAIL, Constants, Scales, View
+from ..primitives import allows_tf32
 from . import schedule, tuning
-from .operands import cdiv, code_dtype, in_place, streamed, width_of
+from .operands import cdiv, code_dtype, in_place, packed_vectors, streamed, vectors, width_of
 from .problem import Problem
+
+Attend = Callable[..., tuple[Tensor, Tensor]]
+"""From the kernel's q, k, v and scales to the output and the lse."""
+
+_arrays_of = attrgetter("mask", "bias", "alibi_slopes", "sinks", "block_mask", "seed")
+_NO_ARRAYS = [True] * 6
+_NO_SCALES = Scales()
+
+
+class _Stage(NamedTuple):
+    """A launch, and the merging of the partial results that it leaves."""
+
+    attend: Callable[..., None]
+    parts: int | None = None  # how many lines of partial results it needs room for
+    merge: Callable[[Tensor, Tensor, Tensor], object] | None = None
+    writes_results: bool = True
 
 
 def attend(device: Device, call: AttentionCall) -> tuple[Tensor, Tensor]:
     q = call.q
     if call.codes is None and call.k.dtype != q.dtype:
         q = q.float()  # It holds both exactly.
-    problem = Problem(device, call, q.dtype)
-    # The error of the quick tanh is lost in bfloat16's rounding, but would show in an lse.
-    quick_tanh = q.dtype == torch.bfloat16 and not call.return_lse
     if call.pages is not None:
-        k, v, scales = _pool(device, call)
-    else:
-        as_view = problem.vectors if call.block_table is None else in_place
-        k, v, scales = as_view(call.k), as_view(call.v), Scales()
+        return _attend_to_cache(device, call, q)
+    problem = Problem(device, call, q.dtype)
+    as_view = problem.vectors if call.block_table is None else in_place
+    k, v = as_view(call.k), as_view(call.v)
     if problem.plan.is_packed:
-        return _launch_packed(problem, quick_tanh, problem.vectors(q), k, v, scales)
-
-    tma = problem.rows > tuning.DECODE_ROWS and not call.pages and problem.can_stream_keys(k, v)
+        return _packed(problem)(problem.vectors(q), k, v, _NO_SCALES)
+    tma = problem.rows > tuning.DECODE_ROWS and problem.can_stream_keys(k, v)
     tiles = _tiles(problem, problem.demand(tma))
-    return launch(
-        problem,
-        tiles,
-        problem.constants(tiles, tma, quick_tanh),
+    return padded(problem, tiles, _constants(problem, tiles, tma))(
         problem.vectors(q),
         streamed(k, tma, tiles.keys, problem.width),
         streamed(v, tma, tiles.keys, problem.value_width),
-        scales,
+        _NO_SCALES,
     )
 
 
+def _attend_to_cache(device: Device, call: AttentionCall, q: Tensor) -> tuple[Tensor, Tensor]:
+    """A step's layers differ only in addresses, so the first prepares the launches for all."""
+    plan = plan_of(call)
+    queries = packed_vectors(q) if plan.is_packed else vectors(q)
+    k, v, scales = _pool(device, call)
+    if [x is None for x in _arrays_of(call)] != _NO_ARRAYS:
+        return _for_cache(device, call, q.dtype)(queries, k, v, scales)
+    # With the plan, this fixes all that Triton compiles a kernel for. A pool is always aligned.
+    layouts = (
+        call.dtype,
+        q.dtype,
+        q.stride(),
+        queries.data.data_ptr() % 16,
+        queries.data is q,
+        k.data.dtype,
+    )
+    settings = call.k.shape[1], call.scale, call.softcap, call.return_lse, call.key_center is None
+    tf32 = q.dtype == torch.float32 and allows_tf32()
+    prepared = plan.derived((device, device.stream(), layouts, settings, tf32), _nothing_yet)
+    launches = prepared[0] if prepared else _for_cache(device, call, q.dtype)
+    results = launches(queries, k, v, scales)
+    prepared[:] = [launches]  # Only now are its tiles known to fit.
+    return results
+
+
+def _nothing_yet(plan: AttentionPlan) -> list[Attend]:
+    return []
+
+
+def _for_cache(device: Device, call: AttentionCall, dtype: torch.dtype) -> Attend:
+    problem = Problem(device, call, dtype)
+    if problem.plan.is_packed:
+        return _packed(problem)
+    tiles = _tiles(problem, problem.demand())
+    return padded(problem, tiles, _constants(problem, tiles))
+
+
+def _constants(problem: Problem, tiles: tuning.Tiles, tma: bool = False) -> Constants:
+    # The error of the quick tanh is lost in bfloat16's rounding, but would show in an lse.
+    quick_tanh = problem.dtype == torch.bfloat16 and not problem.call.return_lse
+    return problem.constants(tiles, tma, quick_tanh)
+
+
 def _tiles(problem: Problem, demand: tuning.Demand) -> tuning.Tiles:
-    tiles = tuning.forward(demand)
+    tiles = tuning.tiles_for("forward", demand)
     # Triton shares the stages between the loads of page numbers and those of their tokens.
     return tiles._replace(stages=2 * tiles.stages - 1) if problem.page_size else tiles
 
@@ -54,41 +109,33 @@ def _tiles(problem: Problem, demand: tuning.Demand) -> tuning.Tiles:
 def _pool(device: Device, call: AttentionCall) -> tuple[Any, Any, Scales]:
     def by_slot(plane: Tensor) -> View:
         """A plane is packed, and its slots come in whole pages."""
-        return View(plane.contiguous(), 0, plane.shape[1] * plane.shape[2], 1, 0)
+        _, slots, dim = plane.shape
+        return View(plane.contiguous(), 0, slots * dim, 1, 0)
 
     if call.codes is None:
-        return by_slot(call.k), by_slot(call.v), Scales()
+        return by_slot(call.k), by_slot(call.v), _NO_SCALES
     dtype = code_dtype(call.codes.codec, device.card.capability)
-    scales = Scales(k=by_slot(call.codes.scales[0]), v=by_slot(call.codes.scales[1]))
+    center = None if call.key_center is None else call.key_center.contiguous()
+    scales = Scales(None, by_slot(call.codes.scales[0]), by_slot(call.codes.scales[1]), center)
     return by_slot(call.k.view(dtype)), by_slot(call.v.view(dtype)), scales
 
 
-def launch(
-    problem: Problem, tiles: tuning.Tiles, constants: Constants, *operands: Any
-) -> tuple[Tensor, Tensor]:
-    """`operands` are the kernel's q, k, v and scales."""
-    out, lse = _results(problem)
+def padded(problem: Problem, tiles: tuning.Tiles, constants: Constants) -> Attend:
     work = problem.row_schedule(tiles.rows)
     if not (programs := work.blocks * problem.pairs):
-        return out, lse
+        return _in_turn(problem, [])
     keys = problem.plan.keys_in_sight(cdiv(tiles.rows, problem.group))
     splits = tuning.splits(problem.device.card, programs, keys, tiles.rows)
-    if splits == 1:
-        problem.run(kernels.forward, work, tiles, constants, *operands, out, lse, None)
-        return out, lse
-
-    parts = _parts(problem, lse.numel() * splits)
-    problem.run(
-        kernels.forward, work, tiles, constants, *operands, None, None, parts, splits=splits
-    )
-    _merge(problem, lse.numel(), parts, None, out, lse, splits)
-    return out, lse
+    stage = _Stage(problem.launcher(kernels.forward, work, tiles, constants, splits))
+    if splits > 1:
+        rows = problem.rows * problem.pairs
+        stage = _Stage(stage.attend, rows * splits, _merger(problem, rows, None, splits), False)
+    return _in_turn(problem, [stage])
 
 
-def _launch_packed(problem: Problem, quick_tanh: bool, *operands: Any) -> tuple[Tensor, Tensor]:
+def _packed(problem: Problem) -> Attend:
     """Decodes and prefill chunks get a launch each, with tiles that no length changes."""
-    out, lse = _results(problem)
-    decode_rows = min(width_of(problem.group), tuning.DECODE_ROWS)
+    decode_rows, stages = min(width_of(problem.group), tuning.DECODE_ROWS), []
     kinds = problem.plan.derived(("cuda by rows", tuning.DECODE_ROWS), _by_rows)
     for sequences, rows in zip(kinds, (decode_rows, tuning.MOST_ROWS), strict=True):
         if not len(sequences):
@@ -96,40 +143,44 @@ def _launch_packed(problem: Problem, quick_tanh: bool, *operands: Any) -> tuple[
         tiles = _tiles(problem, problem.demand()._replace(rows=rows))
         share_out = partial(schedule.with_splits, problem.device, sequences, tiles.rows)
         work = problem.once(("splits", rows, tiles.rows), share_out)
-        parts, constants = _parts(problem, work.parts), problem.constants(tiles, False, quick_tanh)
-        problem.run(kernels.forward, work, tiles, constants, *operands, out, lse, parts)
+        attend = problem.launcher(kernels.forward, work, tiles, _constants(problem, tiles))
+        merge = None
         if work.merges is not None:
-            _merge(problem, len(work.merges) * lse.shape[1], parts, work.merges, out, lse)
-    return out, lse
+            merge = _merger(problem, len(work.merges) * problem.call.sizes.q_heads, work.merges)
+        stages.append(_Stage(attend, work.parts, merge))
+    return _in_turn(problem, stages)
 
 
 def _by_rows(plan: AttentionPlan) -> tuple[HostInts, HostInts]:
     return plan.by_rows(tuning.DECODE_ROWS)
 
 
-def _results(problem: Problem) -> tuple[Tensor, Tensor]:
-    out = problem.per_query(problem.call.q.dtype, problem.call.sizes.value_dim)
-    return out, problem.per_query(torch.float32, filler=-math.inf)
+def _in_turn(problem: Problem, stages: list[_Stage]) -> Attend:
+    """The result may outlive the call, so it holds none of the call's arrays."""
+    empty, dim = problem.device.empty, problem.call.sizes.value_dim
+    new_out = problem.per_query(problem.call.q.dtype, dim)
+    new_lse = problem.per_query(torch.float32, filler=-math.inf)
+
+    def run(*operands: Any) -> tuple[Tensor, Tensor]:
+        results = new_out(), new_lse()
+        for attend, lines, merge, writes_results in stages:
+            parts = None if lines is None else empty((lines, dim + PART_TAIL), torch.float32)
+            attend(*operands, *(results if writes_results else (None, None)), parts)
+            if merge:
+                merge(parts, *results)
+        return results
+
+    return run
 
 
-def _parts(problem: Problem, count: int) -> Parts:
-    widths = problem.call.sizes.value_dim, 1, 1
-    return Parts(*(problem.device.empty((count, n), torch.float32) for n in widths))
-
-
-def _merge(
-    problem: Problem,
-    rows: int,
-    parts: Parts,
-    merges: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    splits: int = 0,
-) -> None:
+def _merger(
+    problem: Problem, rows: int, merges: Tensor | None, splits: int = 0
+) -> Callable[[Tensor, Tensor, Tensor], object]:
     """With `merges`, each query has a count of splits of its own."""
-    sizes = problem.call.sizes
-    problem.device.run_triton(
-        kernels.merge_splits, Launch((rows,)), parts, merges, out, lse,
-        splits, sizes.q_heads, sizes.queries,
-        tuning.MOST_SPLITS, sizes.value_dim, problem.value_width,
-    )  # fmt: skip
+    sizes, launch = (
+        problem.call.sizes,
+        problem.device.launcher(kernels.merge_splits, Launch((rows,))),
+    )
+    widths = tuning.MOST_SPLITS, sizes.value_dim, problem.value_width
+    rest = splits, sizes.q_heads, sizes.queries, *widths
+    return lambda parts, out, lse: launch(parts, merges, out, lse, *rest)

@@ -51,7 +51,7 @@ def _values(problem: Problem, v: Tensor) -> tuple[Tensor, View]:
 def attend(device: Device, call: AttentionCall) -> tuple[Tensor, Tensor]:
     problem = Problem(device, call, FP8)
     tma = problem.can_stream()
-    tiles = tuning.forward(problem.demand(tma))
+    tiles = tuning.tiles_for("forward", problem.demand(tma))
     (q, q_scales), (k, k_scales) = _rotated(problem, call.q), _rotated(problem, call.k)
     v, v_scales = _values(problem, call.v)
     operands = (
@@ -61,4 +61,4 @@ def attend(device: Device, call: AttentionCall) -> tuple[Tensor, Tensor]:
         Scales(q_scales, k_scales, v_scales),
     )
     constants = problem.constants(tiles, tma, quick_tanh=True)
-    return forward.launch(problem, tiles, constants, *operands)
+    return forward.padded(problem, tiles, constants)(*operands)

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from triton.runtime.errors import OutOfResources
 
+from ....backend_api import ArgumentError, dropout
 from ....backend_api.calls import AttentionCall
 from ....backend_api.plan import AttentionPlan, Derived, plan_of
-from ..device import Device
-from ..kernels.records import Bounds, Column, Constants, Terms, View
+from ..device import STALE_IN_A_GRAPH, Device
+from ..kernels.records import BlockMask, Bounds, Column, Constants, Dropout, Terms, View, opaque
 from ..primitives import allows_tf32
 from . import schedule
 from .operands import (
@@ -25,7 +27,24 @@ from .operands import (
     width_of,
 )
 from .schedule import Schedule
-from .tuning import MOST_ROWS, Demand, Tiles
+from .tuning import MOST_ROWS, Demand, Tiles, shrink
+
+
+def _block_mask(call: AttentionCall) -> BlockMask | None:
+    if call.block_size is None:
+        return None
+    data, *strides = view(call.block_mask.view(torch.uint8))
+    return BlockMask(data, *map(opaque, (*strides, *call.block_size)))
+
+
+def _dropout(device: Device, call: AttentionCall) -> Dropout | None:
+    if call.seed is None:
+        return None
+    if device.is_capturing():
+        raise ArgumentError(STALE_IN_A_GRAPH.format("dropout's seed and mask"))
+    least_hash = min(dropout.threshold(call.dropout_p) << 8, 2**32 - 1)  # At p = 1 the gain is 0.
+    row_counter, key_counter = map(opaque, dropout.counters(call.seed))
+    return Dropout(row_counter, key_counter, opaque(least_hash), dropout.kept_scale(call.dropout_p))
 
 
 class Problem:
@@ -46,6 +65,7 @@ class Problem:
 
         dense = [x for x in (call.mask, call.bias, call.extra_bias) if x is not None]
         self._dense_bytes = sum(x.itemsize for x in dense)
+        self._is_sparse = call.key_range is not None or call.block_size is not None
         adds = call.bias is not None or call.alibi_slopes is not None
         self._defers_scale = not adds and call.softcap is None and 1e-10 <= call.scale <= 1e10
         self._stream = device.stream()
@@ -61,6 +81,9 @@ class Problem:
             extra_bias=optional_view(call.extra_bias),
             positions=positions,
             table=table,
+            ranges=None if call.key_range is None else self.once("ranges", self._ranges),
+            blocks=_block_mask(call),
+            dropout=_dropout(device, call),
         )
 
     def once(self, key: Hashable, upload: Callable[[AttentionPlan], Derived]) -> Derived:
@@ -77,16 +100,34 @@ class Problem:
             return Schedule(cdiv(self.call.sizes.keys, tile_keys))
         return self.once(("keys", tile_keys), partial(schedule.of_keys, self.device, tile_keys))
 
-    def per_query(self, dtype: torch.dtype, *vector: int, filler: float = 0) -> Tensor:
-        """Room for a result, `[B, Hq, L, *vector]`. Queries of no sequence are given `filler`."""
-        result = self.device.empty((*self.call.q.shape[:3], *vector), dtype)
-        bounds = self.call.cu_seqlens_q
-        if bounds is not None and bounds[-1] < result.shape[2]:
-            result[:, :, int(bounds[-1]) :] = filler
-        return result
+    def seen_by(self, tile_keys: int) -> Tensor | None:
+        if self.plan.key_range is None:
+            return None
+        return self.once(("seen by", tile_keys), partial(schedule.seen_by, self.device, tile_keys))
+
+    def per_query(
+        self, dtype: torch.dtype, *vector: int, filler: float = 0
+    ) -> Callable[[], Tensor]:
+        """Makes room for a result, `[B, Hq, L, *vector]`. Queries of no sequence get `filler`."""
+        shape, bounds, empty = (
+            (*self.call.q.shape[:3], *vector),
+            self.call.cu_seqlens_q,
+            self.device.empty,
+        )
+        if bounds is None or (owned := int(bounds[-1])) == shape[2]:
+            return partial(empty, shape, dtype)
+
+        def padded() -> Tensor:
+            result = empty(shape, dtype)
+            result[:, :, owned:] = filler
+            return result
+
+        return padded
 
     def demand(self, tma: bool = False, more_dense_bytes: int = 0) -> Demand:
         call = self.call
+        is_indexed = self._is_sparse or call.seed is not None
+        adds_work = is_indexed or call.softcap is not None or call.alibi_slopes is not None
         return Demand(
             card=self.device.card,
             itemsize=self.dtype.itemsize,
@@ -94,9 +135,10 @@ class Problem:
             value_width=self.value_width,
             rows=min(width_of(self.rows), MOST_ROWS),
             dense_bytes=self._dense_bytes + more_dense_bytes,
-            is_lean=tma and call.softcap is None and call.alibi_slopes is None,
-            converts=call.pages is not None and call.k.dtype != self.dtype,
+            is_lean=tma and not adds_work,
+            stored_itemsize=call.k.itemsize,
             is_packed=self.plan.is_packed,
+            is_indexed=is_indexed,
         )
 
     def can_stream(self, *operands: View) -> bool:
@@ -115,6 +157,7 @@ class Problem:
     def constants(self, tiles: Tiles, tma: bool = False, quick_tanh: bool = False) -> Constants:
         call, is_float32 = self.call, self.dtype == torch.float32
         is_fp8 = self.dtype == torch.float8_e4m3fn
+        block_keys = call.block_size[1] if call.block_size else 0
         return Constants(
             group=self.group,
             dim=self.width if is_fp8 else call.sizes.head_dim,
@@ -129,26 +172,37 @@ class Problem:
             all_edges=is_float32 or self._dense_bytes > 0 or call.key_positions is not None,
             tma=tma,
             even_keys=self._dense_bytes > 0 and call.sizes.keys % 16 == 0,
+            overlaps=tiles.overlaps and self._defers_scale,
+            sparse=self._is_sparse,
+            wide_blocks=block_keys % tiles.keys == 0 or block_keys >= call.sizes.keys,
             page_size=self.page_size,
             strided_pages=call.block_table is not None,
             fp8=is_fp8,
             quick_tanh=quick_tanh and call.softcap is not None,
         )
 
+    def launcher(
+        self, kernel: Any, work: Schedule, tiles: Tiles, constants: Constants, splits: int = 1
+    ) -> Callable[..., None]:
+        """A function of a kernel's operands. All kernels take the same arguments after those."""
+        programs = work.blocks * self.pairs
+        launch = self.device.launcher(kernel, tiles.launch(programs, splits))
+        terms = self.terms._replace(tasks=work.tasks)
+        common = terms, self.call.sizes.kv_heads, work.blocks, *self.uniform, constants
+
+        def run(*operands: Any) -> None:
+            try:
+                if programs:
+                    launch(*operands, *common)
+            except OutOfResources as error:
+                shrink(tiles, error)
+
+        return run
+
     def run(
-        self,
-        kernel: Any,
-        work: Schedule,
-        tiles: Tiles,
-        constants: Constants,
-        *operands: Any,
-        splits: int = 1,
+        self, kernel: Any, work: Schedule, tiles: Tiles, constants: Constants, *operands: Any
     ) -> None:
-        """Launch an attention kernel. They all take the same arguments after their `operands`."""
-        if programs := work.blocks * self.pairs:
-            terms = self.terms._replace(tasks=work.tasks)
-            common = terms, self.call.sizes.kv_heads, work.blocks, *self.uniform, constants
-            self.device.run_triton(kernel, tiles.launch(programs, splits), *operands, *common)
+        self.launcher(kernel, work, tiles, constants)(*operands)
 
     def _tables(self, plan: AttentionPlan) -> tuple[View | None, View | None, Bounds]:
         """Each sequence's bounds and pages, and the keys' positions, if the kernels need them.
@@ -180,6 +234,11 @@ class Problem:
         if pages is not None:
             table[:, Column.PAGES :] = pages[:, :width]
         return self._uploaded(table), positions, Bounds(queries, keys, lowest, highest, 0.0)
+
+    def _ranges(self, plan: AttentionPlan) -> View:
+        assert plan.key_range is not None
+        _, batch, queries = plan.key_range.shape
+        return self._uploaded(plan.key_range.transpose(1, 2, 0).reshape(batch, 2 * queries))
 
     def _uploaded(self, table: Any) -> View:
         """As int32, and padded, so that a new length never causes a recompilation."""

@@ -3,12 +3,15 @@
 The tables were chosen by offline compilation, for no spills. They have not been timed on a GPU.
 """
 
-import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import wraps
+from typing import Literal, NamedTuple, NoReturn, ParamSpec, TypeVar, cast
 
 from ....backend_api.plan import key_splits
 from ..device import Card, Launch
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 DECODE_ROWS = 32
 """Up to this many rows of a KV head, the work is reading K and V."""
@@ -26,6 +29,8 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None  # 128 lets two programs of 8 warps share a processor.
+    overlaps: bool = False  # Only in "hopper lean". It holds two tiles of scores at once.
+    chosen_for: object = None
 
     def launch(self, *grid: int) -> Launch:
         return Launch(grid, self.warps, self.stages, self.registers)
@@ -41,12 +46,9 @@ class Demand(NamedTuple):
     rows: int  # in a KV head, as a power of two from 16 to 128
     dense_bytes: int  # a score, over masks and biases
     is_lean: bool  # No registers go on pointers, a softcap or ALiBi, so a tile can be larger.
-    converts: bool  # Pages are converted before the tensor cores see them.
+    stored_itemsize: int  # of K and V
     is_packed: bool
-
-    @property
-    def token_bytes(self) -> int:
-        return (self.width + self.value_width) * self.itemsize
+    is_indexed: bool  # by key ranges, a block mask or dropout
 
 
 Table = dict[int, Tiles]
@@ -54,8 +56,8 @@ Table = dict[int, Tiles]
 
 TABLES: dict[str, Table] = {
     "hopper lean": {
-        64: Tiles(128, 64, 8, 3, 128),
-        128: Tiles(128, 128, 8, 3),
+        64: Tiles(128, 64, 8, 3, 128),  # Two programs share a processor, and so overlap anyway.
+        128: Tiles(128, 64, 8, 3, None, True),
         256: Tiles(128, 64, 8, 2),
     },
     "hopper forward": {
@@ -104,84 +106,81 @@ def _first_choice(table: str, demand: Demand) -> Tiles:
         table = "float32"
     elif table not in TABLES:
         family = "hopper" if demand.card.capability == 90 else "ampere"
-        is_special = demand.is_packed and f"{family} packed {table}" in TABLES
-        table = f"{family} packed {table}" if is_special else f"{family} {table}"
+        special = f"{family} packed {table}"
+        needs_registers = demand.is_packed or demand.is_indexed
+        table = special if needs_registers and special in TABLES else f"{family} {table}"
     widest = max(demand.width, demand.value_width)
     tiles = next(tiles for width, tiles in TABLES[table].items() if widest <= width)
-    if demand.dense_bytes:
+    if demand.dense_bytes or demand.is_indexed:
         return tiles._replace(keys=min(tiles.keys, 64), registers=None)
     return tiles
 
 
-def _fitted(tiles: Tiles, demand: Demand, own_bytes: Callable[[Tiles], int]) -> Tiles:
-    """Shrunk until a bound on its shared memory fits the card. Triton checks only at launch."""
-    least_keys = 32 if demand.itemsize == 1 else 16
+_chosen: dict[object, Tiles] = {}
+"""Only a compiled kernel knows its shared memory, so some are later shrunk."""
+shrunk: list[Tiles] = []
 
-    def needed(tiles: Tiles) -> int:
-        scores = tiles.rows * tiles.keys
-        is_staged = demand.dense_bytes or demand.itemsize == 4 or tiles.rows < 16 * tiles.warps
-        scratch = scores * (tiles.stages * demand.dense_bytes + (8 if is_staged else 0))
-        return own_bytes(tiles) + scratch + 2048
 
-    while needed(tiles) > demand.card.shared_bytes:
-        if tiles.stages > 2:
-            tiles = tiles._replace(stages=2)
-        elif tiles.keys > max(least_keys, tiles.rows // 2):
-            tiles = tiles._replace(keys=tiles.keys // 2)
-        elif tiles.rows > 16:
-            tiles = tiles._replace(rows=tiles.rows // 2, warps=4)
-        else:
-            return tiles._replace(stages=1)
+class _Shrunk(Exception):
+    pass
+
+
+def shrink(tiles: Tiles, error: Exception) -> NoReturn:
+    """These tiles' kernel doesn't fit the card. Start the op again, if there are smaller ones."""
+    chosen = _chosen[tiles.chosen_for]
+    _, demand = cast(tuple[str, Demand], tiles.chosen_for)
+    if chosen.stages > 2:
+        smaller = chosen._replace(stages=2)
+    elif chosen.keys > max(32 if demand.itemsize == 1 else 16, chosen.rows // 2):
+        smaller = chosen._replace(keys=chosen.keys // 2)
+    elif chosen.rows > 16:
+        smaller = chosen._replace(rows=chosen.rows // 2, warps=4)
+    elif chosen.stages > 1:
+        smaller = chosen._replace(stages=1)
+    else:
+        raise error
+    _chosen[tiles.chosen_for] = smaller
+    shrunk.append(smaller._replace(chosen_for=None))
+    raise _Shrunk
+
+
+def fitting(op: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For an op that changes nothing but its own results, and so can start again."""
+
+    @wraps(op)
+    def run(*args: Arguments.args, **options: Arguments.kwargs) -> Result:
+        while True:
+            try:
+                return op(*args, **options)
+            except _Shrunk:
+                pass
+
+    return run
+
+
+def _forward_choice(demand: Demand) -> Tiles:
+    if demand.rows <= DECODE_ROWS and demand.itemsize > 1:
+        return _first_choice("decode", demand)._replace(rows=demand.rows)
+    table = "forward"
+    if demand.card.capability == 90 and demand.is_lean:
+        table = "fp8" if demand.itemsize == 1 else "lean"
+    tiles = _first_choice(table, demand)
+    if demand.rows <= 64 < tiles.rows:
+        return tiles._replace(rows=64, keys=min(tiles.keys, 64), warps=4, registers=None)
     return tiles
 
 
-@functools.cache
-def forward(demand: Demand) -> Tiles:
-    if demand.rows <= DECODE_ROWS and demand.itemsize > 1:
-        table = "decode"
-    elif demand.card.capability == 90 and demand.is_lean:
-        table = "fp8" if demand.itemsize == 1 else "lean"
-    else:
-        table = "forward"
-    tiles = _first_choice(table, demand)
-    if table == "decode":
-        tiles = tiles._replace(rows=demand.rows)
-    elif demand.rows <= 64 < tiles.rows:
-        tiles = tiles._replace(rows=64, keys=min(tiles.keys, 64), warps=4, registers=None)
-
-    def own_bytes(tiles: Tiles) -> int:
-        streamed = (tiles.stages + demand.converts) * tiles.keys * demand.token_bytes
-        looping = tiles.rows * demand.width * demand.itemsize + streamed
-        return max(looping, tiles.rows * demand.value_width * 4)
-
-    return _fitted(tiles, demand, own_bytes)
+def tiles_for(kernel: Literal["forward", "dq", "dkv", "jvp"], demand: Demand) -> Tiles:
+    key = kernel, demand
+    if key not in _chosen:
+        tiles = _forward_choice(demand) if kernel == "forward" else _first_choice(kernel, demand)
+        _chosen[key] = tiles._replace(chosen_for=key)
+    return _chosen[key]
 
 
-@functools.cache
-def backward_rows(demand: Demand) -> Tiles:
-    return _fitted(
-        _first_choice("dq", demand),
-        demand,
-        lambda tiles: (tiles.rows + (tiles.stages + 1) * tiles.keys) * demand.token_bytes,
-    )
-
-
-@functools.cache
-def backward_keys(demand: Demand) -> Tiles:
-    return _fitted(
-        _first_choice("dkv", demand),
-        demand,
-        lambda tiles: (tiles.keys + (tiles.stages + 1) * tiles.rows) * demand.token_bytes,
-    )
-
-
-@functools.cache
-def jvp(demand: Demand) -> Tiles:
-    def own_bytes(tiles: Tiles) -> int:
-        resident = tiles.rows * demand.width * demand.itemsize
-        return 2 * (resident + tiles.stages * tiles.keys * demand.token_bytes)
-
-    return _fitted(_first_choice("jvp", demand), demand, own_bytes)
+def forget_choices() -> None:
+    _chosen.clear()
+    shrunk.clear()
 
 
 def splits(card: Card, programs: int, keys: int, rows: int) -> int:

@@ -4,8 +4,6 @@ Apple's compiler first sees our kernels on a user's machine. MLX would report it
 a result is read, and nothing would report a wrong answer.
 """
 
-import threading
-import warnings
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -15,7 +13,8 @@ from ....backend_api.calls import AttentionCall
 from ....fallback.attention.forward import attention
 from ....fallback.defaults import completed
 from ....runtime.dispatch import Dispatcher
-from ..primitives import CpuPrimitives, on_host
+from ....runtime.self_check import Verdicts
+from ..primitives import CpuPrimitives, on_host, refuse_forked_child
 
 Run = Callable[[AttentionCall], tuple[Any, Any]]
 Probes = Callable[[AttentionCall], Iterable[AttentionCall]]
@@ -27,24 +26,15 @@ _TOLERANCES = {"float32": 2e-4, "float16": 4e-3, "bfloat16": 2e-2}
 class SelfCheck:
     def __init__(self, reference: CpuPrimitives, machine: str) -> None:
         self._reference = Dispatcher("self-check", completed(reference), {})
-        self._machine = machine
-        self._passed: set[tuple[str, Hashable]] = set()
-        self.failures: dict[str, str] = {}
-        """Why each kernel that has failed now declines every call."""
-        self._lock = threading.Lock()
+        self._verdicts = Verdicts(machine)
+        self.failures = self._verdicts.failures
 
     def failure(
         self, kernel: str, variant: Hashable, run: Run, probes: Probes, call: AttentionCall
     ) -> str | None:
         """Why `kernel` must decline, if it must. `variant` names the build that `call` needs."""
-        with self._lock:
-            if kernel not in self.failures and (kernel, variant) not in self._passed:
-                if fault := self._fault(run, probes(call)):
-                    self.failures[kernel] = f"failed its self-check: {fault.splitlines()[0]}"
-                    self._warn(kernel, variant, fault)
-                else:
-                    self._passed.add((kernel, variant))
-            return self.failures.get(kernel)
+        refuse_forked_child()  # Another thread may have held the lock at the fork.
+        return self._verdicts.of(kernel, variant, lambda: self._fault(run, probes(call)))
 
     def _fault(self, run: Run, probes: Iterable[AttentionCall]) -> str | None:
         for probe in probes:
@@ -61,12 +51,3 @@ class SelfCheck:
                 if not np.allclose(got, right, rtol=0, atol=allowed, equal_nan=True):
                     return f"its {name} disagrees with the fallback's"
         return None
-
-    def _warn(self, kernel: str, variant: Hashable, fault: str) -> None:
-        warnings.warn(
-            f"anyattn's {kernel} kernel failed its self-check for {variant} ({self._machine}), "
-            "so slower code takes its calls. Please report this in anyattn's issue tracker, with "
-            f"this message and the output of `anyattn info`. The fault: {fault}",
-            RuntimeWarning,
-            stacklevel=2,
-        )

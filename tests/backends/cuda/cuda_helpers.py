@@ -4,9 +4,20 @@ import types
 
 import numpy as np
 import torch
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+from triton.runtime.jit import create_function_from_signature
 
 from anyattn.backends.cuda import assembly, emulator
 from anyattn.conformance.oracle import Oracle
+
+_COMPILER = make_backend(GPUTarget("cuda", 90, 32))
+
+
+def variant(kernel, args):
+    """What Triton would compile a kernel for."""
+    bind = create_function_from_signature(kernel.signature, kernel.params, _COMPILER)
+    return repr(bind(*args)[1])
 
 
 class Recorder(emulator.Emulator):
@@ -25,6 +36,28 @@ class Recorder(emulator.Emulator):
     def run_triton(self, kernel, launch, *args):
         self.launches.append(types.SimpleNamespace(name=kernel.__name__, how=launch, args=args))
         super().run_triton(kernel, launch, *args)
+
+    def launcher(self, kernel, launch):
+        """On a GPU, later calls get the kernel that was compiled for the first."""
+        variants = set()
+
+        def run(*args):
+            variants.add(variant(kernel, args))
+            assert len(variants) == 1
+            self.run_triton(kernel, launch, *args)
+
+        return run
+
+
+class Variants(Recorder):
+    """Runs nothing, and notes what Triton would compile a kernel for."""
+
+    def __init__(self):
+        super().__init__(processors=132)
+        self.variants = set()
+
+    def run_triton(self, kernel, launch, *args):
+        self.variants.add((kernel.__name__, variant(kernel, args), launch[1:]))
 
 
 def normal(*shape, dtype=torch.float16, seed=0):

@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 
 import torch
 import triton
@@ -17,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from anyattn.backends.cuda.assembly import assembled
 from anyattn.backends.cuda.emulator import Emulator
 
-INSTRUCTIONS = "HGMMA", "QGMMA", "HMMA", "QMMA", "UTMALDG", "LDGSTS", "MUFU.TANH"
+INSTRUCTIONS = "HGMMA", "QGMMA", "HMMA", "QMMA", "UTMALDG", "LDGSTS", "MUFU.TANH", "UTCHMMA"
 
 
 class Compiler(Emulator):
@@ -39,7 +40,12 @@ class Compiler(Emulator):
         return 0
 
     def run_triton(self, kernel, launch, *args):
-        self.compiled.append(kernel.warmup(*args, grid=launch.grid, **launch.options))
+        compiled = kernel.warmup(*args, grid=launch.grid, **launch.options)
+        needs, has = compiled.metadata.shared, self.card.shared_bytes
+        if needs > has:  # As Triton finds when it loads a kernel.
+            self.compiled.clear()
+            raise triton.OutOfResources(needs, has, "shared memory")
+        self.compiled.append(compiled)
 
     def lacks_cpp(self):
         return "only Triton is compiled"
@@ -55,6 +61,15 @@ def hot_loop(sass):
     return min(loops, key=len, default="")
 
 
+def overlapped(loop):
+    """How many of a loop's exponentials are taken while a matrix product is under way."""
+    is_under_way, count = False, 0
+    for word in re.findall(r"HGMMA|WARPGROUP.DEPBAR.LE gsb0, 0x0|MUFU.EX2", loop):
+        count += is_under_way and word == "MUFU.EX2"
+        is_under_way = word == "HGMMA" or (is_under_way and word == "MUFU.EX2")
+    return count
+
+
 def facts(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
@@ -68,6 +83,8 @@ def facts(kernel):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "loop_spills": len(re.findall(r" (LDL|STL)", hot_loop(sass))),
+        "loop": Counter(re.findall(r"\*/\s+(?:@\S+ )?([A-Z]\w+)", hot_loop(sass))),
+        "overlapped": overlapped(hot_loop(sass)),
         "shared": kernel.metadata.shared,
         "instructions": [name for name in INSTRUCTIONS if f" {name}" in sass],
     }
@@ -87,8 +104,12 @@ def launch(be, name):
         "bias": torch.zeros(queries, 256),
         "mask": torch.ones(queries, 256, dtype=torch.bool),
         "kv_lengths": [256, 9],
+        "key_range": (3, None),
+        "block_mask": torch.ones(1, dtype=torch.bool),
+        "dropout_p": 0.1,
     }
     options = {"causal": True} | {word: choices[word] for word in words if word in choices}
+    options |= {"block_size": 24 if "narrow" in words else 128, "seed": 0}
     lse = torch.zeros(q.shape[:3])
     if "packed" in words:  # A decode beside a prefill chunk, as views of [T, H, D].
         q, k = (x[:1].transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k))

@@ -131,9 +131,14 @@ def test_fp8_needs_its_tensor_cores():
     assert "sm_89" in be.explain("flash_attention_fp8", *qkv(3, 3)).declined["triton"]
 
 
-def test_scores_too_large_for_a_fused_multiply_still_pick_their_peak(be):
-    q, k, v = qkv(3, 40, dtype=torch.bfloat16)
-    assert_close(be.attention(q * 3e5, k * 3e5, v), exact(q * 3e5, k * 3e5, v))
+@pytest.mark.parametrize("size", [30, 3e3, 3e5])
+def test_scores_too_large_for_a_fused_multiply_still_pick_their_peak(be, size):
+    """Two tiles need no mask. In the second call only the first of them has such scores."""
+    q, k, v = qkv(3, 300, dtype=torch.bfloat16)
+    assert_close(be.attention(q * size, k * size, v), exact(q * size, k * size, v))
+    q = q.abs()
+    k[:, :, :128] = -k[:, :, :128].abs() * size**2
+    assert_close(be.attention(q, k, v), exact(q, k, v))
 
 
 def test_offsets_past_32_bits(be):

@@ -17,6 +17,7 @@ CALLS = {
         "forward-64": TMA_AND_WGMMA,
         "forward-128": TMA_AND_WGMMA,
         "forward-128-softcap-alibi_slopes-sinks-bias": TMA_AND_WGMMA | {"MUFU.TANH"},
+        "forward-128-key_range-block_mask-dropout_p": TMA_AND_WGMMA,
         "fp8-128": {"UTMALDG", "QGMMA"},
         "decode-128": PIPELINED_MMA,
         "backward-128": TMA_AND_WGMMA,
@@ -29,6 +30,9 @@ CALLS = {
         "backward-64": PIPELINED_MMA,
         "backward-64-packed": PIPELINED_MMA,
     },
+    "sm_89": {"forward-256": PIPELINED_MMA},  # The first tiles tried are too large for it.
+    "sm_100": {"forward-128": {"UTMALDG", "UTCHMMA"}},
+    "sm_120": {"forward-128": {"UTMALDG", "HMMA"}},
 }
 MAIN_KERNELS = "forward", "backward_rows", "backward_keys", "jvp"
 
@@ -50,9 +54,12 @@ def test_triton_kernels_use_the_tensor_cores_and_fit_the_card(tmp_path):
         allowed = 128 if (each["card"], each["call"]) == ("sm_90", "backward-128") else 0
         assert each["spilled"] <= allowed, each
         assert each["loop_spills"] == 0, each
+    (plain,) = [x for x in main if (x["card"], x["call"]) == ("sm_90", "forward-128")]
+    exponentials = plain["loop"]["MUFU"]
+    assert plain["overlapped"] == plain["loop"]["FFMA"] == exponentials, plain
 
 
-@pytest.mark.parametrize("card", CALLS)
+@pytest.mark.parametrize("card", ["sm_80", "sm_90"])
 def test_nvrtc_compiles_the_cpp_kernels_with_no_local_memory(card, tmp_path):
     from cupy.cuda import nvrtc
 

@@ -1,16 +1,18 @@
 """The host code that only a real GPU would run, against stand-ins for what it calls."""
 
 import contextlib
+import re
 import sys
 import types
 
 import numpy as np
 import pytest
 import torch
-from helpers import need
+from cuda_helpers import Recorder, assert_close, exact, qkv
+from helpers import ROOT, need, python
 
 import anyattn
-from anyattn.backends.cuda import assembly, gpu, library
+from anyattn.backends.cuda import assembly, attention, gpu, library
 from anyattn.backends.cuda.emulator import CARDS, Emulator, host_build, interpreter
 from anyattn.backends.cuda.primitives import TorchPrimitives
 from anyattn.conformance import cases
@@ -84,6 +86,7 @@ def pretended(monkeypatch):
     }
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, answer)
+    monkeypatch.setattr(gpu, "_raw_stream", lambda index: f"stream of {index}")
 
 
 def test_a_gpu_is_the_current_one_unless_named(pretended, monkeypatch):
@@ -106,6 +109,98 @@ def test_uploads_are_reused_on_a_stream_but_never_by_a_captured_graph(pretended,
     assert device.stream() != device.stream()
 
 
+def test_what_would_go_stale_refuses_to_be_captured(pretended, monkeypatch):
+    class Capturing(Emulator):
+        index, is_on = 0, False
+        stream = gpu.Gpu.stream
+
+        def is_capturing(self):
+            return self.is_on
+
+        def upload(self, host):
+            return (gpu.Gpu.upload if self.is_on else Emulator.upload)(self, host)
+
+    device = Capturing("sm_90")
+    be, (q, k, v) = assembly.assembled("cuda", device), qkv(1, 9, 16)
+    cache = be.create_cache(1, 1, 99, 16, dtype="float16")
+    stale = [
+        lambda: be.update_cache(cache, k, v),
+        lambda: be.cache_attention(q, cache),
+        lambda: be.attention(q, k, v, kv_lengths=[5]),
+        lambda: be.attention(q, k, v, dropout_p=0.1, seed=1),
+    ]
+    for call in stale:
+        call()
+    device.is_on = True
+    for call in stale:
+        with pytest.raises(anyattn.ArgumentError, match="CUDA graph"):
+            call()
+    assert_close(be.attention(q, k, v, causal=True), exact(q, k, v))
+    assert cache.lengths[0] == 9
+
+
+class Unproven(Recorder):
+    """An emulator that passes for a GPU, and may spoil its first tensor of results."""
+
+    is_faulty = False
+
+    def __init__(self):
+        super().__init__()
+        self.emulated = False
+        self.be = anyattn.GenericBackend(
+            TorchPrimitives(self), name="x", kernels=attention.kernels(self)
+        )
+
+    def run_triton(self, kernel, launch, *args):
+        super().run_triton(kernel, launch, *args)
+        if self.is_faulty and kernel.__name__ == "forward":
+            args[4][..., -1, :] = 9
+
+
+def test_each_kind_of_call_is_checked_once_on_an_unproven_gpu():
+    device, (q, k, v) = Unproven(), qkv(40, 40, 16)
+    for launches in (2, 3):
+        out, lse = device.be.attention(q, k, v, causal=True, return_lse=True)
+        assert len(device.launches) == launches
+    assert device.be.explain("attention_vjp", q, k, v, out, lse, q, causal=True).kernel == "triton"
+    assert device.be.explain("attention_jvp", q, k, v, q, k, v).kernel == "triton"
+    assert device.be.explain("flash_attention_fp8", q, k, v).kernel == "triton"
+
+    device.is_faulty = True
+    with pytest.warns(RuntimeWarning, match="Triton attention kernel failed its self-check"):
+        assert_close(device.be.attention(q, k, v, softcap=5), exact(q, k, v, softcap=5))
+    assert "self-check" in device.be.explain("attention", q, k, v, causal=True).declined["triton"]
+
+
+def test_torchs_vjp_gets_only_calls_that_it_would_get_right(theirs, monkeypatch):
+    name = "_scaled_dot_product_flash_attention_backward"
+    real = getattr(torch.ops.aten, name)
+
+    def backward(*args, scale):
+        real(*(x.to("meta") if torch.is_tensor(x) else x for x in args), scale=scale)
+        d_out, q, k, v, out, lse = (x.double() for x in args[:6])
+        group = q.shape[1] // k.shape[1]
+        k, v = (x.repeat_interleave(group, 1) for x in (k, v))
+        weights = (q @ k.mT * scale - lse[..., None]).exp()
+        weights = weights.tril(k.shape[2] - q.shape[2]) if args[11] else weights
+        d_scores = weights * (d_out @ v.mT - (d_out * out).sum(-1, keepdim=True)) * scale
+        dk, dv = (x.unflatten(1, (-1, group)).sum(2) for x in (d_scores.mT @ q, weights.mT @ d_out))
+        return [x.to(args[1].dtype) for x in (d_scores @ k, dk, dv)]
+
+    monkeypatch.setattr(torch.ops.aten, name, backward)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    runs = [Run(case, "float16", "flash") for case in cases() if case.op == "attention_vjp"]
+    results = {str(run): outcome(theirs, run) for run in runs if run.case.stage == "ops"}
+    assert not {name: text for name, (status, text) in results.items() if status == "failed"}
+    assert sum(status == "passed" for status, _ in results.values()) >= 5
+
+
+def test_tritons_real_launcher_takes_a_steps_prepared_launches():
+    need("cc", "gcc")
+    printed = python(ROOT / "tools/cuda_host_time.py", "--rounds", 1).stdout
+    assert int(re.search(r"given (\d+) launches", printed)[1]) > 2 * 2 * 64 * 30
+
+
 def test_a_decode_step_goes_through_the_gpus_launchers(pretended, monkeypatch):
     """They launch into the emulator, and CuPy's stand-in checks how it is handed its struct."""
     need("c++", "g++")
@@ -123,6 +218,7 @@ def test_a_decode_step_goes_through_the_gpus_launchers(pretended, monkeypatch):
             assert struct.size == 1
             host_build.run(name, *grid, *block, struct["words"][0].tolist())
 
+        launch.compile = lambda: None
         return launch
 
     def run(kernel, *args, grid, warmup, **options):
@@ -131,11 +227,10 @@ def test_a_decode_step_goes_through_the_gpus_launchers(pretended, monkeypatch):
     cuda = types.SimpleNamespace(
         Device=enter,
         Stream=types.SimpleNamespace(from_external=lambda stream: stream),
-        nvrtc=types.SimpleNamespace(getVersion=lambda: (13, 0)),
     )
     fake = types.SimpleNamespace(cuda=cuda, RawKernel=raw_kernel)
     monkeypatch.setitem(sys.modules, "cupy", fake)
-    monkeypatch.setattr(gpu, "_cupy_stream", enter)
+    monkeypatch.setattr(gpu, "_cupy_stream", lambda index, stream: enter(stream))
     for name in ("_cupy_kernel", "_lacks_cupy"):
         monkeypatch.setattr(gpu, name, getattr(gpu, name).__wrapped__)
     monkeypatch.setattr(interpreter.triton.JITFunction, "run", run)
@@ -147,7 +242,7 @@ def test_a_decode_step_goes_through_the_gpus_launchers(pretended, monkeypatch):
     cache, v = be.create_cache(1, 1, 9, 2), be.asarray([[[[1.0, 2.0], [3.0, 6.0]]]])
     be.update_cache(cache, v * 0, v)
     assert be.cache_attention(v[:, :, :1], cache).ravel().tolist() == [2, 4]
-    assert entered == [0, "stream of 0"]
+    assert entered[-2:] == [0, "stream of 0"]
 
     monkeypatch.setitem(sys.modules, "cupy", None)
     assert "anyattn[cuda]" in be.explain("update_cache", cache, v, v).declined["cupy"]

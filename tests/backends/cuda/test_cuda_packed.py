@@ -5,10 +5,8 @@ from itertools import accumulate
 import numpy as np
 import pytest
 import torch
-from cuda_helpers import Recorder, assert_close, exact, normal
-from triton.backends.compiler import GPUTarget
-from triton.compiler import make_backend
-from triton.runtime.jit import create_function_from_signature
+import triton
+from cuda_helpers import Recorder, Variants, assert_close, exact, normal, qkv
 
 
 def token_major(heads, tokens, dim, pages=1, seed=0):
@@ -36,7 +34,7 @@ def test_decodes_and_chunks_get_their_own_tiles_and_only_long_keys_are_split():
     assert decodes.how.grid == (2 * (3 + 2 + 1), 1), "each KV head of each split"
     assert chunks.how.grid == (2 * 2, 1), "140 rows are two tiles"
     assert merge.how.grid == (4 * (1 + 2),), "the rows of the two that were split"
-    assert len(merge.args[0].out) == 4 * (1 * 3 + 2 * 2)
+    assert len(merge.args[0]) == 4 * (1 * 3 + 2 * 2)
 
 
 def test_a_long_decode_is_split_though_short_ones_fill_the_card():
@@ -104,18 +102,6 @@ def test_only_the_first_layer_of_a_step_uploads():
     assert_close(out, exact(q, k, v + 1, **options))
 
 
-class Variants(Recorder):
-    """Runs nothing, and notes what Triton would compile a kernel for."""
-
-    def __init__(self):
-        super().__init__(processors=132)
-        self.variants, self.compiler = set(), make_backend(GPUTarget("cuda", 90, 32))
-
-    def run_triton(self, kernel, launch, *args):
-        bind = create_function_from_signature(kernel.signature, kernel.params, self.compiler)
-        self.variants.add((kernel.__name__, repr(bind(*args)[1]), launch[1:]))
-
-
 def every_op(be, queries, keys, dim):
     (q, k, v), options = packed(queries, keys, dim)
     _, lse = be.attention(q, k, v, return_lse=True, **options)
@@ -137,3 +123,35 @@ def test_new_lengths_compile_nothing_and_the_same_ones_upload_nothing(dim):
     for lengths in (((16, 16), (16, 16)), ((300,), (2000,)), ((1,) * 17, (1, 4000, *(7,) * 15))):
         every_op(device.be, *lengths, dim)
     assert device.variants == variants
+
+
+@pytest.mark.parametrize("codec", [None, "int8"])
+def test_layers_that_differ_never_share_prepared_launches(codec):
+    be, (q, k, v) = Recorder().be, qkv(2, 2, 16, (4, 2))
+    shifted = torch.cat([q.new_zeros(1), q.ravel()])[1:].view(q.shape)
+    by_token = q.transpose(1, 2).contiguous().transpose(1, 2)
+    layers = [(x, {}) for x in (q, q, shifted, by_token, q.float(), q.bfloat16())]
+    layers += [(q, x) for x in ({"scale": 2}, {"softcap": 0.5}, {"sinks": torch.ones(4)}, {})]
+    cache = be.create_cache(1, 2, 9, 16, dtype="float16", num_layers=len(layers), codec=codec)
+    with be.cache_step(cache, 2) as step:
+        outs = [step.attention(x, k, v, layer=i, **more) for i, (x, more) in enumerate(layers)]
+    held = be.get_cache(cache, layer=0)
+    for out, (x, more) in zip(outs, layers, strict=True):
+        options = {name: y.numpy() if name == "sinks" else y for name, y in more.items()}
+        assert out.dtype == x.dtype
+        assert_close(out.bfloat16(), exact(x, *held, causal=True, **options))
+
+
+def test_tiles_shrink_until_the_compiled_kernel_fits():
+    class Small(Recorder):
+        def run_triton(self, kernel, launch, *args):
+            if launch.stages > 2 or args[-1].keys > 32:
+                raise triton.OutOfResources(2, 1, "shared memory")
+            super().run_triton(kernel, launch, *args)
+
+    device, (q, k, v) = Small(processors=1), qkv(70, 70, 32)
+    out, lse = device.be.attention(q, k, v, return_lse=True)
+    assert_close(out, exact(q, k, v))
+    wanted = Recorder().be.attention_vjp(q, k, v, out, lse, q)
+    for got, right in zip(device.be.attention_vjp(q, k, v, out, lse, q)[:3], wanted, strict=False):
+        assert_close(got, right.double().numpy())
