@@ -45,9 +45,9 @@ KERNELS = (
         Kernel(
             name=name,
             op=op,
-            run=partial(forward.attention, is_decode=name == "decode"),
+            run=partial(forward.attention, name == "decode"),
             features=forward.FEATURES,
-            check=partial(forward.declines, is_decode=name == "decode"),
+            check=partial(forward.declines, name == "decode"),
         )
         for op in ("attention", "cache_attention")
         for name in ("decode", "flash")
@@ -64,7 +64,7 @@ KERNELS = (
     _fused("rms_norm", partial(rows.norm, is_centred=False), "weight bias", _long_rows),
     _fused("batch_norm", images.batch_norm, "weight bias training", images.batch_norm_declines),
     _fused("rope", rope.rope, "interleaved rotary_dim inv_freq"),
-    _fused("linear", products.linear, "bias"),
+    _fused("linear", products.linear, "bias weight_dtype"),
     _fused("conv2d", images.conv2d, "bias stride padding dilation groups", images.conv_declines),
     *(
         _fused(

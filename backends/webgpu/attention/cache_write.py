@@ -47,10 +47,11 @@ def _steps(
 
 
 def update_cache(call: CacheWriteCall) -> list[Array]:
+    slots = call.key.device.table(call.slots)
     for side, tokens in enumerate((call.key, call.value)):
         x, plane = with_rows_in_reach(tokens), call.planes[side]
         scales = call.planes[2 + side] if call.codec else None
         layouts = x.layout, plane.layout, layout_of(scales)
         steps = _steps(x.device.limits, *layouts, call.dtype, call.codec)
-        x.device.run(steps, x=x, slots=call.slots, plane=plane, scales=scales)
+        x.device.run(steps, x=x, slots=slots, plane=plane, scales=scales)
     return call.planes

@@ -3,84 +3,191 @@
 In a packed call, `flash` hands the sequences that have few rows to the decode shader.
 """
 
-from functools import partial
+import struct
+from collections.abc import Hashable
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
+from ....backend_api import dropout
 from ....backend_api.calls import AttentionCall
-from ....backend_api.plan import plan_of
-from ..device.array import Array
+from ....backend_api.plan import AttentionPlan, plan_of
+from ..device.array import Array, Owner, layout_of
+from ..dispatch.steps import blocks_of
 from ..layers.elementwise import with_rows_in_reach
 from . import packed, padded
-from .problem import DECODE_HEAD_DIM, DECODE_ROWS, FLASH_HEAD_DIM, Problem
-from .sequences import sequences_of, widest_line
+from .problem import DECODE_HEAD_DIM, DECODE_ROWS, FLASH_HEAD_DIM, Problem, has_room_for_a_tile
+from .sequences import Sequences, sequences_of, widest_line
+from .steps import Program
 
 FEATURES = (
     "causal", "window", "mask", "bias", "extra_bias", "alibi_slopes", "softcap", "sinks",
     "q_offset", "q_lengths", "kv_lengths", "pages", "return_lse", "codes", "key_positions",
-    "cu_seqlens_q", "cu_seqlens_k", "block_table",
+    "cu_seqlens_q", "cu_seqlens_k", "block_table", "key_range", "block_mask", "block_size",
+    "dropout_p", "seed", "key_center",
 )  # fmt: skip
 
 LONGEST = 2**28
 """Of queries, keys and the span of their positions, so that differences fit int32."""
 
-_OPERANDS = 12
+_MOST_LAUNCHES = 256
+_arrays_of = attrgetter(
+    "mask", "extra_bias", "bias", "alibi_slopes", "sinks", "block_mask", "key_center"
+)
+_NO_ARRAYS = (None,) * 7
+_settings_of = attrgetter("scale", "softcap", "return_lse", "block_size", "dropout_p")
+_OPTION_OPERANDS = "lines_or_mask", "bias", "slopes", "block_mask", "center", "ranges"
+_COUNTERS = struct.Struct("<2I")
+
+Launch = list[tuple[Program, dict[str, Any]]]
+"""A call's programs, each with the operands that every layer gives it."""
 
 
-def declines(call: AttentionCall, is_decode: bool) -> str | None:
-    sizes, device, bounds = call.sizes, call.q.device, call.cu_seqlens_q
-    if is_decode:
-        queries = sizes.queries if bounds is None else (bounds[1:] - bounds[:-1]).max(initial=0)
-        if (rows := sizes.q_heads // sizes.kv_heads * queries) > DECODE_ROWS:
-            return f"takes up to {DECODE_ROWS} queries for each KV head, not {rows}"
-    widest = DECODE_HEAD_DIM if is_decode else min(FLASH_HEAD_DIM, device.limits.binding // 512)
-    if sizes.head_dim > widest:
-        return f"takes head sizes up to {widest}, not {sizes.head_dim}"
-    positions = call.key_positions
-    span = 0 if positions is None or not positions.size else np.ptp(positions)
-    if max(sizes.queries, sizes.keys, span) > LONGEST:
-        return f"takes up to {LONGEST} queries, keys and positions"
-    if not device.limits.binds(4 * widest_line(call)):
-        return "a row's page table and positions don't fit one binding"
-    if device.max_operands < _OPERANDS:
-        return f"needs {_OPERANDS} storage buffers, and the device has {device.max_operands}"
+class _Planned:
+    """What all the calls with one plan share on one device."""
+
+    def __init__(self, device: Owner, plan: AttentionPlan) -> None:
+        self.flash_refusal = _refusal(device, plan, FLASH_HEAD_DIM)
+        self.decode_refusal = _too_many_rows(plan) or _refusal(device, plan, DECODE_HEAD_DIM)
+        self.owned_queries = int(plan.queries.sum()) if plan.is_packed else plan.sizes.queries
+        self.sequences: Sequences | None = None
+        self.launches: dict[Hashable, Launch] = {}
+
+
+def _planned(device: Owner, plan: AttentionPlan) -> _Planned:
+    return plan.derived((device, device.limits), lambda plan: _Planned(device, plan))
+
+
+def _too_many_rows(plan: AttentionPlan) -> str | None:
+    sizes = plan.sizes
+    queries = plan.queries.max(initial=0) if plan.is_packed else sizes.queries
+    if (rows := sizes.q_heads // sizes.kv_heads * queries) > DECODE_ROWS:
+        return f"takes up to {DECODE_ROWS} queries for each KV head, not {rows}"
     return None
 
 
-def attention(call: AttentionCall, is_decode: bool) -> tuple[Array, Array | None]:
-    device, sizes, codes = call.q.device, call.sizes, call.codes
-    rows = sizes.batch, sizes.q_heads, sizes.queries
-    out = device.empty((*rows, sizes.value_dim), call.dtype)
-    lse = device.empty(rows, "float32") if call.return_lse else None
-    if 0 in rows:
-        return out, lse
-    q, k, v = map(with_rows_in_reach, (call.q, call.k, call.v))
-    k_scales, v_scales = codes.scales if codes else (None, None)
-    operands = {
-        "out": out, "lse": lse, "q": q, "k": k, "v": v, "k_scales": k_scales, "v_scales": v_scales,
-        "mask": call.mask, "bias": call.bias, "extra_bias": call.extra_bias,
-        "slopes": call.alibi_slopes, "sinks": call.sinks,
-    }  # fmt: skip
-    layouts = [(name, x.layout) for name, x in operands.items() if x is not None]
-    plan = plan_of(call)
-    sequences = plan.derived(device, partial(sequences_of, device))
-    operands["sequences"] = sequences.table
+def _refusal(device: Owner, plan: AttentionPlan, widest: int) -> str | None:
+    sizes, positions = plan.sizes, plan.key_positions
+    if sizes.head_dim > widest:
+        return f"takes head sizes up to {widest}, not {sizes.head_dim}"
+    span = 0 if positions is None or not positions.size else np.ptp(positions)
+    if max(sizes.queries, sizes.keys, span) > LONGEST:
+        return f"takes up to {LONGEST} queries, keys and positions"
+    if not device.limits.binds(4 * widest_line(plan)):
+        return "a row's page table and positions don't fit one binding"
+    if not has_room_for_a_tile(device.limits, sizes, 0):
+        return "a tile of rows doesn't fit one binding"
+    return None
+
+
+def _key_blocks(call: AttentionCall) -> int:
+    return blocks_of(call.sizes.keys, call.block_size[1]) if call.block_size else 0
+
+
+def declines(is_decode: bool, call: AttentionCall) -> str | None:
+    device = call.q.device
+    planned = _planned(device, plan_of(call))
+    refusal = planned.decode_refusal if is_decode else planned.flash_refusal
+    if refusal or call.block_mask is None:
+        return refusal
+    one_head = call.block_mask.layout.sliced(0, range(1)).sliced(1, range(1))
+    is_bound = device.limits.binds(one_head.reach)
+    if is_bound and has_room_for_a_tile(device.limits, call.sizes, _key_blocks(call)):
+        return None
+    return "one head's block mask doesn't fit one binding"
+
+
+def _problem(
+    call: AttentionCall, is_decode: bool, sequences: Sequences, operands: dict[str, Any]
+) -> Problem:
+    device, sizes, k, v = call.q.device, sequences.sizes, operands["k"], operands["v"]
+    arrays = {**operands, "ranges": sequences.ranges}
+    layouts = {name: x.layout for name, x in arrays.items() if type(x) is Array}
     page_size = call.pages.size if call.pages else 0
-    problem = Problem(
+    if page_size and "bias" not in layouts and "lines_or_mask" not in layouts:
+        # So that a growing cache finds the same program until it takes another page.
+        sizes = sizes._replace(keys=blocks_of(sizes.keys, page_size) * page_size)
+    is_aligned = k.layout.has_aligned_quads and v.layout.has_aligned_quads
+    has_options = any(name in layouts for name in _OPTION_OPERANDS)
+    has_options |= bool(call.softcap or call.dropout_p or sequences.positions)
+    return Problem(
         device.limits,
         is_decode,
         device.has_teams,
-        plan.is_packed,
-        sequences.sizes,
-        (*layouts, ("sequences", sequences.layout)),
-        codes.codec if codes else None,
+        call.cu_seqlens_q is not None,
+        sizes,
+        (*layouts.items(), ("sequences", sequences.layout)),
+        call.codes.codec if call.codes else None,
         float(call.scale),
         float(call.softcap or 0),
         page_size if call.block_table is None else k.shape[2],
         sequences.positions,
+        call.block_size or (0, 0),
+        _key_blocks(call),
+        float(call.dropout_p),
+        is_aligned,
+        has_options or not is_aligned,  # Odd layouts are slow anyway, so they share one shader.
     )
-    if plan.is_packed:
-        packed.run(device, plan, problem, operands)
-    else:
-        padded.program(problem).run(device, operands)
+
+
+def _prepared(
+    call: AttentionCall, is_decode: bool, plan: AttentionPlan, operands: dict[str, Any]
+) -> Launch:
+    device = call.q.device
+    planned = _planned(device, plan)
+    sequences = planned.sequences = planned.sequences or sequences_of(device, plan)
+    problem = _problem(call, is_decode, sequences, operands)
+    tables = {"sequences": sequences.table, "ranges": sequences.ranges}
+    if not plan.is_packed:
+        return [(padded.program(problem), tables)]
+    programs = packed.programs(device, plan, problem)
+    return [(program, {**tables, "lines_or_mask": lines}) for program, lines in programs]
+
+
+def attention(is_decode: bool, call: AttentionCall) -> tuple[Array, Array | None]:
+    """A model calls this in every layer, so all that it can is prepared once for each plan."""
+    device, codes = call.q.device, call.codes
+    batch, heads, _, queries, _, _, value_dim = call.sizes
+    out = device.empty((batch, heads, queries, value_dim), call.dtype)
+    lse = device.empty((batch, heads, queries), "float32") if call.return_lse else None
+    if not (batch and heads and queries):
+        return out, lse
+    q, k, v = with_rows_in_reach(call.q), with_rows_in_reach(call.k), with_rows_in_reach(call.v)
+    k_scales, v_scales = codes.scales if codes else (None, None)
+    mask, extra_bias, bias, slopes, sinks, block_mask, center = arrays = _arrays_of(call)
+    operands = {
+        "out": out, "lse": lse, "q": q, "k": k, "v": v, "k_scales": k_scales, "v_scales": v_scales,
+        "lines_or_mask": extra_bias if mask is None else mask, "bias": bias, "slopes": slopes,
+        "sinks": sinks, "block_mask": block_mask, "center": center,
+        # In a table, so that a new seed needs no new program.
+        "counters": None if call.seed is None else _COUNTERS.pack(*dropout.counters(call.seed)),
+    }  # fmt: skip
+
+    key: tuple[Hashable, ...] = (
+        is_decode,
+        device.has_teams,
+        q.layout,
+        k.layout,
+        v.layout,
+        _settings_of(call),
+    )
+    if codes:
+        key += codes.codec, codes.scales[0].layout, codes.scales[1].layout
+    if arrays != _NO_ARRAYS:
+        key += tuple(map(layout_of, arrays))
+    plan = plan_of(call)
+    planned = _planned(device, plan)
+    if (launch := planned.launches.get(key)) is None:
+        if len(planned.launches) >= _MOST_LAUNCHES:
+            planned.launches.clear()
+        launch = planned.launches[key] = _prepared(call, is_decode, plan, operands)
+
+    for (steps, scratch), tables in launch:
+        operands |= tables
+        device.run(steps, scratch=device.scratch(scratch), **operands)
+    if planned.owned_queries < queries:
+        packed.fill_from(out, planned.owned_queries, 0)
+        if lse is not None:
+            packed.fill_from(lse, planned.owned_queries, -np.inf)
     return out, lse

@@ -1,7 +1,7 @@
 """Runs packed sequences, whose workgroups look their tasks up in a schedule."""
 
+from collections.abc import Hashable
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
@@ -12,12 +12,15 @@ from ..device.array import Array, Owner
 from ..dispatch.layout import Layout
 from ..dispatch.steps import Budget, Piece, Sizes, pieces
 from ..layers.elementwise import copy_into
-from .problem import DECODE_HEAD_DIM, DECODE_ROWS, Problem, Tiling, operands_of, tilings
-from .schedule import COLUMNS, KEY_TILE, Block, Rounds, most_quads, schedule_of
+from .problem import DECODE_HEAD_DIM, DECODE_ROWS, WHOLE_AXES, Problem, Tiling, operands_of, tilings
+from .schedule import COLUMNS, KEY_TILE, Block, Rounds, most_quads, outline, schedule_of
 from .steps import Program, ProgramBuilder, Tasks, by_queries
 
+_MOST_SCHEDULES = 16
+_schedules: dict[Hashable, tuple[Array, tuple[Rounds, ...]]] = {}
 
-def by_shader(plan: AttentionPlan) -> dict[bool, HostInts]:
+
+def _by_shader(plan: AttentionPlan) -> dict[bool, HostInts]:
     """The sequences for the decode shader, under True, and for the flash shader, if it has any."""
     few, many = plan.by_rows(DECODE_ROWS if plan.sizes.head_dim <= DECODE_HEAD_DIM else 0)
     return {is_decode: each for is_decode, each in ((True, few), (False, many)) if each.size}
@@ -40,7 +43,9 @@ def _blocks(problem: Problem) -> tuple[tuple[Block, ...], tuple[list[Piece], ...
     blocks, all_parts = [], []
     for tiling in tilings(problem):
         operands = operands_of(problem, tiling)
-        for parts in by_queries(pieces(problem.limits, operands, "d", _budgets(problem, tiling))):
+        for parts in by_queries(
+            pieces(problem.limits, operands, WHOLE_AXES, _budgets(problem, tiling))
+        ):
             sizes, starts, _ = parts[0]
             sequences, tokens = (range(starts[axis], starts[axis] + sizes[axis]) for axis in "bi")
             blocks.append(Block(tiling, sequences, tokens, sizes["h"], sizes["g"]))
@@ -68,30 +73,30 @@ def _program(problem: Problem, rounds_by_block: tuple[Rounds, ...]) -> Program:
     return builder.program()
 
 
-def _fill_from(y: Array, token: int, value: float) -> None:
+def _program_and_lines(
+    device: Owner, plan: AttentionPlan, problem: Problem, sequences: HostInts
+) -> tuple[Program, Array]:
+    # Blocks don't depend on where arrays start, so a model's layers all find the same schedule.
+    blocks, _ = _blocks(problem)
+    grows = problem.is_decode and plan.page_table is not None
+    key = device, problem.limits, blocks, outline(plan, grows)
+    if (found := _schedules.get(key)) is None:
+        if len(_schedules) >= _MOST_SCHEDULES:
+            _schedules.clear()
+        table, rounds = schedule_of(problem.limits, plan, sequences, blocks, grows)
+        found = _schedules[key] = device.upload(table, "int32"), rounds
+    return _program(problem, found[1]), found[0]
+
+
+def programs(device: Owner, plan: AttentionPlan, problem: Problem) -> list[tuple[Program, Array]]:
+    """One for each shader that has sequences, with the lines of its schedule."""
+    return [
+        _program_and_lines(device, plan, problem._replace(is_decode=is_decode), sequences)
+        for is_decode, sequences in plan.derived(_by_shader, _by_shader).items()
+    ]
+
+
+def fill_from(y: Array, token: int, value: float) -> None:
+    """For the tokens past the last sequence."""
     constant = y.device.constant(np.array(value, numpy_dtype(y.dtype)).tobytes(), y.dtype)
     copy_into(y, y.layout.sliced(2, range(token, y.shape[2])), constant)
-
-
-def _run_shader(
-    device: Owner, plan: AttentionPlan, problem: Problem, sequences: HostInts, operands: Any
-) -> None:
-    blocks, _ = _blocks(problem)
-
-    def uploaded(plan: AttentionPlan) -> tuple[Array, tuple[Rounds, ...]]:
-        table, rounds = schedule_of(problem.limits, plan, sequences, blocks)
-        return device.upload(table, "int32"), rounds
-
-    # Blocks don't depend on where arrays start, so a model's layers all find the same schedule.
-    schedule, rounds = plan.derived((device, problem.limits, blocks), uploaded)
-    _program(problem, rounds).run(device, operands, schedule)
-
-
-def run(device: Owner, plan: AttentionPlan, problem: Problem, operands: dict[str, Any]) -> None:
-    for is_decode, sequences in plan.derived(by_shader, by_shader).items():
-        _run_shader(device, plan, problem._replace(is_decode=is_decode), sequences, operands)
-    owned = int(plan.query_starts[-1] + plan.queries[-1]) if problem.sizes.batch else 0
-    if owned < problem.sizes.queries:
-        _fill_from(operands["out"], owned, 0)
-        if operands["lse"] is not None:
-            _fill_from(operands["lse"], owned, -np.inf)

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from ....backend_api.plan import key_splits
 from ..dispatch.steps import Budget, Limits, Piece, Sizes, blocks_of, pieces
-from .problem import MOST_SPLITS, Problem, Tiling, operands_of, tilings
+from .problem import MOST_SPLITS, WHOLE_AXES, Problem, Tiling, operands_of, tilings
 from .steps import Program, ProgramBuilder, Tasks, by_queries
 
 
@@ -62,6 +62,6 @@ def program(problem: Problem) -> Program:
     builder, limits = ProgramBuilder(problem), problem.limits
     for tiling in tilings(problem):
         operands = operands_of(problem, tiling)
-        for parts in by_queries(pieces(limits, operands, "d", _budgets(limits, tiling))):
+        for parts in by_queries(pieces(limits, operands, WHOLE_AXES, _budgets(limits, tiling))):
             _add_rows(builder, limits, tiling, parts)
     return builder.program()

@@ -1,12 +1,13 @@
 """What the dispatches of an attention call depend on, and how each shader tiles its work.
 
 A row is one query of one head. The axes are b (sequence), h (KV head), g (head within its group),
-i (query), j (key), p (page of a pool), s (slot of a page, or token of packed keys) and d.
+i (query), j (key), p (page of a pool), s (slot of a page, or token of packed keys), d, and y and z
+(a block mask's blocks of queries and of keys).
 """
 
 from typing import NamedTuple
 
-from ....backend_api.calls import AttentionSizes
+from ....backend_api.calls import AttentionSizes, Pair
 from ..dispatch.layout import Layout
 from ..dispatch.steps import MAX_ITERATIONS, MEMORY_WORK, Limits, Operands, blocks_of
 
@@ -15,8 +16,13 @@ DECODE_ROWS = 16
 DECODE_HEAD_DIM = 256
 FLASH_HEAD_DIM = 4096
 MOST_SPLITS = 128
+WHOLE_AXES = "dyz"
+"""No piece of a call cuts these."""
 
 _SCRATCH_BYTES = 2**26
+_FLASH_ROWS = 64
+_MOST_VALUES = 128
+_OPTION_QUADS, _BLOCKS_A_QUAD = 2, 128  # As in `attention_rows.wgsl`.
 
 
 class Problem(NamedTuple):
@@ -31,6 +37,11 @@ class Problem(NamedTuple):
     softcap: float
     page_size: int  # or 0
     positions: int  # the column of the table at which key positions start, or 0
+    block_size: Pair  # or zeros
+    key_blocks: int
+    dropout_p: float
+    is_aligned: bool  # whether K and V can be read four elements at a time
+    has_options: bool  # whether it takes the shaders' slower form, which has every option
 
 
 class Tiling(NamedTuple):
@@ -43,15 +54,32 @@ class Tiling(NamedTuple):
     least_keys: int  # that are worth a split of their own
     most_keys: int  # that one workgroup may visit, within the limit on loop iterations
     work_per_key: int  # of a tile
-    packed_quads: int  # of scratch for a tile's copy of q
+    row_quads: int  # of scratch for a row's packed copy of q and its options
     partial_quads: int  # of scratch for one split of one row
-    room: int  # quads in one scratch array
+    room: int  # quads of scratch for the packed rows, and as many for the partial results
+
+    @property
+    def packed_quads(self) -> int:
+        return self.rows * self.row_quads
+
+
+def _room(limits: Limits) -> int:
+    return min(limits.binding // 2, _SCRATCH_BYTES) // 16
+
+
+def _row_quads(head_dim: int, key_blocks: int) -> int:
+    return blocks_of(head_dim, 4) + _OPTION_QUADS + blocks_of(key_blocks, _BLOCKS_A_QUAD)
+
+
+def has_room_for_a_tile(limits: Limits, sizes: AttentionSizes, key_blocks: int) -> bool:
+    partial_quads = blocks_of(min(sizes.value_dim, _MOST_VALUES), 4) + 1
+    return _FLASH_ROWS * max(_row_quads(sizes.head_dim, key_blocks), partial_quads) <= _room(limits)
 
 
 def tilings(problem: Problem) -> list[Tiling]:
     value_dim = problem.sizes.value_dim
     # Two columns of `flash` need 27 KiB of workgroup memory, and WebGPU promises only 16.
-    each = 128 if problem.is_decode or problem.limits.workgroup_bytes >= 2**15 else 64
+    each = _MOST_VALUES if problem.is_decode or problem.limits.workgroup_bytes >= 2**15 else 64
     starts = range(0, value_dim or 1, each)
     return [_tiling(problem, range(start, min(start + each, value_dim))) for start in starts]
 
@@ -62,8 +90,9 @@ def _tiling(problem: Problem, values: range) -> Tiling:
         threads, rows, least_keys, most_keys = 64, 4, 128, 4096
     else:
         iterations = 64 + 15 * blocks_of(head_dim, 32)  # For each tile of keys.
-        threads, rows, least_keys = 64 * width, 64, 256
+        threads, rows, least_keys = 64 * width, _FLASH_ROWS, 256
         most_keys = min(4096, (MAX_ITERATIONS // iterations - 1) * 32)
+    row_quads = 0 if problem.is_decode else blocks_of(head_dim, 4)
     return Tiling(
         values,
         width,
@@ -72,9 +101,9 @@ def _tiling(problem: Problem, values: range) -> Tiling:
         least_keys,
         most_keys,
         work_per_key=(MEMORY_WORK if problem.is_decode else rows) * (head_dim + 64 * width),
-        packed_quads=0 if problem.is_decode else rows * blocks_of(head_dim, 4),
+        row_quads=_row_quads(head_dim, problem.key_blocks) if problem.has_options else row_quads,
         partial_quads=blocks_of(len(values), 4) + 1,
-        room=min(problem.limits.binding // 2, _SCRATCH_BYTES) // 16,
+        room=_room(problem.limits),
     )
 
 
@@ -110,6 +139,13 @@ def operands_of(problem: Problem, tiling: Tiling) -> Operands:
             operands[name] = _keys_operand(problem, x)
         elif name in ("slopes", "sinks"):
             operands[name] = x.expanded((batch, q_heads)).divided(1, heads), "bhg"
+        elif name == "center":
+            by_row = x.inserted(1, q_heads // heads).inserted(2, queries)
+            operands[name] = by_row.inserted(0, batch), "bhgid"
+        elif name == "ranges":
+            operands[name] = x.expanded((batch, q_heads, queries, 2)).divided(1, heads), "bhgid"
+        elif name == "block_mask":
+            operands[name] = x.expanded((batch, q_heads, *x.shape[2:])).divided(1, heads), "bhgyz"
         elif name == "sequences":
             operands[name] = x, "bd"
         else:

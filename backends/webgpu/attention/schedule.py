@@ -4,7 +4,7 @@ A workgroup takes one line for one KV head, so none goes to padding. Only tiles 
 are split, which lets one long sequence beside many short ones still fill the device.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -57,7 +57,7 @@ class Dispatch(NamedTuple):
 
 
 class Round(NamedTuple):
-    """Tiles that share the scratch arrays."""
+    """Tiles that share the scratch array."""
 
     tiles: range  # of lines, one for each
     partials: int
@@ -72,15 +72,31 @@ def most_quads(limits: Limits, tiling: Tiling) -> int:
     return min(tiling.room, limits.work // (4 * MEMORY_WORK))
 
 
+def _lag(plan: AttentionPlan, grows: bool) -> int:
+    """Decoding adds a key to every sequence at every step, and one schedule serves `KEY_TILE` such
+    steps. It is made for the lengths as they were this many steps ago, when the first sequence
+    filled a tile, and each tile's last split is left open. The shaders stop at the true lengths.
+    """
+    return plan.keys.item(0) % KEY_TILE if grows else 0
+
+
+def outline(plan: AttentionPlan, grows: bool) -> Hashable:
+    """Equal for plans that have the same schedule."""
+    lag = _lag(plan, grows)
+    lengths = plan.queries.tobytes(), (plan.keys - lag).tobytes(), (plan.offsets - lag).tobytes()
+    group = plan.sizes.q_heads // plan.sizes.kv_heads
+    return grows, group, plan.left, plan.right, plan.key_positions is None, *lengths
+
+
 def schedule_of(
-    limits: Limits, plan: AttentionPlan, sequences: HostInts, blocks: tuple[Block, ...]
+    limits: Limits, plan: AttentionPlan, sequences: HostInts, blocks: tuple[Block, ...], grows: bool
 ) -> tuple[NDArray[np.int32], tuple[Rounds, ...]]:
     """The lines of these sequences, `[lines, COLUMNS]`, and each block's rounds."""
     tables: list[_Lines] = []
     rounds_of: dict[Block, list[Round]] = {block: [] for block in blocks}
     line_count = 0
     for block, rounds in rounds_of.items():  # Blocks that differ only in their heads are equal.
-        for tiles, tasks in _rounds(limits, plan, sequences, block):
+        for tiles, tasks in _rounds(limits, plan, sequences, block, grows):
             first_task = line_count + len(tiles.rows)
             dispatches = tuple(_dispatches(limits, block, tasks, first_task))
             partials = block.heads * int(tasks.rows.sum())
@@ -91,7 +107,7 @@ def schedule_of(
     return table, tuple(tuple(rounds_of[block]) for block in blocks)
 
 
-def _tiles(plan: AttentionPlan, sequences: HostInts, block: Block) -> _Lines:
+def _tiles(plan: AttentionPlan, sequences: HostInts, block: Block, lag: int) -> _Lines:
     """The parts of the sequences' tiles that lie in the block, and the keys that each may see."""
     group, tile_rows = block.group_heads, block.tiling.rows
     starts = plan.query_starts[sequences]
@@ -106,9 +122,9 @@ def _tiles(plan: AttentionPlan, sequences: HostInts, block: Block) -> _Lines:
     row_stop = np.minimum(first_row + tile_rows, (plan.queries[owners] - first_query) * group)
     first_row, row_stop = np.clip((first_row, row_stop), 0, len(block.tokens) * group)
 
-    first_key, key_stop = np.zeros_like(owners), plan.keys[owners]
+    first_key, key_stop = np.zeros_like(owners), np.maximum(plan.keys[owners] - lag, 0)
     if plan.key_positions is None:
-        low, high = plan.diagonals(-(2**30), 2**30)
+        low, high = plan.diagonals(-(2**30), 2**30, lag)
         earliest, latest = first_query + first_row // group, first_query + (row_stop - 1) // group
         first_key = np.clip(earliest + low[owners], 0, key_stop)
         key_stop = np.clip(latest + high[owners] + 1, first_key, key_stop)
@@ -130,10 +146,10 @@ def _keys_a_split(limits: Limits, block: Block, keys: HostInts) -> int:
 
 
 def _rounds(
-    limits: Limits, plan: AttentionPlan, sequences: HostInts, block: Block
+    limits: Limits, plan: AttentionPlan, sequences: HostInts, block: Block, grows: bool
 ) -> Iterator[tuple[_Lines, _Lines]]:
     """Each round's tiles, and their splits with the longest first."""
-    tiling, every = block.tiling, _tiles(plan, sequences, block)
+    tiling, every = block.tiling, _tiles(plan, sequences, block, _lag(plan, grows))
     keys = every.key_stop - every.first_key
     each = _keys_a_split(limits, block, keys)
     every = every._replace(splits=np.maximum(1, -(-keys // each)))
@@ -149,6 +165,8 @@ def _rounds(
         split = np.arange(len(tasks.tile)) - _starts(tiles.splits)[tasks.tile]
         first_key = tasks.first_key + split * each
         key_stop = np.minimum(first_key + each, tasks.key_stop)
+        if grows:
+            key_stop[split == tasks.splits - 1] += KEY_TILE - 1
         tasks = tasks._replace(split=split, first_key=first_key, key_stop=key_stop)
         yield tiles, tasks.at(np.argsort(first_key - key_stop, stable=True))
 

@@ -1,13 +1,13 @@
-"""The table that tells the shaders each sequence's lengths, offsets, pages and key positions."""
+"""What the shaders are told of a plan: lengths, offsets, pages, key positions and key ranges."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ....backend_api.calls import AttentionCall, AttentionSizes
+from ....backend_api.calls import AttentionSizes
 from ....backend_api.plan import AttentionPlan
-from ..device.array import Array, Owner
+from ..device.array import Array, Owner, Table
 from ..dispatch.layout import Layout, packed
 from ..dispatch.steps import blocks_of
 
@@ -16,16 +16,16 @@ _HEADER = 7  # The columns before the pages. `attention_rows.wgsl` names them.
 
 
 class Sequences(NamedTuple):
-    table: Array | NDArray[np.int32]
+    table: Table
     layout: Layout
     positions: int  # the column at which key positions start, or 0
     sizes: AttentionSizes  # with a batch of all the sequences, and only the keys in use
+    ranges: Array | None  # [B, 1, L, 2]
 
 
-def widest_line(call: AttentionCall) -> int:
-    table = call.block_table if call.pages is None else call.pages.table
-    pages = 0 if table is None else table.shape[1]
-    return _HEADER + pages + (0 if call.key_positions is None else call.key_positions.shape[1])
+def widest_line(plan: AttentionPlan) -> int:
+    pages = 0 if plan.page_table is None else plan.page_table.shape[1]
+    return _HEADER + pages + (0 if plan.key_positions is None else plan.key_positions.shape[1])
 
 
 def sequences_of(device: Owner, plan: AttentionPlan) -> Sequences:
@@ -38,7 +38,10 @@ def sequences_of(device: Owner, plan: AttentionPlan) -> Sequences:
         sizes = sizes._replace(keys=pages.shape[1] * page_size)
     table = _table(plan, pages)
     positions = 0 if plan.key_positions is None else _HEADER + pages.shape[1]
-    return Sequences(device.table(table), packed(table.shape, "int32"), positions, sizes)
+    ranges = None
+    if plan.key_range is not None:
+        ranges = device.upload(plan.key_range.transpose(1, 2, 0)[:, None].astype(np.int32), "int32")
+    return Sequences(device.table(table), packed(table.shape, "int32"), positions, sizes, ranges)
 
 
 def _table(plan: AttentionPlan, pages: NDArray[np.int32]) -> NDArray[np.int32]:
@@ -52,8 +55,9 @@ def _table(plan: AttentionPlan, pages: NDArray[np.int32]) -> NDArray[np.int32]:
         table[:, pages_end:] = positions - origin
     table[:, 0], table[:, 1] = plan.queries, plan.keys
     table[:, 2], table[:, 3] = plan.diagonals(-_FAR, _FAR, origin)
-    table[:, 4] = np.clip(plan.offsets - origin, -_FAR, _FAR)
-    table.view(np.float32)[:, 5] = plan.offsets - origin - table[:, 4]
+    offsets = plan.offsets - origin
+    table[:, 4] = near = np.minimum(np.maximum(offsets, -_FAR), _FAR)
+    table.view(np.float32)[:, 5] = offsets - near
     table[:, 6] = plan.key_starts if plan.page_table is None else plan.first_slots
     table[:, _HEADER:pages_end] = pages
     return table

@@ -1,18 +1,15 @@
-"""The three dispatches of attention: `pack` lays q out, `attend` leaves a partial softmax for each
-split of the keys, and `finish` merges those.
+"""The three dispatches of attention: `pack` lays out q and each row's options, `attend` leaves a
+partial softmax for each split of the keys, and `finish` merges those.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from ..device.array import Array, Owner
+from ....backend_api import dropout
 from ..dispatch.layout import Layout, packed
 from ..dispatch.steps import MEMORY_WORK, THREADS, Piece, Step, Steps, blocks_of, step
 from .problem import DECODE_HEAD_DIM, Problem, Tiling
-
-_OPTIONS = ("mask", "bias", "extra_bias", "slopes")
 
 
 class Tasks(NamedTuple):
@@ -24,12 +21,7 @@ class Tasks(NamedTuple):
 
 class Program(NamedTuple):
     steps: Steps
-    scratch: tuple[tuple[str, int], ...]  # the floats in each array
-
-    def run(self, device: Owner, operands: dict[str, Any], schedule: Array | None = None) -> None:
-        for name, size in self.scratch:
-            operands[name] = device.scratch(name, size)
-        device.run(self.steps, schedule=schedule, **operands)
+    scratch: int  # floats
 
 
 def by_queries(all_pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
@@ -42,34 +34,43 @@ class ProgramBuilder:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._steps: list[Step] = []
-        self._quads: Counter[str] = Counter()
-        self._most_quads: Counter[str] = Counter()
+        self._partial_quads = self._quads = self._most_quads = 0
 
     def program(self) -> Program:
-        scratch = tuple((name, 4 * quads) for name, quads in self._most_quads.items())
-        return Program(tuple(self._steps), scratch)
+        return Program(tuple(self._steps), 4 * self._most_quads)
 
     def start(self, tiling: Tiling, piece: Piece, tiles: Tasks, partials: int) -> None:
-        """Begins tiles that share the scratch arrays, and leave this many partial rows there."""
-        sequences, heads, _, tiles_each = tiles.shape
-        count = sequences * heads * tiles_each * tiling.packed_quads
-        self._quads["partials"] = partials * tiling.partial_quads
-        if not self._problem.is_decode:
-            self._quads["packed"] = max(count, 1)
-        self._most_quads |= self._quads
-        if count:
-            groups, work = blocks_of(count, THREADS), 4 * count * MEMORY_WORK
-            self._add(
-                "pack", tiling, piece, tiles, groups, work, {"ROWS": tiling.rows}, count=count
-            )
+        """Begins tiles that share the scratch array, and leave this many partial rows there."""
+        problem, (sequences, heads, _, tiles_each) = self._problem, tiles.shape
+        rows = sequences * heads * tiles_each * tiling.rows
+        count = rows * tiling.row_quads
+        self._partial_quads = partials * tiling.partial_quads
+        self._quads = self._partial_quads + count
+        self._most_quads = max(self._most_quads, self._quads)
+        if not count:
+            return
+        group = problem.sizes.q_heads // problem.sizes.kv_heads
+        self._add(
+            "pack",
+            tiling,
+            piece,
+            tiles,
+            blocks_of(count, THREADS),
+            (4 * count + rows * problem.key_blocks) * MEMORY_WORK,
+            {"ROWS": tiling.rows},
+            count=count,
+            has_ranges="ranges" in piece.operands,
+            block_queries=problem.block_size[0],
+            first_sequence=piece.starts["b"],
+            first_head=piece.starts["h"] * group + piece.starts["g"],
+            whole_group=group,
+        )
 
     def attend(
         self, tiling: Tiling, piece: Piece, tasks: Tasks, keys: range, work: int, resumes: bool
     ) -> None:
         """In a packed call, `keys` count from each task's first."""
-        problem, operands = self._problem, piece.operands
-        has_arrays = any(name in operands for name in _OPTIONS)
-        is_aligned = operands["k"].has_aligned_quads and operands["v"].has_aligned_quads
+        problem = self._problem
         constants = {
             "THREADS": tiling.threads,
             "ROWS": tiling.rows,
@@ -77,10 +78,9 @@ class ProgramBuilder:
             "QUADS_EACH": 2 * tiling.width,
             "MAX_HEAD_DIM": DECODE_HEAD_DIM,
             "SUBGROUPS": problem.has_teams,
-            "ALIGNED": is_aligned,
+            "ALIGNED": problem.is_aligned,
             "CODED": problem.codec is not None,
-            # Odd layouts are slow anyway, so they share one shader.
-            "OPTIONS": bool(has_arrays or problem.softcap or problem.positions or not is_aligned),
+            "OPTIONS": problem.has_options,
         }
         slot_axis = "s" if "s" in piece.sizes else "j"
         sequences, heads, splits, tiles = tasks.shape
@@ -103,13 +103,17 @@ class ProgramBuilder:
             page_size=problem.page_size,
             positions=problem.positions,
             resumes=resumes,
+            is_sparse="ranges" in piece.operands or "block_mask" in piece.operands,
+            block_keys=problem.block_size[1],
+            drop_threshold=dropout.threshold(problem.dropout_p),
+            kept_scale=dropout.kept_scale(problem.dropout_p),
         )
 
     def finish(self, tiling: Tiling, piece: Piece, tiles: Tasks, rows_at_once: int) -> None:
         """A padded call has each row as a tile of its own here."""
         sequences, heads, _, tiles_each = tiles.shape
         count = sequences * heads * tiles_each * rows_at_once * max(tiling.partial_quads - 1, 1)
-        groups, work = blocks_of(count, THREADS), 4 * self._quads["partials"] * MEMORY_WORK
+        groups, work = blocks_of(count, THREADS), 4 * self._partial_quads * MEMORY_WORK
         constants = {"ROWS": 1, "LSE": "lse" in piece.operands}
         params = {"count": count, "rows_at_once": rows_at_once}
         self._add("finish", tiling, piece, tiles, groups, work, constants, **params)
@@ -125,9 +129,9 @@ class ProgramBuilder:
         constants: dict[str, Any],
         **params: Any,
     ) -> None:
-        operands = piece.operands | {x: packed((4 * n,), "float32") for x, n in self._quads.items()}
+        operands = piece.operands | {"scratch": packed((4 * self._quads,), "float32")}
         if tasks.lines is not None:
-            operands["schedule"] = tasks.lines
+            operands["lines_or_mask"] = tasks.lines
         params |= {
             "tasks": tasks.shape,
             "is_packed": tasks.lines is not None,
@@ -136,6 +140,9 @@ class ProgramBuilder:
             "first_query": piece.starts["i"],
             "head_dim": self._problem.sizes.head_dim,
             "value_dim": len(tiling.values),
+            "first_packed": self._partial_quads,
+            "row_quads": tiling.row_quads,
+            "key_blocks": self._problem.key_blocks,
         }
         limits = self._problem.limits
         self._steps.append(

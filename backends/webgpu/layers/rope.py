@@ -9,7 +9,15 @@ from ....backend_api.primitives import Shape
 from ....fallback.rope import rope_frequencies
 from ..device.array import Array, Owner
 from ..dispatch.layout import Layout, packed
-from ..dispatch.steps import MEMORY_WORK, Limits, Steps, at_most, pieces, step_per_element
+from ..dispatch.steps import (
+    MEMORY_WORK,
+    Limits,
+    Steps,
+    at_most,
+    blocks_of,
+    pieces,
+    step_per_element,
+)
 from .elementwise import copy_into, with_rows_in_reach
 
 
@@ -52,8 +60,18 @@ def _steps(
     }
     work_each, constants = 4 * MEMORY_WORK, {"GIVEN_FREQUENCIES": is_given}
     return tuple(
-        step_per_element(limits, "rope", piece, piece.of("bhtp"), work_each, constants)
-        for piece in pieces(limits, operands, "m", [at_most("bhtp", limits.work // work_each)])
+        step_per_element(
+            limits,
+            "rope",
+            piece,
+            (*piece.of("bht"), blocks_of(piece.sizes["p"], 4)),
+            work_each * min(piece.sizes["p"], 4),
+            constants,
+            pairs=piece.sizes["p"],
+        )
+        for piece in pieces(
+            limits, operands, "m", [at_most("bhtp", limits.work // (2 * work_each))]
+        )
     )
 
 
@@ -68,7 +86,8 @@ def rope(call: RopeCall) -> Array:
     steps = _steps(
         device.limits, x.layout, call.positions.shape, frequencies.layout, call.interleaved
     )
-    device.run(steps, x=x, positions=call.positions.astype(np.int32), frequencies=frequencies, y=y)
+    positions = device.table(call.positions.astype(np.int32))
+    device.run(steps, x=x, positions=positions, frequencies=frequencies, y=y)
     if rotated < dim:
         rest = range(rotated, dim)
         copy_into(y, y.layout.sliced(3, rest), x.view(x.layout.sliced(3, rest)))

@@ -4,8 +4,14 @@
 // over eight keys of every 64. Its lanes lie along the head dimension, so a team reads a key as one
 // run of memory, and with subgroups the loop has no barrier. A thread sums QUADS_EACH quads of V.
 #include attention_keys
+#include attention_scores
 
+#if OPTIONS
+fn query_at(task: Task, row: u32, d: u32) -> f32 { return scratch_load(packed_at(task, d / 4u, row))[d % 4u]; }
+#else
 #loose q
+fn query_at(task: Task, row: u32, d: u32) -> f32 { return q_load(q_at(index_of_row(task, row), d)); }
+#end
 
 const TEAMS = THREADS / TEAM;
 
@@ -36,16 +42,17 @@ fn main(
     let sequence = sequence_of(task, THREADS);
     let lane = thread % TEAM;
     let head_quads = quads_in(p.head_dim);
-    var rows = array<vec4<u32>, ROWS>();
+    var rows = array<Row, ROWS>();
     #unroll r < ROWS {
-        rows[r] = index_of_row(task, r);
+        rows[r] = row_of(task, r);
     }
+    let own_row = row_of(task, thread % ROWS);
 
     for (var d = thread; d < 4u * head_quads; d += THREADS) {
         var entries = vec4(0.0);
         if (d < p.head_dim) {
             #unroll r < ROWS {
-                entries[r] = q_load(q_at(rows[r], d));
+                entries[r] = query_at(task, r, d);
             }
         }
         staged[d % 4u * head_quads + d / 4u] = entries;
@@ -55,7 +62,8 @@ fn main(
     var sums = array<array<vec4<f32>, ROWS>, QUADS_EACH>();
     var row_maxes = vec4(LOWEST);
     var row_sums = vec4(0.0);  // Over this thread's own keys.
-    for (var tile = sequence.first; tile < sequence.stop; tile += THREADS) {
+    var tile = next_tile(sequence, own_row, sequence.first);
+    for (; tile < sequence.stop; tile = next_tile(sequence, own_row, tile + THREADS)) {
         let key = tile + thread;
         let place = place_of(task, sequence, key);
         let starts = starts_of(place);
@@ -98,7 +106,12 @@ fn main(
         }
 
         let value_starts = gathered(starts.y);
-        let own = weights * scales.y;
+        var own = weights * scales.y;
+        if (OPTIONS && p.drop_threshold != 0u) {
+            #unroll r < ROWS {
+                own[r] *= dropout_factor(rows[r], key);
+            }
+        }
         offer(own);
         #unroll j < 8 {
             let scaled = offered_by(j, own);
@@ -129,7 +142,7 @@ fn main(
             row_sum += team_sums[team][thread] * weight_of(team_maxes[team][thread], top[thread]);
         }
         let state = joined(partial_at(task, thread), top[thread], row_sum, p.resumes != 0u);
-        partials[partial_at(task, thread) + quads_in(p.value_dim)] = state;
+        scratch_store(partial_at(task, thread) + quads_in(p.value_dim), state);
         factors[thread] = state.zw;
     }
     for (var first = 0u; first < quads_in(p.value_dim); first += TEAM) {

@@ -7,7 +7,6 @@
 #param rows_at_once: u32
 #loose sinks
 #table sequences
-#scratch partials
 #output out
 #if LSE
 #output lse
@@ -21,24 +20,22 @@ fn finish(task: Task, row: u32, quad: u32) {
     let sink = sinks_or(minus_infinity(), sinks_at(index, 0u));
     var row_max = max(sink, LOWEST);
     for (var split = 0u; split < task.splits; split++) {
-        row_max = max(row_max, partials[first + split * (quads + 1u) + quads].x);
+        row_max = max(row_max, scratch_load(first + split * (quads + 1u) + quads).x);
     }
     var row_sum = weight_of(sink, row_max);
     var sum = vec4(0.0);
     for (var split = 0u; split < task.splits; split++) {
         let at = first + split * (quads + 1u);
-        let state = partials[at + quads];
+        let state = scratch_load(at + quads);
         let factor = weight_of(state.x, row_max);
         row_sum += state.y * factor;
-        sum += partials[at + quad] * factor;
+        sum += scratch_load(at + quad) * factor;
     }
 
     let query_count = sequences[sequences_at(vec4(task.sequence, 0u, 0u, 0u), 0u) + QUERY_COUNT];
     let is_empty = size_bits(row_sum) == 0u || task.first_query + i32(index.w) >= query_count;
     let values = select(sum / row_sum, vec4(0.0), is_empty);
-    for (var c = 0u; c < min(4u, p.value_dim - 4u * quad); c++) {
-        out_store(out_at(index, 4u * quad + c), values[c]);
-    }
+    out_store_quad(out_at(index, 4u * quad), p.out_step, p.value_dim - 4u * quad, values);
     #if LSE
     if (quad == 0u) {
         lse_store(lse_at(index, 0u), select(row_max + log_of(row_sum), minus_infinity(), is_empty));

@@ -7,11 +7,10 @@
 // K and V pass through workgroup memory in chunks, so one shader serves every head size. Scores go
 // there too, and each row's owner takes their softmax with no reduction across a team.
 #include attention_keys
-
-#scratch packed
+#include attention_scores
 
 const KEYS = 32u * WIDTH;
-const RUN = 512u;  // Keys summed in registers. Rounding would pile up over many more.
+const RUN = 512u / KEYS;  // Tiles summed in registers. Rounding would pile up over many more.
 const KEY_QUADS = KEYS / 4u;
 const VALUE_QUADS = 16u * WIDTH;
 const KEY_PITCH = KEYS + 1u;  // Both are padded against bank conflicts.
@@ -30,23 +29,23 @@ var<workgroup> by_row: array<vec2<f32>, ROWS>;
 fn query_quad(at: u32, r: u32, own: vec4<f32>) -> vec4<f32> { return offered_by(r, own); }
 fn weight_quad(at: u32, r: u32, own: vec4<f32>) -> vec4<f32> { return offered_by(r, own); }
 #else
-fn query_quad(at: u32, r: u32, own: vec4<f32>) -> vec4<f32> { return packed[at + r]; }
+fn query_quad(at: u32, r: u32, own: vec4<f32>) -> vec4<f32> { return scratch_load(at + r); }
 fn weight_quad(at: u32, r: u32, own: vec4<f32>) -> vec4<f32> { return scores[at + r]; }
 #end
 
-// Adds the keys from `start` on, at most RUN of them, to `partials`.
-fn attend(task: Task, sequence: Sequence, start: u32, resumes: bool, thread: u32) {
+// Adds at most RUN tiles from `start` on to the partial results, and gives the next one's start.
+fn attend(task: Task, sequence: Sequence, own_row: Row, start: u32, resumes: bool, thread: u32) -> u32 {
     let column = thread / ROWS;
     let row = thread % ROWS;
     let lane = thread % TEAM;
     let team_row = row - lane;
-    let index = index_of_row(task, row);
     let head_quads = quads_in(p.head_dim);
 
     var sums = array<array<vec4<f32>, 2>, TEAM>();
     var row_max = LOWEST;
     var row_sum = 0.0;  // Over this column's keys.
-    for (var tile = start; tile < min(start + RUN, sequence.stop); tile += KEYS) {
+    var tile = start;
+    for (var tiles = 0u; tiles < RUN && tile < sequence.stop; tiles++) {
         if (thread < KEYS) {
             let place = place_of(task, sequence, tile + thread);
             starts[thread] = starts_of(place);
@@ -69,8 +68,8 @@ fn attend(task: Task, sequence: Sequence, start: u32, resumes: bool, thread: u32
                 let keys = transpose(mat4x4(
                     chunk[at], chunk[at + KEY_QUADS], chunk[at + 2u * KEY_QUADS], chunk[at + 3u * KEY_QUADS]
                 ));
-                let q_at = q_quad_at(task, first + n, team_row);
-                let own = packed[q_at + lane];
+                let q_at = packed_at(task, first + n, team_row);
+                let own = scratch_load(q_at + lane);
                 #unroll r < 8 {
                     products[r] = multiply_add(keys, query_quad(q_at, r, own), products[r]);
                 }
@@ -93,7 +92,7 @@ fn attend(task: Task, sequence: Sequence, start: u32, resumes: bool, thread: u32
             var quad = scores[n * ROW_PITCH + row];
             #unroll c < 4 {
                 let is_held = starts[4u * n + c].x != NO_SLOT;
-                quad[c] = score_of(sequence, index, tile + 4u * n + c, is_held, quad[c]);
+                quad[c] = score_of(sequence, own_row, tile + 4u * n + c, is_held, quad[c]);
             }
             scores[n * ROW_PITCH + row] = quad;
             top = max(top, max(max(quad.x, quad.y), max(quad.z, quad.w)));
@@ -107,9 +106,14 @@ fn attend(task: Task, sequence: Sequence, start: u32, resumes: bool, thread: u32
         row_max = top;
         var added = vec4(0.0);
         for (var n = column * 8u; n < column * 8u + 8u; n++) {
-            let weights = weights_of(scores[n * ROW_PITCH + row], vec4(row_max));
-            scores[n * ROW_PITCH + row] = weights;
+            var weights = weights_of(scores[n * ROW_PITCH + row], vec4(row_max));
             added += weights;
+            if (OPTIONS && p.drop_threshold != 0u) {
+                #unroll c < 4 {
+                    weights[c] *= dropout_factor(own_row, tile + 4u * n + c);
+                }
+            }
+            scores[n * ROW_PITCH + row] = weights;
         }
         row_sum = row_sum * fade + (added.x + added.y + added.z + added.w);
         if (column == 0u) { by_row[row].x = fade; }
@@ -147,6 +151,7 @@ fn attend(task: Task, sequence: Sequence, start: u32, resumes: bool, thread: u32
             }
             workgroupBarrier();
         }
+        tile = next_tile(sequence, own_row, tile + KEYS);
     }
 
     by_thread[thread] = row_sum;
@@ -154,7 +159,7 @@ fn attend(task: Task, sequence: Sequence, start: u32, resumes: bool, thread: u32
     if (thread < task.rows) {
         if (WIDTH > 1u) { row_sum += by_thread[(thread + ROWS) % THREADS]; }
         let state = joined(partial_at(task, row), row_max, row_sum, resumes);
-        partials[partial_at(task, row) + quads_in(p.value_dim)] = state;
+        scratch_store(partial_at(task, row) + quads_in(p.value_dim), state);
         by_row[row] = state.zw;
     }
     workgroupBarrier();
@@ -172,6 +177,7 @@ fn attend(task: Task, sequence: Sequence, start: u32, resumes: bool, thread: u32
         }
     }
     workgroupBarrier();
+    return tile;
 }
 
 @compute @workgroup_size(THREADS)
@@ -188,9 +194,10 @@ fn main(
     // The longest tasks go first. Under `causal` those are the last, but a schedule is sorted.
     let task = task_at(unravel(select(p.groups - 1u - group, group, p.is_packed != 0u), p.tasks));
     let sequence = sequence_of(task, KEYS);
+    let own_row = row_of(task, thread % ROWS);
+    var start = next_tile(sequence, own_row, sequence.first);
     // With no keys at all, a first dispatch still has to say so.
-    let stop = max(sequence.stop, sequence.first + u32(p.resumes == 0u));
-    for (var start = sequence.first; start < stop; start += RUN) {
-        attend(task, sequence, start, p.resumes != 0u || start > sequence.first, thread);
+    for (var resumes = p.resumes != 0u; start < sequence.stop || !resumes; resumes = true) {
+        start = attend(task, sequence, own_row, start, resumes, thread);
     }
 }

@@ -1,13 +1,9 @@
-// Which keys a task sees, where they lie, and what they score.
+// Which keys a task has, and where they lie.
 //
-// k, v and their scales are [B, Hkv, pages, slots, D]. Without pages, all keys lie in one. With
-// OPTIONS, the rarer options are there too, and each is turned on at run time.
+// k, v and their scales are [B, Hkv, pages, slots, D]. Without pages, all keys lie in one.
 #include attention_rows
 #include team
-#include math
 
-#param scale: f32
-#param softcap: f32  // or 0
 #param keys: u32
 #param first_key: u32  // counted from the task's first
 #param page_count: u32  // These four say which part of k and v is bound.
@@ -16,21 +12,14 @@
 #param first_slot: u32
 #param page_size: u32  // or 0
 #param positions: u32  // the column of `sequences` where keys' positions start, or 0
-#param resumes: u32  // whether `partials` already holds earlier keys
+#param resumes: u32  // whether the partial results already hold earlier keys
 #quads k
 #quads v
 #if CODED
 #input k_scales
 #input v_scales
 #end
-#if OPTIONS
-#loose mask
-#loose bias
-#loose extra_bias
-#loose slopes
-#end
 #table sequences
-#scratch partials
 
 const NO_SLOT = 0xffffffffu;
 
@@ -114,37 +103,11 @@ fn scales_of(place: vec4<u32>) -> vec2<f32> {
     return vec2(1.0);
 }
 
-// From q.k to the score, or to minus infinity for a hidden key.
-fn score_of(sequence: Sequence, row: vec4<u32>, key: u32, is_held: bool, product: f32) -> f32 {
-    var score = product * p.scale;
-    var step = i32(key) - sequence.first_query - i32(row.w);
-    var is_visible = is_held;
-    #if OPTIONS
-    if (!is_held) { return minus_infinity(); }
-    if (p.positions != 0u) { step += sequences[sequence.at + p.positions + key] - i32(key); }
-    if (p.softcap != 0.0) { score = p.softcap * tanh_of(score / p.softcap); }
-    if (has_slopes()) {
-        let near = f32(step - sequences[sequence.at + NEAR_OFFSET]);
-        let distance = abs(near - bitcast<f32>(sequences[sequence.at + FAR_OFFSET]));
-        score -= slopes_load(slopes_at(row, 0u)) * distance;
-    }
-    let column = key - p.first_key;
-    if (has_bias()) {
-        let bias = bias_load(bias_at(row, column)) + extra_bias_or(0.0, extra_bias_at(row, column));
-        score = rounded(score + bias);
-        is_visible = !is_minus_infinity(bias);
-    }
-    if (has_mask()) { is_visible &= mask_flag(mask_at(row, column)); }
-    #end
-    is_visible &= step >= sequence.least_step && step <= sequence.greatest_step;
-    return select(minus_infinity(), score, is_visible);
-}
-
-// A row's (row_max, row_sum) joined to those in `partials`, and then the factors that bring the new
+// A row's (row_max, row_sum) joined to those stored at `at`, and then the factors that bring the new
 // sums and the earlier ones to that maximum.
 fn joined(at: u32, row_max: f32, row_sum: f32, resumes: bool) -> vec4<f32> {
     if (!resumes) { return vec4(row_max, row_sum, 1.0, 0.0); }
-    let earlier = partials[at + quads_in(p.value_dim)];
+    let earlier = scratch_load(at + quads_in(p.value_dim));
     let top = max(row_max, earlier.x);
     let factors = weights_of(vec4(row_max, earlier.x, top, top), vec4(top)).xy;
     return vec4(top, dot(factors, vec2(row_sum, earlier.y)), factors);
@@ -152,6 +115,6 @@ fn joined(at: u32, row_max: f32, row_sum: f32, resumes: bool) -> vec4<f32> {
 
 fn add_to_partial(at: u32, sum: vec4<f32>, factors: vec2<f32>, resumes: bool) {
     var value = sum * factors.x;
-    if (resumes) { value += partials[at] * factors.y; }
-    partials[at] = value;
+    if (resumes) { value += scratch_load(at) * factors.y; }
+    scratch_store(at, value);
 }

@@ -5,7 +5,11 @@
 // of one sequence, and its keys may be split between several workgroups, each with its own *task*.
 //
 // Query-like operands are [B, Hkv, G, L, *]. In a packed call every sequence sees all the tokens
-// along L, and a line of `schedule` says which of them are a task's.
+// along L, and a line of the schedule says which of them are a task's.
+//
+// WebGPU promises a shader only eight storage buffers, so two bindings have two uses each. `scratch`
+// holds the partial results and then the packed rows. `lines_or_mask` is a packed call's schedule,
+// or a padded call's mask, bool or float.
 
 #param tasks: vec4<u32>  // B, Hkv, splits and tiles; or, if packed, lines, Hkv, 1 and 1
 #param is_packed: u32
@@ -14,7 +18,11 @@
 #param first_query: u32  // of the whole call, where this dispatch has only a piece of it
 #param head_dim: u32
 #param value_dim: u32
-#integers schedule
+#param first_packed: u32  // where the packed rows start in `scratch`
+#param row_quads: u32  // in each of those
+#param key_blocks: u32  // of the block mask
+#loose lines_or_mask
+#scratch scratch
 
 // The columns of a sequence in the table `sequences`, which attention/sequences.py makes.
 const QUERY_COUNT = 0u;
@@ -25,6 +33,12 @@ const NEAR_OFFSET = 4u;
 const FAR_OFFSET = 5u;
 const FIRST_SLOT = 6u;  // within its first page, or among packed keys
 const PAGES = 7u;
+
+// The quads that follow q in a packed row, where the call has options.
+const SCORE_QUAD = 0u;  // (slope, q.center, the range's start, its stop)
+const DROPOUT_QUAD = 1u;  // (the row's word, the first key's counter)
+const BLOCK_QUADS = 2u;  // From here on, a bit for each block of keys.
+const BLOCKS_A_QUAD = 128u;
 
 fn quads_in(size: u32) -> u32 { return (size + 3u) / 4u; }
 
@@ -38,9 +52,11 @@ struct Task {
     key_stop: u32,
     splits: u32,  // of its tile
     split: u32,
-    first_partial: u32,  // its tile's place in `partials`
-    tile: u32,  // and in `packed`
+    first_partial: u32,  // its tile's place among the partial results
+    tile: u32,  // and among the packed tiles
 }
+
+fn line_field(at: u32, column: u32) -> u32 { return lines_or_mask_words[at + column]; }
 
 // `index` is within `p.tasks`.
 fn task_at(index: vec4<u32>) -> Task {
@@ -56,14 +72,14 @@ fn task_at(index: vec4<u32>) -> Task {
         );
     }
     // A line has the fields of a task, for a call with one KV head.
-    let at = schedule_at(vec4(index.x, 0u, 0u, 0u), 0u);
-    let rows = u32(schedule[at + 3u]);
-    let splits = u32(schedule[at + 6u]);
+    let at = lines_or_mask_at(vec4(index.x, 0u, 0u, 0u), 0u);
+    let rows = line_field(at, 3u);
+    let splits = line_field(at, 6u);
     return Task(
-        u32(schedule[at]), head, schedule[at + 1u], u32(schedule[at + 2u]), rows,
-        u32(schedule[at + 4u]), u32(schedule[at + 5u]), splits, u32(schedule[at + 7u]),
-        u32(schedule[at + 8u]) * p.tasks.y + head * rows * splits,
-        u32(schedule[at + 9u]) * p.tasks.y + head,
+        line_field(at, 0u), head, bitcast<i32>(line_field(at, 1u)), line_field(at, 2u), rows,
+        line_field(at, 4u), line_field(at, 5u), splits, line_field(at, 7u),
+        line_field(at, 8u) * p.tasks.y + head * rows * splits,
+        line_field(at, 9u) * p.tasks.y + head,
     );
 }
 
@@ -76,15 +92,15 @@ fn index_of_row(task: Task, row: u32) -> vec4<u32> {
     return vec4(task.sequence, task.head, n % p.group_heads, n / p.group_heads);
 }
 
-// Each split leaves a softmax over its keys in `partials`: the quads of the weighted sum of V, and
+// Each split leaves a softmax over its keys in `scratch`: the quads of the weighted sum of V, and
 // then (row_max, row_sum). Their lse would be too coarse under a huge bias.
 fn partial_at(task: Task, row: u32) -> u32 {
     return (task.first_partial + row * task.splits + task.split) * (quads_in(p.value_dim) + 1u);
 }
 
-// The flash kernel's q is in float32, as [tile, quad, row].
-fn q_quad_at(task: Task, quad: u32, row: u32) -> u32 {
-    return (task.tile * quads_in(p.head_dim) + quad) * ROWS + row;
+// Packed rows lie as [tile, quad, row], and start with q in float32.
+fn packed_at(task: Task, quad: u32, row: u32) -> u32 {
+    return p.first_packed + (task.tile * p.row_quads + quad) * ROWS + row;
 }
 
 // exp(score - row_max). A hidden key scores minus infinity, and a maximum is at least LOWEST.

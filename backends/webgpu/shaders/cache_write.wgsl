@@ -33,12 +33,17 @@ fn main(thread: Thread) {
     let scale = select(from_bits(NAN), rounded(bitcast<f32>(amax) / p.largest), amax < INFINITY);
     let has_codes = amax < INFINITY && scale > 0.0;
     if (share.leads && size > 0u) { scales_store(scales_at(place, 0u), scale); }
-    for (var i = share.lane; i < size; i += p.lanes) {
-        plane_store(plane_at(place, i), select(0.0, token(share.row, i) / scale, has_codes));
-    }
-    #else
-    for (var i = share.lane; i < size; i += p.lanes) {
-        plane_store(plane_at(place, i), x_load(x_at(share.row, i)));
-    }
     #end
+    for (var first = 4u * share.lane; first < size; first += 4u * p.lanes) {
+        var values = vec4(0.0);
+        #unroll c < 4 {
+            let i = min(first + c, size - 1u);
+            #if CODED
+            values[c] = select(0.0, token(share.row, i) / scale, has_codes);
+            #else
+            values[c] = x_load(x_at(share.row, i));
+            #end
+        }
+        plane_store_quad(plane_at(place, first), p.plane_step, size - first, values);
+    }
 }

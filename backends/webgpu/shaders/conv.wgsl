@@ -23,8 +23,10 @@ fn right(batch: vec2<u32>, k: u32, n: u32) -> f32 {
     return x_load(x_at(vec4(batch, tap.x, pixel.x), pixel.y));
 }
 
-fn emit(batch: vec2<u32>, m: u32, n: u32, sum: f32) {
-    let place = row_and_column(n, p.out_width);
-    let index = vec4(batch, m, place.x);
-    y_store(y_at(index, place.y), sum + bias_or(0.0, bias_at(index, 0u)));
+fn emit(batch: vec2<u32>, m: u32, n: u32, sums: vec4<f32>) {
+    #unroll c < 4 {
+        let place = row_and_column(n + c, p.out_width);
+        let index = vec4(batch, m, place.x);
+        if (n + c < p.columns) { y_store(y_at(index, place.y), sums[c] + bias_or(0.0, bias_at(index, 0u))); }
+    }
 }

@@ -31,8 +31,8 @@ fn main(thread: Thread) {
     }
     sums = across_row(share, sums);
     if (!share.leads) { return; }
-    for (var c = 0u; c < min(4u, p.columns - first.w); c++) {
-        let index = vec4(first.xyz, first.w + c);
-        y_store(y_at(index, 0u), sums[c] + addend_or(0.0, addend_at(index, 0u)));
+    #unroll c < 4 {
+        sums[c] += addend_or(0.0, addend_at(vec4(first.xyz, min(first.w + c, p.columns - 1u)), 0u));
     }
+    y_store_quad(y_at(first, 0u), p.y_strides.w, p.columns - first.w, sums);
 }

@@ -11,9 +11,14 @@ fn main(thread: Thread) {
     let share = share_of(group_at(thread.place, thread.grid), thread.local.x);
     let stats = moments(share);
     let spread = sqrt(stats.y + p.eps);
-    for (var i = share.lane; i < share.length; i += p.lanes) {
-        let unit = rounded(x_load(x_at(share.row, i)) - stats.x) / spread;
-        let scaled = unit * weight_or(1.0, weight_at(share.row, i));
-        y_store(y_at(share.row, i), scaled + bias_or(0.0, bias_at(share.row, i)));
+    for (var first = 4u * share.lane; first < share.length; first += 4u * p.lanes) {
+        var values = vec4(0.0);
+        #unroll c < 4 {
+            let i = min(first + c, share.length - 1u);
+            let unit = rounded(x_load(x_at(share.row, i)) - stats.x) / spread;
+            let scaled = unit * weight_or(1.0, weight_at(share.row, i));
+            values[c] = scaled + bias_or(0.0, bias_at(share.row, i));
+        }
+        y_store_quad(y_at(share.row, first), p.y_step, share.length - first, values);
     }
 }

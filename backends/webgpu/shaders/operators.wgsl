@@ -1,4 +1,5 @@
 // The primitives that aren't functions of one float. They take and give wide values.
+#include mix
 
 fn as_float(a: u32) -> f32 { return bitcast<f32>(a); }
 fn are_numbers(a: u32, b: u32) -> bool { return max(a & ~SIGN, b & ~SIGN) <= INFINITY; }
@@ -33,4 +34,7 @@ fn copy(a: u32) -> u32 { return a; }
 fn float_to_bool(a: u32) -> u32 { return a & ~SIGN; }
 fn float_to_integer(a: u32) -> u32 { return bitcast<u32>(i32(as_float(a))); }
 fn integer_to_float(a: u32) -> u32 { return bitcast<u32>(f32(bitcast<i32>(a))); }
+fn dropout_stays(row_word: u32, key_word: u32, threshold: u32) -> u32 {
+    return u32(stays(row_word, key_word, threshold));
+}
 fn choose(condition: u32, a: u32, b: u32) -> u32 { return select(b, a, condition != 0u); }

@@ -44,9 +44,13 @@ fn main(thread: Thread) {
     let is_empty = size_bits(sums.x + sums.y) == 0u;
     let log_sum = log1p_of(rounded(sums.x - 1.0) + sums.y);
 
-    for (var i = share.lane; i < share.length; i += p.lanes) {
-        let shifted = rounded(score(share.row, i) - row_max);
-        let value = select(exp_of(shifted) / (sums.x + sums.y), shifted - log_sum, LOG);
-        y_store(y_at(share.row, i), select(value, select(from_bits(NAN), 0.0, MASKED), is_empty));
+    for (var first = 4u * share.lane; first < share.length; first += 4u * p.lanes) {
+        var values = vec4(0.0);
+        #unroll c < 4 {
+            let shifted = rounded(score(share.row, min(first + c, share.length - 1u)) - row_max);
+            let value = select(exp_of(shifted) / (sums.x + sums.y), shifted - log_sum, LOG);
+            values[c] = select(value, select(from_bits(NAN), 0.0, MASKED), is_empty);
+        }
+        y_store_quad(y_at(share.row, first), p.y_step, share.length - first, values);
     }
 }

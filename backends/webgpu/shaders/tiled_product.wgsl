@@ -1,5 +1,5 @@
 // A register-tiled matrix product. The kernel defines `left` and `right`, which fetch an element,
-// and `emit`, which takes one of the result.
+// and `emit`, which takes four neighbours in a row of the result.
 //
 // 128 threads make a 64 x 64 tile, each 8 x 4 of it, from 16 steps of k at a time in workgroup
 // memory. A step costs a thread three vector reads and 32 multiply-adds.
@@ -79,11 +79,11 @@ fn main(
             }
         }
         workgroupBarrier();
-        for (var item = thread; item < 16u * SIDE; item += 128u) {
-            let m = corner.x + 16u * part + item / SIDE;
-            let n = corner.y + item % SIDE;
+        for (var item = thread; item < 4u * SIDE; item += 128u) {
+            let m = corner.x + 16u * part + item / 16u;
+            let n = corner.y + item % 16u * 4u;
             if (m >= p.rows || n >= p.columns) { break; }
-            emit(tile.xy, m, n, left_tile[item / SIDE * PITCH + item % SIDE / 4u][item % 4u]);
+            emit(tile.xy, m, n, left_tile[item / 16u * PITCH + item % 16u]);
         }
         workgroupBarrier();
     }

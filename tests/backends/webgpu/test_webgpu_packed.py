@@ -52,7 +52,7 @@ class Recorder:
     def __init__(self, **limits):
         self.be, self.device = private_backend()
         self.device.has_teams, self.device.limits = True, self.device.limits._replace(**limits)
-        self.one = self.be.full((), 1)
+        self.one = self.be.full((64,), 1)
 
     def steps(self, queries, keys):
         steps = []

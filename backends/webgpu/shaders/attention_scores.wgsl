@@ -1,0 +1,121 @@
+// What a key scores, whether its weight is dropped, and which keys can be skipped.
+//
+// With OPTIONS, the rarer options are there too, and each is turned on at run time.
+#include math
+#include mix
+
+#param scale: f32
+#param softcap: f32  // or 0
+#param is_sparse: u32  // whether there are key ranges or a block mask
+#param block_keys: u32  // or 0
+#param drop_threshold: u32  // or 0
+#param kept_scale: f32
+#if OPTIONS
+#loose bias
+#end
+
+// All but `index` comes from attention_pack.wgsl, and only with OPTIONS.
+struct Row {
+    index: vec4<u32>,
+    slope: f32,
+    with_center: f32,  // its product with the keys' center
+    start: u32,
+    stop: u32,
+    dropout_word: u32,
+    key_counter: u32,
+    blocks_at: u32,
+}
+
+fn row_of(task: Task, row: u32) -> Row {
+    var result = Row();
+    #if OPTIONS
+    let first = quads_in(p.head_dim);
+    let words = scratch_words[packed_at(task, first + SCORE_QUAD, row)];
+    let dropout = scratch_words[packed_at(task, first + DROPOUT_QUAD, row)];
+    result = Row(
+        vec4(0u), bitcast<f32>(words.x), bitcast<f32>(words.y), words.z, words.w,
+        dropout.x, dropout.y, packed_at(task, first + BLOCK_QUADS, row),
+    );
+    #end
+    result.index = index_of_row(task, row);
+    return result;
+}
+
+// A row's block mask from `block` to the end of its word, lowest bit first.
+fn blocks_from(row: Row, block: u32) -> u32 {
+    return scratch_words[row.blocks_at + block / BLOCKS_A_QUAD * ROWS][block / 32u % 4u] >> (block % 32u);
+}
+
+// From q.k to the score, or to minus infinity for a hidden key.
+fn score_of(sequence: Sequence, row: Row, key: u32, is_held: bool, product: f32) -> f32 {
+    var step = i32(key) - sequence.first_query - i32(row.index.w);
+    var is_visible = is_held;
+    #if OPTIONS
+    if (!is_held) { return minus_infinity(); }
+    var score = (product + row.with_center) * p.scale;
+    if (p.positions != 0u) { step += sequences[sequence.at + p.positions + key] - i32(key); }
+    if (p.softcap != 0.0) { score = p.softcap * tanh_of(score / p.softcap); }
+    if (size_bits(row.slope) != 0u) {
+        let near = f32(step - sequences[sequence.at + NEAR_OFFSET]);
+        score -= row.slope * abs(near - bitcast<f32>(sequences[sequence.at + FAR_OFFSET]));
+    }
+    let column = key - p.first_key;
+    let mask_at = lines_or_mask_at(row.index, column);
+    let has_bool_mask = p.lines_or_mask_dtype == BOOL;
+    if (has_bias()) {
+        var bias = bias_load(bias_at(row.index, column));
+        if (!has_bool_mask) { bias += lines_or_mask_or(0.0, mask_at); }
+        score = rounded(score + bias);
+        is_visible = !is_minus_infinity(bias);
+    }
+    if (has_bool_mask) { is_visible &= lines_or_mask_flag(mask_at); }
+    if (p.block_keys != 0u) { is_visible &= (blocks_from(row, key / p.block_keys) & 1u) != 0u; }
+    is_visible &= key >= row.start && key < row.stop;
+    #else
+    let score = product * p.scale;
+    #end
+    is_visible &= step >= sequence.least_step && step <= sequence.greatest_step;
+    return select(minus_infinity(), score, is_visible);
+}
+
+// What multiplies a weight after the row's sum has taken it.
+fn dropout_factor(row: Row, key: u32) -> f32 {
+    return select(0.0, p.kept_scale, stays(row.dropout_word, mixed(row.key_counter + key), p.drop_threshold));
+}
+
+#if OPTIONS
+var<workgroup> nearest_so_far: atomic<u32>;
+var<workgroup> nearest: u32;
+var<private> own_nearest = 0u;  // Kept, so that a long hidden stretch is searched once.
+
+// The first key from `start` on that a row's range and block mask let it see, or else `stop`.
+fn first_visible(row: Row, start: u32, stop: u32) -> u32 {
+    let end = min(stop, row.stop);
+    var key = max(start, row.start);
+    while (p.block_keys != 0u && key < end) {
+        let block = key / p.block_keys;
+        let ahead = blocks_from(row, block);
+        if ((ahead & 1u) != 0u) { break; }
+        let hidden = select(firstTrailingBit(ahead), 32u - block % 32u, ahead == 0u);
+        key = min(block + hidden, p.key_blocks) * p.block_keys;
+    }
+    return select(stop, key, key < end);
+}
+#end
+
+// Where the next tile of keys starts: past those from `start` on that are hidden from all the rows.
+// Every thread must call this, and between them they must give every row.
+fn next_tile(sequence: Sequence, row: Row, start: u32) -> u32 {
+    #if OPTIONS
+    if (p.is_sparse != 0u && start < sequence.stop) {
+        if (own_nearest <= start) { own_nearest = first_visible(row, start, sequence.stop); }
+        if (thread_index == 0u) { atomicStore(&nearest_so_far, sequence.stop); }
+        workgroupBarrier();
+        atomicMin(&nearest_so_far, own_nearest);
+        workgroupBarrier();
+        if (thread_index == 0u) { nearest = atomicLoad(&nearest_so_far); }
+        return workgroupUniformLoad(&nearest);
+    }
+    #end
+    return start;
+}
