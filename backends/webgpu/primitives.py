@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,8 @@ from .device.device import Device
 from .dispatch.layout import packed
 from .layers import elementwise, products, rows
 from .layers.elementwise import apply
+
+_MOST_KEPT_INTEGERS = 2**20
 
 
 def _function(name: str) -> Callable[..., Array]:
@@ -47,6 +50,8 @@ class WebGpuPrimitives:
 
     def __init__(self, device: Device) -> None:
         self.device = device
+        self._read_integers: WeakKeyDictionary[Array, NDArray[Any]] = WeakKeyDictionary()
+        """Every layer may be given the same lengths, and each read-back waits for the device."""
 
     def owns(self, x: object) -> bool:
         return type(x) is Array and x.device is self.device
@@ -55,7 +60,11 @@ class WebGpuPrimitives:
         return self.device.upload(x, x.dtype.name)
 
     def to_numpy(self, x: Array) -> NDArray[Any]:
-        return self.device.read(elementwise.contiguous(x))
+        if x.dtype != "int32" or x.layout.size > _MOST_KEPT_INTEGERS:
+            return self.device.read(elementwise.contiguous(x))
+        if x not in self._read_integers:
+            self._read_integers[x] = self.device.read(elementwise.contiguous(x))
+        return self._read_integers[x].copy()
 
     def synchronize(self, x: Array) -> None:
         self.device.synchronize()
@@ -106,7 +115,11 @@ class WebGpuPrimitives:
 
     reshape = staticmethod(elementwise.reshape)
     take = staticmethod(elementwise.take)
-    put = staticmethod(elementwise.put)
+
+    def put(self, destination: Array, indices: Array, values: Array, axis: int) -> Array:
+        self._read_integers.clear()  # This is the only op that changes an array.
+        return elementwise.put(destination, indices, values, axis)
+
     matmul = staticmethod(products.matmul)
 
     add = _operator("add")
@@ -128,6 +141,10 @@ class WebGpuPrimitives:
 
     def where(self, condition: Array, a: Array, b: Array) -> Array:
         return apply("choose", a.dtype, condition, a, b)
+
+    def dropout_mask(self, row_words: Array, key_words: Array, threshold: int) -> Array:
+        least = self.full((), threshold, "int32")
+        return apply("dropout_stays", "bool", row_words, key_words, least)
 
     def encode_fp8(self, x: Array) -> Array:
         return _retyped(apply("copy", "fp8", x), "uint8")

@@ -9,6 +9,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -21,6 +22,7 @@ from ..peers import Prepared
 from ..suites import Bench, Suite
 from ..timing import Measurement, race
 from ..workloads import Answer, Host, Workload
+from . import host_time
 
 PACKAGES = ("wgpu", "tinygrad", "dawn-python", "onnx", "onnxruntime", "onnxruntime-ep-webgpu")
 
@@ -184,6 +186,22 @@ def _decode(bench: Bench, work: Workload) -> Measurement:
     return Measurement(seconds, _against_ours(seconds, "onnxruntime"), rate)
 
 
+def _halves(bench: Bench, work: Workload) -> Measurement:
+    be, contenders = bench.backend, {}
+    for dtype in ("float16", "float32"):
+        inputs = work.inputs(dtype)
+        attend = partial(be.attention, *map(be.asarray, inputs), causal=work.causal)
+        Answer(*inputs, causal=work.causal).check(dtype, be.to_numpy(attend()))
+        contenders[dtype] = partial(lambda attend: be.synchronize(attend()), attend)
+    seconds = race(contenders, bench.rounds)
+    return Measurement(seconds, {"speed": seconds["float32"] / seconds["float16"]})
+
+
+def _step_rig(be: Any) -> AbstractContextManager[host_time.Rig]:
+    """Only the calling thread's time counts, and the adapter computes on others."""
+    return nullcontext(host_time.Rig(be, be.synchronize))
+
+
 def _host_time(bench: Bench, work: Workload) -> Measurement:
     """The calling thread's CPU time for an op: its checks, and its share of the submission."""
     be, inputs = bench.backend, work.inputs()
@@ -219,5 +237,7 @@ SUITES = {
     "prefill": Suite("float32 prefill, against the fallback and tinygrad", PREFILL, _prefill),
     "long": Suite("Longer float32 prefill", LONG_PREFILL, partial(_prefill, with_peers=False)),
     "decode": Suite("A float32 decode step, against onnxruntime", DECODE, _decode),
+    "float16": Suite("float16 attention, against float32", (*PREFILL, *DECODE), _halves),
+    "step": host_time.suite(_step_rig, "with its submission"),
     "host": Suite("Host time of a batched op", [Workload("GPT-2", 12, 12, 64, 1, 16)], _host_time),
 }

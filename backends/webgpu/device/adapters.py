@@ -11,7 +11,7 @@ import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from ....backend_api import ArgumentError, BackendUnavailableError
-from .device import Device
+from .device import FORKED, Device
 
 _BEST_FIRST = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
 
@@ -36,8 +36,20 @@ def devices() -> list[Device]:
     with contextlib.suppress(RuntimeError):
         set_instance_extras(backends=["Primary"])
     usable = [each for each in _adapters() if not each.info["backend_type"].startswith("OpenGL")]
-    usable.sort(key=lambda each: _BEST_FIRST.get(each.info["adapter_type"], 2))
-    return [Device(each) for each in usable]
+    found = [Device(each) for each in sorted(usable, key=_rank)]
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=functools.partial(_abandon, found))
+    return found
+
+
+def _rank(adapter: Any) -> tuple[int, bool]:
+    """Direct3D 12's own compiler takes up to 30 s for each attention shader, in every process."""
+    return _BEST_FIRST.get(adapter.info["adapter_type"], 2), adapter.info["backend_type"] == "D3D12"
+
+
+def _abandon(found: list[Device]) -> None:
+    for device in found:
+        device.abandon()
 
 
 def chosen_device(choice: str | None) -> Device:
@@ -47,6 +59,8 @@ def chosen_device(choice: str | None) -> Device:
             "wgpu found no Vulkan, Metal or Direct3D 12 adapter",
             "apt install mesa-vulkan-drivers" if sys.platform == "linux" else None,
         )
+    if found[0].failure == FORKED:
+        raise BackendUnavailableError(FORKED)
     wanted = str(0 if choice is None else choice).lower()
     for index, device in enumerate(found):
         if wanted == str(index) or (not wanted.isdecimal() and wanted in device.name.lower()):

@@ -17,7 +17,6 @@ class Owner(Protocol):
 
     name: str
     limits: Limits
-    max_operands: int
 
     def __hash__(self) -> int: ...
 
@@ -29,11 +28,11 @@ class Owner(Protocol):
 
     def empty(self, shape: Shape, dtype: str) -> "Array": ...
 
-    def scratch(self, name: str, floats: int) -> "Array": ...
+    def scratch(self, floats: int) -> "Array": ...
 
     def upload(self, host: NDArray[Any], dtype: str) -> "Array": ...
 
-    def table(self, host: NDArray[Any]) -> "Array | NDArray[Any]": ...
+    def table(self, host: NDArray[Any]) -> "Table": ...
 
     def run(self, steps: Steps, **operands: Any) -> None: ...
 
@@ -81,6 +80,10 @@ class Array:
 
     def __reduce__(self) -> NoReturn:
         self.__array__()
+
+
+Table = Array | bytes
+"""Of int32. A small one stays on the host, and travels with each batch that uses it."""
 
 
 def layout_of(x: Array | None) -> Layout | None:

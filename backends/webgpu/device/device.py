@@ -16,23 +16,30 @@ from ....backend_api.primitives import Shape
 from ..dispatch.layout import ITEM_BYTES, Layout, packed
 from ..dispatch.steps import ALIGNMENT, Limits, Steps, step
 from ..dispatch.wgsl import Shader, with_stored_params
-from .array import Array
+from .array import Array, Table
+from .interrupts import interrupts_deferred
 from .memory import SPARE_BYTES, Buffer, BufferPool, Memory, size_class
 
 BATCH_DISPATCHES = 1024
+BATCHES_IN_FLIGHT = 4
+"""Waiting for the GPU leaves it idle, but bounds the memory in flight and the delay of Ctrl-C."""
 BIND_GROUPS = 2**14
 TRANSFER_BYTES = 2**26
 """Bounds the staging memory of one upload or read-back."""
+FORKED = (
+    "WebGPU can't be used in a process that was forked after it started; "
+    "use multiprocessing's 'spawn' method"
+)
 _PARAMS_BYTES = 1024
 _TABLE_BYTES = 2**14
 _ARENA_BYTES = 2**20
-_KEPT_SCRATCH_BYTES = 2**20
+_KEPT_SCRATCH_BYTES = 2**21
 # `Limits.work` and `.workgroups`. Watchdogs allow about 2 s, and a slow GPU of each kind should
 # need a fraction of that.
 _WORK_LIMITS = {"DiscreteGPU": (2**36, 1024), "IntegratedGPU": (2**33, 256), "CPU": (2**33, 16)}
 
-Operand = Array | NDArray[np.int32] | None
-"""A host array is a small table, such as page numbers. None is an option that wasn't given."""
+Operand = Table | None
+"""None is an option that wasn't given."""
 
 
 class _Pipeline(NamedTuple):
@@ -54,8 +61,6 @@ class Device:
         self.is_software = info["adapter_type"] == "CPU"
         self.features = ["subgroup"] if subgroups and "subgroup" in adapter.features else []
         limits = {key.replace("-", "_"): n for key, n in adapter.limits.items()} | lowered_limits
-        # On a software adapter the parameters take a storage buffer too.
-        self.max_operands = limits["max_storage_buffers_per_shader_stage"] - self.is_software
         work, workgroups = _WORK_LIMITS.get(info["adapter_type"], _WORK_LIMITS["IntegratedGPU"])
         self.limits = Limits(
             limits["max_buffer_size"] // ALIGNMENT * ALIGNMENT,
@@ -73,13 +78,13 @@ class Device:
         self._pool = BufferPool(self._storage)
         self._pipelines: dict[str, _Pipeline] = {}
         self._bind_groups: dict[tuple[Any, ...], Any] = {}
-        self._scratch: dict[str, Array] = {}
+        self._scratch: Array | None = None
         self._staging: dict[int, Any] = {}
         self._batch: list[tuple[Any, Any, tuple[int, ...], tuple[int, int]]] = []
         self._arena_data = bytearray()
-        self._work = 0
-        self._is_busy = False
-        self._failure: str | None = None
+        self._tables: dict[bytes, int] = {}  # where those of this batch lie in the arena
+        self._work = self._in_flight = 0
+        self.failure: str | None = None
 
     @cached_property
     def gpu(self) -> Any:
@@ -103,18 +108,17 @@ class Device:
         with self._lock:
             return Array(self, self._pool.reused(size) or self._fresh(size), layout)
 
-    def scratch(self, name: str, floats: int) -> Array:
-        """Room that lasts for one `run`. Runs don't overlap, so all share the small ones."""
-        most = min(_KEPT_SCRATCH_BYTES, self.limits.binding, self.limits.buffer) // 4
-        if floats > most:
-            return self.empty((floats,), "float32")
-        if name not in self._scratch:
-            self._scratch[name] = self.empty((most,), "float32")
-        return self._scratch[name]
+    def scratch(self, floats: int) -> Array:
+        """Room that lasts for one `run`. Runs don't overlap, so all share a small one."""
+        if self._scratch is None:
+            most = min(_KEPT_SCRATCH_BYTES, self.limits.binding, self.limits.buffer) // 4
+            self._scratch = self.empty((most,), "float32")
+        is_small = floats <= self._scratch.layout.shape[0]
+        return self._scratch if is_small else self.empty((floats,), "float32")
 
     def upload(self, host: NDArray[Any], dtype: str) -> Array:
         layout, size = self._sized(host.shape, dtype)
-        with self._lock, self._clear_errors():
+        with self._lock, self._in_wgpu():
             if not self._batch:
                 self._pool.settle()
             memory = self._pool.idle(size) or self._fresh(size)
@@ -130,9 +134,9 @@ class Device:
                     self._submit()
         return Array(self, memory, layout)
 
-    def table(self, host: NDArray[np.int32]) -> Array | NDArray[np.int32]:
+    def table(self, host: NDArray[np.int32]) -> Table:
         """An operand for many runs. One that is too large for the arena is uploaded once."""
-        return self.upload(host, "int32") if host.nbytes > _TABLE_BYTES else host
+        return self.upload(host, "int32") if host.nbytes > _TABLE_BYTES else host.tobytes()
 
     def read(self, x: Array) -> NDArray[Any]:
         """`x` is packed."""
@@ -141,7 +145,7 @@ class Device:
         first = x.layout.offset * ITEM_BYTES[x.dtype]
         skipped, nbytes = first % 4, x.layout.nbytes
         data = np.empty((skipped + nbytes + 3) // 4 * 4, np.uint8)
-        with self._lock, self._clear_errors():
+        with self._lock, self._in_wgpu():
             self.read_backs += 1
             for start in range(0, len(data), TRANSFER_BYTES):
                 part = data[start : start + TRANSFER_BYTES]
@@ -150,7 +154,7 @@ class Device:
         return data[skipped : skipped + nbytes].view(numpy_dtype(x.dtype)).reshape(x.shape)
 
     def synchronize(self) -> None:
-        with self._lock, self._clear_errors():
+        with self._lock, self._in_wgpu():
             self._submit()
             self._wait()
             self._trim(SPARE_BYTES)
@@ -158,8 +162,8 @@ class Device:
     def run(self, steps: Steps, **operands: Operand) -> None:
         """Adds an op's dispatches to the batch."""
         with self._lock:
-            if self._failure:
-                raise BackendUnavailableError(self._failure)
+            if self.failure:
+                raise BackendUnavailableError(self.failure)
             for shader, params, starts, grid, work in steps:
                 if (
                     self._work + work > self.limits.work
@@ -167,9 +171,6 @@ class Device:
                     or len(self._arena_data) > _ARENA_BYTES
                 ):
                     self.flush()
-                table = operands[shader.table] if shader.table else None
-                if type(table) is np.ndarray and table.nbytes > _TABLE_BYTES:
-                    table = operands[shader.table] = self.upload(table, "int32")
                 buffers = [
                     x.memory.buffer
                     if type(x := operands[name]) is Array
@@ -180,11 +181,9 @@ class Device:
                 arena = self._arena_data
                 offsets: tuple[int, ...] = (len(arena),)
                 arena += params
-                if type(table) is np.ndarray:
-                    offsets += (len(arena),)
-                    arena += table.tobytes() + bytes(-table.nbytes % ALIGNMENT)
-                elif shader.table:
-                    offsets += (0,)
+                if shader.table:
+                    table = operands[shader.table]
+                    offsets += (self._placed(table) if type(table) is bytes else 0,)
                 pipeline = self._pipelines.get(shader.source) or self._compile(shader)
                 key = pipeline.bindings, starts, *buffers
                 group = self._bind_groups.get(key) or self._bind(key)
@@ -193,8 +192,20 @@ class Device:
 
     def flush(self) -> None:
         """Sends the batch, without waiting for it."""
-        with self._lock, self._clear_errors():
+        with self._lock, self._in_wgpu():
             self._submit()
+
+    def abandon(self) -> None:
+        """For a forked child, which has none of the driver's threads."""
+        self._lock = threading.RLock()
+        self.failure = FORKED
+
+    def _placed(self, table: bytes) -> int:
+        if (start := self._tables.get(table)) is None:
+            start = len(self._arena_data)
+            self._arena_data += table + bytes(-len(table) % ALIGNMENT)
+            self._tables[table] = start
+        return start
 
     def _constant(self, data: bytes, dtype: str) -> Array:
         """A 0-d array. It is shared, so nothing may write to it."""
@@ -207,12 +218,12 @@ class Device:
     @cached_property
     def _arena(self) -> Buffer:
         size = _ARENA_BYTES + 4 * _TABLE_BYTES
-        with self._clear_errors():
+        with self._in_wgpu():
             gpu = self.gpu.create_buffer(size=size, usage="UNIFORM|STORAGE|COPY_DST")
         return Buffer(gpu, _TABLE_BYTES, -1)
 
     def _storage(self, size: int) -> Any:
-        with self._clear_errors():
+        with self._in_wgpu():
             return self.gpu.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
 
     def _layout_and_size(self, shape: Shape, dtype: str) -> tuple[Layout, int]:
@@ -226,13 +237,14 @@ class Device:
         return layout, min(size_class(layout.nbytes), self.limits.buffer)
 
     def _fresh(self, size: int) -> Memory:
-        self._trim(SPARE_BYTES)
-        try:
-            return self._pool.fresh(size)
-        except OutOfMemoryError:
-            self._trim(0)
-            self.synchronize()  # Work in flight holds on to its buffers.
-            return self._pool.fresh(size)
+        with self._in_wgpu():
+            self._trim(SPARE_BYTES)
+            try:
+                return self._pool.fresh(size)
+            except OutOfMemoryError:
+                self._trim(0)
+                self.synchronize()  # Work in flight holds on to its buffers.
+                return self._pool.fresh(size)
 
     def _trim(self, keep: int) -> None:
         if dropped := self._pool.trim(keep):
@@ -240,23 +252,24 @@ class Device:
             self._bind_groups = {key: x for key, x in groups if dropped.isdisjoint(key[2:])}
 
     @contextlib.contextmanager
-    def _clear_errors(self) -> Iterator[None]:
-        """wgpu calls all of these validation errors, so only their text tells them apart."""
-        if self._failure:
-            raise BackendUnavailableError(self._failure)
+    def _in_wgpu(self) -> Iterator[None]:
+        """Wraps every call of wgpu. Its errors are all of one type, so their text is read."""
+        if self.failure:
+            raise BackendUnavailableError(self.failure)
         try:
-            yield
+            with interrupts_deferred():
+                yield
         except wgpu.GPUError as error:
             cause = str(error).strip().rpartition("\n")[2].strip()
             if "lost" in cause.lower():
                 self._fail(cause)
-                raise BackendUnavailableError(str(self._failure)) from error
+                raise BackendUnavailableError(str(self.failure)) from error
             if isinstance(error, wgpu.GPUOutOfMemoryError) or "enough memory" in cause:
                 raise OutOfMemoryError(f"{self.name} is out of memory: {cause}") from error
             raise
 
     def _fail(self, cause: str) -> None:
-        self._failure = (
+        self.failure = (
             f"the WebGPU device {self.name} was lost, and its arrays with it ({cause}); "
             "start the process again"
         )
@@ -279,7 +292,7 @@ class Device:
         return self.gpu.create_bind_group_layout(entries=entries)
 
     def _compile(self, shader: Shader) -> _Pipeline:
-        with self._clear_errors():
+        with self._in_wgpu():
             bindings = self._bindings(shader.kinds)
             code = with_stored_params(shader.source) if self.is_software else shader.source
             module = self.gpu.create_shader_module(label=shader.name, code=code)
@@ -297,9 +310,9 @@ class Device:
             for x, start in zip(buffers, starts, strict=True)
         ]
         entries = [{"binding": i, "resource": window} for i, window in enumerate(windows)]
-        if len(self._bind_groups) >= BIND_GROUPS:
-            self._bind_groups.clear()
-        with self._clear_errors():
+        with self._in_wgpu():
+            if len(self._bind_groups) >= BIND_GROUPS:
+                self._bind_groups.clear()
             self._bind_groups[key] = self.gpu.create_bind_group(layout=bindings, entries=entries)
         return self._bind_groups[key]
 
@@ -318,27 +331,29 @@ class Device:
             self.gpu.queue.write_buffer(self._arena.gpu, 0, bytes(self._arena_data))
         if copy:
             encoder.copy_buffer_to_buffer(*copy)
-        self._wait()  # So the host is at most one batch ahead, and memory in flight is bounded.
+        if self._in_flight >= BATCHES_IN_FLIGHT:
+            self._wait()
         # On a lost device `finish` raises, whereas `submit` would abort the process.
         commands = encoder.finish()
         try:
             self.gpu.queue.submit([commands])
-            self._batch, self._arena_data, self._work, self._is_busy = [], bytearray(), 0, True
+            self._batch, self._arena_data, self._tables, self._work = [], bytearray(), {}, 0
         except BaseException as error:
             # Whether the batch ran is unknown, and running it twice would give wrong results.
             self._fail(f"a submission was cut short by {type(error).__name__}")
             raise
         self._pool.settle()
         self.submissions += 1
+        self._in_flight += 1
 
     def _wait(self) -> None:
-        if self._is_busy:
+        if self._in_flight:
             self.gpu.queue.on_submitted_work_done_sync()
-            self._is_busy = False
+            self._in_flight = 0
 
     def _read_into(self, data: NDArray[np.uint8], source: Buffer, start: int) -> None:
         size = size_class(len(data))
-        # Taken out while in use, so that one left half mapped by Ctrl-C isn't met again.
+        # Taken out while in use, so that one left half mapped by an error isn't met again.
         staging = self._staging.pop(size, None)
         staging = staging or self.gpu.create_buffer(size=size, usage="MAP_READ|COPY_DST")
         self._submit((source.gpu, start, staging, 0, len(data)))
@@ -346,9 +361,9 @@ class Device:
             staging.map_sync("READ_NOSYNC", 0, len(data))
         except RuntimeError as error:
             self._fail(str(error))
-            raise BackendUnavailableError(str(self._failure)) from error
+            raise BackendUnavailableError(str(self.failure)) from error
         data[:] = np.frombuffer(staging.read_mapped(0, len(data), copy=False), np.uint8)
         staging.unmap()
-        self._is_busy = False
+        self._in_flight = 0
         if size <= 2**20:
             self._staging[size] = staging

@@ -1,6 +1,7 @@
 """A pool of buffers. Making a buffer, and the bind groups that name it, costs more than an op."""
 
 import itertools
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
 from heapq import heappop, heappush
@@ -12,23 +13,25 @@ _SMALLEST = 2**12
 
 
 class Buffer:
-    __slots__ = ("gpu", "number", "size")
+    __slots__ = ("gpu", "lease", "number", "size")
 
     def __init__(self, gpu: Any, size: int, number: int) -> None:
         self.gpu, self.size, self.number = gpu, size, number
+        self.lease: _Lease | None = None
 
 
 class Memory:
     """Holds a buffer for as long as an array refers to it."""
 
-    __slots__ = ("_freed", "buffer")
+    __slots__ = ("__weakref__", "buffer")
+    buffer: Buffer
 
-    def __init__(self, freed: deque[Buffer], buffer: Buffer) -> None:
-        self._freed, self.buffer = freed, buffer
 
-    def __del__(self) -> None:
-        # This can run in any thread and in the middle of any op, so it only leaves word.
-        self._freed.append(self.buffer)
+class _Lease(weakref.ref[Memory]):
+    """Joins the pool's queue when its memory goes. A `__del__` would swallow Ctrl-C."""
+
+    __slots__ = ("buffer",)
+    buffer: Buffer
 
 
 def size_class(nbytes: int) -> int:
@@ -49,7 +52,7 @@ class BufferPool:
 
     def __init__(self, create: Callable[[int], Any]) -> None:
         self._create, self._numbers = create, itertools.count()
-        self._freed: deque[Buffer] = deque()
+        self._freed: deque[_Lease] = deque()
         self._recent: Heaps = defaultdict(list)  # The open batch may use these.
         self._idle: Heaps = defaultdict(list)
         # Or else the collector would finalise the buffer of an array that died in a cycle.
@@ -60,17 +63,17 @@ class BufferPool:
         self._collect()
         recent, idle = self._recent[size], self._idle[size]
         spare = recent if recent and (not idle or recent[0] < idle[0]) else idle
-        return Memory(self._freed, heappop(spare)[1]) if spare else None
+        return self._lent(heappop(spare)[1]) if spare else None
 
     def idle(self, size: int) -> Memory | None:
         """For an upload. That lands before the whole open batch, so the batch mustn't use it."""
         idle = self._idle[size]
-        return Memory(self._freed, heappop(idle)[1]) if idle else None
+        return self._lent(heappop(idle)[1]) if idle else None
 
     def fresh(self, size: int) -> Memory:
         buffer = Buffer(self._create(size), size, next(self._numbers))
         self.buffers.add(buffer)
-        return Memory(self._freed, buffer)
+        return self._lent(buffer)
 
     def settle(self) -> None:
         """Call this when no dispatch waits to be sent."""
@@ -91,7 +94,15 @@ class BufferPool:
         self.buffers -= dropped
         return dropped
 
+    def _lent(self, buffer: Buffer) -> Memory:
+        memory = Memory()
+        lease = _Lease(memory, self._freed.append)
+        memory.buffer = lease.buffer = buffer
+        buffer.lease = lease
+        return memory
+
     def _collect(self) -> None:
         while self._freed:
-            buffer = self._freed.popleft()
+            buffer = self._freed.popleft().buffer
+            buffer.lease = None
             heappush(self._recent[buffer.size], (buffer.number, buffer))

@@ -332,3 +332,48 @@ def test_parameters_as_uniforms_as_on_a_gpu():
     device.is_software = False
     inputs = Normal((1, 2, 3, 8)), Normal((1, 1, 9, 8)), Normal((1, 1, 9, 8))
     check(be, call("attention", "uniforms", *inputs, causal=True).but(dtypes=("float32",)))
+
+
+def test_a_pool_grows_up_to_the_largest_buffer():
+    be, _ = private_backend(max_buffer_size=2**21, max_storage_buffer_binding_size=2**21)
+    cache, k = be.create_cache(1, 1, 10**6, 128, value_dim=1), be.full((1, 1, 64, 128), 1)
+    for _ in range(2**21 // (64 * 128 * 4)):
+        be.update_cache(cache, k, be.slice(k, 3, 0, 1))
+    with pytest.raises(anyattn.OutOfMemoryError):
+        be.update_cache(cache, k, be.slice(k, 3, 0, 1))
+    assert be.cache_length(cache) == 4096
+
+
+def test_several_batches_are_sent_before_the_host_waits(monkeypatch):
+    be, device = private_backend()
+    x, waits, wait = be.full((4,), 0), [], device._wait
+    be.synchronize(x)
+    monkeypatch.setattr(device, "_wait", lambda: waits.append(1) or wait())
+    for _ in range(12):
+        x = be.add(x, 1)
+        device.flush()
+    assert len(waits) == 2 and (be.to_numpy(x) == 12).all()
+
+
+def test_attention_needs_only_the_storage_buffers_that_webgpu_promises():
+    """On a software adapter the parameters take one more."""
+    be, device = private_backend()
+    be, _ = private_backend(max_storage_buffers_per_shader_stage=8 + device.is_software)
+    x, cache = be.full((1, 1, 20, 8), 1), be.create_cache(1, 1, 99, 8, codec="int8")
+    be.update_cache(cache, x, x)
+    one = be.full((1,), 0)
+    options = {"mask": one, "bias": one, "alibi_slopes": one, "sinks": be.full((1,), -99)}
+    for q in (x, be.slice(x, 2, 0, 1)):
+        out, _ = be.as_strict().cache_attention(q, cache, return_lse=True, **options)
+        np.testing.assert_allclose(be.to_numpy(out), 1, rtol=1e-5)
+
+
+def test_lengths_on_the_device_are_read_back_once():
+    be, device = private_backend()
+    x, lengths = be.full((2, 1, 3, 4), 1), be.asarray([1, 2], "int32")
+    be.attention(x, x, x)  # The first call reads a probe's result back.
+    before = device.read_backs
+    for _ in range(3):
+        be.attention(x, x, x, kv_lengths=lengths)
+    be.to_numpy(lengths)[:] = 0
+    assert be.to_numpy(lengths).tolist() == [1, 2] and device.read_backs == before + 1
