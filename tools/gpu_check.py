@@ -65,6 +65,7 @@ class Checker:
         environment = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(paths)}
         # A kernel that fails its check on first use only warns, and the fallback would then pass.
         environment.setdefault("PYTHONWARNINGS", "error:anyattn's")
+        environment.setdefault("MLX_ENABLE_TF32", "0")  # Or an M5 would round float32 products.
         with tempfile.TemporaryFile("w+") as printed, tempfile.TemporaryFile("w+") as errors:
             child = subprocess.Popen(
                 [sys.executable, *args],

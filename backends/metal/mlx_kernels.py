@@ -14,6 +14,7 @@ from ...backend_api.calls import (
 )
 from .primitives import MlxPrimitives
 from .rope import Rope
+from .store import Store
 
 
 def kernels(p: MlxPrimitives) -> list[Kernel]:
@@ -31,6 +32,7 @@ def kernels(p: MlxPrimitives) -> list[Kernel]:
         Kernel(name="mlx", op="sigmoid", run=ops.sigmoid),
         Kernel(name="mlx", op="silu", run=ops.silu),
         Kernel(name="mlx", op="topk", run=ops.topk),
+        Kernel(name="mlx", op="update_cache", run=Store(p)),
     ]
 
 

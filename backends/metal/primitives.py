@@ -1,11 +1,12 @@
 """The primitives on MLX. They build a graph, and compute nothing until a result is asked for."""
 
 import builtins
-import contextlib
 import math
 import operator
+import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ...backend_api import ArgumentError, OutOfMemoryError
+from ...backend_api import ArgumentError, BackendUnavailableError, OutOfMemoryError
+from ...backend_api.dropout import MIX_FACTORS
 from ...backend_api.dtypes import DTYPES, numpy_dtype
 from ...backend_api.primitives import Shape
 
@@ -22,6 +24,8 @@ MLX_DTYPES: dict[str, mx.Dtype] = {
 }
 _NAMES = {dtype: name for name, dtype in MLX_DTYPES.items()}
 _LONGEST_AXIS = 2**31 - 1
+_forks: list[None] = []  # It has an entry in a forked child.
+os.register_at_fork(after_in_child=partial(_forks.append, None))
 
 
 def _allocating(op: Callable[..., mx.array]) -> Callable[..., mx.array]:
@@ -37,10 +41,18 @@ def _holdable(shape: Shape) -> Shape:
     return shape
 
 
-@contextlib.contextmanager
-def _computing() -> Iterator[None]:
+def refuse_forked_child() -> None:
+    if _forks:  # It would wait for ever on MLX's threads, which a fork leaves behind.
+        raise BackendUnavailableError(
+            "MLX can't compute in a process that was forked after it started; "
+            "use multiprocessing's 'spawn' method"
+        )
+
+
+def _compute(evaluate: Callable[..., None], *arguments: object) -> None:
+    refuse_forked_child()
     try:
-        yield
+        evaluate(*arguments)
     except RuntimeError as error:  # MLX has no class for these.
         if not any(sign in str(error) for sign in ("malloc]", "Insufficient Memory")):
             raise
@@ -51,9 +63,25 @@ def on_host(x: mx.array) -> NDArray[Any]:
     """A view of `x`, with its strides, once it is computed."""
     is_bfloat16 = x.dtype == mx.bfloat16  # The buffer protocol lacks it.
     bits = mx.view(x, mx.uint16, stream=mx.cpu) if is_bfloat16 else x
-    with _computing():
-        mx.eval(bits)  # Within the buffer protocol, an error would end the process.
-    return np.asarray(bits).view(numpy_dtype(_NAMES[x.dtype]))
+    _compute(mx.eval, bits)  # Within the buffer protocol, an error would end the process.
+    host = np.asarray(bits)
+    return host.view(numpy_dtype("bfloat16")) if is_bfloat16 else host
+
+
+def _stays(row_words: mx.array, key_words: mx.array, threshold: mx.array) -> mx.array:
+    x = row_words + key_words
+    x = (x ^ x >> 16) * mx.array(MIX_FACTORS[0], mx.uint32)
+    x = (x ^ x >> 13) * mx.array(MIX_FACTORS[1], mx.uint32)
+    return (x ^ x >> 16) >> 8 >= threshold
+
+
+@dataclass
+class _Use:
+    """The latest work that was started on a plane of a cache."""
+
+    number: int
+    ended: mx.array  # It is computed after that work.
+    plane: object  # A weak reference, which removes this record when the plane goes.
 
 
 class MlxPrimitives:
@@ -66,9 +94,11 @@ class MlxPrimitives:
     def __init__(self, device: mx.DeviceType, largest_bytes: int) -> None:
         self.device = mx.Device(device)
         self._largest_bytes = largest_bytes
-        # By a plane's id: something that ends with its latest use, and a reference that
-        # removes the entry when the plane goes.
-        self._uses: dict[int, tuple[mx.array, object]] = {}
+        self._uses: dict[int, _Use] = {}  # by the plane's id
+        self._latest_use = self._latest_released_use = 0
+        self._marker = mx.array(0)
+        # Compiling fuses the steps. On the CPU it would run a C++ compiler for each layout.
+        self._stays = _stays if self.device == mx.cpu else mx.compile(_stays, shapeless=True)
 
     def fitting(self, x: mx.array) -> mx.array:
         """Refuses now what could never be computed. On its CPU device MLX would crash."""
@@ -85,10 +115,15 @@ class MlxPrimitives:
     def owns(self, x: object) -> bool:
         return isinstance(x, mx.array) and x.dtype in _NAMES
 
+    def array_signature(self, x: mx.array) -> object:
+        return x.shape, _NAMES.get(x.dtype)
+
     def from_numpy(self, x: NDArray[Any]) -> mx.array:
         self.expect_room(x.shape, MLX_DTYPES[x.dtype.name])
         _holdable(x.shape)
-        return mx.array(np.require(x, requirements=("C_CONTIGUOUS", "ALIGNED")))
+        host = np.require(x, requirements=("C_CONTIGUOUS", "ALIGNED"))
+        # NumPy lets a contiguous array have any stride on an axis of size 1, and MLX doesn't.
+        return mx.array(host.copy() if min(host.strides, default=0) < 0 else host)
 
     def to_numpy(self, x: mx.array) -> NDArray[Any]:
         return on_host(x)
@@ -103,17 +138,21 @@ class MlxPrimitives:
         return self.fitting(x.astype(MLX_DTYPES[dtype], stream=self.device))
 
     def synchronize(self, x: mx.array) -> None:
-        with _computing():
-            mx.eval(x)
+        _compute(mx.eval, x)
 
     def schedule(self, planes: Sequence[mx.array], readers: Sequence[mx.array]) -> None:
         # Left lazy, a plane would belong to this thread and its graph would grow with each append,
         # and a reader would keep the next append from reusing its memory.
-        (ended,) = mx.depends([mx.array(0)], [*planes, *readers])
-        with _computing():
-            mx.async_eval(*planes, *readers, ended)  # type: ignore[no-untyped-call]
+        arrays = [*planes, *readers]
+        ended = mx.depends(self._marker, arrays)
+        _compute(mx.async_eval, *arrays, ended)
+        number = self._latest_use = self._latest_use + 1
         for plane in planes:
-            self._uses[id(plane)] = ended, weakref.ref(plane, partial(self._uses.pop, id(plane)))
+            if use := self._uses.get(id(plane)):
+                use.number, use.ended = number, ended
+            else:
+                reference = weakref.ref(plane, partial(self._uses.pop, id(plane)))
+                self._uses[id(plane)] = _Use(number, ended, reference)
 
     def full(self, shape: Shape, value: float, dtype: str) -> mx.array:
         self.expect_room(shape, MLX_DTYPES[dtype])
@@ -156,13 +195,22 @@ class MlxPrimitives:
     ) -> mx.array:
         if values.size == 0:
             return destination
-        # MLX writes in place only if nothing else holds the memory: no work that is under way...
-        if use := self._uses.pop(id(destination), None):
-            self.synchronize(use[0])
         along = self.reshape(indices, tuple(-1 if i == axis else 1 for i in range(values.ndim)))
-        # ...nor the caller's `destination`, which is therefore made to stand for the result.
-        destination[...] = mx.put_along_axis(destination, along, values, axis, stream=self.device)
+        self.overwrite(destination, along, values, axis)
         return destination
+
+    def overwrite(self, plane: mx.array, along: mx.array, values: mx.array, axis: int) -> None:
+        """MLX writes in place only if nothing else holds the memory."""
+        if use := self._uses.get(id(plane)):
+            _compute(mx.eval, use.ended)
+            # Metal lets go of a kernel's inputs in a handler that runs after its results are ready.
+            # Only `mx.synchronize` waits for that, and one wait serves all of a step's layers.
+            if use.number > self._latest_released_use:
+                latest = self._latest_use
+                _compute(mx.synchronize, self.device)
+                self._latest_released_use = latest
+        # The caller's `plane` would hold the memory too, so it is made to stand for the result.
+        plane[...] = mx.put_along_axis(plane, along, values, axis, stream=self.device)
 
     add = _allocating(mx.add)
     sub = _allocating(mx.subtract)
@@ -190,6 +238,11 @@ class MlxPrimitives:
         if x.size == 0:  # MLX refuses, though the axis itself isn't empty.
             return self.slice(x, axis, 0, 1, 1)
         return mx.max(x, axis, keepdims=True, stream=self.device)
+
+    def dropout_mask(self, row_words: mx.array, key_words: mx.array, threshold: int) -> mx.array:
+        with mx.stream(self.device):
+            words = (x.view(mx.uint32) for x in (row_words, key_words))
+            return self.fitting(self._stays(*words, mx.array(threshold, mx.uint32)))
 
     def encode_int8(self, x: mx.array) -> mx.array:
         whole = mx.round(mx.clip(x, -127, 127, stream=self.device), stream=self.device)

@@ -1,17 +1,20 @@
 """The metal backend beside `mx.fast.scaled_dot_product_attention`, in float16."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
-from ...backend_api import ArgumentError
+from ...backend_api import ArgumentError, Backend
 from .. import workloads
 from ..suites import Bench, Suite
 from ..timing import Measurement, race
 from ..workloads import Answer, Workload
+from . import host_time
 
 PACKAGES = ("mlx",)
 
@@ -138,6 +141,34 @@ def softcap(bench: Bench, work: Workload) -> Measurement:
     return contest.race({"MLX": partial(mx.compile(unfused), *contest.arrays)}, softcap=_SOFTCAP)
 
 
+@contextmanager
+def _rig(be: Backend[Any]) -> Iterator[host_time.Rig]:
+    """A Mac is timed as it is. Under emulation, no kernel is launched and no graph computed."""
+    import mlx.core as mx
+
+    if not be.emulated:
+        yield host_time.Rig(be)
+        return
+
+    def prepare(emulator: object, launch: Any) -> Callable[[Any], Any]:
+        outputs = [mx.zeros(*output) for output in launch.outputs.values()]
+        return lambda inputs: outputs
+
+    def skip(*arguments: object) -> None:
+        pass
+
+    work = host_time.WORKLOADS[0]._replace(queries=64, keys=64)
+    q, k, v = (be.asarray(x) for x in work.inputs("bfloat16"))
+    cache = be.create_cache(1, work.kv_heads, work.keys, work.head_dim, dtype="bfloat16")
+    with be.cache_step(cache, work.keys) as step:  # A mock would fail the prompt's self-check.
+        step.attention(q, k, v)
+    with (
+        mock.patch("anyattn.backends.metal.emulator.Emulator.__call__", prepare),
+        mock.patch.multiple(mx, eval=skip, async_eval=skip, synchronize=skip),
+    ):
+        yield host_time.Rig(be)
+
+
 SUITES = {
     "prefill": Suite("float16 prefill, against MLX's attention", workloads.PREFILL, prefill),
     "decode": Suite("float16 GQA decode, against MLX's attention", workloads.DECODE, decode),
@@ -150,4 +181,5 @@ SUITES = {
     "append": Suite(
         "Appending one token", [Workload("SmolLM2-135M", 9, 3, 64, 1, 32_768)], Bench.append
     ),
+    "step": host_time.suite(_rig, "with launches mocked if emulated"),
 }
