@@ -1,112 +1,68 @@
-"""Attention as an MLX custom function."""
+"""`attention`, with every option, for code that MLX may transform."""
 
-import math
-from typing import Any, NoReturn
+from typing import Any
 
 import mlx.core as mx
 
-from ..backend_api import ArgumentError, ArgumentTypeError, Backend
-from ..backend_api.checks.options import ARRAY_OPTIONS, check_names
+from ..backend_api import ArgumentError, Backend
+from ..backend_api.checks.options import ARRAY_OPTIONS, SETTINGS
 from ..runtime.registry import get_backend
+from . import rules, tracing
 
-_DIFFERENTIABLE = "q", "k", "v", *(name for name, x in ARRAY_OPTIONS.items() if x.has_gradient)
+_ANY_ARRAY = mx.array(0)
+
+
+def backend_named(name: str) -> Backend[mx.array]:
+    be = get_backend(name)
+    if not be.owns(_ANY_ARRAY):
+        raise ArgumentError(f"backend is {name!r}, which has no MLX arrays; use 'metal'")
+    return be
 
 
 def attention(
     q: mx.array, k: mx.array, v: mx.array, *, backend: str = "metal", **options: Any
 ) -> Any:
-    """`get_backend(backend).attention`, differentiable in q, k, v, `bias` and `sinks`.
+    """`get_backend(backend).attention`, under `mx.grad`, `mx.jvp`, `mx.vmap` and `mx.compile`.
 
-    Asking for a derivative in `mask` or `alibi_slopes`, or for any beside `block_table`, is an
-    error.
+    It is differentiable in q, k, v, `bias` and `sinks`. Asking for a derivative in `mask` or
+    `alibi_slopes`, or for any beside `block_table`, is an error.
+
+    Without a `seed`, dropout draws one from MLX's generator. That is an error under `mx.compile`,
+    `mx.vmap` and `mx.checkpoint`, where the mask would be frozen or would change in the derivative.
     """
-    be = get_backend(backend)
-    if not be.owns(mx.array(0)):
-        raise ArgumentError(f"backend is {backend!r}, which has no MLX arrays; use 'metal'")
-    check_names("attention", options)
-    be.explain("attention", q, k, v, **options)  # Our checks, ahead of any of MLX's.
+    be = backend_named(backend)
+    named = {"q": q, "k": k, "v": v} | {x: options[x] for x in options if x in ARRAY_OPTIONS}
+    arrays = {name: x for name, x in named.items() if isinstance(x, mx.array)}
+    is_traced = tracing.are_traced([*arrays.values()])
+    if options.get("seed") is None and SETTINGS["dropout_p"].check(
+        "dropout_p", options.get("dropout_p", 0)
+    ):
+        if is_traced:
+            _expect_one_run([*arrays.values()])
+        high, low = mx.random.randint(0, 2**31 - 1, (2,)).tolist()  # type: ignore[misc]
+        options["seed"] = high << 31 | low  # type: ignore[operator]
+    if not is_traced:
+        return be.attention(q, k, v, **options)
+
+    kernel = be.explain("attention", q, k, v, **options).kernel  # Our checks, ahead of MLX's.
     return_lse = options.pop("return_lse", False)
-
-    arrays = {"q": q, "k": k, "v": v}
-    for name in ARRAY_OPTIONS:
-        x = options.get(name)
-        if x is not None and x.dtype != mx.bool_:
-            del options[name]
-            arrays[name] = x if name in _DIFFERENTIABLE else _constant(name, x)
-    call = _Call(be, tuple(arrays), options)
-    attend: Any = mx.custom_function(call.forward)
-    is_paged = options.get("block_table") is not None
-    attend.vjp(_refuse_beside_pages if is_paged else call.vjp)
-    attend.jvp(_refuse_beside_pages if is_paged else call.jvp)
-    out, lse = attend(*arrays.values())
-    return (out, lse) if return_lse else out
+    others = {name: x for name, x in options.items() if name not in arrays}
+    # The lse is for the vjp, and our kernels write it anyway. But MLX's has none, and under
+    # `mx.compile` there may be no vjp.
+    call = rules.Call(be, tuple(arrays), others, return_lse or kernel != "sdpa")
+    results = call(*(rules.guarded(name, x) for name, x in arrays.items()))
+    return results if return_lse else results[0]
 
 
-def _refuse_beside_pages(*_: object) -> NoReturn:
-    raise ArgumentTypeError(
-        "attention has no derivative beside block_table; "
-        "give k and v packed, with cu_seqlens_k, or wrap the inputs in mx.stop_gradient"
-    )
-
-
-def _constant(name: str, x: mx.array) -> Any:
-    def refuse(*_: object) -> NoReturn:
+def _expect_one_run(arrays: list[mx.array]) -> None:
+    """A drawn seed is a Python number, so the code must run just once for each result."""
+    if not tracing.have_values(arrays):
         raise ArgumentError(
-            f"{name} depends on what is being differentiated, but has no derivative; "
-            "give it as bias, or wrap it in mx.stop_gradient"
+            "dropout_p is given without seed under mx.compile or mx.vmap, which would freeze the "
+            "mask; call it outside them, or pass a new seed to each call"
         )
-
-    same: Any = mx.custom_function(lambda x: x)
-    same.vjp(refuse)
-    same.jvp(refuse)
-    return same(x)
-
-
-class _Call:
-    """A function of the arrays called `names` that gives `(out, lse)`.
-
-    The lse has derivatives even if the caller ignores it, since the vjp uses it.
-    """
-
-    def __init__(
-        self, be: Backend[mx.array], names: tuple[str, ...], options: dict[str, Any]
-    ) -> None:
-        self._be, self._names, self._options = be, names, options
-
-    def _arguments(self, arrays: Any) -> dict[str, Any]:
-        return {**self._options, **dict(zip(self._names, arrays, strict=True))}
-
-    def forward(self, *arrays: mx.array) -> Any:
-        return self._be.attention(**self._arguments(arrays), return_lse=True)
-
-    def vjp(self, arrays: Any, cotangents: Any, results: Any) -> tuple[mx.array, ...]:
-        (out, lse), (d_out, d_lse) = results, cotangents
-        found = self._be.attention_vjp(
-            out=out, lse=lse, d_out=d_out, d_lse=d_lse, **self._arguments(arrays)
+    if tracing.may_be_recomputed(arrays):
+        raise ArgumentError(
+            "dropout_p is given without seed under mx.checkpoint or after mx.depends, and a second "
+            "run would draw another mask; draw a seed outside the checkpoint, and pass it as seed"
         )
-        return tuple(
-            getattr(found, f"d{name}") if name in _DIFFERENTIABLE else self._zeros_like(x)
-            for name, x in zip(self._names, arrays, strict=True)
-        )
-
-    def jvp(self, arrays: Any, given: Any) -> tuple[mx.array, mx.array]:
-        be = self._be
-        tangents = [
-            self._zeros_like(x) if tangent is None else tangent
-            for x, tangent in zip(arrays, given, strict=True)
-        ]
-        named = zip(self._names, tangents, strict=True)
-        moves: dict[str, Any] = {
-            f"d{name}": tangent for name, tangent in named if name in _DIFFERENTIABLE
-        }
-        _, d_out = be.attention_jvp(**moves, **self._arguments(arrays))
-
-        # MLX finds the lse's tangent from the fallback's ops, and computes it only if it is used.
-        def lse_of(*arrays: mx.array) -> Any:
-            return be.using("fallback").attention(**self._arguments(arrays), return_lse=True)[1]
-
-        (lse,), (d_lse,) = mx.jvp(lse_of, list(arrays), tangents)
-        return d_out, be.mask_fill(d_lse, be.equal(lse, -math.inf), 0)
-
-    def _zeros_like(self, x: mx.array) -> mx.array:
-        return self._be.full(x.shape, 0, x.dtype)

@@ -6,9 +6,11 @@ from itertools import pairwise
 import mlx.core as mx
 import numpy as np
 import pytest
+from helpers import load
 
 import anyattn
 import anyattn.mlx
+from anyattn.conformance.oracle import Oracle
 
 NAME = "metal" if mx.metal.is_available() else "metal-emulated"
 
@@ -192,3 +194,133 @@ def test_a_derivative_beside_a_block_table_is_refused_by_name():
         mx.grad(lambda *x: paged(*x).sum())(*inputs)
     with pytest.raises(anyattn.ArgumentTypeError, match=r"derivative.*block_table"):
         mx.jvp(paged, inputs, inputs)
+
+
+def test_inference_reaches_mlxs_kernel_and_never_asks_for_the_lse(be, monkeypatch):
+    asked, run = [], type(be).attention
+    monkeypatch.setattr(
+        type(be), "attention", lambda *x, **o: asked.append(o.get("return_lse")) or run(*x, **o)
+    )
+    for dim, transform in ((64, lambda f: f), (8, lambda f: f), (64, mx.compile)):
+        inputs = normal(*[(1, 2, 3, dim)] * 3)
+        out = transform(lambda *x: anyattn.mlx.attention(*x, backend=NAME))(*inputs)
+        assert_close([out], [mx.fast.scaled_dot_product_attention(*inputs, scale=dim**-0.5)])
+    assert asked and not any(asked)
+
+
+def test_derivatives_of_a_call_that_mlxs_kernel_ran(be):
+    inputs = normal(*[(1, 2, 3, 64)] * 3)
+    assert be.explain("attention", *inputs).kernel == "sdpa"
+
+    def derivatives(attend):
+        gradients = mx.grad(lambda *x: mx.sin(attend(*x)).sum(), (0, 1, 2))(*inputs)
+        return *gradients, *mx.jvp(attend, inputs, inputs)[1]
+
+    wanted = derivatives(lambda q, k, v: mx.softmax(q @ k.swapaxes(2, 3) / 8, -1) @ v)
+    assert_close(derivatives(partial(anyattn.mlx.attention, backend=NAME)), wanted)
+
+
+BLOCKS = np.array([[1, 0, 1], [1, 1, 0], [0, 1, 1]], bool)
+STARTS = np.array([0, 1, 1, 2, 3])
+
+
+def sparse(q, k, v, **more):
+    options = {"key_range": (STARTS, None), "block_size": (2, 3), "dropout_p": 0.3, **more}
+    return anyattn.mlx.attention(q, k, v, block_mask=mx.array(BLOCKS), backend=NAME, **options)
+
+
+def test_derivatives_with_ranges_blocks_and_dropout():
+    inputs = normal(*SHAPES[:3])
+    visible = BLOCKS.repeat(2, 0).repeat(3, 1)[:5, :7] & (np.arange(7) >= STARTS[:, None])
+    zeros = [np.zeros(shape) for shape in SHAPES[:2]]
+    stays = np.asarray(Oracle().attention_weights(*zeros, dropout_p=0.3, seed=9)) != 0
+
+    def dense(q, k, v):
+        weights = mx.exp(q @ mx.repeat(k, 2, 1).swapaxes(2, 3) * 8**-0.5) * mx.array(visible)
+        return weights / weights.sum(-1)[..., None] * mx.array(stays) / 0.7 @ mx.repeat(v, 2, 1)
+
+    def results(attend):
+        gradients = mx.grad(lambda *x: mx.sin(attend(*x)).sum(), (0, 1, 2))(*inputs)
+        return attend(*inputs), *gradients, *mx.jvp(attend, inputs, inputs)[1]
+
+    wanted, ours = results(dense), partial(sparse, seed=9)
+    assert_close(results(ours), wanted)
+    recomputed = mx.grad(lambda *x: mx.sin(mx.checkpoint(ours)(*x)).sum(), (0, 1, 2))
+    assert_close(recomputed(*inputs), wanted[1:4])
+
+
+def test_dropout_draws_its_seed_from_mlxs_generator():
+    q, k, v = normal(*SHAPES[:3])
+    mx.random.seed(3)
+    first, second = sparse(q, k, v), sparse(q, k, v)
+    mx.random.seed(3)
+    assert mx.array_equal(sparse(q, k, v), first) and not mx.array_equal(first, second)
+    # The output is linear in v, so this holds only if the derivative has the output's mask.
+    total, dv = mx.value_and_grad(lambda v: sparse(q, k, v).sum())(v)
+    assert_close([total, total], [second.sum(), (dv * v).sum()])
+
+
+@pytest.mark.parametrize(
+    ("transform", "word"),
+    [
+        (mx.compile, "mx.compile"),
+        (lambda f: mx.compile(mx.grad(f)), "mx.compile"),
+        (lambda f: lambda q: mx.vmap(f)(q[None]), "mx.vmap"),
+        (lambda f: mx.grad(mx.checkpoint(f)), "mx.checkpoint"),
+    ],
+)
+def test_a_drawn_seed_is_refused_where_the_mask_would_be_wrong(transform, word):
+    q, k, v = normal(*SHAPES[:3])
+    with pytest.raises(anyattn.ArgumentError, match=f"without seed.*{word}"):
+        transform(lambda q: sparse(q, k, v).sum())(q)
+
+
+def test_a_seed_that_is_an_argument_of_a_compiled_function_is_not_frozen():
+    inputs, compiled = normal(*SHAPES[:3]), mx.compile(lambda *x, seed: sparse(*x, seed=seed))
+    for seed in (1, 2):
+        assert_close([compiled(*inputs, seed=seed)], [sparse(*inputs, seed=seed)])
+
+
+@pytest.mark.parametrize(
+    ("axes", "options"),
+    [
+        ((0, 0, 0, None, None), {"kv_lengths": [7, 3], "sinks": None}),
+        ((2, None, None, None, None), {"sinks": None}),
+        ((None, 1, 4, 0, 1), {}),
+        ((0, 0, 0, None, None), {"dropout_p": 0.5, "seed": 1, "sinks": None}),
+    ],
+)
+def test_vmap_and_its_gradients_match_a_loop(axes, options):
+    def attend(q, k, v, bias, sinks):
+        given = {"sinks": sinks, "mask": bias > -1, "bias": bias, **options}
+        return anyattn.mlx.attention(q, k, v, causal=True, backend=NAME, **given)
+
+    def loss(*x):
+        return mx.sin(attend(*x)).sum()
+
+    pairs = list(zip(normal(*SHAPES), axes, strict=True))
+    inputs = [x if axis is None else mx.stack([x, -x, x * x], axis) for x, axis in pairs]
+    calls = [
+        [x if axis is None else mx.take(x, i, axis) for x, axis in zip(inputs, axes, strict=True)]
+        for i in range(3)
+    ]
+    assert_close(mx.vmap(attend, axes)(*inputs), [attend(*call) for call in calls])
+    wanted = mx.stack([mx.grad(loss)(*call) for call in calls])
+    assert_close(mx.vmap(mx.grad(loss), axes)(*inputs), wanted)
+    whole = mx.grad(lambda *x: mx.vmap(loss, axes)(*x).sum())(*inputs)
+    assert_close([whole], [wanted.sum(0) if axes[0] is None else mx.moveaxis(wanted, 0, axes[0])])
+
+
+def test_vmap_makes_one_launch_of_the_real_kernel(monkeypatch):
+    """MLX has no vmap of a custom kernel. It traces one call first, and never computes that."""
+    shapes = []
+
+    def launcher(launch):
+        shapes.append(next(iter(launch.outputs.values()))[0])
+        return lambda inputs: [mx.zeros(*output) for output in launch.outputs.values()]
+
+    be = load("tests/backends/metal/kernel_cases.py").backend(launcher)
+    be.emulated = False
+    monkeypatch.setattr("anyattn.mlx.functional.get_backend", lambda name: be)
+    out = mx.vmap(anyattn.mlx.attention)(*[mx.ones((3, 1, 2, 5, 8))] * 3)
+    assert out.shape == (3, 1, 2, 5, 8) and shapes == [(1, 2, 5, 8), (1, 6, 5, 8)]

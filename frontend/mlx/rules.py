@@ -1,0 +1,129 @@
+"""Attention as an MLX custom function, with its rules for `mx.vjp`, `mx.jvp` and `mx.vmap`."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import mlx.core as mx
+
+from ..backend_api import ArgumentError, ArgumentTypeError, Backend
+from ..backend_api.checks.options import ARRAY_OPTIONS
+from . import tracing
+
+_DIFFERENTIABLE = "q", "k", "v", *(name for name, x in ARRAY_OPTIONS.items() if x.has_gradient)
+
+Arrays = tuple[mx.array, ...]
+
+
+def guarded(name: str, x: mx.array) -> Any:
+    """`x`, which raises an error if it is asked for a derivative that attention lacks."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise ArgumentError(
+            f"{name} depends on what is being differentiated, but has no derivative; "
+            "give it as bias, or wrap it in mx.stop_gradient"
+        )
+
+    if name in _DIFFERENTIABLE:
+        return x
+    if x.dtype == mx.bool_:
+        return mx.stop_gradient(x)
+    same: Any = mx.custom_function(lambda x: x)
+    same.vjp(refuse)
+    same.jvp(refuse)
+    return same(x)
+
+
+def _refuse_beside_pages(*_: object) -> NoReturn:
+    raise ArgumentTypeError(
+        "attention has no derivative beside block_table; "
+        "give k and v packed, with cu_seqlens_k, or wrap the inputs in mx.stop_gradient"
+    )
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function of the arrays called `names`, which gives `(out, lse)` or `(out,)`.
+
+    The lse has derivatives even if the caller ignores it, since the vjp uses it.
+    """
+
+    be: Backend[mx.array]
+    names: tuple[str, ...]  # q, k and v come first
+    options: dict[str, Any]  # the others
+    has_lse: bool
+
+    def __call__(self, *arrays: mx.array) -> Arrays:
+        attend: Any = mx.custom_function(self._forward)
+        is_paged = self.options.get("block_table") is not None
+        attend.vjp(_refuse_beside_pages if is_paged else self._vjp)
+        attend.jvp(_refuse_beside_pages if is_paged else self._jvp)
+        attend.vmap(self._vmap)
+        return tuple(attend(*arrays))
+
+    def _arguments(self, arrays: Arrays) -> dict[str, Any]:
+        return {**self.options, **dict(zip(self.names, arrays, strict=True))}
+
+    def _forward(self, *arrays: mx.array) -> Any:
+        be = self.be
+        if be.emulated and not tracing.have_values([*arrays]):  # The emulator needs them at once.
+            be = be.using("fallback")
+        results = be.attention(**self._arguments(arrays), return_lse=self.has_lse)
+        return results if self.has_lse else (results,)
+
+    def _vjp(self, arrays: Arrays, cotangents: Arrays, results: Arrays) -> Arrays:
+        out, lse = results if self.has_lse else replace(self, has_lse=True)(*arrays)
+        d_out, d_lse = cotangents if self.has_lse else (*cotangents, None)
+        found = self.be.attention_vjp(
+            out=out, lse=lse, d_out=d_out, d_lse=d_lse, **self._arguments(arrays)
+        )
+        return tuple(
+            getattr(found, f"d{name}") if name in _DIFFERENTIABLE else self._zeros_like(x)
+            for name, x in zip(self.names, arrays, strict=True)
+        )
+
+    def _jvp(self, arrays: Arrays, given: tuple[mx.array | None, ...]) -> Arrays:
+        be, arguments = self.be, self._arguments(arrays)
+        tangents = {
+            name: self._zeros_like(x) if tangent is None else tangent
+            for name, x, tangent in zip(self.names, arrays, given, strict=True)
+            if name in _DIFFERENTIABLE
+        }
+        moves: dict[str, Any] = {f"d{name}": tangent for name, tangent in tangents.items()}
+        _, d_out = be.attention_jvp(**moves, **arguments)
+        if not self.has_lse:
+            return (d_out,)
+
+        # MLX finds the lse's tangent from the fallback's ops, and computes it only if it is used.
+        def lse_of(*moving: mx.array) -> Any:
+            moved = arguments | dict(zip(tangents, moving, strict=True))
+            return be.using("fallback").attention(**moved, return_lse=True)[1]
+
+        (lse,), (d_lse,) = mx.jvp(lse_of, [arguments[x] for x in tangents], [*tangents.values()])
+        return d_out, be.mask_fill(d_lse, be.equal(lse, -math.inf), 0)
+
+    def _vmap(self, arrays: Arrays, axes: tuple[int | None, ...]) -> tuple[Arrays, tuple[int, ...]]:
+        pairs = list(zip(arrays, axes, strict=True))
+        count = next(x.shape[axis] for x, axis in pairs if axis is not None)
+        stacks = [
+            mx.broadcast_to(x, (count, *x.shape)) if axis is None else mx.moveaxis(x, axis, 0)
+            for x, axis in pairs
+        ]
+        if self._treats_heads_alike(arrays, axes):
+            q, k, v = (mx.moveaxis(x, 0, 1).flatten(1, 2) for x in stacks[:3])
+            heads = count, stacks[0].shape[2]
+            results = tuple(mx.unflatten(x, 1, heads) for x in self(q, k, v, *arrays[3:]))
+            return results, (1,) * len(results)
+        each = [self(*(x[index] for x in stacks)) for index in range(count)]
+        results = tuple(mx.stack(list(parts)) for parts in zip(*each, strict=True))
+        return results, (0,) * len(results)
+
+    def _treats_heads_alike(self, arrays: Arrays, axes: tuple[int | None, ...]) -> bool:
+        """If so, the mapped axis can join that of the heads, and one call does it all."""
+        return not self.options.get("dropout_p") and all(
+            axis is None and len(ARRAY_OPTIONS[name].axes) == 4 and x.shape[-3:-2] in ((), (1,))
+            for name, x, axis in zip(self.names[3:], arrays[3:], axes[3:], strict=True)
+        )
+
+    def _zeros_like(self, x: mx.array) -> mx.array:
+        return self.be.full(x.shape, 0, x.dtype)

@@ -1,0 +1,127 @@
+"""`anyattn.mlx.PagedCache` in mlx-lm's generation, against its own cache, on tiny random models."""
+
+import copy
+import pickle
+from importlib import import_module
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm.generate import generate_step, speculative_generate_step
+from mlx_lm.models.cache import make_prompt_cache, save_prompt_cache, trim_prompt_cache
+
+import anyattn
+from anyattn.mlx import PagedCache
+from anyattn.mlx.cache import PagedLayer
+
+NAME = "metal" if mx.metal.is_available() else "metal-emulated"
+PROMPT = mx.arange(70) * 7 % 50
+COMMON = {
+    "vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "rms_norm_eps": 1e-5,
+    "rope_theta": 1e4, "max_position_embeddings": 999, "tie_word_embeddings": False,
+}  # fmt: skip
+SLIDING = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
+MODELS = {
+    "llama": {},
+    "qwen3": {},
+    "gpt_oss": {**SLIDING, "num_local_experts": 2, "num_experts_per_tok": 1},  # sinks
+    "gemma4_text": {  # Later layers read an earlier one's keys.
+        **SLIDING, "num_hidden_layers": 4, "layer_types": SLIDING["layer_types"] * 2,
+        "num_kv_shared_layers": 2, "global_head_dim": 8, "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": 50,
+    },
+    "lfm2": {  # a hybrid
+        "norm_eps": 1e-5, "conv_bias": False, "conv_L_cache": 3, "block_dim": 32,
+        "block_ff_dim": 32, "block_multiple_of": 8, "block_ffn_dim_multiplier": 1.0,
+        "block_auto_adjust_ff_dim": False, "layer_types": ["conv", "full_attention"],
+    },
+    "gemma2": {},  # These two compute with the keys themselves.
+    "deepseek_v3": {
+        "kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8,
+        "v_head_dim": 8, "first_k_dense_replace": 2,
+    },
+}  # fmt: skip
+
+
+def model_of(kind, seed=0):
+    mx.random.seed(seed)
+    module = import_module(f"mlx_lm.models.{kind}")
+    return module.Model(module.ModelArgs.from_dict({"model_type": kind, **COMMON, **MODELS[kind]}))
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return model_of("llama")
+
+
+def log_probabilities(model, cache, prompt=PROMPT, **options):
+    steps = generate_step(
+        prompt, model, prompt_cache=cache, max_tokens=3, prefill_step_size=40, **options
+    )
+    return np.array(mx.stack([x for _, x in steps]))
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_generation_matches_mlx_lms_own_cache(kind, monkeypatch):
+    model, gathers, gathered = model_of(kind), [], PagedLayer.gathered
+    monkeypatch.setattr(PagedLayer, "gathered", lambda x: gathers.append(x) or gathered(x))
+    wanted = log_probabilities(model, make_prompt_cache(model))
+    cache = PagedCache(model, backend=NAME)
+    np.testing.assert_allclose(log_probabilities(model, cache), wanted, atol=1e-4)
+    if kind not in ("gemma2", "deepseek_v3"):  # Only the first chunk is ever gathered.
+        assert gathers == [layer for layer in cache if isinstance(layer, PagedLayer)]
+    assert np.array_equal(log_probabilities(model, make_prompt_cache(model)), wanted)
+
+
+@pytest.mark.parametrize(
+    ("codec", "options"),
+    [("int8", {}), ("fp8", {}), (None, {"kv_bits": 8, "quantized_kv_start": 50})],
+)
+def test_8_bit_pages_are_smaller_and_close(llama, codec, options):
+    plain, small = PagedCache(llama, backend=NAME), PagedCache(llama, codec=codec, backend=NAME)
+    error = np.abs(log_probabilities(llama, small, **options) - log_probabilities(llama, plain))
+    assert 0 < error.max() < 0.05 and small[0].nbytes < plain[0].nbytes / 2
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_goes_its_own_way_after_a_trim(llama, duplicate):
+    def branches(cache, duplicate):
+        llama(PROMPT[None], cache=cache)
+        other = duplicate(cache)
+        assert trim_prompt_cache(other, 9) == 9
+        return [log_probabilities(llama, x, PROMPT[:2]) for x in (other, cache)]
+
+    got = branches(PagedCache(llama, backend=NAME), duplicate)
+    np.testing.assert_allclose(got, branches(make_prompt_cache(llama), copy.deepcopy), atol=1e-4)
+
+
+def test_speculative_generation_gives_the_plain_tokens(llama):
+    draft = model_of("llama", seed=1)
+    cache = PagedCache(llama, backend=NAME) + PagedCache(draft, backend=NAME)
+    steps = speculative_generate_step(PROMPT, llama, draft, prompt_cache=cache, max_tokens=5)
+    assert [x[0] for x in steps] == [x[0] for x in generate_step(PROMPT, llama, max_tokens=5)]
+
+
+def test_fetched_keys_can_be_looked_into_until_the_cache_changes(llama):
+    cache, own = PagedCache(llama, backend=NAME), make_prompt_cache(llama)
+    for each in (cache, own):
+        llama(PROMPT[None], cache=each)
+    (keys, values), wanted = cache[0].keys_and_values(), own[0].keys_and_values()
+    assert keys.shape == wanted[0].shape and mx.array_equal(keys[:, 1], wanted[0][:, 1])
+    assert mx.array_equal(values.astype(mx.float32), wanted[1])
+    cache[0].trim(1)
+    with pytest.raises(anyattn.ArgumentError, match="changed"):
+        keys[0]
+
+
+def test_refusals_name_their_cause(llama, tmp_path):
+    with pytest.raises(anyattn.ArgumentError, match="codec"):
+        PagedCache(llama, codec="int4", backend=NAME)
+    with pytest.raises(anyattn.ArgumentTypeError, match="model"):
+        PagedCache("llama", backend=NAME)
+    cache = PagedCache(llama, backend=NAME)
+    with pytest.raises(anyattn.ArgumentError, match="kv_bits is 4"):
+        log_probabilities(llama, cache, kv_bits=4, quantized_kv_start=0)
+    with pytest.raises(ValueError, match="pickle"):
+        save_prompt_cache(str(tmp_path / "cache"), cache)
