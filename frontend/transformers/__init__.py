@@ -3,6 +3,7 @@
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from .attention import attention_forward
+from .batching import allow_continuous_batching
 from .cache import PagedCache
 from .loading import check_models_as_they_load
 from .masks import attention_mask
@@ -13,3 +14,4 @@ AttentionInterface.register("anyattn", attention_forward)
 # Without a mask function, transformers makes no mask, and padding and windows silently vanish.
 AttentionMaskInterface.register("anyattn", attention_mask)
 check_models_as_they_load()
+allow_continuous_batching()

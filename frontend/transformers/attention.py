@@ -5,18 +5,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ..backend_api import ArgumentError
 from ..torch import attention
-from .layer import HeldTokens
+from ..torch.functional import attention_by_token
+from .batching import attend_to_requests
+from .held import StandIn, as_tensor, untouched
+from .range_mask import for_attention
+from .ranges import Ranges
 
 
 def attention_forward(
     module: torch.nn.Module,
     query: Tensor,
-    key: Tensor | HeldTokens,
-    value: Tensor | HeldTokens,
+    key: Tensor | StandIn,
+    value: Tensor | StandIn,
     attention_mask: Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
@@ -33,53 +36,74 @@ def attention_forward(
 
     As in eager attention, windows and keys picked by index come only through the mask.
     """
-    sinks = s_aux if sinks is None else sinks
     if output_attentions:
         warnings.warn(
             'output_attentions gives no weights with "anyattn", which never forms them; '
             'call the model\'s set_attn_implementation("eager") first',
             stacklevel=2,
         )
-    causal = False
-    if attention_mask is None:
-        for name in ("indices", "block_indices"):
-            if others.get(name) is not None:
-                raise ArgumentError(
-                    f"the model picks keys by {name}, and gives no mask; load it with sdpa"
-                )
-        causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
-    if dropout and (softcap is not None or sinks is not None or isinstance(key, HeldTokens)):
-        raise ArgumentError(
-            f"attention dropout is {dropout}, which goes to torch's kernel, and that has no "
-            "softcap, sinks or pages; set it to 0, or call the model's eval()"
-        )
-
-    options: dict[str, Any] = {"scale": scaling, "softcap": softcap}
-    if isinstance(key, HeldTokens):
-        options["causal"] = causal and bool(query.shape[2] > 1)
-        out = key.layer.attend(query, attention_mask, position_bias, sinks, options)
-        return out.transpose(1, 2).contiguous(), None
-
-    queries, keys = query.shape[2], key.shape[2]
-    first = _slot_of_first_query(queries, keys, position_ids) if causal else None
+    # Only the options that are set go in, since each costs time in every layer.
+    options: dict[str, Any] = {"scale": scaling}
+    if softcap is not None:
+        options["softcap"] = softcap
+    if position_bias is not None:
+        options["bias"] = position_bias
+    if (sinks := s_aux if sinks is None else sinks) is not None:
+        options["sinks"] = sinks
     if dropout:
-        if first:  # torch's causal kernel starts at slot 0.
-            attention_mask = query.new_ones(1, 1, queries, keys, dtype=torch.bool).tril(first)
-        return sdpa_attention_forward(  # type: ignore[no-any-return]
-            module, query, key, value, attention_mask, dropout, scaling, causal, position_bias
-        )
-    if first is not None:
-        options |= {"causal": True, "q_offset": None if first + queries == keys else first}
-    if query.shape[0] == 1:  # Learned queries serve a whole batch.
-        query = query.expand(key.shape[0], -1, -1, -1)
-    options |= {"mask": attention_mask, "bias": position_bias}
-    if sinks is not None and sinks.ndim == 4:
-        # Each query has a sink of its own, which takes its share of the softmax afterwards.
-        out, lse = attention(query, key, value, return_lse=True, **options)
-        out = (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
+        options["dropout_p"] = dropout
+    causal = False
+    if attention_mask is not None:
+        options["mask"] = attention_mask
     else:
-        out = attention(query, key, value, sinks=sinks, **options)
+        if "indices" in others or "block_indices" in others:
+            _refuse_picked_keys(others)
+        causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+
+    held = None if dropout or (sinks is not None and sinks.ndim == 4) else untouched(key, value)
+    if "write_index" in others:
+        out = attend_to_requests(query, key, value, options, others)
+    elif held is not None:
+        options["causal"] = causal and query.shape[2] > 1
+        out = held.attend(query, options)
+    else:
+        out = _attend(query, as_tensor(key), as_tensor(value), options, causal, position_ids)
     return out.transpose(1, 2).contiguous(), None
+
+
+def _refuse_picked_keys(others: dict[str, Any]) -> None:
+    for name in ("indices", "block_indices"):
+        if others.get(name) is not None:
+            raise ArgumentError(
+                f"the model picks keys by {name}, and gives no mask; load it with sdpa"
+            )
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: dict[str, Any],
+    causal: bool,
+    position_ids: Tensor | None,
+) -> Tensor:
+    (batch, _, queries, _), (key_batch, _, keys, _) = query.shape, key.shape
+    if causal and (first := _slot_of_first_query(queries, keys, position_ids)) is not None:
+        options["causal"] = True
+        if first + queries != keys:
+            options["q_offset"] = first
+    if "mask" in options:
+        mask = options["mask"] = for_attention(options["mask"], queries, keys)
+        if isinstance(mask, Ranges):
+            options |= {"key_range": (mask.starts, mask.stops), "mask": mask.is_real}
+    if batch == 1 and key_batch != 1:  # Learned queries serve a whole batch.
+        query = query.expand(key_batch, -1, -1, -1)
+    if "sinks" in options and options["sinks"].ndim == 4:
+        # Each query has a sink of its own, which takes its share of the softmax afterwards.
+        sinks = options.pop("sinks")
+        out, lse = attention(query, key, value, return_lse=True, **options)
+        return (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
+    return attention_by_token(query, key, value, **options)
 
 
 def _slot_of_first_query(queries: int, keys: int, position_ids: Tensor | None) -> int | None:

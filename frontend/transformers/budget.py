@@ -20,8 +20,10 @@ _LOGIT_TOKENS = 64
 class Budget:
     """Its methods take the full-attention layers. They share one mask, so the first decides."""
 
-    def __init__(self, tokens: int, head: torch.nn.Module, config: Any) -> None:
-        self._tokens, self._head, self._config = tokens, head, config
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens
+        self.is_watched = False
+        """Whether the model is in a call, at whose end it will call `after_call`."""
         self.reset()
 
     def reset(self) -> None:
@@ -32,11 +34,9 @@ class Budget:
     def expect_drafts(self) -> None:
         self._expects_drafts = self._waits_for_crop = True
 
-    def after_call(self, layers: list[PagedLayer], hidden: Tensor) -> None:
-        first = layers[0]
-        with torch.no_grad():
-            entropy = torch.cat([self._entropy(x) for x in hidden.split(_LOGIT_TOKENS, 1)], 1)
-        predicted = first.seen - hidden.shape[1] + 1
+    def after_call(self, layers: list[PagedLayer], entropy: Tensor) -> None:
+        first, self.is_watched = layers[0], False
+        predicted = first.seen - entropy.shape[1] + 1
         first.bridge.be.set_cache_entropy(first.pages, entropy.cpu().numpy(), predicted)
         # Drafts must not push out real tokens, so eviction waits for the crop that judges them.
         # Nothing tells a cache that drafting is over, so it waits for one call only.
@@ -67,25 +67,29 @@ class Budget:
         self._waits_for_crop = self._expects_drafts
         self._evict(layers)
 
-    def _entropy(self, hidden: Tensor) -> Tensor:
-        """Of the distribution that each of `[B, T, width]` states predicts."""
-        config, logits = self._config, self._head(hidden.to(self._head.weight.device)).float()
-        logits *= (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
-        if cap := getattr(config, "final_logit_softcapping", None):
-            logits = torch.tanh(logits / cap) * cap
-        return torch.special.entr(logits.softmax(-1)).sum(-1)
-
     def _evict(self, layers: list[PagedLayer]) -> None:
         first = layers[0]
-        if first.bridge.be.cache_length(first.pages) <= self._tokens:
+        if first.bridge.be.cache_length(first.pages) <= self.tokens:
             return
         # Eviction copies a cache, so it makes room for many tokens.
-        count = self._tokens - self._tokens // 8
+        count = self.tokens - self.tokens // 8
         scores = _scores(first.pages.entropy, first.visible, count)
         for layer in layers:
             layer.bridge.be.evict_cache(layer.pages, scores, count, keep_first=0)
         if (scores < 0).any():
             self._evicted_at = first.seen
+
+
+def next_token_entropy(head: torch.nn.Module, config: Any, hidden: Tensor) -> Tensor:
+    """`[B, T]`: of the distribution that each of the `[B, T, width]` states predicts."""
+    scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
+    cap, parts = getattr(config, "final_logit_softcapping", None), []
+    with torch.no_grad():
+        for states in hidden.split(_LOGIT_TOKENS, 1):
+            logits = head(states.to(head.weight.device)).float() * scale
+            logits = torch.tanh(logits / cap) * cap if cap else logits
+            parts.append(torch.special.entr(logits.softmax(-1)).sum(-1))
+    return torch.cat(parts, 1)
 
 
 def _scores(entropy: Any, visible: Tensor | None, count: int) -> Any:

@@ -1,20 +1,26 @@
 """A transformers cache on our pages."""
 
-import copy
 import inspect
 import math
 from contextlib import nullcontext
-from typing import Any, Self
+from typing import Any
 
 import torch
 from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, Cache, get_layer_types_and_kwargs
 
 from ..backend_api import ArgumentError, ArgumentTypeError
 from ..backend_api.checks import values
-from .budget import LEAST_TOKENS, Budget
-from .layer import PagedLayer
+from .budget import LEAST_TOKENS, Budget, next_token_entropy
+from .layer import BUDGET_NEEDS_PAGES, PagedHybridLayer, PagedIndexedLayer, PagedLayer
 
-_PAGED_KINDS = "full_attention", "sliding_attention", "chunked_attention"
+_PAGED_LAYERS = {
+    "full_attention": PagedLayer,
+    "sliding_attention": PagedLayer,
+    "chunked_attention": PagedLayer,
+    "hybrid": PagedHybridLayer,
+    "hybrid_sliding": PagedHybridLayer,
+    "indexed_attention": PagedIndexedLayer,
+}
 _KINDS_WITHOUT_KEYS = "dummy", "conv", "linear_attention"
 """They stay transformers' own. A dummy has no attention, or reads another layer's keys."""
 
@@ -33,12 +39,12 @@ class PagedCache(Cache):  # type: ignore[misc]
         if codec not in (None, "fp8", "int8"):
             raise ArgumentError(f"codec is {values.describe(codec)}; use 'fp8', 'int8' or None")
         kinds, settings = get_layer_types_and_kwargs(config)
-        if others := [kind for kind in kinds if kind not in _PAGED_KINDS + _KINDS_WITHOUT_KEYS]:
+        if others := [kind for kind in kinds if kind not in (*_PAGED_LAYERS, *_KINDS_WITHOUT_KEYS)]:
             raise ArgumentError(f"model has {others[0]} layers; use transformers' own cache")
         super().__init__(
             layers=[
-                PagedLayer(codec, setting.get("sliding_window"))
-                if kind in _PAGED_KINDS
+                _PAGED_LAYERS[kind](codec=codec, **setting)
+                if kind in _PAGED_LAYERS
                 else DYNAMIC_LAYER_TYPE_MAPPING[kind](**setting)
                 for kind, setting in zip(kinds, settings, strict=True)
             ]
@@ -70,11 +76,15 @@ class PagedCache(Cache):  # type: ignore[misc]
         if self._budget is not None:
             self._budget.reset()
 
-    def __deepcopy__(self, memo: Any) -> Self:
-        """The copy shares pages until one side writes, and the model's weights for good."""
-        twin = copy.copy(self)
-        twin.layers, twin._budget = copy.deepcopy(self.layers), copy.copy(self._budget)
-        return twin
+    def update(
+        self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._budget is not None and not self._budget.is_watched:
+            raise ArgumentError(
+                "the cache's budget needs a hook that this model lacks, as in a new process; "
+                f"call PagedCache(model, budget={self._budget.tokens}) once to add it"
+            )
+        return self.layers[layer_idx].update(key_states, value_states)
 
     def _paged_layers(self) -> list[PagedLayer]:
         return [layer for layer in self.layers if isinstance(layer, PagedLayer)]
@@ -92,11 +102,12 @@ class PagedCache(Cache):  # type: ignore[misc]
         # A model whose last layers share keys runs them only for the tokens that it has to.
         if len(self._paged_layers()) < len(self.layers):
             raise ArgumentError("budget needs a model in which every layer holds keys of its own")
-        # A cache never sees logits. One hook serves all of the model's caches, and holds none.
-        decoder = model.get_decoder()
-        if _after_decoder not in decoder._forward_hooks.values():
-            decoder.register_forward_hook(_after_decoder, with_kwargs=True)
-        return Budget(tokens, head, config)
+        if getattr(config, "kv_lora_rank", None) or PagedIndexedLayer in map(type, self.layers):
+            raise ArgumentError(BUDGET_NEEDS_PAGES)
+        for layer in self._full_layers():
+            layer.has_budget = True
+        _DecoderHook.add(model.get_decoder(), head, config)
+        return Budget(tokens)
 
 
 def _decoder_config(model: torch.nn.Module) -> Any:
@@ -118,11 +129,34 @@ def _decoder_config(model: torch.nn.Module) -> Any:
 
 
 def _tokens_remembered(layer: Any) -> float:
-    return (layer.window or math.inf) if isinstance(layer, PagedLayer) else 0
+    return (layer.sliding_window or math.inf) if type(layer) is PagedLayer else 0
 
 
-def _after_decoder(decoder: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-    for cache in (*args, *kwargs.values()):
-        if isinstance(cache, PagedCache) and cache._budget is not None:
-            cache._budget.after_call(cache._full_layers(), output[0])
-            return
+class _DecoderHook:
+    """A cache never sees logits. One hook serves all of a model's caches, and holds none."""
+
+    head: torch.nn.Module
+    config: Any
+
+    @classmethod
+    def add(cls, decoder: torch.nn.Module, head: torch.nn.Module, config: Any) -> None:
+        hook = next((x for x in decoder._forward_hooks.values() if isinstance(x, cls)), None)
+        if hook is None:
+            hook = cls()
+            decoder.register_forward_pre_hook(hook.before, with_kwargs=True)
+            decoder.register_forward_hook(hook, with_kwargs=True)
+        hook.head, hook.config = head, config
+
+    def before(self, decoder: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        for _, budget in _budgeted(args, kwargs):
+            budget.is_watched = True
+
+    def __call__(self, decoder: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        for cache, budget in _budgeted(args, kwargs):
+            entropy = next_token_entropy(self.head, self.config, output[0])
+            budget.after_call(cache._full_layers(), entropy)
+
+
+def _budgeted(args: Any, kwargs: dict[str, Any]) -> list[tuple[PagedCache, Budget]]:
+    caches = {id(x): x for x in (*args, *kwargs.values()) if isinstance(x, PagedCache)}
+    return [(x, x._budget) for x in caches.values() if x._budget is not None]

@@ -6,9 +6,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 from transformers import MODEL_MAPPING, PreTrainedModel
-from transformers.masking_utils import eager_mask, sdpa_mask
+from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
+from transformers.utils.import_utils import is_tracing
 
 from ..backend_api import ArgumentError
+from .range_mask import RangeMask
+from .ranges import find_ranges
+
+LEAST_QUERIES = 128
+"""A mask for fewer is small, and takes less time to build than its ranges take to find."""
 
 Style = Literal["sdpa", "eager", "own attention"]
 
@@ -66,7 +72,26 @@ def attention_mask(*, config: Any = None, **options: Any) -> Tensor | None:
         return _additive_mask(**options)
     if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
         options["allow_is_causal_skip"] = False  # Its modules deny that a causal mask is causal.
-    return sdpa_mask(config=config, **options)
+    if is_tracing() or options["q_length"] < LEAST_QUERIES:
+        return sdpa_mask(config=config, **options)
+    return _range_mask(config=config, **options)
+
+
+def _every_key(sequence: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    return torch.ones_like(key, dtype=torch.bool)
+
+
+def _range_mask(**options: Any) -> Tensor | None:
+    # This gives None where transformers would, and otherwise the padding, broadcast over queries.
+    padding = sdpa_mask(**options | {"mask_function": _every_key, "use_vmap": False})
+    if padding is None:
+        return None
+    if padding.is_meta or is_tracing(padding) or not padding.numel():
+        return sdpa_mask(**options)
+    function = options.get("mask_function", causal_mask_function)
+    offsets = int(options.get("q_offset", 0)), int(options.get("kv_offset", 0))
+    ranges = find_ranges(function, padding[:, 0, 0], options["q_length"], *offsets)
+    return sdpa_mask(**options) if ranges is None else RangeMask(ranges)
 
 
 def _additive_mask(**options: Any) -> Tensor:

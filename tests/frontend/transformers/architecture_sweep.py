@@ -17,6 +17,7 @@ TOKENS[0, 9:] = TOKENS[0, 2:6]  # A repeat, from which prompt lookup drafts.
 UNPADDED = torch.ones_like(TOKENS[:1])
 LEFT = (torch.arange(13) >= torch.tensor([[0], [3], [8]])).long()
 BOTH_SIDES = torch.cat([LEFT[:2], LEFT[2:].flip(1)])
+DOCUMENTS = torch.cat([torch.arange(5), torch.arange(8)]).expand(2, -1)
 TOLERANCE = 1e-4
 """As a share of the largest logit."""
 
@@ -43,10 +44,10 @@ def _logits(model, mask=None, tokens=TOKENS, **options):
     return logits[mask.bool()] if mask is not None and logits.shape[:2] == mask.shape else logits
 
 
-def _last_logits(model):
-    if "logits_to_keep" not in inspect.signature(model.forward).parameters:
-        raise NotImplementedError("the model has no logits_to_keep")
-    return _logits(model, logits_to_keep=4)
+def _logits_if_it_takes(name, value, model, **options):
+    if name not in inspect.signature(model.forward).parameters:
+        raise NotImplementedError(f"the model has no {name}")
+    return _logits(model, **{name: value}, **options)
 
 
 def _generated(model, mask, paged=False, **options):
@@ -64,7 +65,8 @@ _STATIC = {"cache_implementation": "static"}
 MODES = {
     "plain": _logits,
     "padded": functools.partial(_logits, mask=BOTH_SIDES),
-    "logits_to_keep": _last_logits,
+    "packed": functools.partial(_logits_if_it_takes, "position_ids", DOCUMENTS, use_cache=False),
+    "logits_to_keep": functools.partial(_logits_if_it_takes, "logits_to_keep", 4),
     "generating": functools.partial(_generated, mask=LEFT),
     "drafting": functools.partial(_generated, mask=UNPADDED, prompt_lookup_num_tokens=3),
     "static": functools.partial(_generated, mask=UNPADDED, **_STATIC),

@@ -32,10 +32,16 @@ CONFIGS = {
 }  # fmt: skip
 KINDS = {"t5": hf.AutoModelForSeq2SeqLM, "bert": hf.AutoModelForMaskedLM}
 DECODERS = ["llama", "mistral", "gemma2", "gpt-oss"]
+UNUSUAL_DECODERS = ["gemma4_text", "deepseek_v3", "deepseek_v32", "lfm2", "falcon_h1"]
+"""With shared keys, latent attention, an indexer, convolution layers, and hybrid layers."""
 
 TOKENS = torch.randint(1, 99, (3, 14), generator=torch.Generator().manual_seed(0))
 LEFT = (torch.arange(14) >= torch.tensor([[0], [3], [9]])).long()
 MASKS = {"none": torch.ones_like(LEFT), "left": LEFT, "right": LEFT.flip(1)}
+DOCUMENTS = torch.stack(
+    [torch.cat([torch.arange(n) for n in row]) for row in ((6, 8), (1, 10, 3), (14,))]
+)
+"""The positions of packed documents."""
 
 
 @functools.cache

@@ -12,6 +12,7 @@ LEAST_BUILT, LEAST_THAT_CALL_US = 325, 275
 LEAST_MATCHED = {
     "plain": 295,
     "padded": 295,
+    "packed": 0,
     "logits_to_keep": 232,
     "generating": 259,
     "drafting": 250,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers as hf
-from small_models import DECODERS, MASKS, close, generated, pair, shrunk_pair
+from small_models import DECODERS, MASKS, UNUSUAL_DECODERS, close, generated, pair, shrunk_pair
 
 from anyattn.transformers import PagedCache
 
@@ -34,8 +34,8 @@ def test_t5_generation(way):
 
 
 @pytest.mark.parametrize("way", ["beams", "chunked", "lookup"])
-@pytest.mark.parametrize("name", ["gemma4_text", "lfm2"])
-def test_pages_beside_layers_that_hold_no_keys(name, way):
+@pytest.mark.parametrize("name", UNUSUAL_DECODERS)
+def test_pages_for_shared_keys_latent_attention_and_hybrids(name, way):
     ours, eager = shrunk_pair(f"{name}/causal")
     cache = PagedCache(ours)
     close(generated(ours, cache=cache, **WAYS[way]), generated(eager, **WAYS[way]))

@@ -66,11 +66,11 @@ def test_an_unpadded_prompt_needs_no_dense_mask(name, cache):
     ours, _ = shrunk_pair(f"{name}/causal")
     cache = hf.StaticCache(ours.config, 20) if cache == "static" else None
     with mock.patch(
-        "anyattn.transformers.attention.attention", wraps=anyattn.torch.attention
+        "anyattn.transformers.attention.attention_by_token", wraps=anyattn.torch.attention
     ) as spy:
         ours(TOKENS, cache=cache, logits_to_keep=4)
     options = spy.call_args.kwargs  # Of the last layer, which has no window.
-    assert options["causal"] and options["mask"] is options["bias"] is None
+    assert options["causal"] and not options.keys() & {"mask", "bias", "key_range"}
 
 
 def test_sinks_that_differ_by_query_have_eagers_gradients():

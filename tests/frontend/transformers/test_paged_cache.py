@@ -1,14 +1,30 @@
 """What a `PagedCache` does beside generating, and what it refuses."""
 
 import copy
+import io
+from unittest import mock
 
 import pytest
 import torch
+import transformers as hf
 from shrunk_architectures import build, small_config
-from small_models import DECODERS, TOKENS, close, pair, shrunk_pair
+from small_models import DECODERS, LEFT, TOKENS, UNUSUAL_DECODERS, close, pair, shrunk_pair
 
 import anyattn
 from anyattn.transformers import PagedCache
+
+
+@torch.no_grad()
+def filled(model, **options):
+    cache = PagedCache(model, **options)
+    model(TOKENS[:, :8], cache=cache)
+    return cache
+
+
+def saved_and_loaded(cache):
+    file = io.BytesIO()
+    torch.save(cache, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 @pytest.mark.parametrize("name", DECODERS)
@@ -29,6 +45,74 @@ def test_a_cache_can_be_copied_cropped_selected_and_reset(name):
     close(ours(TOKENS[:1], cache=cache).logits, right[:1])
 
 
+@pytest.mark.parametrize("duplicate", [saved_and_loaded, copy.deepcopy])
+@pytest.mark.parametrize("name", ["gemma2", *UNUSUAL_DECODERS])
+@torch.no_grad()
+def test_a_saved_or_copied_cache_goes_on(name, duplicate):
+    ours, eager = shrunk_pair(f"{name}/causal")
+    cache = filled(ours)
+    twin, right = duplicate(cache), eager(TOKENS).logits[:, 8:]
+    for each in cache, twin:
+        close(ours(TOKENS[:, 8:], cache=each).logits, right)
+
+
+@torch.no_grad()
+def test_a_saved_cache_keeps_its_codec_and_its_budget_and_no_weights():
+    config = small_config("llama/causal")
+    ours, fresh = (build("llama/causal", config, "anyattn") for _ in range(2))
+    cache, tokens = PagedCache(ours, codec="int8", budget=16), TOKENS.repeat(1, 2)
+    ours(tokens, cache=cache)
+    with mock.patch.object(torch.nn.Parameter, "__reduce_ex__", side_effect=AssertionError):
+        loaded = saved_and_loaded(cache)
+    with pytest.raises(anyattn.ArgumentError, match=r"PagedCache\(model, budget=16\)"):
+        fresh(tokens, cache=loaded)
+    PagedCache(fresh, budget=16)
+    assert torch.equal(fresh(tokens, cache=loaded).logits, ours(tokens, cache=cache).logits)
+    assert loaded.nbytes == cache.nbytes and loaded.layers[0].pages.lengths.max() <= 16
+
+
+@pytest.mark.parametrize("name", ["gemma2", "llama4_text", *UNUSUAL_DECODERS])
+@torch.no_grad()
+def test_a_filled_cache_rolls_back_several_calls_as_transformers_own_does(name):
+    ours, eager = shrunk_pair(f"{name}/causal")
+    tokens, mask = TOKENS.repeat(1, 3), torch.cat([LEFT, torch.ones(3, 28)], 1)
+    results = []
+    for model, cache in (ours, PagedCache(ours)), (eager, hf.DynamicCache(config=eager.config)):
+        model(tokens[:, :14], attention_mask=LEFT, cache=cache)
+        cache.activate_past_recording(recurrent_states_to_keep=9)
+        logits = []
+        for count in 4, 1, 4, -8, 3, 1, -2, 0, 2:
+            if count > 0:
+                start, stop = cache.get_seq_length(), cache.get_seq_length() + count
+                inputs = {"input_ids": tokens[:, start:stop], "attention_mask": mask[:, :stop]}
+                logits.append(model(**inputs, cache=cache).logits)
+            else:
+                cache.crop(count)
+        results.append(torch.cat(logits, 1))
+    close(*results)
+
+
+@torch.no_grad()
+def test_a_window_stays_small_while_each_call_is_cropped():
+    ours, _ = pair("mistral")
+    cache = PagedCache(ours)
+    cache.activate_past_recording()
+    for _ in range(4):
+        ours(TOKENS, cache=cache)
+        cache.crop(-2)
+    assert cache.get_seq_length() == 48 and cache.layers[0].pages.lengths.max() == 4 + 12
+
+
+@torch.no_grad()
+def test_keys_that_a_later_update_has_outdated_are_refused():
+    cache, x = PagedCache(pair("llama")[0]), torch.ones(1, 2, 3, 8)
+    old, _ = cache.update(x, x, 0)
+    new, _ = cache.update(2 * x, x, 0)
+    assert torch.equal(new, torch.cat([x, 2 * x], 2))
+    with pytest.raises(anyattn.ArgumentError, match="changed again"):
+        old.sum()
+
+
 @torch.no_grad()
 def test_a_crop_that_a_window_refuses_changes_no_layer():
     config = small_config("gemma2/causal", layer_types=["full_attention", "sliding_attention"])
@@ -44,9 +128,7 @@ def test_a_crop_that_a_window_refuses_changes_no_layer():
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("deepseek_v3", "used as tensors"),
-        ("diffllama", "used as tensors"),
-        ("falcon_h1", "hybrid layers"),
+        ("deepseek_v4", "compressed.* layers"),
         ("mamba", "no layer that holds keys"),
         ("minimax", "one of their own"),
         ("moshi", "mask shows keys beyond"),
@@ -62,7 +144,7 @@ def test_a_model_that_cannot_use_pages_is_told_why(name, words):
     ("misuse", "words"),
     [
         (lambda ours, eager: PagedCache(eager), "attn_implementation"),
-        (lambda ours, eager: eager(TOKENS, cache=PagedCache(ours)), "used as tensors"),
+        (lambda ours, eager: filled(ours).layers[0].keys.zero_(), "used as tensors"),
         (lambda ours, eager: PagedCache(ours.config), "transformers model"),
         (lambda ours, eager: PagedCache(pair("t5")[0]), "decoder-only"),
         (lambda ours, eager: PagedCache(ours, codec="int4"), "codec"),
@@ -74,6 +156,8 @@ def test_a_model_that_cannot_use_pages_is_told_why(name, words):
             "no gradient",
         ),
         (lambda ours, eager: PagedCache(shrunk_pair("lfm2/causal")[0], budget=99), "every layer"),
+        (lambda *_: filled(shrunk_pair("deepseek_v3/causal")[0], budget=99), "straight to"),
+        (lambda *_: filled(shrunk_pair("diffllama/causal")[0], budget=99), "straight to"),
     ],
 )
 def test_misuse_raises(misuse, words):

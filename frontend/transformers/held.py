@@ -1,0 +1,78 @@
+"""What a cache gives a model in place of K and V, so that attention can read them in place."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+
+class Held(ABC):
+    """One layer's keys and values, as they are after an update."""
+
+    tensors: tuple[Tensor, Tensor] | None = None
+    """Their copies. Once a model has these, attention reads these too, in case it edits them."""
+
+    @abstractmethod
+    def copied(self) -> tuple[Tensor, Tensor]:
+        """K and V, as transformers' own cache would have returned them."""
+
+    @abstractmethod
+    def attend(self, query: Tensor, options: dict[str, Any]) -> Tensor:
+        """query is `[B, Hq, L, D]`, and the result is `[B, Hq, L, Dv]`."""
+
+    def stand_ins(self) -> tuple["StandIn", "StandIn"]:
+        return StandIn(self, 0), StandIn(self, 1)
+
+
+def _of_the_tensor(name: str) -> Callable[..., Any]:
+    return lambda stand_in, *args: getattr(stand_in.tensor(), name)(*args)
+
+
+class StandIn:
+    """K or V. A model that computes on it, as latent attention does, gets a copy to work on.
+
+    It is no subclass of Tensor, because making one would take a tenth of a short layer's attention.
+    """
+
+    __slots__ = "held", "side"
+
+    def __init__(self, held: Held, side: int) -> None:
+        self.held, self.side = held, side
+
+    def tensor(self) -> Tensor:
+        held = self.held
+        if held.tensors is None:
+            held.tensors = held.copied()
+        return held.tensors[self.side]
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(Tensor, name) or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.tensor(), name)
+
+    @classmethod
+    def __torch_function__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, cls.tensor, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+    __getitem__, __setitem__ = _of_the_tensor("__getitem__"), _of_the_tensor("__setitem__")
+    __add__, __radd__ = _of_the_tensor("__add__"), _of_the_tensor("__radd__")
+    __sub__, __rsub__ = _of_the_tensor("__sub__"), _of_the_tensor("__rsub__")
+    __mul__, __rmul__ = _of_the_tensor("__mul__"), _of_the_tensor("__rmul__")
+    __truediv__, __neg__ = _of_the_tensor("__truediv__"), _of_the_tensor("__neg__")
+    __matmul__ = _of_the_tensor("__matmul__")
+
+
+def untouched(key: Any, value: Any) -> Held | None:
+    """Where they lie, if they came straight from one update of a cache."""
+    if type(key) is type(value) is StandIn and (key.side, value.side) == (0, 1):
+        held: Held = key.held
+        if value.held is held and held.tensors is None:
+            return held
+    return None
+
+
+def as_tensor(x: Tensor | StandIn) -> Tensor:
+    return x.tensor() if isinstance(x, StandIn) else x
