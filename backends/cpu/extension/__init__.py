@@ -2,11 +2,17 @@
 
 import importlib
 import os
+import sys
 from typing import Any, SupportsIndex
 
 from ....backend_api import BackendUnavailableError, Kernel
 from ..primitives import NumpyPrimitives
 from . import attention, elementwise, images, layers, reductions
+
+_ADVICE = {
+    "darwin": "run `xcode-select --install`",
+    "win32": "run `pip install ziglang`, as MSVC can't build it",
+}
 
 
 def load(threads: SupportsIndex) -> tuple[NumpyPrimitives, list[Kernel], str]:
@@ -19,7 +25,7 @@ def load(threads: SupportsIndex) -> tuple[NumpyPrimitives, list[Kernel], str]:
             [],
             (
                 f"BLAS only, as the SIMD extension is missing ({error}); "
-                "install a C++17 compiler, then reinstall anyattn"
+                f"{_ADVICE.get(sys.platform, 'install GCC or Clang')}, then reinstall anyattn"
             ),
         )
     builds = extension.builds().split()

@@ -18,8 +18,8 @@ from ....fallback.attention.tiling import pieces
 from ....runtime.outputs import output_allocator
 from ..blas_attention import saturated
 from ..primitives import Array, name_of, quietly
-
-NO_FLOAT64 = "computes in float32, so float64 would lose precision"
+from .calls import NO_FLOAT64
+from .elementwise import SimdPrimitives
 
 _SUM_ELEMENTS = 2**24
 """Half-precision dk and dv are summed in float32, for so many elements at a time."""
@@ -56,6 +56,7 @@ def _declines(call: AttentionCall) -> str | None:
 class _Attention:
     def __init__(self, extension: Any, build: int, threads: SupportsIndex) -> None:
         self._extension, self._build, self._threads = extension, build, threads
+        self._simd = SimdPrimitives(extension, build, threads)
 
     def forward(self, call: AttentionCall) -> tuple[Array, Array | None]:
         batch, heads, _, queries, _, _, value_dim = call.sizes
@@ -86,23 +87,24 @@ class _Attention:
         q, k, v, sinks = forward.q, forward.k, forward.v, forward.sinks
         heads = range(sizes.batch * sizes.kv_heads)
         dq = np.zeros(q.shape, q.dtype)
-        dk, dv = (np.zeros((len(heads), *x.shape[2:]), q.dtype) for x in (k, v))
+        dk, dv = (np.empty((len(heads), *x.shape[2:]), q.dtype) for x in (k, v))
         by_row = None if sinks is None else np.zeros(q.shape[:3], np.float32)
-        dbias = np.zeros(forward.bias.shape, np.float32) if call.wants_dbias else None
+        dbias = np.empty(forward.bias.shape, np.float32) if call.wants_dbias else None
         arguments = self._arguments(forward, call.out, call.lse)
         arguments.update(d_out=call.d_out, d_lse=call.d_lse, dq=dq, d_bias=dbias, d_sinks=by_row)
         if q.dtype == np.float32:
             self._extension.vjp(**arguments, dk=dk, dv=dv, first_head=0)
         else:
             each = sizes.keys * (sizes.head_dim + sizes.value_dim)
-            for some in pieces(heads, max(1, _SUM_ELEMENTS // max(1, each))):
+            for some in pieces(heads, max(1, _SUM_ELEMENTS // max(1, each))) or [heads]:
                 part = slice(some.start, some.stop)
-                sums = [np.zeros(x[part].shape, np.float32) for x in (dk, dv)]
+                sums = [np.empty(x[part].shape, np.float32) for x in (dk, dv)]
                 self._extension.vjp(**arguments, dk=sums[0], dv=sums[1], first_head=some.start)
-                dk[part], dv[part] = sums
+                self._simd.apply.fill(dk[part], "cast", sums[0])
+                self._simd.apply.fill(dv[part], "cast", sums[1])
                 del sums  # Or two sets would be held at once.
         dsinks = None if by_row is None else by_row.sum((0, 2), np.float64).astype(sinks.dtype)
-        dbias = None if dbias is None else dbias.astype(forward.bias.dtype, copy=False)
+        dbias = None if dbias is None else self._simd.cast(dbias, name_of(forward.bias.dtype))
         return AttentionGradients(dq, dk.reshape(k.shape), dv.reshape(v.shape), dbias, dsinks)
 
     def _arguments(

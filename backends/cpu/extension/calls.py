@@ -5,7 +5,8 @@ import threading
 from typing import Any, SupportsIndex
 
 from ..primitives import Array
-from .attention import NO_FLOAT64
+
+NO_FLOAT64 = "computes in float32, so float64 would lose precision"
 
 
 class Caller:

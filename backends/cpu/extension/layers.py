@@ -10,8 +10,7 @@ from ....backend_api import Kernel
 from ....backend_api.calls import HostInts, LinearCall, NormCall, RopeCall
 from ....fallback.rope import rope_frequencies
 from ..primitives import Array, name_of, quietly
-from .attention import NO_FLOAT64
-from .calls import Caller, as_matrix, declines_float64, on_main_thread
+from .calls import NO_FLOAT64, Caller, as_matrix, declines_float64, on_main_thread
 
 _FEW_ROWS = 16  # `Linear::kFewRows` in problems.h.
 _NARROWEST_WEIGHT = 48

@@ -82,6 +82,8 @@ struct Problem {
   View dq, dk, dv, d_out, d_sinks;
   View d_lse;   // for the vjp, if the loss depends on lse
   View d_bias;  // for the vjp, if wanted: float32, which is added to, and may broadcast
+  // The memory of the sums that the vjp clears first: dk, dv, and d_bias if `first_head` is 0.
+  std::vector<std::pair<char*, int64_t>> fresh_sums;
   // The KV heads to work on, counted through the batch. Only the vjp may leave some out.
   int64_t first_head, head_count;
   float scale, softcap;  // a softcap of 0 is none
@@ -154,6 +156,7 @@ constexpr int64_t partial_floats(int64_t value_dim) { return 2 + value_dim; }
 struct Kernel {
   size_t (*scratch_floats)(const Problem&, int heads, int rows);
   void (*run)(const Problem&, const Task&, float* scratch, StopCheck&);
+  bool (*takes)(const Problem&) = nullptr;  // in a build that has a `general` one
 };
 
 struct Build {
@@ -163,6 +166,16 @@ struct Build {
   Kernel decode, prefill, jvp, vjp, mass;
   // Joins the partial results of `count` tasks that split the keys, `stride` floats apart.
   void (*merge)(const Problem&, const Task&, int64_t count, int64_t stride);
+  // If this build has only a few kernels, and those only for some problems: the one for the rest.
+  const Build* general = nullptr;
+
+  Build for_problem(const Problem& p) const {
+    if (!general) return *this;
+    Build joined = *general;
+    for (Kernel Build::* kernel : {&Build::decode, &Build::prefill, &Build::vjp})
+      if ((this->*kernel).takes(p)) joined.*kernel = this->*kernel;
+    return joined;
+  }
 };
 
 // Each returns false if `interrupted` stopped it. The derivatives leave padding rows untouched.

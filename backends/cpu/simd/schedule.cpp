@@ -99,6 +99,15 @@ bool run_in_turns(const Problem& p, const AttentionSchedule& schedule,
   return parallel_for(schedule.tasks(), schedule.threads(), std::cref(run_task), interrupted);
 }
 
+// New memory that is read before it is written faults twice, so this is quicker than calloc.
+bool clear(char* memory, int64_t bytes, int threads, const InterruptCheck& interrupted) {
+  constexpr int64_t kPiece = 2 << 20;  // a huge page
+  const auto clear_piece = [&](int64_t index, int, StopCheck&) {
+    std::memset(memory + index * kPiece, 0, std::min(kPiece, bytes - index * kPiece));
+  };
+  return parallel_for(ceil_div(bytes, kPiece), threads, std::cref(clear_piece), interrupted);
+}
+
 int64_t derivative_row_floats(const Problem& p) { return 3 * p.head_dim + 2 * p.value_dim + 1; }
 
 bool is_empty(const Problem& p) { return p.batch == 0 || p.group == 0 || p.queries == 0; }
@@ -125,6 +134,8 @@ bool attend_jvp(const Problem& p, const Build& build, int threads, InterruptChec
 }
 
 bool attend_vjp(const Problem& p, const Build& build, int threads, InterruptCheck interrupted) {
+  for (const auto& [memory, bytes] : p.fresh_sums)
+    if (!clear(memory, bytes, threads, interrupted)) return false;
   return run_in_turns(p, {p, build, threads, build.vjp, derivative_row_floats(p)}, interrupted);
 }
 

@@ -1,8 +1,8 @@
-// A tile of K and V converted to float32, and its products with blocks of rows. A block's operands
-// and results are floats, stored as [n][kBlockRows].
+// A tile of K and V packed as `Terms`, and its products with blocks of rows. A block's operands
+// and results are stored as [n][kBlockRows]. Weights and results are floats.
 //
 // Attention and its mass use only `pack`, `dot_keys` and `add_values`. The derivatives also read
-// the converted tile, and multiply with tiles of their own.
+// the packed tile, and multiply with tiles of their own.
 class BlockProducts {
  public:
   // The register tile is kVectors by kSteps sums, beside kVectors operands and one scalar.
@@ -11,35 +11,48 @@ class BlockProducts {
   static constexpr int kBlockRows = kVectors * kLanes;
 
   // Each tile will serve up to `blocks` blocks.
-  BlockProducts(const Problem& p, int64_t kv_head, int blocks, Scratch& scratch)
+  BlockProducts(const Problem& p, const Task& task, int blocks, Scratch& scratch)
       : head_dim(round_up(p.head_dim, kPadding)),
         value_dim(round_up(p.value_dim, kPadding)),
         // Not a power of two, or a column of V would fall into a few cache sets.
         value_stride(value_dim | 16),
-        packed_keys(scratch.take(kTileKeys * head_dim)),
+        key_stride(head_dim / Terms::kPerLane),
+        packed_keys(scratch.take(kTileKeys * key_stride)),
         packed_values(scratch.take(kTileKeys * value_stride)),
         p_(p),
-        kv_head_(kv_head),
+        kv_head_(task.kv_head),
+        most_terms_(p.sequences[task.sequence].queries * p.group <= kDecodeRows ? 16 : 128),
+        weights_(scratch.take(Terms::kPerLane > 1 ? kTileKeys * kBlockRows : 0)),
+        spare_(scratch.take(2 * (std::max(head_dim, value_dim) + 16))),
         key_bytes_(bytes_to_fetch(p.k, p.head_dim)),
         value_bytes_(bytes_to_fetch(p.v, p.value_dim)),
         prefetch_step_(
             static_cast<int>(ceil_div(kTileKeys * kSteps, blocks * (kTileKeys + value_dim)))) {}
 
+  // Reads a row's query, padded to whole vectors.
+  void query_of(const Row& row, float* to) const {
+    if (Terms::kScalesQueries) return read_query(row, p_.q, to);
+    read_row(p_.q, row.in(p_.q), p_.head_dim, to);
+  }
+  // What a product with those queries must be multiplied by.
+  float query_scale() const { return Terms::kScalesQueries ? 1 : p_.scale; }
+
   // Converts a tile. Until the next call, the products fetch `next` as they go.
   void pack(const Tile& tile, const Tile& next) {
     ahead_ = &next, prefetched_ = 0;
-    pack_tile(p_.k, tile.keys(p_, kv_head_), tile.count, p_.head_dim, packed_keys, head_dim);
-    if (p_.k_scales) scale_tile(p_.k_scales, tile, p_.head_dim, packed_keys, head_dim);
+    Terms::pack_along(p_.k, tile.keys(p_, kv_head_), tile.count, p_.head_dim, packed_keys,
+                      key_stride);
+    if (p_.k_scales) scale_tile(p_.k_scales, tile, p_.head_dim, packed_keys, key_stride);
     if (!p_.v) return;
-    pack_tile(p_.v, tile.values(p_, kv_head_), tile.count, p_.value_dim, packed_values,
-              value_stride);
+    Terms::pack_across(p_.v, tile.values(p_, kv_head_), tile.count, p_.value_dim, packed_values,
+                       value_stride);
     if (p_.v_scales) scale_tile(p_.v_scales, tile, p_.value_dim, packed_values, value_stride);
   }
 
   // to[j] = lanes . key j
   template <int N>
   void dot_keys(const float* lanes, KeySpan keys, float* to) {
-    dot<N>(lanes, packed_keys, head_dim, p_.head_dim, keys, to);
+    dot<N>(lanes, packed_keys, key_stride, p_.head_dim, keys, to, query_scale());
   }
 
   // lanes = lanes * decay + the sum over keys of weights[j] * value j.
@@ -48,44 +61,49 @@ class BlockProducts {
     add_weighted<N>(lanes, decay, weights, packed_values, value_stride, p_.value_dim, keys);
   }
 
-  // to[j] = lanes . rows[j], for a block's lanes and a tile's rows. Whole register tiles may reach
-  // past `keys`. Nothing reads what they leave there.
-  // A long head is summed in parts, since rounding piles up over more than 128 terms.
+  // to[j] = scale * lanes . rows[j], for a block's lanes and an operand along a tile's rows. Whole
+  // register tiles may reach past `keys`. Nothing reads what they leave there.
   template <int N>
   void dot(const float* lanes, const float* rows, int64_t stride, int64_t dim, KeySpan keys,
-           float* to) {
-    const int64_t part = dim <= 128 ? dim : ceil_div(dim, ceil_div(dim, 128));
-    dot_part<N, false>(lanes, rows, stride, part, keys, to);
-    for (int64_t d = part; d < dim; d += part)
-      dot_part<N, true>(lanes + d * kBlockRows, rows + d, stride, std::min(part, dim - d), keys,
-                        to);
+           float* to, float scale = 1) {
+    const int64_t depth = ceil_div(dim, Terms::kPerLane);
+    const int64_t part = dim <= most_terms_ ? depth : ceil_div(depth, ceil_div(dim, most_terms_));
+    dot_part<N, false>(lanes, rows, stride, part, keys, to, scale);
+    for (int64_t d = part; d < depth; d += part)
+      dot_part<N, true>(lanes + d * kBlockRows, rows + d, stride, std::min(part, depth - d), keys,
+                        to, scale);
   }
 
   template <int N, bool kAdds>
   __attribute__((noinline)) void dot_part(const float* lanes, const float* rows, int64_t stride,
-                                          int64_t dim, KeySpan keys, float* to) {
+                                          int64_t depth, KeySpan keys, float* to, float scale) {
     for (int j = keys.first / kSteps * kSteps; j < keys.stop; j += kSteps) {
       prefetch_ahead();
       Vec sums[kSteps][N];
-      multiply(lanes, kBlockRows, rows + j * stride, stride, 1, dim, sums);
+      multiply<Terms::multiply_add>(lanes, kBlockRows, rows + j * stride, stride, 1, depth, sums);
       UNROLLED_FOR (int s = 0; s < kSteps; ++s)
         UNROLLED_FOR (int n = 0; n < N; ++n) {
           float* sum = to + (j + s) * kBlockRows + n * kLanes;
+          if (!Terms::kScalesQueries) sums[s][n] *= scale;
           store(sum, kAdds ? load(sum) + sums[s][n] : sums[s][n]);
         }
     }
   }
 
-  // lanes = lanes * decay + the sum over keys of weights[j] * rows[j].
+  // lanes = lanes * decay + the sum over keys of weights[j] * rows[j], for an operand across a
+  // tile's rows.
   template <int N>
   __attribute__((noinline)) void add_weighted(float* lanes, const Vec* decay, const float* weights,
-                                              const float* rows, int64_t stride, int64_t dim,
+                                              float* rows, int64_t stride, int64_t dim,
                                               KeySpan keys) {
-    weights += keys.first * kBlockRows, rows += keys.first * stride;
+    const Terms::Trimmed trimmed(rows, stride, keys, spare_);
+    weights = Terms::across(weights, keys.first, keys.stop, N * kLanes, kBlockRows, weights_);
+    const int64_t first = keys.first / Terms::kPerLane, stop = ceil_div(keys.stop, Terms::kPerLane);
+    weights += first * kBlockRows, rows += first * stride;
     for (int64_t d = 0; d < dim; d += kSteps) {
       prefetch_ahead();
       Vec sums[kSteps][N];
-      multiply(weights, kBlockRows, rows + d, 1, stride, keys.stop - keys.first, sums);
+      multiply<Terms::multiply_add>(weights, kBlockRows, rows + d, 1, stride, stop - first, sums);
       UNROLLED_FOR (int s = 0; s < kSteps; ++s)
         UNROLLED_FOR (int n = 0; n < N; ++n) {
           float* sum = lanes + (d + s) * kBlockRows + n * kLanes;
@@ -94,9 +112,14 @@ class BlockProducts {
     }
   }
 
-  const int64_t head_dim, value_dim, value_stride;  // padded
-  float *const packed_keys, *const packed_values;   // [key][dim]
-  FetchQueue<3 * kBlockRows> biases_ahead;          // which the products fetch too
+  // The operand along a block's rows of a tile of weights. It lasts until the next product.
+  const float* weights_along(const float* weights, KeySpan keys, int rows) {
+    return Terms::along(weights, keys, rows, kBlockRows, weights_);
+  }
+
+  const int64_t head_dim, value_dim, value_stride, key_stride;  // padded
+  float *const packed_keys, *const packed_values;  // operands along and across the keys
+  FetchQueue<3 * kBlockRows> biases_ahead;         // which the products fetch too
 
  private:
   static constexpr int kPadding = std::max(kLanes, kSteps);
@@ -120,7 +143,12 @@ class BlockProducts {
   }
 
   const Problem& p_;
-  const int64_t kv_head_, key_bytes_, value_bytes_;
+  const int64_t kv_head_;
+  // A head is summed in parts of so many terms, as rounding piles up. Where the decode kernel gave
+  // the lse, the vjp's scores don't share its rounding, so they must be as exact as its own.
+  const int64_t most_terms_;
+  float *const weights_, *const spare_;  // where `Terms` needs them
+  const int64_t key_bytes_, value_bytes_;
   const int prefetch_step_;
   const Tile* ahead_ = nullptr;
   int prefetched_ = 0;

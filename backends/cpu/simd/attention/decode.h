@@ -1,12 +1,11 @@
-// Flash attention for a few rows, where the time goes into reading K and V. The head dimension
-// lies along the vector lanes. Each key and value is read from memory once, in place and in its
-// own dtype, for all the rows.
+// Flash attention for a few rows, where the time goes into reading K and V. Each key and value
+// is read from memory once, in place and in its own dtype, for all the rows.
 //
 // Memory is fastest when it is read in order. So where heads lie among each other, a task has
 // several, and reads a slab of a tile's keys for all of them before the next slab.
 class Decode {
  public:
-  static constexpr int kMaxRows = kLanes == 16 ? 16 : 12;
+  static constexpr int kMaxRows = kDecodeRows;
 
   Decode(const Problem& p, const Task& task, Scratch& scratch)
       : p_(p),
@@ -15,10 +14,10 @@ class Decode {
         v_(p.v, p.value_dim),
         slab_keys_(slab_keys()),
         lead_keys_(lead_keys()),
+        products_(p, task.rows, slab_keys_, scratch),
         head_floats_(round_up(task.rows * (k_.padded + v_.padded + 2 * kTileKeys), 16)),
         heads_(reinterpret_cast<Head*>(scratch.take(task.heads * sizeof(Head) / sizeof(float)))),
-        floats_(scratch.take(task.heads * head_floats_)),
-        packed_(scratch.take(kTileKeys * std::max(k_.padded, v_.padded))) {}
+        floats_(scratch.take(task.heads * head_floats_)) {}
 
   void run(StopCheck& stop_check) {
     const Sight sight(p_, task_, 0, task_.rows);
@@ -29,28 +28,9 @@ class Decode {
   }
 
  private:
-  // A register tile has up to this many rows, by 4 keys or 4 vectors of columns; or twice as many
-  // rows by 2 vectors.
-  static constexpr int kTileRows = kRegisters == 32 ? 4 : 2;
-  static constexpr int kLeastSlabKeys = 16;
+  static constexpr int kTileVectors = kTileKeys / kLanes, kLeastSlabKeys = 16;
   // Fetching runs about this far ahead of reading. Much further, and lines leave the cache unread.
   static constexpr int64_t kLeadBytes = 48 << 10;
-
-  // K or V.
-  struct Operand {
-    const View& view;
-    int64_t dim, padded, bytes;
-    bool in_place, in_pairs;
-
-    Operand(const View& view, int64_t dim)
-        : view(view),
-          dim(dim),
-          padded(round_up(dim, kLanes)),
-          bytes(dim * item_size(view.dtype)),
-          in_place(view.strides[3] == item_size(view.dtype) &&
-                   dim % (item_size(view.dtype) == 1 ? 2 * kLanes : kLanes) == 0),
-          in_pairs(in_place && view.dtype == Dtype::kBFloat16 && dim % (2 * kLanes) == 0) {}
-  };
 
   // The rows of one KV head.
   struct Head {
@@ -90,19 +70,18 @@ class Decode {
     head.scores = head.weighted + task_.rows * v_.padded;
     head.bias = head.scores + task_.rows * kTileKeys;
     Row row(p_, head.task, 0);
+    products_.read_queries(row, head.queries);
     for (int r = 0; r < task_.rows; ++r, ++row) {
-      read_query(row, p_.q, head.queries + r * k_.padded);
       head.row_maxes[r] = kLowestMax;
       head.row_sums[r] = Vec{};
       head.center_scores[r] = p_.key_center ? center_score(row, head.task.kv_head) : 0;
     }
-    if (k_.in_pairs) reorder_pairs(head.queries, task_.rows * k_.padded, false);
     std::memset(head.weighted, 0, task_.rows * v_.padded * sizeof(float));
   }
 
   void finish_head(int h) {
     const Head& head = heads_[h];
-    if (v_.in_pairs) reorder_pairs(head.weighted, task_.rows * v_.padded, true);
+    products_.finish(head.weighted);
     Row row(p_, head.task, 0);
     for (int r = 0; r < task_.rows; ++r, ++row)
       finish_row(task_, h * task_.rows + r, row, head.row_maxes[r], sum_of_lanes(head.row_sums[r]),
@@ -126,18 +105,20 @@ class Decode {
 
   void attend_tile(const Sight& sight, const Tile& tile, const Tile& next) {
     find_visible(sight, tile);
-    read_tile(k_, tile.k, tile.count, next.k, next.count,
-              [&](auto format, Head& head, const Pass& pass) { score(format, head, pass); });
+    read_tile(k_, tile.k, tile.count, next.k, next.count, [&](Head& head, const Pass& pass) {
+      products_.score(pass, head.queries, head.scores);
+    });
     if (!p_.slopes.empty()) tile.distances(key_distances_);
     for (Head* head = heads_; head < heads_ + task_.heads; ++head)
       if (head->visible) weigh(*head, tile);
-    read_tile(v_, tile.v, tile.count, next.v, next.count,
-              [&](auto format, Head& head, const Pass& pass) { add_values(format, head, pass); });
+    read_tile(v_, tile.v, tile.count, next.v, next.count, [&](Head& head, const Pass& pass) {
+      products_.add_values(pass, head.scores, head.weighted);
+    });
   }
 
-  // Calls f(format, head, pass) for each slab of a tile's K or V, and each head that sees it.
+  // Calls f(head, pass) for each slab of a tile's K or V, and each head that sees it.
   template <class F>
-  ANYATTN_INLINE void read_tile(const Operand& x, const Places& places, int count,
+  ANYATTN_INLINE void read_tile(const DecodeOperand& x, const Places& places, int count,
                                 const Places& next, int next_count, F f) {
     const int whole_slabs = (count + slab_keys_ - 1) & -slab_keys_;
     for (int first = 0; first < count; first += slab_keys_) {
@@ -154,14 +135,14 @@ class Decode {
         const KeySpan keys(head.visible & in_slab);
         Pass pass{places.in(x.view, head.task.kv_head), keys.first, keys.stop};
         aim(pass, x, h, ahead);
-        read_slab(x, pass, [&](auto format, const Pass& readable) { f(format, head, readable); });
+        f(head, pass);
       }
     }
   }
 
   // Has a head's pass fetch the two halves of a later slab side by side. If a half lies in several
   // pieces, the slab is fetched at once instead.
-  ANYATTN_INLINE void aim(Pass& pass, const Operand& x, int h, Slab slab) const {
+  ANYATTN_INLINE void aim(Pass& pass, const DecodeOperand& x, int h, Slab slab) const {
     const int64_t *strides = x.view.strides, *offsets = slab.places->offsets + slab.first;
     const Tokens tokens{slab.places->in(x.view, task_.kv_head + h).base, offsets};
     const int count = std::min(slab_keys_, slab.tile_keys - slab.first);
@@ -186,93 +167,49 @@ class Decode {
     if (by_head) pass.ahead_gap = task_.heads * half * x.bytes;
   }
 
-  // Calls f(format, pass), with a pass whose tokens can be read as whole vectors.
-  template <class F>
-  ANYATTN_INLINE void read_slab(const Operand& x, Pass pass, F f) {
-    if (x.in_pairs) return f(BFloat16Pairs{}, pass);
-    if (x.in_place)
-      return with_stored_dtype(x.view.dtype, [&](auto dtype) { f(Plain<dtype.value>{}, pass); });
-    const int first = pass.first_key / Tile::kGroup * Tile::kGroup;
-    const int stop = static_cast<int>(round_up(pass.stop_key, Tile::kGroup));
-    pack_tile(x.view, {pass.tokens.base, pass.tokens.offsets + first}, stop - first, x.dim, packed_,
-              x.padded);
-    int64_t offsets[kTileKeys];
-    for (int j = first; j < stop; ++j) offsets[j] = (j - first) * x.padded * sizeof(float);
-    pass.tokens = {reinterpret_cast<char*>(packed_), offsets};
-    f(Plain<Dtype::kFloat32>{}, pass);
-  }
-
-  // Calls f(pass, first row, constant row count) for each group of up to N rows, over `parts` times
-  // `columns` columns. Where the later slab's halves are runs of memory, the passes fetch them in
-  // order, each an equal share.
-  template <int N, class F>
-  ANYATTN_INLINE void for_each_group(const Operand& x, Pass pass, int64_t first_column,
-                                     int64_t columns, int64_t parts, F f) const {
-    const int size = item_size(x.view.dtype), groups = (task_.rows + N - 1) / N;
-    const bool is_one_run = pass.ahead_stride == x.bytes;
-    const int pairs = slab_keys_ / 2;
-    pass.ahead += first_column * size * (is_one_run ? pairs : 1);
-    if (is_one_run) pass.ahead_stride = columns * size;
-    if (is_one_run && groups > 1)
-      pass.ahead_stride = static_cast<uint32_t>(columns * size) / groups;
-    pass.ahead_part = is_one_run ? pass.ahead_stride * pairs : columns * size;
-    if (groups == 1) return with_constant<N>(task_.rows, [&](auto rows) { f(pass, 0, rows); });
-    for (int group = 0, first = 0; group < groups; ++group) {
-      const int rows = (task_.rows - first) / (groups - group);
-      with_constant<N>(rows, [&](auto constant) { f(pass, first, constant); });
-      pass.ahead += is_one_run ? parts * pass.ahead_part : pass.ahead_stride;
-      first += rows;
-    }
-  }
-
-  template <class Format>
-  void score(Format, Head& head, const Pass& whole) {
-    for_each_group<kTileRows>(k_, whole, 0, k_.dim, 1, [&](const Pass& pass, int first, auto rows) {
-      const auto run = task_.rows > kTileRows ? score_keys<Format, rows.value, true>
-                                              : score_keys<Format, rows.value, false>;
-      run(pass, head.queries + first * k_.padded, k_.padded, head.scores + first * kTileKeys);
-    });
-  }
-
-  // Turns a head's scores into weights.
+  // Turns a head's scores into weights. A token's scale can be applied to its score or weight, and
+  // not to each of its codes.
   void weigh(Head& head, const Tile& tile) {
-    if (p_.k_scales) scale_scores(head, p_.k_scales, tile, head.center_scores);
+    if (!p_.k_scales) return weigh_rows<false>(head, tile, nullptr, nullptr);
+    float k_scales[kTileKeys], v_scales[kTileKeys];
+    read_scales(p_, p_.k_scales, head.task.kv_head, tile, k_scales);
+    read_scales(p_, p_.v_scales, head.task.kv_head, tile, v_scales);
+    for (int j = tile.count; j < kTileKeys; ++j) k_scales[j] = v_scales[j] = 0;
+    weigh_rows<true>(head, tile, k_scales, v_scales);
+  }
+
+  template <bool has_scales>
+  void weigh_rows(Head& head, const Tile& tile, const float* k_scales, const float* v_scales) {
     const bool adjusted = p_.softcap || !p_.slopes.empty() || p_.bias;
     for (int r = 0; r < task_.rows; ++r) {
-      if (adjusted || ~head.seen[r]) adjust_scores(head, r, tile);
-      exponentiate(head, r);
-    }
-    if (p_.dropout) drop(head, tile);
-    if (p_.v_scales) scale_scores(head, p_.v_scales, tile, nullptr);
-  }
-
-  void drop(Head& head, const Tile& tile) {
-    Row row(p_, head.task, 0);
-    for (int r = 0; r < task_.rows; ++r, ++row) {
-      float* weights = head.scores + r * kTileKeys;
-      const uint32_t word = row_word(row);
-      for (int j = 0; j < tile.count; j += kLanes) {
-        const Bits words = key_words(p_.dropout, tile.first + j) + word;
-        store(weights + j, load(weights + j) * dropout_factors(p_.dropout, words));
+      float* const row = head.scores + r * kTileKeys;
+      Vec scores[kTileVectors];
+      UNROLLED_FOR (int i = 0; i < kTileVectors; ++i) {
+        scores[i] = load(row + i * kLanes);
+        if (has_scales)
+          scores[i] = fma(scores[i], load(k_scales + i * kLanes), splat(head.center_scores[r]));
       }
-    }
-  }
-
-  // A token's scale can be applied to its score or weight, and not to each of its codes.
-  // Each row's entry in `shifts` is then added, unless that is null.
-  void scale_scores(Head& head, const View& view, const Tile& tile, const float* shifts) {
-    float scales[kTileKeys];
-    read_scales(p_, view, head.task.kv_head, tile, scales);
-    for (int r = 0; r < task_.rows; ++r) {
-      float* row = head.scores + r * kTileKeys;
-      const Vec shift = splat(shifts ? shifts[r] : 0);
-      for (int j = 0; j < tile.count; j += kLanes)
-        store(row + j, fma(load(row + j), load(scales + j), shift));
+      if (adjusted || ~head.seen[r]) {
+        UNROLLED_FOR (int i = 0; i < kTileVectors; ++i) store(row + i * kLanes, scores[i]);
+        adjust_scores(head, r, tile);
+        UNROLLED_FOR (int i = 0; i < kTileVectors; ++i) scores[i] = load(row + i * kLanes);
+      }
+      exponentiate(head, r, scores);
+      if (p_.dropout) {
+        const uint32_t word = row_word(Row(p_, head.task, r));
+        UNROLLED_FOR (int i = 0; i < kTileVectors; ++i)
+          scores[i] *=
+              dropout_factors(p_.dropout, key_words(p_.dropout, tile.first + i * kLanes) + word);
+      }
+      UNROLLED_FOR (int i = 0; i < kTileVectors; ++i)
+        if (has_scales) scores[i] *= load(v_scales + i * kLanes);
+      UNROLLED_FOR (int i = 0; i < kTileVectors; i += 2)
+        DecodeProducts::store_weights(row, i * kLanes, scores[i], scores[i + 1]);
     }
   }
 
   // Also hides the scores that no key was read for.
-  void adjust_scores(Head& head, int r, const Tile& tile) {
+  __attribute__((noinline)) void adjust_scores(Head& head, int r, const Tile& tile) {
     const Row row(p_, head.task, r);
     const uint64_t seen = head.seen[r];
     float* scores = head.scores + r * kTileKeys;
@@ -290,10 +227,9 @@ class Decode {
   }
 
   // Turns one row's scores into weights, and makes its earlier sums relative to the same maximum.
-  ANYATTN_INLINE void exponentiate(Head& head, int r) {
-    float* scores = head.scores + r * kTileKeys;
+  ANYATTN_INLINE void exponentiate(Head& head, int r, Vec (&scores)[kTileVectors]) {
     Vec row_max = splat(head.row_maxes[r]), top = row_max;
-    UNROLLED_FOR (int j = 0; j < kTileKeys; j += kLanes) top = max(top, load(scores + j));
+    UNROLLED_FOR (int i = 0; i < kTileVectors; ++i) top = max(top, scores[i]);
     if (lanes_unequal(top, row_max)) {  // A new maximum is rare in a long row.
       top = splat(head.row_maxes[r] = max_of_lanes(top));
       const Vec decay = exp(row_max - top);
@@ -304,49 +240,17 @@ class Decode {
       row_max = top;
     }
     Vec row_sum = {};
-    UNROLLED_FOR (int j = 0; j < kTileKeys; j += kLanes) {
-      const Vec weight = exp(load(scores + j) - row_max);
-      store(scores + j, weight);
-      row_sum += weight;
-    }
+    UNROLLED_FOR (int i = 0; i < kTileVectors; ++i) row_sum += scores[i] = exp(scores[i] - row_max);
     head.row_sums[r] += row_sum;
-  }
-
-  template <class Format>
-  void add_values(Format, Head& head, const Pass& whole) {
-    if (task_.rows <= kTileRows)
-      add_columns<Format, kTileRows, 4 * kLanes>(head, whole);
-    else
-      add_columns<Format, 2 * kTileRows, 2 * kLanes>(head, whole);
-  }
-
-  template <class Format, int max_rows, int max_columns>
-  void add_columns(Head& head, const Pass& whole) {
-    constexpr int kRead = Format::kVectors * kLanes;
-    // Groups of rows take turns at each few columns, unless those are sure to stay in L1.
-    const bool sweeps = task_.rows <= max_rows || slab_keys_ < kTileKeys;
-    for (int64_t d = 0; d < v_.padded;) {
-      const int64_t left = v_.padded - d, width = std::min<int64_t>(max_columns, left);
-      const int64_t parts = sweeps ? std::max<int64_t>(left / max_columns, 1) : 1;
-      for_each_group<max_rows>(v_, whole, d, width, parts, [&](Pass pass, int first, auto rows) {
-        pass.tokens.base += d / kRead * Format::kBytes;
-        with_constant<max_columns / kRead>(width / kRead, [&](auto reads) {
-          weigh_values<Format, decltype(rows)::value, reads.value>(
-              pass, parts, head.scores + first * kTileKeys, v_.padded,
-              head.weighted + first * v_.padded + d);
-        });
-      });
-      d += parts * width;
-    }
   }
 
   const Problem& p_;
   const Task& task_;
-  const Operand k_, v_;
+  const DecodeOperand k_, v_;
   const int slab_keys_, lead_keys_;
+  DecodeProducts products_;
   const int64_t head_floats_;
   Head* const heads_;
   float* const floats_;             // what the heads point to
-  float* const packed_;             // for a K or V that can't be read as whole vectors
   float key_distances_[kTileKeys];  // for ALiBi
 };

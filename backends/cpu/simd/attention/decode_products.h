@@ -1,4 +1,4 @@
-// The decode kernel's two products, which read a tile of K or V in place.
+// The decode kernel's two products, in float32. They read a tile of K or V in place.
 
 // How a row of K or V comes into registers: kVectors vectors for each kBytes.
 template <Dtype dtype>
@@ -30,17 +30,6 @@ inline void reorder_pairs(float* x, int64_t count, bool back) {
     store(x + i + kLanes, b);
   }
 }
-
-// One pass over some keys of a tile, for some rows and columns.
-struct Pass {
-  Tokens tokens;
-  int first_key, stop_key;
-  // Memory is kept busy all along, with two streams because it serves those faster than one. The
-  // pass's n-th pair of keys fetches from `ahead + n * ahead_stride`, and from `ahead_gap` beyond.
-  uintptr_t ahead = 0;
-  int64_t ahead_stride = 0, ahead_gap = 0;
-  int64_t ahead_part = 0;  // how far `ahead` moves for each further part of the columns
-};
 
 // scores[r][j] = queries[r] . key j, for R rows and whole groups of keys. A pass that shares the
 // keys with others fetches for half of them only.
@@ -105,3 +94,139 @@ void weigh_values(const Pass& whole, int64_t parts, const float* weights, int64_
     weighted += C * kLanes;
   }
 }
+
+// The products of one KV head's rows, whose queries and sums are [row][padded dim], and whose
+// scores and weights are [row][key].
+class DecodeProducts {
+ public:
+  struct Operand : DecodeOperand {
+    bool in_place, in_pairs;
+
+    Operand(const View& view, int64_t dim)
+        : DecodeOperand(view, dim),
+          in_place(view.strides[3] == item_size(view.dtype) &&
+                   dim % (item_size(view.dtype) == 1 ? 2 * kLanes : kLanes) == 0),
+          in_pairs(in_place && view.dtype == Dtype::kBFloat16 && dim % (2 * kLanes) == 0) {}
+  };
+
+  DecodeProducts(const Problem& p, int rows, int slab_keys, Scratch& scratch)
+      : k(p.k, p.head_dim),
+        v(p.v, p.value_dim),
+        rows_(rows),
+        slab_keys_(slab_keys),
+        packed_(scratch.take(kTileKeys * std::max(k.padded, v.padded))) {}
+
+  // Reads the queries from `row` on, in the form that `score` takes.
+  void read_queries(Row row, float* to) {
+    for (int r = 0; r < rows_; ++r, ++row) read_query(row, row.p.q, to + r * k.padded);
+    if (k.in_pairs) reorder_pairs(to, rows_ * k.padded, false);
+  }
+
+  // It may also write scores outside the pass, within a vector of its keys.
+  void score(const Pass& whole, const float* queries, float* scores) {
+    read_slab(k, whole,
+              [&](auto format, const Pass& pass) { score_as(format, pass, queries, scores); });
+  }
+
+  // Puts two vectors of a row's weights in the form that `add_values` takes, in place of the scores
+  // up to theirs.
+  static ANYATTN_INLINE void store_weights(float* row, int key, Vec first, Vec second) {
+    store(row + key, first), store(row + key + kLanes, second);
+  }
+
+  void add_values(const Pass& whole, const float* weights, float* weighted) {
+    read_slab(v, whole, [&](auto format, const Pass& pass) {
+      add_values_as(format, pass, weights, weighted);
+    });
+  }
+
+  // Puts the columns of the sums in order.
+  void finish(float* weighted) const {
+    if (v.in_pairs) reorder_pairs(weighted, rows_ * v.padded, true);
+  }
+
+  const Operand k, v;
+
+ private:
+  // A register tile has up to this many rows, by 4 keys or 4 vectors of columns; or twice as many
+  // rows by 2 vectors.
+  static constexpr int kTileRows = kRegisters == 32 ? 4 : 2;
+
+  // Calls f(format, pass), with a pass whose tokens can be read as whole vectors.
+  template <class F>
+  ANYATTN_INLINE void read_slab(const Operand& x, Pass pass, F f) {
+    if (x.in_pairs) return f(BFloat16Pairs{}, pass);
+    if (x.in_place)
+      return with_stored_dtype(x.view.dtype, [&](auto dtype) { f(Plain<dtype.value>{}, pass); });
+    const int first = pass.first_key / Tile::kGroup * Tile::kGroup;
+    const int stop = static_cast<int>(round_up(pass.stop_key, Tile::kGroup));
+    pack_tile(x.view, {pass.tokens.base, pass.tokens.offsets + first}, stop - first, x.dim, packed_,
+              x.padded);
+    int64_t offsets[kTileKeys];
+    for (int j = first; j < stop; ++j) offsets[j] = (j - first) * x.padded * sizeof(float);
+    pass.tokens = {reinterpret_cast<char*>(packed_), offsets};
+    f(Plain<Dtype::kFloat32>{}, pass);
+  }
+
+  // Calls f(pass, first row, constant row count) for each group of up to N rows, over `parts` times
+  // `columns` columns. Where the later slab's halves are runs of memory, the passes fetch them in
+  // order, each an equal share.
+  template <int N, class F>
+  ANYATTN_INLINE void for_each_group(const Operand& x, Pass pass, int64_t first_column,
+                                     int64_t columns, int64_t parts, F f) const {
+    const int size = item_size(x.view.dtype), groups = (rows_ + N - 1) / N;
+    const bool is_one_run = pass.ahead_stride == x.bytes;
+    const int pairs = slab_keys_ / 2;
+    pass.ahead += first_column * size * (is_one_run ? pairs : 1);
+    if (is_one_run) pass.ahead_stride = columns * size;
+    if (is_one_run && groups > 1)
+      pass.ahead_stride = static_cast<uint32_t>(columns * size) / groups;
+    pass.ahead_part = is_one_run ? pass.ahead_stride * pairs : columns * size;
+    if (groups == 1) return with_constant<N>(rows_, [&](auto rows) { f(pass, 0, rows); });
+    for (int group = 0, first = 0; group < groups; ++group) {
+      const int rows = (rows_ - first) / (groups - group);
+      with_constant<N>(rows, [&](auto constant) { f(pass, first, constant); });
+      pass.ahead += is_one_run ? parts * pass.ahead_part : pass.ahead_stride;
+      first += rows;
+    }
+  }
+
+  template <class Format>
+  void score_as(Format, const Pass& whole, const float* queries, float* scores) {
+    for_each_group<kTileRows>(k, whole, 0, k.dim, 1, [&](const Pass& pass, int first, auto rows) {
+      const auto run = rows_ > kTileRows ? score_keys<Format, rows.value, true>
+                                         : score_keys<Format, rows.value, false>;
+      run(pass, queries + first * k.padded, k.padded, scores + first * kTileKeys);
+    });
+  }
+
+  template <class Format>
+  void add_values_as(Format, const Pass& whole, const float* weights, float* weighted) {
+    if (rows_ <= kTileRows)
+      add_columns<Format, kTileRows, 4 * kLanes>(whole, weights, weighted);
+    else
+      add_columns<Format, 2 * kTileRows, 2 * kLanes>(whole, weights, weighted);
+  }
+
+  template <class Format, int max_rows, int max_columns>
+  void add_columns(const Pass& whole, const float* weights, float* weighted) {
+    constexpr int kRead = Format::kVectors * kLanes;
+    // Groups of rows take turns at each few columns, unless those are sure to stay in L1.
+    const bool sweeps = rows_ <= max_rows || slab_keys_ < kTileKeys;
+    for (int64_t d = 0; d < v.padded;) {
+      const int64_t left = v.padded - d, width = std::min<int64_t>(max_columns, left);
+      const int64_t parts = sweeps ? std::max<int64_t>(left / max_columns, 1) : 1;
+      for_each_group<max_rows>(v, whole, d, width, parts, [&](Pass pass, int first, auto rows) {
+        pass.tokens.base += d / kRead * Format::kBytes;
+        with_constant<max_columns / kRead>(width / kRead, [&](auto reads) {
+          weigh_values<Format, decltype(rows)::value, reads.value>(
+              pass, parts, weights + first * kTileKeys, v.padded, weighted + first * v.padded + d);
+        });
+      });
+      d += parts * width;
+    }
+  }
+
+  const int rows_, slab_keys_;
+  float* const packed_;  // for a K or V that can't be read as whole vectors
+};

@@ -16,7 +16,7 @@ class RowBlocks {
       : p_(p),
         task_(task),
         blocks_(static_cast<int>(ceil_div(task.rows, kBlockRows))),
-        products_(p, task.kv_head, blocks_, scratch),
+        products_(p, task, blocks_, scratch),
         head_dim_(products_.head_dim),
         value_dim_(products_.value_dim),
         queries_(scratch.take(lane_floats(head_dim_))),
@@ -54,6 +54,14 @@ class RowBlocks {
     }
   }
 
+  // Makes such storage an operand of `dot`.
+  void lanes_to_terms(float* storage, int64_t dim, int64_t count) {
+    for (int block = 0; block < blocks_; ++block) {
+      float* lanes = block_of(storage, block, dim);
+      Terms::across(lanes, 0, count, round_up(rows_of(block), kLanes), kBlockRows, lanes);
+    }
+  }
+
   // Calls write(index, row, from) for each row of the storage.
   template <class Write>
   void lanes_to_rows(float* storage, int64_t dim, Write write) {
@@ -69,7 +77,8 @@ class RowBlocks {
 
   void start_softmax() {
     rows_to_lanes(queries_, head_dim_,
-                  [&](int, const Row& row, float* to) { read_query(row, p_.q, to); });
+                  [&](int, const Row& row, float* to) { products_.query_of(row, to); });
+    lanes_to_terms(queries_, head_dim_, p_.head_dim);
     std::fill_n(row_maxes_, lane_floats(1), kLowestMax);
     std::fill_n(row_sums_, lane_floats(1), 0.f);
     for (int block = 0; block < blocks_; ++block)
@@ -195,14 +204,15 @@ class RowBlocks {
     }
   }
 
-  // The keys that any of the block's rows sees. Sets `seen_by_all_`, and `seen_` if `hide` needs it.
+  // The keys that any of the block's rows sees. Sets `seen_by_all_`, and `seen_` if `hide` needs
+  // it.
   uint64_t find_visible(int block, const Tile& tile) {
     const Sight::Verdict verdict = sights_[block].of(tile);
     seen_by_all_ = verdict.all;
     if (!verdict.any) return 0;
     const KeySpan keys(verdict.any);
     const bool hides_none = verdict.all == bit_range(keys.first, keys.stop, kTileKeys);
-    if (hides_none && !p_.mask && !p_.bias) return verdict.any;
+    if (hides_none && !p_.mask && (!p_.bias || read_finite_bias(block, tile))) return verdict.any;
 
     uint64_t any = 0, all = ~uint64_t{0};
     Row row(p_, task_, block * kBlockRows);
@@ -215,6 +225,28 @@ class RowBlocks {
     }
     seen_by_all_ = all;
     return any;
+  }
+
+  // A quicker way to fill `bias_`, for the usual whole tile that hides no key. False for any other.
+  bool read_finite_bias(int block, const Tile& tile) {
+    const View& bias = p_.bias;
+    if (p_.extra_bias || bias.dtype == Dtype::kFloat64 || !bytes_to_fetch(bias, 1) ||
+        tile.count < kTileKeys)
+      return false;
+    Ints hides = {};
+    with_dtype(bias.dtype, [&](auto dtype) {
+      Row row(p_, task_, block * kBlockRows);
+      for (float *to = bias_, *stop = to + rows_of(block) * kTileKeys; to < stop;
+           to += kTileKeys, ++row) {
+        const char* from = row.in(bias, tile.first);
+        UNROLLED_FOR (int j = 0; j < kTileKeys; j += kLanes) {
+          const Vec x = load_as_float<dtype.value>(from + j * item_size(dtype.value));
+          store(to + j, x);
+          hides |= x == -INFINITY;
+        }
+      }
+    });
+    return !lanes_unequal((Vec)hides, Vec{});
   }
 
   // Gives each row's lane the 32 bits of f(row), and the spare lanes 0.
@@ -270,14 +302,14 @@ class RowBlocks {
   }
 
   // Rows that see no key have stale entries in `bias_`, but all their scores are then hidden.
-  void add_bias(int vectors, KeySpan keys) {
-    float by_key[kScoreFloats];
+  __attribute__((flatten)) void add_bias(int vectors, KeySpan keys) {
     for (int lane = 0; lane < vectors * kLanes; lane += kLanes)
-      for (int j = keys.first / kLanes * kLanes; j < keys.stop; j += kLanes)
-        transpose(bias_ + lane * kTileKeys + j, kTileKeys, by_key + j * kBlockRows + lane,
-                  kBlockRows);
-    map_tile(scores_, vectors, keys,
-             [&](Vec s, int j, int lane) { return s + load(by_key + j * kBlockRows + lane); });
+      for (int j = keys.first / kLanes * kLanes; j < keys.stop; j += kLanes) {
+        float by_key[kLanes * kLanes], *scores = scores_ + j * kBlockRows + lane;
+        transpose(bias_ + lane * kTileKeys + j, kTileKeys, by_key, kLanes);
+        UNROLLED_FOR (int i = 0; i < kLanes; ++i)
+          store(scores + i * kBlockRows, load(scores + i * kBlockRows) + load(by_key + i * kLanes));
+      }
   }
 
   float* const staging_;  // kLanes rows, on their way into or out of the lanes

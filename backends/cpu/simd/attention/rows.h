@@ -1,5 +1,8 @@
 // What all the attention kernels share: scratch memory, a task's rows, and writing results.
 
+// Up to so many rows of a KV head go to the decode kernel.
+constexpr int kDecodeRows = kLanes == 16 ? 16 : 12;
+
 template <class TaskKernel>
 size_t scratch_floats(const Problem& p, int heads, int rows) {
   Scratch scratch{nullptr};

@@ -23,6 +23,9 @@ class Vjp : RowBlocks {
     if (has_coarse_lse()) sum_rows(stop_check);
     rows_to_lanes(d_outs_, value_dim_,
                   [&](int i, const Row& row, float* to) { start_row(i, row, to); });
+    lanes_to_terms(d_outs_, value_dim_, p_.value_dim);
+    Terms::across(query_rows_, 0, task_.rows, head_dim_, head_dim_, query_rows_);
+    Terms::across(d_out_rows_, 0, task_.rows, value_dim_, value_dim_, d_out_rows_);
     std::fill_n(d_queries_, lane_floats(head_dim_), 0.f);
     const auto step = [&](auto n, int block, const Tile& tile, KeySpan keys) {
       differentiate_tile<n.value>(block, tile, keys, stop_check);
@@ -63,7 +66,7 @@ class Vjp : RowBlocks {
       const RowSum sum =
           is_coarse(lse) ? with_sink(row, row_maxes_[i], row_sums_[i]) : RowSum{lse, 1, 1};
       float* out = d_out_rows_ + i * value_dim_;  // Borrowed.
-      read_query(row, p_.q, query);
+      products_.query_of(row, query);
       read_row(p_.out, row.in(p_.out), p_.value_dim, out);
       read_row(p_.d_out, row.in(p_.d_out), p_.value_dim, d_out);
       Vec dot = {};
@@ -84,11 +87,14 @@ class Vjp : RowBlocks {
   // A visible NaN in K reaches dq through the scores, and a hidden one must not reach it at all.
   void start_tile(const Tile& tile) {
     task_.turn.pass(tile.first);
-    for (int j = 0; j < tile.count; ++j)
-      for (int64_t d = 0; d < p_.head_dim; d += kLanes) {
-        const Vec k = load(products_.packed_keys + j * head_dim_ + d);
-        store(finite_keys_ + j * key_stride_ + d, abs(k) < INFINITY ? k : Vec{});
-      }
+    Terms::pack_across(p_.k, tile.keys(p_, task_.kv_head), tile.count, p_.head_dim, finite_keys_,
+                       key_stride_);
+    for (float* k = finite_keys_;
+         k < finite_keys_ + ceil_div(tile.count, Terms::kPerLane) * key_stride_; k += key_stride_)
+      for (int64_t d = 0; d < p_.head_dim; d += kLanes) store(k + d, Terms::finite(load(k + d)));
+    if (Terms::kPerLane > 1)  // Here V is an operand along the keys' rows.
+      Terms::pack_along(p_.v, tile.values(p_, task_.kv_head), tile.count, p_.value_dim,
+                        products_.packed_values, products_.value_stride);
     std::fill_n(d_keys_, tile.count * head_dim_, 0.f);
     std::fill_n(d_values_, tile.count * value_dim_, 0.f);
     wanted_[0] = sums_at(p_.dk, tile), wanted_[1] = sums_at(p_.dv, tile);
@@ -98,7 +104,6 @@ class Vjp : RowBlocks {
 
   template <int N>
   void differentiate_tile(int block, const Tile& tile, KeySpan keys, StopCheck& stop_check) {
-    const int first = block * kBlockRows;
     score<N>(block, tile, keys, cap_slopes_);
     products_.dot<N>(block_of(d_outs_, block, value_dim_), products_.packed_values,
                      products_.value_stride, p_.value_dim, keys, d_scores_);
@@ -114,8 +119,8 @@ class Vjp : RowBlocks {
     hide(d_scores_, N, keys, 0);
     products_.add_weighted<N>(block_of(d_queries_, block, head_dim_), no_decay_, d_scores_,
                               finite_keys_, key_stride_, p_.head_dim, keys);
-    add_to_keys(d_keys_, d_scores_, query_rows_ + first * head_dim_, head_dim_, block, keys);
-    add_to_keys(d_values_, scores_, d_out_rows_ + first * value_dim_, value_dim_, block, keys);
+    add_to_keys(d_keys_, d_scores_, query_rows_, head_dim_, block, keys, products_.query_scale());
+    add_to_keys(d_values_, scores_, d_out_rows_, value_dim_, block, keys, 1);
   }
 
   // Turns scores into the weights that stay, and those weights' gradients into the scores'.
@@ -153,13 +158,17 @@ class Vjp : RowBlocks {
     }
   }
 
-  // to[j] += the sum over the block's rows r of weights[j][r] * rows[r]. Both have `dim` columns.
+  // to[j] += scale * the sum over the block's rows r of weights[j][r] * rows[r], for an operand
+  // across the task's rows. Both have `dim` columns.
   void add_to_keys(float* to, const float* weights, const float* rows, int64_t dim, int block,
-                   KeySpan keys) {
+                   KeySpan keys, float scale) {
+    const int depth = static_cast<int>(ceil_div(rows_of(block), Terms::kPerLane));
+    weights = products_.weights_along(weights, keys, rows_of(block));
+    rows += block * kBlockRows / Terms::kPerLane * dim;
     for (int64_t done = 0, left = dim / kLanes; left;) {
       const int vectors = static_cast<int>(ceil_div(left, ceil_div(left, kWideVectors)));
       with_constant<kWideVectors>(vectors, [&](auto n) {
-        add_columns<n.value>(to + done, weights, rows + done, dim, rows_of(block), keys);
+        add_columns<n.value>(to + done, weights, rows + done, dim, depth, keys, scale);
       });
       done += vectors * kLanes, left -= vectors;
     }
@@ -167,18 +176,20 @@ class Vjp : RowBlocks {
 
   template <int N>
   __attribute__((noinline)) void add_columns(float* to, const float* weights, const float* rows,
-                                             int64_t dim, int depth, KeySpan keys) {
+                                             int64_t dim, int depth, KeySpan keys, float scale) {
     for (int j = keys.first; j < keys.stop; j += kWideSteps) {
       prefetch_sums();
       // The last register tile moves back to stay within the weights, and skips what was added.
       const int first = std::min(j, kTileKeys - kWideSteps);
       Vec sums[kWideSteps][N];
-      multiply(rows, dim, weights + first * kBlockRows, kBlockRows, 1, depth, sums);
+      multiply<Terms::multiply_add>(rows, dim, weights + first * kBlockRows, kBlockRows, 1, depth,
+                                    sums);
       UNROLLED_FOR (int s = 0; s < kWideSteps; ++s)
         if (first + s >= j && first + s < keys.stop)
           UNROLLED_FOR (int n = 0; n < N; ++n) {
             float* sum = to + (first + s) * dim + n * kLanes;
-            store(sum, load(sum) + sums[s][n]);
+            store(sum, Terms::kScalesQueries ? load(sum) + sums[s][n]
+                                             : fma(sums[s][n], splat(scale), load(sum)));
           }
     }
   }
@@ -212,7 +223,7 @@ class Vjp : RowBlocks {
   const int64_t key_stride_;
   float *const d_outs_, *const d_queries_;
   float* const expected_;                        // each row's out . d_out - d_lse
-  float *const query_rows_, *const d_out_rows_;  // [row][dim]
+  float *const query_rows_, *const d_out_rows_;  // [row][dim], then operands across the rows
   float *const finite_keys_, *const d_keys_, *const d_values_;
   float *const d_scores_, *const cap_slopes_;
   const char* wanted_[2] = {};

@@ -5,22 +5,30 @@
 namespace anyattn {
 namespace {
 
-// The layers' build for each of attention's, several of which may share an instruction set.
-std::vector<const LayerBuild*> matching_builds() {
-  std::vector<const LayerBuild*> builds;
-  for ([[maybe_unused]] const std::string_view name : usable_build_names()) {
+// The layers' build for the one of attention that has this name.
+LayerBuild matching_build([[maybe_unused]] std::string_view name) {
+  LayerBuild build{};
 #if defined(__x86_64__)
-    builds.push_back(name.find("avx512") == 0 ? &layers::avx512::build : &layers::avx2::build);
+  build = name.find("avx512") == 0 ? layers::avx512::build : layers::avx2::build;
+  if (name == "avx512_bf16") build.pair_products = &layers::avx512_bf16::products;
 #elif defined(__aarch64__)
-    builds.push_back(&layers::neon::build);
+  build = layers::neon::build;
+#if defined(__linux__)
+  if (name == "neon_bf16") build.pair_products = &layers::neon_bf16::products;
 #endif
-  }
-  return builds;
+#endif
+  return build;
 }
 
+// Never destroyed, as a daemon thread may be in a call while the process ends.
 const std::vector<const LayerBuild*>& builds() {
-  static const auto* const matching = new auto(matching_builds());
-  return *matching;
+  static const auto* const all = [] {
+    auto* found = new std::vector<const LayerBuild*>;
+    for (const std::string_view name : usable_build_names())
+      found->push_back(new LayerBuild(matching_build(name)));
+    return found;
+  }();
+  return *all;
 }
 
 Dtype float_dtype(Arguments& a, const char* name, Dtype absent) {

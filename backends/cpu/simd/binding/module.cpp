@@ -11,7 +11,9 @@ const std::vector<const Build*> builds = usable_builds();
 template <Pass pass, auto compute>
 void attention(Arguments& a, Buffers& buffers) {
   const Problem problem = ProblemReader(a, buffers).read(pass);
-  without_gil(a, builds, [&](auto&&... how) { return compute(problem, how...); });
+  without_gil(a, builds, [&](const Build& build, auto&&... how) {
+    return compute(problem, build.for_problem(problem), how...);
+  });
 }
 
 PyObject* build_names(PyObject*, PyObject*) {
@@ -24,7 +26,7 @@ std::vector<PyMethodDef> all_methods() {
   std::vector<PyMethodDef> methods = {
       method<attention<Pass::kForward, attend>>("attention", "Fills out and lse."),
       method<attention<Pass::kJvp, attend_jvp>>("jvp", "Fills out and d_out."),
-      method<attention<Pass::kVjp, attend_vjp>>("vjp", "Fills dq, and adds to dk and dv."),
+      method<attention<Pass::kVjp, attend_vjp>>("vjp", "Fills dq, dk, dv and d_bias."),
       method<attention<Pass::kMass, attention_mass>>("mass", "Adds to mass."),
       {"builds", build_names, METH_NOARGS, "The usable builds, the fastest first, between spaces."},
   };

@@ -99,7 +99,7 @@ class ProblemReader {
     const Dtype dtype = p_.q.dtype;
     const int flags = written ? PyBUF_STRIDES | PyBUF_WRITABLE : PyBUF_STRIDES;
     const Py_buffer& x = get(name, item_size(dtype), shape, false, flags);
-    require(!written || x.shape[3] <= 1 || x.strides[3] == x.itemsize, name,
+    require(!written || !x.len || x.shape[3] <= 1 || x.strides[3] == x.itemsize, name,
             "has rows whose items lie apart");
     return view_of(x, dtype);
   }
@@ -131,7 +131,9 @@ class ProblemReader {
       return;
     }
     const auto sums = [&](const char* name, int64_t heads, int64_t dim) {
-      return &get(name, 4, {heads, p_.keys, dim}, false, kWritable);
+      const Py_buffer& buffer = get(name, 4, {heads, p_.keys, dim}, false, kWritable);
+      p_.fresh_sums.emplace_back(static_cast<char*>(buffer.buf), buffer.len);
+      return &buffer;
     };
     const Py_buffer& dk = *sums("dk", kAny, p_.head_dim);
     p_.first_head = a_.integer("first_head"), p_.head_count = dk.shape[0];
@@ -141,15 +143,20 @@ class ProblemReader {
     p_.dk = view_of(dk, Dtype::kFloat32, 1);
     p_.dv = view_of(*sums("dv", p_.head_count, p_.value_dim), Dtype::kFloat32, 1);
     if (a_.has("d_lse")) p_.d_lse = per_row("d_lse", false);
-    if (p_.bias) p_.d_bias = over_scores("d_bias", Dtype::kFloat32, kWritable);
+    if (p_.bias && a_.has("d_bias")) {
+      const Py_buffer& buffer =
+          get("d_bias", 4, {p_.batch, q_heads_, p_.queries, p_.keys}, true, kWritable);
+      p_.d_bias = view_of(buffer, Dtype::kFloat32);
+      if (p_.first_head == 0) p_.fresh_sums.emplace_back(p_.d_bias.data, buffer.len);
+    }
     if (!p_.sinks.empty()) p_.d_sinks = per_row("d_sinks", true);
   }
 
-  View over_scores(const char* name, Dtype dtype, int flags = PyBUF_STRIDES) {
+  View over_scores(const char* name, Dtype dtype) {
     if (!a_.has(name)) return {};
     require(!p_.is_packed, name, "is given, but the sequences are packed");
     const auto shape = {p_.batch, q_heads_, p_.queries, p_.keys};
-    return view_of(get(name, item_size(dtype), shape, true, flags), dtype);
+    return view_of(get(name, item_size(dtype), shape, true), dtype);
   }
 
   std::vector<float> per_head(const char* name, int64_t rows) {

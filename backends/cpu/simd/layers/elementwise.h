@@ -6,6 +6,9 @@ template <VectorFunction function, bool takes_array, Dtype from, Dtype to>
 void map_items(const char* x, const char* other, float number, char* y, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) {
     const int64_t offset = i * item_size(from), left = count - i;
+    fetch(reinterpret_cast<uintptr_t>(x) + offset + kBytesAhead);
+    fetch(reinterpret_cast<uintptr_t>(y) + i * item_size(to) + kBytesAhead);
+    if (takes_array && other) fetch(reinterpret_cast<uintptr_t>(other) + offset + kBytesAhead);
     const Vec second =
         takes_array && other ? load_items<from>(other + offset, left) : splat(number);
     const Vec result = function(load_items<from>(x + offset, left), second);

@@ -22,7 +22,8 @@ std::vector<int64_t> remainders(const Windows& p, int axis) {
 
 }  // namespace
 
-ConvolutionPlan::ConvolutionPlan(const Convolution& p) : problem(p) {
+ConvolutionPlan::ConvolutionPlan(const Convolution& p, int terms)
+    : problem(p), channels(ceil_div(p.group_inputs, terms)) {
   const auto reach = [&](int axis, int64_t tap) { return tap * p.dilation[axis] / p.stride[axis]; };
   pitch = p.out[1] + reach(1, p.kernel[1] - 1);
   extra_rows = reach(0, p.kernel[0] - 1);
@@ -37,30 +38,46 @@ ConvolutionPlan::ConvolutionPlan(const Convolution& p) : problem(p) {
     }
 
   // A band's planes stay in L2 and its results in L1, unless it would then be too short to pay.
-  constexpr int64_t kPlaneFloats = 96 << 10, kFewestPixels = 192, kMostPixels = 1024;
-  const int64_t planes = p.group_inputs * static_cast<int64_t>(phases.size());
-  const int64_t pixels = std::clamp(kPlaneFloats / planes, kFewestPixels, kMostPixels);
+  constexpr int64_t kPlaneFloats = 96 << 10, kFewestPixels = 256;
+  const int64_t planes = channels * static_cast<int64_t>(phases.size());
+  const int64_t pixels =
+      std::clamp<int64_t>(kPlaneFloats / planes, kFewestPixels, p.is_depthwise() ? 4096 : 1024);
   band_rows = part_of(p.out[0], std::max(pixels / pitch, 2 * extra_rows));
+  if (p.is_depthwise()) band_rows = std::min(p.out[0], round_up(band_rows, kTileRows));
   if (1.0 * planes * (band_rows + extra_rows) * pitch > 0x1p48) throw std::bad_alloc();
   plane_floats = (band_rows + extra_rows) * pitch;
   channel_floats = round_up(phases.size() * plane_floats, 16) | 16;
 
-  offsets.reserve(p.group_inputs * p.kernel[0] * p.kernel[1]);
+  offsets.reserve(channels * p.kernel[0] * p.kernel[1]);
   for (int64_t i = 0; i < p.kernel[0]; ++i)
     for (int64_t j = 0; j < p.kernel[1]; ++j) {
       const int64_t phase = i % down.size() * across.size() + j % across.size();
       offsets.push_back(phase * plane_floats + reach(0, i) * pitch + reach(1, j));
     }
   const int64_t taps = depth();
-  for (int64_t i = 0; i < (p.group_inputs - 1) * taps; ++i)
+  for (int64_t i = 0; i < (channels - 1) * taps; ++i)
     offsets.push_back(offsets[i] + channel_floats);
+
+  chain_step = down.size() * p.kernel[1];
+  const auto follows = [&](int64_t entry) {
+    return entry % taps >= chain_step && offsets[entry] == offsets[entry - chain_step] + pitch;
+  };
+  for (int64_t first = 0; first < depth() && p.is_depthwise(); ++first) {
+    if (follows(first)) continue;
+    int64_t last = first;
+    while (last % taps + chain_step < taps && follows(last + chain_step)) last += chain_step;
+    chains.push_back({first, last + 1});
+  }
 }
 
 bool convolve(const Convolution& p, const LayerBuild& build, int threads,
               InterruptCheck interrupted) {
   const int64_t groups = p.shape[0] * p.groups;
   if (groups == 0 || p.group_outputs == 0) return true;
-  const ConvolutionPlan plan(p);
+  const bool in_pairs = build.pair_products && p.x.dtype == Dtype::kBFloat16 && !p.is_depthwise();
+  const ProductBuild& products = in_pairs ? *build.pair_products : build.products;
+  ConvolutionKernel* const kernel = p.is_depthwise() ? build.depthwise : products.convolution;
+  const ConvolutionPlan plan(p, in_pairs ? 2 : 1);
   const double work = (p.group_outputs + 8.0) * groups * plan.depth() * p.out[0] * p.out[1];
   threads = static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, threads));
 
@@ -79,7 +96,7 @@ bool convolve(const Convolution& p, const LayerBuild& build, int threads,
     const ConvolutionTask task{index / output_cuts % bands * plan.band_rows, group,
                                std::min(groups, group + groups_each), output,
                                std::min(p.group_outputs, output + outputs_each)};
-    build.convolution(plan, task, memory.scratch(worker), stop_check);
+    kernel(plan, task, memory.scratch(worker), stop_check);
   };
   return parallel_for(count, threads, std::cref(run_task), interrupted);
 }

@@ -1,5 +1,8 @@
 // Reads and writes packed items of the caller's dtype, up to a row's very end.
 
+// How far ahead one pass over memory fetches. The processor's own guesses stop at each page.
+constexpr int64_t kBytesAhead = 2048;
+
 // The first kLanes of `count` items, or all of them and then zeros. `count` is above 0.
 template <Dtype dtype>
 ANYATTN_INLINE Vec load_items(const char* from, int64_t count) {

@@ -6,6 +6,9 @@
 //   load_start<V>(from, bytes)     a Vec or Shorts with only its first bytes read, and then zeros
 //   store_start(to, x, bytes)      likewise
 
+constexpr int kTerms = 1;
+ANYATTN_INLINE Vec multiply_add(Vec a, Vec b, Vec sums) { return fma(a, b, sums); }
+
 // Each header builds on those before it.
 #include "../vectors/vec_math.h"
 #include "../vectors/convert.h"
@@ -16,21 +19,22 @@
 #include "row_ops.h"
 #include "top_k.h"
 #include "pooling.h"
+#include "products.h"
+#include "planes.h"
 #include "convolution.h"
+#include "depthwise.h"
 #include "linear.h"
 #include "linear_blocks.h"
 
 const LayerBuild build = {
-    LinearBlocks::kOutputs,
+    {LinearBlocks::kOutputs, linear_scratch_floats, run_linear_task, run_convolution<DenseBand>},
     widen_linear_rows,
     linear_outputs,
-    linear_scratch_floats,
-    run_linear_task,
     find_loop,
     run_elementwise,
     run_rows,
     run_columns,
     run_top_k,
     run_pool,
-    run_convolution,
+    run_convolution<DepthwiseBand>,
 };

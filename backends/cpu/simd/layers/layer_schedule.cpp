@@ -45,7 +45,7 @@ bool map_columns(const RowOp& p, const LayerBuild& build, int threads,
 
 // Every task converts its rows of x and transposes its part of the weight, so tasks are as large as
 // leaves each thread several.
-bool linear_by_blocks(const Linear& p, const LayerBuild& build, int threads,
+bool linear_by_blocks(const Linear& p, const ProductBuild& build, int threads,
                       const InterruptCheck& interrupted) {
   const int64_t wanted = threads == 1 ? 1 : threads * kTasksPerThread / 2;
   const int64_t rows = round_up(ceil_div(p.rows, ceil_div(p.rows, LinearTask::kMaxRows)), 8);
@@ -65,21 +65,49 @@ bool linear_by_blocks(const Linear& p, const LayerBuild& build, int threads,
   return parallel_for(count, threads, std::cref(run_task), interrupted);
 }
 
+bool has_packed_pairs(const Linear& p) {
+  return p.x.dtype == Dtype::kBFloat16 && p.weight.dtype == Dtype::kBFloat16 && p.inputs % 2 == 0 &&
+         p.x.strides[3] == 2;
+}
+
+// The kernel then moves pairs of bfloat16 about as if they were floats.
+Linear as_pairs(Linear p) {
+  p.inputs /= 2;
+  for (View* view : {&p.x, &p.weight}) view->dtype = Dtype::kFloat32, view->strides[3] = 4;
+  return p;
+}
+
+// A thread reads memory fastest in one long run, so the first tasks are large, and they shrink so
+// that the threads finish together.
+bool linear_of_few_rows(const Linear& p, const LayerBuild& build, int threads,
+                        const InterruptCheck& interrupted) {
+  const Memory memory(1, p.rows * p.padded_inputs());
+  float* const x = memory.scratch(0);
+  build.widen_rows(p, x);
+  std::vector<int64_t> bounds{0};
+  bounds.reserve(4 * threads + 1);
+  for (int64_t done = 0; done < p.outputs;) {
+    const int64_t share = threads == 1 ? p.outputs : ceil_div(3 * (p.outputs - done), 4 * threads);
+    for (int i = 0; i < threads && done < p.outputs; ++i)
+      bounds.push_back(done = std::min(p.outputs, done + round_up(share, Linear::kBlockOutputs)));
+  }
+  const auto run_task = [&](int64_t index, int, StopCheck&) {
+    build.linear(p, x, bounds[index], bounds[index + 1]);
+  };
+  return parallel_for(bounds.size() - 1, threads, std::cref(run_task), interrupted);
+}
+
 }  // namespace
 
 bool linear(const Linear& p, const LayerBuild& build, int threads, InterruptCheck interrupted) {
   if (p.outputs == 0) return true;
-  const double work = (p.rows + 8.0) * p.inputs * p.outputs;
+  const double work =
+      (p.rows + 16.0) * p.inputs * p.outputs;  // Reading a weight costs 16 products.
   threads = static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, threads));
-  if (p.rows > Linear::kFewRows) return linear_by_blocks(p, build, threads, interrupted);
-  const Memory memory(1, p.rows * p.padded_inputs());
-  float* const x = memory.scratch(0);
-  build.widen_rows(p, x);
-  const auto run_task = [&](int64_t index, int, StopCheck&) {
-    build.linear(p, x, index * Linear::kTaskOutputs);
-  };
-  const int64_t count = ceil_div(p.outputs, Linear::kTaskOutputs);
-  return parallel_for(count, threads, std::cref(run_task), interrupted);
+  if (p.rows <= Linear::kFewRows) return linear_of_few_rows(p, build, threads, interrupted);
+  if (build.pair_products && has_packed_pairs(p))
+    return linear_by_blocks(as_pairs(p), *build.pair_products, threads, interrupted);
+  return linear_by_blocks(p, build.products, threads, interrupted);
 }
 
 bool in_ranges(int64_t count, int64_t elements_each, int64_t scratch_floats, int threads,

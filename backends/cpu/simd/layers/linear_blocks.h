@@ -64,7 +64,10 @@ class LinearBlocks {
         for (int64_t i = 0; i < bytes; i += 64)
           fetch(reinterpret_cast<uintptr_t>(next) + fetched * p_.weight.strides[2] + i);
       Vec tile[kSteps][kVectors];
-      multiply(panel_, kOutputs, x + r * x_stride_, x_stride_, 1, depth, tile);
+      UNROLLED_FOR (int s = 0; s < kSteps; ++s)
+        UNROLLED_FOR (int n = 0; n < kVectors; ++n) tile[s][n] = Vec{};
+      for (int64_t d = 0; d < depth; ++d)
+        add_products(panel_ + d * kOutputs, x + r * x_stride_ + d, x_stride_, tile);
       UNROLLED_FOR (int s = 0; s < kSteps; ++s)
         UNROLLED_FOR (int n = 0; n < kVectors; ++n) {
           float* sum = sums + (r + s) * kOutputs + n * kLanes;
@@ -77,7 +80,7 @@ class LinearBlocks {
     float* const bias = staging_;
     std::fill_n(bias, round_up(task_.outputs, kOutputs), 0.f);
     if (p_.bias) read_row(p_.bias, p_.bias.at(0, 0, 0, task_.first_output), task_.outputs, bias);
-    with_dtype(p_.y.dtype, [&](auto dtype) {
+    with_operand_dtype(p_.y.dtype, [&](auto dtype) {
       for (int64_t r = 0; r < task_.rows; ++r)
         for (int64_t n = 0; n < task_.outputs; n += kOutputs) {
           float* sums = sums_ + n * rows_ + r * kOutputs;

@@ -22,15 +22,20 @@ struct Line {
   ANYATTN_INLINE Vec total_of(Vec x) const { return is_row ? splat(sum_of_lanes(x)) : x; }
 
   // The sum of term(i) over the vectors. Blocks are added in double, so that it doesn't drift.
-  template <class F>
+  // Cheap terms are added four at a time, or each would wait for the sum before it.
+  template <bool is_cheap = false, class F>
   ANYATTN_INLINE Vec sum(F term) const {
     typedef double Doubles __attribute__((vector_size(8 * kLanes)));
     constexpr int64_t kBlock = 64;
     const int64_t count = vectors();
     Doubles total = {};
     for (int64_t i = 0; i < count;) {
+      const int64_t stop = std::min(count, i + kBlock);
       Vec block = {};
-      for (const int64_t stop = std::min(count, i + kBlock); i < stop; ++i) block += term(i);
+      if constexpr (is_cheap)
+        for (; i + 4 <= stop; i += 4)
+          block += (term(i) + term(i + 1)) + (term(i + 2) + term(i + 3));
+      for (; i < stop; ++i) block += term(i);
       if (count <= kBlock) return total_of(block);
       total += __builtin_convertvector(block, Doubles);
     }
@@ -55,10 +60,11 @@ inline Moments moments(const Line line, bool is_centred = true) {
   Vec mean = {};
   if (is_centred) {
     line.fill_spare_lanes(mean);
-    mean = line.sum([&](int64_t i) { return line[i]; }) / count;
+    mean = line.sum<true>([&](int64_t i) { return line[i]; }) / count;
   }
   line.fill_spare_lanes(mean);
-  const Vec squares = line.sum([&](int64_t i) { return (line[i] - mean) * (line[i] - mean); });
+  const Vec squares =
+      line.sum<true>([&](int64_t i) { return (line[i] - mean) * (line[i] - mean); });
   return {mean, squares / count};
 }
 

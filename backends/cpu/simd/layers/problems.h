@@ -11,7 +11,7 @@ namespace anyattn {
 // A linear layer. x has its rows along three axes, the other views use their last axes, and the
 // weight's rows are packed.
 struct Linear {
-  static constexpr int64_t kFewRows = 16, kTaskOutputs = 64;  // for the kernel in linear.h
+  static constexpr int64_t kFewRows = 16, kBlockOutputs = 32;  // for the kernel in linear.h
   int64_t rows, inputs, outputs;
   View x, weight, bias, y;
   int64_t x_shape[4];
@@ -69,18 +69,26 @@ struct TopK {
   int64_t shape[4], k;
   View x, values, indices;
 
-  int64_t candidates() const {
-    return 2 * k + 48;
-  }  // how many are gathered before some are dropped
+  // How many are gathered before all but the best k are dropped.
+  int64_t candidates() const { return 2 * k + 48; }
+};
+
+using ConvolutionKernel = void(const ConvolutionPlan&, const ConvolutionTask&, float* scratch,
+                               StopCheck&);
+
+// The kernels whose cost is all in multiplying.
+struct ProductBuild {
+  int panel_outputs;
+  size_t (*linear_scratch_floats)(const Linear&, const LinearTask&);
+  void (*linear_block)(const Linear&, const LinearTask&, float* scratch, StopCheck&);
+  ConvolutionKernel* convolution;
 };
 
 struct LayerBuild {
-  int panel_outputs;
-  // Converts x to rows of `padded_inputs` floats; and from those, computes one task's outputs.
+  ProductBuild products;
+  // Converts x to rows of `padded_inputs` floats; and from those, computes a range of outputs.
   void (*widen_rows)(const Linear&, float* x);
-  void (*linear)(const Linear&, const float* x, int64_t first_output);
-  size_t (*linear_scratch_floats)(const Linear&, const LinearTask&);
-  void (*linear_block)(const Linear&, const LinearTask&, float* scratch, StopCheck&);
+  void (*linear)(const Linear&, const float* x, int64_t first_output, int64_t stop);
   // Null if there is no such function of those operands.
   Elementwise::Loop* (*find_loop)(std::string_view name, const Elementwise&);
   void (*elementwise)(const Elementwise&, int64_t first, int64_t stop);
@@ -88,7 +96,8 @@ struct LayerBuild {
   void (*columns)(const RowOp&, int64_t outer, int64_t first, int64_t width, float* scratch);
   void (*top_k)(const TopK&, int64_t first_row, int64_t stop, float* scratch);
   void (*pool)(const Pool&, int64_t first_band, int64_t stop, float* scratch);
-  void (*convolution)(const ConvolutionPlan&, const ConvolutionTask&, float* scratch, StopCheck&);
+  ConvolutionKernel* depthwise;
+  const ProductBuild* pair_products = nullptr;  // for bfloat16, where the processor multiplies it
 };
 
 namespace layers::avx512 {
@@ -99,6 +108,12 @@ extern const LayerBuild build;
 }
 namespace layers::neon {
 extern const LayerBuild build;
+}
+namespace layers::avx512_bf16 {
+extern const ProductBuild products;
+}
+namespace layers::neon_bf16 {
+extern const ProductBuild products;
 }
 
 // Each returns false if `interrupted` stopped it.

@@ -37,8 +37,11 @@ class RowOps {
     if (p_.x.dtype == kFloat && dim_ % kLanes == 0)
       return {x, row_.in(p_.y), dim_, sizeof(Vec), true, next, next_step};
     with_dtype(p_.x.dtype, [&](auto dtype) {
-      for (int64_t i = 0, dim = dim_; i < dim; i += kLanes)
-        store(floats_ + i, load_items<dtype.value>(x + i * item_size(dtype), dim - i));
+      float* const to = floats_;
+      for (int64_t i = 0, dim = dim_; i < dim; i += kLanes) {
+        fetch(reinterpret_cast<uintptr_t>(x) + i * item_size(dtype) + kBytesAhead);
+        store(to + i, load_items<dtype.value>(x + i * item_size(dtype), dim - i));
+      }
     });
     return {bytes_of(floats_), bytes_of(floats_), dim_, sizeof(Vec), true, next, next_step};
   }
@@ -85,6 +88,8 @@ class RowOps {
     char* const y = row_.in(p_.y);
     const bool varies = p_.centre.strides[3];
     for (int64_t i = 0, dim = dim_; i < dim; i += kLanes) {
+      fetch(reinterpret_cast<uintptr_t>(x) + i * item_size(dtype) + kBytesAhead);
+      fetch(reinterpret_cast<uintptr_t>(y) + i * item_size(dtype) + kBytesAhead);
       const auto at = [&](const char* from) {
         return varies ? load_items<kFloat>(from + i * 4, dim - i) : splat(load<float>(from));
       };

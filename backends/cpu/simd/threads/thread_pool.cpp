@@ -1,6 +1,8 @@
 #include "thread_pool.h"
 
+#if !defined(_WIN32)
 #include <pthread.h>
+#endif
 
 #include <algorithm>
 #include <condition_variable>
@@ -16,14 +18,25 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 constexpr auto kCheckInterval = std::chrono::milliseconds(50);
-// About what it costs to wake a sleeping thread. Spinning longer would take cores from BLAS.
-constexpr auto kSpinTime = std::chrono::microseconds(100);
+// Longer than Python takes between the calls of a decode step, so that no thread sleeps within one.
+// Spinning much longer would take cores from BLAS.
+constexpr auto kSpinTime = std::chrono::microseconds(300);
 
 template <class Condition>
 void spin_until(Condition done) {
   const auto deadline = Clock::now() + kSpinTime;
   while (!done() && Clock::now() < deadline) std::this_thread::yield();
 }
+
+// The mutex is held for far less time than it takes to sleep on it and be woken.
+class SpinningMutex : public std::mutex {
+ public:
+  std::unique_lock<std::mutex> locked() {
+    for (int tries = 0; tries < 200; ++tries)
+      if (try_lock()) return {*this, std::adopt_lock};
+    return std::unique_lock<std::mutex>(*this);
+  }
+};
 
 struct Job {
   const TaskBody& body;
@@ -46,7 +59,7 @@ struct Job {
 class Pool {
  public:
   void open(Job& job) {
-    const std::lock_guard lock(mutex_);
+    const auto lock = mutex_.locked();
     try {
       for (; workers_ < job.workers - 1; ++workers_) std::thread([this] { serve(); }).detach();
     } catch (const std::system_error&) {
@@ -58,7 +71,7 @@ class Pool {
   }
 
   void close(Job& job, StopCheck& stop_check) {
-    std::unique_lock lock(mutex_);
+    auto lock = mutex_.locked();
     open_.erase(std::remove(open_.begin(), open_.end(), &job), open_.end());
     const auto finished = [&] { return job.helpers == 0; };
     lock.unlock();
@@ -73,7 +86,7 @@ class Pool {
 
  private:
   void serve() {
-    std::unique_lock lock(mutex_);
+    auto lock = mutex_.locked();
     for (;;) {
       opened_.wait(lock, [&] { return !open_.empty(); });
       Job& job = *open_.front();
@@ -85,19 +98,19 @@ class Pool {
       StopCheck stop_check(job.stop, nullptr);
       job.work(worker, stop_check);
 
-      lock.lock();
+      lock = mutex_.locked();
       --job.helpers;  // The job may be gone from here on.
       left_.notify_all();
       if (open_.empty()) {
         const uint64_t seen = openings_;
         lock.unlock();
         spin_until([&] { return openings_ != seen; });
-        lock.lock();
+        lock = mutex_.locked();
       }
     }
   }
 
-  std::mutex mutex_;
+  SpinningMutex mutex_;
   std::condition_variable opened_, left_;
   std::vector<Job*> open_;  // jobs that want more workers
   std::atomic<uint64_t> openings_{0};
@@ -107,7 +120,9 @@ class Pool {
 // Never destroyed, as its threads run until the process ends. A forked child has none of those
 // threads, and maybe a locked mutex, so it starts on a new pool.
 Pool* pool = new Pool;
+#if !defined(_WIN32)
 [[maybe_unused]] const int fork_hook = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+#endif
 
 }  // namespace
 

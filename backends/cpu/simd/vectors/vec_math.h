@@ -64,7 +64,7 @@ inline void transpose(const float* from, int64_t from_stride, float* to, int64_t
 }
 
 // sums[s][n] = the sum over i of scalars[s * step_stride + i * depth_stride] * vectors[i][n].
-template <int S, int N>
+template <Vec (*multiply_add)(Vec, Vec, Vec) = fma, int S, int N>
 ANYATTN_INLINE void multiply(const float* vectors, int64_t vector_stride, const float* scalars,
                              int64_t step_stride, int64_t depth_stride, int64_t depth,
                              Vec (&sums)[S][N]) {
@@ -75,7 +75,8 @@ ANYATTN_INLINE void multiply(const float* vectors, int64_t vector_stride, const 
     UNROLLED_FOR (int n = 0; n < N; ++n) operands[n] = load(vectors + n * kLanes);
     UNROLLED_FOR (int s = 0; s < S; ++s) {
       const Vec scalar = splat(scalars[s * step_stride]);
-      UNROLLED_FOR (int n = 0; n < N; ++n) sums[s][n] = fma(scalar, operands[n], sums[s][n]);
+      UNROLLED_FOR (int n = 0; n < N; ++n)
+        sums[s][n] = multiply_add(scalar, operands[n], sums[s][n]);
     }
   }
 }
