@@ -35,8 +35,8 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - run: pip install ".[metal,examples]" pytest hypothesis
-      - run: anyattn info
+      - run: pip install ".[metal,examples]" mlx-lm==0.32.2 pytest hypothesis
+      - run: anyattn info | tee /dev/stderr | grep -q "SIMD (neon)"
       - run: anyattn conformance cpu
       - run: anyattn conformance metal-emulated
         if: ${{ !cancelled() }}
@@ -44,3 +44,18 @@ jobs:
         if: ${{ !cancelled() }}
       - run: pytest tests/backends/metal/test_metal.py tests/frontend/mlx
         if: ${{ !cancelled() }}
+
+  windows:
+    runs-on: windows-2025
+    timeout-minutes: 30
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - run: pip install .
+      - run: anyattn info | grep "SIMD (avx"
+      - run: anyattn conformance cpu

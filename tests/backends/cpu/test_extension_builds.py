@@ -1,4 +1,4 @@
-"""The extension, rebuilt: under ASan and UBSan, and for 64-bit Arm under an emulator."""
+"""The extension, rebuilt: under sanitizers, for other processors, and for other systems."""
 
 import ctypes
 import functools
@@ -9,6 +9,7 @@ import sysconfig
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,31 +23,28 @@ from anyattn.conformance.runner import DECLINED, PASSED, Profile, outcome, runs
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses GCC's tools for Linux")
 SOURCES = sorted((ROOT / "backends/cpu/simd").rglob("*.cpp"))
+EMULATION = ROOT / "tests/backends/cpu/emulation"
 
 
-def build(compiler, target, *flags):
-    objects = [target.with_name(f"{source.stem}.o") for source in SOURCES]
-    command = [compiler, "-std=c++17", "-pthread", *flags]
+def compiled(command, folder, sources=SOURCES):
+    objects = [folder / f"{source.stem}.o" for source in sources]
+    pairs = zip(sources, objects, strict=True)
     with ThreadPoolExecutor(2) as pool:
-        list(
-            pool.map(
-                subprocess.check_call,
-                ([*command, "-c", s, "-o", o] for s, o in zip(SOURCES, objects, strict=True)),
-            )
-        )
-    subprocess.check_call([*command, *objects, "-o", target])
+        list(pool.map(subprocess.check_call, ([*command, "-c", s, "-o", o] for s, o in pairs)))
+    return objects
+
+
+def build(compiler, target, *flags, sources=SOURCES):
+    command = [compiler, "-std=c++17", "-pthread", *flags]
+    subprocess.check_call([*command, *compiled(command, target.parent, sources), "-o", target])
     return target
 
 
-@pytest.fixture(scope="module")
-def sanitized(tmp_path_factory):
-    """Environment variables under which every Python process imports the sanitized build."""
-    folder = tmp_path_factory.mktemp("sanitized")
-    environment = asan_environment() | {"PYTHONPATH": folder}
-    flags = "-O1 -g1 -fPIC -shared -fsanitize=address,undefined -fno-sanitize-recover=all"
-    library = build(
-        "g++", folder / "_simd.so", *flags.split(), f"-I{sysconfig.get_path('include')}"
-    )
+def importing(folder, flags, sources=SOURCES, **environment):
+    """Environment variables under which every Python process imports a build with these flags."""
+    environment["PYTHONPATH"] = folder
+    flags = *flags.split(), "-fPIC", "-shared", f"-I{sysconfig.get_path('include')}"
+    library = build("g++", folder / "_simd.so", *flags, sources=sources)
     (folder / "sitecustomize.py").write_text(
         "import sys, _simd\nsys.modules['anyattn.backends.cpu._simd'] = _simd"
     )
@@ -55,6 +53,12 @@ def sanitized(tmp_path_factory):
     )
     assert where.stdout.strip() == str(library)
     return environment
+
+
+@pytest.fixture(scope="module")
+def sanitized(tmp_path_factory):
+    flags = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+    return importing(tmp_path_factory.mktemp("sanitized"), flags, **asan_environment())
 
 
 @pytest.mark.parametrize("name", _simd.builds().split())
@@ -75,6 +79,21 @@ def test_bad_arguments_under_sanitizers(sanitized):
         cwd=ROOT,
         **sanitized,
     )
+
+
+@pytest.mark.skipif("avx2" not in _simd.builds(), reason="the stand-ins are made of AVX2")
+def test_the_avx512_bf16_build_on_instructions_in_software(tmp_path):
+    simd, stand_in = ROOT / "backends/cpu/simd", ROOT / "tests/backends/cpu/avx512_stand_in.h"
+    flags = f"-O1 -Wno-psabi -mavx2 -mfma -mf16c -I{simd} -include {stand_in}"
+    environment = importing(tmp_path, flags, [x for x in SOURCES if x.name != "builds.cpp"])
+    assert "SIMD (avx512_bf16)" in python("-m", "anyattn", "info", **environment).stdout
+    python("-m", "anyattn", "conformance", "cpu", "-k", "bfloat16-simd]", **environment)
+
+
+@pytest.mark.parametrize("target", ["x86_64-windows-gnu", "x86_64-macos", "aarch64-macos"])
+def test_it_compiles_for_other_systems(tmp_path, target):
+    command = sys.executable, "-m", "ziglang", "c++", "-std=c++17", "-O0", "-g0", "-target", target
+    assert all(map(Path.exists, compiled([*command, f"-I{EMULATION}"], tmp_path)))
 
 
 class Emulated:
@@ -112,8 +131,8 @@ class Emulated:
         return struct.pack(f"<c{len(header)}q", b"a", *header) + ctypes.string_at(low, high - low)
 
 
-def passed_runs(*command):
-    """Run the quick tier's SIMD cases on the program, and count them."""
+def passed_runs(*command, only=""):
+    """Run the quick tier's SIMD cases whose names have `only` on the program, and count them."""
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         how = {"extension": Emulated(process), "build": 0, "threads": 2}
         kernels = extension.kernels(**how)
@@ -123,20 +142,15 @@ def passed_runs(*command):
         chosen += [
             run for case in cases() if case.stage == "primitives" for run in runs(profile, case)
         ]
-        outcomes = {str(run): outcome(be, run) for run in chosen}
+        outcomes = {str(run): outcome(be, run) for run in chosen if only in str(run)}
     assert not {name: x for name, x in outcomes.items() if x.status not in (PASSED, DECLINED)}
     assert process.returncode == 0
     return sum(x.status == PASSED for x in outcomes.values())
 
 
-def test_the_neon_build_under_qemu(tmp_path):
+def test_the_neon_builds_under_qemu(tmp_path):
     need("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
     need("qemu-aarch64", "qemu-user")
-    program = build(
-        "aarch64-linux-gnu-g++",
-        tmp_path / "neon",
-        "-O2",
-        "-static",
-        f"-I{ROOT}/tests/backends/cpu/emulation",
-    )
-    assert passed_runs("qemu-aarch64", program) > 1000
+    program = build("aarch64-linux-gnu-g++", tmp_path / "neon", "-O2", "-static", f"-I{EMULATION}")
+    assert passed_runs("qemu-aarch64", "-cpu", "cortex-a72", program) > 1000
+    assert passed_runs("qemu-aarch64", "-cpu", "max", program, only="bfloat16-simd") > 300
