@@ -1,4 +1,4 @@
-"""Greedy text generation with a Llama-family model, in float32, on anyattn's public API.
+"""Greedy text generation with a Llama-family model, on anyattn's public API.
 
 python examples/generate.py "The capital of France is"
 """
@@ -24,6 +24,7 @@ import anyattn
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEP_TOKENS = 512  # A long prompt goes in pieces, whose activations stay in the processor's cache.
+ROUNDED_TOKENS = 64  # From here on, multiplying takes longer than reading the weights.
 Array = Any  # whatever the backend's arrays are
 
 
@@ -41,8 +42,29 @@ def rope_frequencies(config: dict[str, Any], head_dim: int) -> Any:
     return frequencies
 
 
+def read_weights(folder: Path) -> dict[str, Any]:
+    """On the host. Each layer's q, k and v projections are stacked, so that one call does all."""
+    files = sorted(folder.glob("model*.safetensors"))
+    weights = {name: weight for file in files for name, weight in load_file(file).items()}
+    if not weights:
+        raise ValueError(f"{folder} has no model*.safetensors file")
+    for name in [name for name in weights if ".q_proj." in name]:
+        parts = [weights.pop(name.replace(".q_", f".{part}_")) for part in "qkv"]
+        weights[name.replace(".q_", ".qkv_")] = np.concatenate(parts)
+    return weights
+
+
+def own_dtype(be: anyattn.Backend[Array], weights: dict[str, Any]) -> str:
+    """The weights stay in half precision if a kernel can multiply float32 by them as they are."""
+    own, *others = {str(weight.dtype) for weight in weights.values() if weight.ndim == 2}
+    if others or own not in {"float16", "bfloat16"} & be.dtypes:
+        return "float32"
+    row = be.full((1, 64), 0, "float32")
+    return "float32" if be.explain("linear", row, be.cast(row, own)).kernel == "fallback" else own
+
+
 class Llama:
-    def __init__(self, be: anyattn.Backend[Array], folder: Path) -> None:
+    def __init__(self, be: anyattn.Backend[Array], folder: Path, dtype: str = "auto") -> None:
         self.be = be
         self.config = config = json.loads((folder / "config.json").read_text())
         family = config.get("model_type")
@@ -57,13 +79,12 @@ class Llama:
         self.head_dim = config.get("head_dim") or config["hidden_size"] // self.heads
         self.window = config.get("sliding_window") if family == "mistral" else None
         self.inv_freq = be.asarray(rope_frequencies(config, self.head_dim), "float32")
+        weights = read_weights(folder)
+        self.dtype = own_dtype(be, weights) if dtype == "auto" else dtype
         self.weights = {
-            name: be.asarray(weight, "float32")
-            for file in sorted(folder.glob("model*.safetensors"))
-            for name, weight in load_file(file).items()
+            name: be.asarray(weight, "float32" if "norm" in name else self.dtype)
+            for name, weight in weights.items()
         }
-        if not self.weights:
-            raise ValueError(f"{folder} has no model*.safetensors file")
         self.weights.setdefault("lm_head.weight", self.weights["model.embed_tokens.weight"])
 
     def new_cache(self, codec: str | None = None, max_bytes: int | None = None) -> anyattn.KVCache:
@@ -84,12 +105,10 @@ class Llama:
         return self.be.rms_norm(x, self.weights[f"{name}.weight"], self.config["rms_norm_eps"])
 
     def project(self, x: Array, name: str, positions: Any) -> tuple[Array, Array, Array]:
-        be = self.be
-        q = be.split_heads(self.linear(x, f"{name}.q_proj"), self.heads)
-        k = be.split_heads(self.linear(x, f"{name}.k_proj"), self.kv_heads)
-        v = be.split_heads(self.linear(x, f"{name}.v_proj"), self.kv_heads)
-        q, k = (be.rope(each, positions, inv_freq=self.inv_freq) for each in (q, k))
-        return q, k, v
+        be, turned = self.be, self.heads + self.kv_heads
+        qkv = be.split_heads(self.linear(x, f"{name}.qkv_proj"), turned + self.kv_heads)
+        qk = be.rope(be.slice(qkv, 1, 0, turned), positions, inv_freq=self.inv_freq)
+        return be.slice(qk, 1, 0, self.heads), be.slice(qk, 1, self.heads), be.slice(qkv, 1, turned)
 
     def mlp(self, x: Array, name: str) -> Array:
         gate = self.be.silu(self.linear(x, f"{name}.gate_proj"))
@@ -102,30 +121,36 @@ class Llama:
         tokens: list[list[int]],
         caches: list[anyattn.KVCache],
         queries: list[Array] | None = None,
+        rounded: bool = False,
     ) -> Array:
         """Add each list of tokens to its cache, and give all their hidden states, `[1, T, width]`.
 
         The caches must share a pool. If `queries` is given, each layer's are appended to it.
+        If `rounded`, the layers compute in the weights' dtype, and only their sum in float32.
         """
         be, packed = self.be, [token for each in tokens for token in each]
-        x = be.embedding([packed], self.weights["model.embed_tokens.weight"])
+
+        def cast(x: Array, dtype: str) -> Array:
+            return be.cast(x, dtype) if rounded else x
+
+        x = be.cast(be.embedding([packed], self.weights["model.embed_tokens.weight"]), "float32")
         with be.cache_step(caches, [len(each) for each in tokens]) as step:
             for index in range(self.layers):
                 layer = f"model.layers.{index}"
-                normed = self.norm(x, f"{layer}.input_layernorm")
+                normed = cast(self.norm(x, f"{layer}.input_layernorm"), self.dtype)
                 q, k, v = self.project(normed, f"{layer}.self_attn", step.positions)
                 attended = be.merge_heads(step.attention(q, k, v, layer=index))
-                x = be.add(x, self.linear(attended, f"{layer}.self_attn.o_proj"))
-                normed = self.norm(x, f"{layer}.post_attention_layernorm")
-                x = be.add(x, self.mlp(normed, f"{layer}.mlp"))
+                x = be.add(x, cast(self.linear(attended, f"{layer}.self_attn.o_proj"), "float32"))
+                normed = cast(self.norm(x, f"{layer}.post_attention_layernorm"), self.dtype)
+                x = be.add(x, cast(self.mlp(normed, f"{layer}.mlp"), "float32"))
                 if queries is not None:
                     queries.append(q)
         return x
 
-    def forward(self, tokens: list[int], cache: anyattn.KVCache) -> Array:
+    def forward(self, tokens: list[int], cache: anyattn.KVCache, rounded: bool = False) -> Array:
         """Add tokens to one cache, and give their hidden states, `[1, len(tokens), width]`."""
         pieces = (tokens[i : i + STEP_TOKENS] for i in range(0, len(tokens), STEP_TOKENS))
-        return self.be.concat([self.step([piece], [cache]) for piece in pieces], 1)
+        return self.be.concat([self.step([piece], [cache], rounded=rounded) for piece in pieces], 1)
 
     def logits(self, hidden: Array) -> Array:
         return self.linear(self.norm(hidden, "model.norm"), "lm_head")
@@ -148,7 +173,8 @@ class Llama:
         """The likeliest next token, again and again. Between steps, at most `budget` are held."""
         be, cache = self.be, cache or self.new_cache()
         while True:
-            hidden = self.forward(tokens, cache)
+            rounded = self.dtype == "bfloat16" and len(tokens) >= ROUNDED_TOKENS
+            hidden = self.forward(tokens, cache, rounded)
             if budget is not None:
                 self.record_entropy(hidden, cache)
                 self.evict(cache, budget)
@@ -164,7 +190,8 @@ def model_folder(model: str) -> Path:
 
 def load(args: argparse.Namespace) -> tuple[Llama, Tokenizer]:
     be, folder = anyattn.get_backend(args.backend), model_folder(args.model)
-    return Llama(be, folder), Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+    tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+    return Llama(be, folder, args.dtype), tokenizer
 
 
 def stream_text(
@@ -198,6 +225,12 @@ def model_arguments(description: str, *, prompt: bool = True) -> argparse.Argume
     )
     parser.add_argument("--backend", metavar="NAME", help="if none, the best usable one")
     parser.add_argument("--model", default=DEFAULT_MODEL, metavar="ID_OR_FOLDER", help="the model")
+    parser.add_argument(
+        "--dtype",
+        choices=["auto", "float32"],
+        default="auto",
+        help="auto keeps the weights' own, and may round a long prompt to it; float32 is exact",
+    )
     if prompt:
         parser.add_argument("prompt")
         parser.add_argument("--max-tokens", type=int, default=32, metavar="N", help="stop after N")

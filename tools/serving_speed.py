@@ -39,7 +39,7 @@ def main() -> None:
     questions = (serving.QUESTIONS[i % len(serving.QUESTIONS)] for i in range(args.requests))
     prompts = [serving.chat(tokenizer, f"Visitor {i}: {x}") for i, x in enumerate(questions)]
 
-    model = generate.Llama(anyattn.get_backend("cpu"), folder)
+    model = generate.Llama(anyattn.get_backend("cpu"), folder, "float32")
     alone = [list(islice(model.generate(system + prompt), args.tokens)) for prompt in prompts]
     peer = AutoModelForCausalLM.from_pretrained(folder, dtype="float32", attn_implementation="sdpa")
 

@@ -1,6 +1,5 @@
 """The half of `TensorOps` that makes arrays and moves their entries."""
 
-import builtins
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -43,6 +42,16 @@ def _transpose(p: AllPrimitives, x: Any, axis0: Any, axis1: Any) -> Work:
     rank = len(arrays.array(p, "x", x, p.dtypes)[0])
     a, b = values.axis("axis0", axis0, rank), values.axis("axis1", axis1, rank)
     return _permute(p, x, [{a: b, b: a}.get(axis, axis) for axis in range(rank)])
+
+
+def _slice(p: AllPrimitives, x: Any, axis: Any, start: Any, stop: Any, step: Any) -> Work:
+    shape, _ = arrays.array(p, "x", x, p.dtypes)
+    axis = values.axis("axis", axis, len(shape))
+    start = None if start is None else values.integer("start", start)
+    stop = None if stop is None else values.integer("stop", stop)
+    step = min(values.integer("step", step, 1), shape[axis] + 1)
+    start, stop, _ = slice(start, stop).indices(shape[axis])
+    return lambda x: p.slice(x, axis, start, max(start, stop), step)
 
 
 class LayoutMethods(Methods[Array], TensorOps[Array]):
@@ -138,13 +147,7 @@ class LayoutMethods(Methods[Array], TensorOps[Array]):
     def slice(
         self, x: Array, axis: int, start: int | None = None, stop: int | None = None, step: int = 1
     ) -> Array:
-        shape = self.shape(x)
-        axis = values.axis("axis", axis, len(shape))
-        start = None if start is None else values.integer("start", start)
-        stop = None if stop is None else values.integer("stop", stop)
-        step = min(values.integer("step", step, 1), shape[axis] + 1)
-        start, stop, _ = builtins.slice(start, stop).indices(shape[axis])
-        return self._run_generic("slice", self._p.slice, x, axis, start, max(start, stop), step)
+        return self._call_generic("slice", _slice, (x,), (axis, start, stop, step))
 
     def concat(self, arrays: Sequence[Array], axis: int = 0) -> Array:
         axis = tensors.concat_axis(self._p, arrays, axis)
