@@ -51,6 +51,27 @@ def backward(bench: Setup, work: Workload) -> Measurement:
     )
 
 
+def bfloat16(bench: Setup, work: Workload) -> Measurement:
+    """Both passes, on the same rounded inputs in either dtype."""
+    be, inputs = bench.backend, [*work.inputs("bfloat16"), work.inputs("bfloat16", seed=1)[0]]
+
+    def step(q: Any, k: Any, v: Any, d_out: Any) -> Any:
+        out, lse = be.attention(q, k, v, causal=work.causal, return_lse=True)
+        gradients = be.attention_vjp(q, k, v, out, lse, d_out, causal=work.causal)[:3]
+        be.synchronize(gradients[-1])
+        return gradients
+
+    steps = {
+        dtype: partial(step, *(be.asarray(x, dtype) for x in inputs))
+        for dtype in ("bfloat16", "float32")
+    }
+    for half, right in zip(*(map(be.to_numpy, each()) for each in steps.values()), strict=True):
+        if not (error := np.abs(half - right).max()) <= 2e-2 * np.abs(right).max():
+            raise AssertionError(f"bfloat16 is off by {error:.3g}, so no time is given")
+    seconds = race(steps, bench.rounds)
+    return Measurement(seconds, {"speed": seconds["float32"] / seconds["bfloat16"]})
+
+
 def jvp(bench: Setup, work: Workload) -> Measurement:
     """Only torch's math kernel has a forward mode."""
     import torch

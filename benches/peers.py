@@ -10,14 +10,27 @@ import numpy as np
 from .workloads import Host
 
 Prepared = Callable[[], Any]
-Peer = Callable[[Host, Host, Host, bool, int], Prepared]
+Peer = Callable[[Host, Host, Host, bool, int], Prepared | None]
+
+
+def as_tensor(x: Host) -> Any:
+    import torch
+
+    if x.dtype.name == "bfloat16":
+        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(x)
+
+
+def as_floats(result: Any) -> Host:
+    """A peer's result, as a NumPy array."""
+    return np.asarray(result.float() if hasattr(result, "float") else result)
 
 
 def torch_attention(q: Host, k: Host, v: Host, causal: bool, threads: int) -> Prepared:
     import torch
 
     torch.set_num_threads(threads)
-    tq, tk, tv = map(torch.from_numpy, (q, k, v))
+    tq, tk, tv = map(as_tensor, (q, k, v))
     attention, grouped = torch.nn.functional.scaled_dot_product_attention, q.shape[1] != k.shape[1]
     return lambda: attention(tq, tk, tv, is_causal=causal, enable_gqa=grouped)
 
@@ -47,12 +60,36 @@ def onnxruntime_attention(q: Host, k: Host, v: Host, causal: bool, threads: int)
     return lambda: session.run(None, feeds)[0]
 
 
-def installed() -> dict[str, Peer]:
+def openvino_attention(q: Host, k: Host, v: Host, causal: bool, threads: int) -> Prepared | None:
+    """Its operator has no groups, so it gets the heads repeated beforehand.
+
+    It is given float32, and rounds that itself. None if it has no bfloat16 on this processor.
+    """
+    import openvino
+    from openvino import opset13
+
+    core, precision = openvino.Core(), "bf16" if q.dtype.name == "bfloat16" else "f32"
+    if precision == "bf16" and "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        return None
+    inputs = [x.astype(np.float32).repeat(q.shape[1] // x.shape[1], 1) for x in (q, k, v)]
+    parameters = [opset13.parameter(x.shape, np.float32) for x in inputs]
+    model = openvino.Model(
+        opset13.scaled_dot_product_attention(*parameters, causal=causal), parameters
+    )
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision}
+    settings |= {"ENABLE_HYPER_THREADING": True, "ENABLE_CPU_PINNING": False}
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+
+def installed(dtype: str = "float32") -> dict[str, Peer]:
     peers: dict[str, Peer] = {}
     if find_spec("torch"):
         peers["torch"] = torch_attention
-    if find_spec("onnxruntime") and find_spec("onnx"):
+    if dtype == "float32" and find_spec("onnxruntime") and find_spec("onnx"):
         peers["onnxruntime"] = onnxruntime_attention
+    if find_spec("openvino"):
+        peers["OpenVINO"] = openvino_attention
     return peers
 
 
@@ -75,6 +112,7 @@ def unfused_causal_attention(q: Host, k: Host, v: Host) -> Prepared:
 
 def readers(k: Host, v: Host, pool: ThreadPoolExecutor, threads: int) -> dict[str, Prepared]:
     """Ways of doing next to nothing with every byte of K and V. The fastest is the reading rate."""
+    k, v = k.view(np.float32), v.view(np.float32)  # Only the bytes matter.
     shares = [part for x in (k, v) for part in np.array_split(x.ravel(), threads)]
     matrices = [x.reshape(-1, x.shape[1] * x.shape[3]) for x in (k, v)]
     ones = np.ones(matrices[0].shape[1], k.dtype)

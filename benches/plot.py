@@ -49,7 +49,9 @@ def _memory(factory: Factory, who: str, threads: int, sweep: Sequence[Workload])
     def prepared(q: Host, k: Host, v: Host) -> Callable[[], Any]:
         causal = sweep[0].causal
         if who != "anyattn":
-            return peers.installed()[who](q, k, v, causal, threads)
+            attend = peers.installed()[who](q, k, v, causal, threads)
+            assert attend is not None  # Every peer has float32.
+            return attend
         be = factory()
         return partial(be.attention, *map(be.asarray, (q, k, v)), causal=causal)
 

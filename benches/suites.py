@@ -29,8 +29,20 @@ class Bench(Setup):
         return Measurement(seconds, ratios)
 
     def bfloat16(self, work: Workload) -> Measurement:
-        return self._pair(
-            {dtype: self._ours(work.inputs(dtype)) for dtype in ("bfloat16", "float32")}
+        halves = work.inputs("bfloat16")
+        ours = {"bfloat16": self._ours(halves), "float32": self._ours(work.inputs())}
+        with ThreadPoolExecutor(self.threads) as pool:
+            readers = peers.readers(halves[1], halves[2], pool, self.threads)
+            seconds = race(ours | readers, self.rounds)
+        seconds["reading"] = min(seconds.pop(name) for name in readers)
+        speed, share = (seconds[name] / seconds["bfloat16"] for name in ("float32", "reading"))
+        return Measurement(seconds, {"speed": speed, "of reading rate": share})
+
+    def bfloat16_prefill(self, work: Workload) -> Measurement:
+        wide = {"float32": self._ours(work.inputs(), causal=work.causal)}
+        seconds, ratios, _ = self._beside_peers(work, work.inputs("bfloat16"), wide)
+        return Measurement(
+            seconds, {**ratios, "over float32": seconds["float32"] / seconds["anyattn"]}
         )
 
     def unfused(self, work: Workload) -> Measurement:
@@ -114,11 +126,12 @@ class Bench(Setup):
         q, k, v = inputs
         answer = Answer(q, k, v, causal=work.causal)
         rivals = {
-            name: peer(q, k, v, work.causal, self.threads)
-            for name, peer in peers.installed().items()
+            name: attend
+            for name, peer in peers.installed(q.dtype.name).items()
+            if (attend := peer(q, k, v, work.causal, self.threads))
         }
         for name, attend in rivals.items():
-            answer.check(name, np.asarray(attend()))
+            answer.check(name, peers.as_floats(attend()))
         ours = self._ours(inputs, causal=work.causal)
         seconds = race({"anyattn": ours, **rivals, **others}, self.rounds)
         best = min((seconds[name] for name in rivals), default=None)
@@ -141,6 +154,12 @@ SUITES = {
     "prefill": Suite("float32 prefill, against the faster peer", workloads.PREFILL, Bench.prefill),
     "decode": Suite("float32 GQA decode, against the faster peer", workloads.DECODE, Bench.decode),
     "bfloat16": Suite("bfloat16 decode, against float32", workloads.DECODE, Bench.bfloat16),
+    "bfloat16_prefill": Suite(
+        "bfloat16 prefill, against the faster peer", workloads.PREFILL, Bench.bfloat16_prefill
+    ),
+    "bfloat16_backward": Suite(
+        "bfloat16 forward and backward, against float32", workloads.PREFILL, derivatives.bfloat16
+    ),
     "unfused": Suite("Causal prefill, against unfused NumPy", workloads.UNFUSED, Bench.unfused),
     "window": Suite("A window of 512, against causal", workloads.WINDOWED, Bench.window),
     "paged": Suite("The paged cache, against contiguous K and V", workloads.PAGED, Bench.paged),

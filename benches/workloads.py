@@ -44,6 +44,7 @@ class Workload(NamedTuple):
 PREFILL = (
     Workload("BERT-base", 12, 12, 64, 512, 512, batch=4),
     Workload("ViT-L/14", 16, 16, 64, 577, 577),
+    Workload("ViT-H/14", 16, 16, 80, 577, 577),
     Workload("GPT-2", 12, 12, 64, 1024, 1024, causal=True),
     Workload("Whisper-small", 12, 12, 64, 1500, 1500),
     Workload("Llama-3.2-1B", 32, 8, 64, 2048, 2048, causal=True),
