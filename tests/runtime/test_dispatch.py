@@ -32,7 +32,7 @@ def test_cpu_runs_simd_and_says_why_not(cpu):
     assert cpu.explain("sliding_window_attention", X, X, X, 2).kernel == "simd"
     kernel, declined = cpu.explain("attention", *[X.astype(np.float64)] * 3)
     assert kernel == "blas" and "float64" in declined["simd"]
-    assert cpu.explain("relu", X) == cpu.explain("shape", X) == ("fallback", {})
+    assert cpu.explain("token_entropy", X) == cpu.explain("shape", X) == ("fallback", {})
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import zlib
 
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import ROOT, script
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
@@ -267,3 +267,29 @@ def test_a_header_that_claims_terabytes_allocates_nothing(cpu, tmp_path):
     (tmp_path / "cache").write_bytes(struct.pack("<Q", len(header)) + header.encode())
     with pytest.raises(anyattn.ArgumentError, match="truncated"):
         cpu.load_cache(tmp_path / "cache")
+
+
+def test_a_path_that_cant_be_saved_to_is_named_and_left_alone(cpu, tmp_path):
+    cache, pipe = cpu.create_cache(1, 1, 9, 2), tmp_path / "pipe"
+    os.mkfifo(pipe)
+    for use in (lambda: cpu.save_cache(cache, pipe), lambda: cpu.load_cache(pipe)):
+        with pytest.raises(anyattn.ArgumentError, match="pipe"):
+            use()
+    with pytest.raises(FileNotFoundError) as error:
+        cpu.save_cache(cache, tmp_path / "missing" / "cache")
+    assert error.value.filename == str(tmp_path / "missing" / "cache")
+    assert pipe.is_fifo() and os.listdir(tmp_path) == ["pipe"]
+
+
+def test_the_next_save_removes_the_draft_of_one_that_was_killed(cpu, tmp_path):
+    source = """
+        import os, sys
+        import anyattn
+
+        be, os.fsync = anyattn.get_backend("cpu"), lambda file: os._exit(0)
+        be.save_cache(be.create_cache(1, 1, 9, 2), sys.argv[1])
+    """
+    script(source, tmp_path / "killed")
+    assert len(os.listdir(tmp_path)) == 1
+    cpu.save_cache(cpu.create_cache(1, 1, 9, 2), tmp_path / "cache")
+    assert os.listdir(tmp_path) == ["cache"]
