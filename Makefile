@@ -19,6 +19,8 @@ QUICK_TESTS := tests/conformance/test_cpu_passes.py::test_cpu_passes_the_quick_t
   --deselect tests/runtime/test_cache_memory.py::test_100_000_steps \
   --deselect 'tests/runtime/test_properties.py::test_cache_against_a_list[blas' \
   --deselect 'tests/runtime/test_properties.py::test_cache_against_a_list[boxed' \
+  --ignore tests/runtime/test_cache_peaks.py --ignore tests/runtime/test_fork.py \
+  --deselect tests/runtime/test_interrupts.py::test_real_signals \
   --deselect tests/runtime/test_selection.py::test_a_broken_plugin
 
 .PHONY: run quick test lint api bench support gpu-check
@@ -71,6 +73,8 @@ $(VENV)/.base: pyproject.toml setup.py $(EXTENSION_SOURCES) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+# timm is kept apart, because it would bring in torchvision, and transformers would import both.
 $(VENV)/.dev: pyproject.toml setup.py $(EXTENSION_SOURCES) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/timm timm==1.0.32
 	touch $@ $(VENV)/.base
