@@ -111,7 +111,7 @@ def get_backend(
         raise ArgumentError(
             f"name gives device {suffix!r}, but device is {device!r}; give only one"
         )
-    backend = _instance(name, suffix or (None if device is None else str(device)))
+    backend = backend_instance(name, suffix or (None if device is None else str(device)))
     return backend.as_strict() if strict else backend
 
 
@@ -132,7 +132,7 @@ def backend_of(array: object) -> Backend[Any]:
     # cpu comes first, so that asking about a NumPy array starts no GPU. Emulators start slowly.
     names = [name for name in registered_names() if not name.endswith("-emulated")]
     for name in sorted(names, key=lambda name: name != "cpu"):
-        if _is_real(name) and (backend := _instance(name)).owns(array):
+        if _is_real(name) and (backend := backend_instance(name)).owns(array):
             return backend
     raise ArgumentTypeError(
         f"array is {values.describe(array)}, which no usable backend owns; "
@@ -164,7 +164,7 @@ def registered_names() -> list[str]:
 
 def _status(name: str) -> BackendStatus:
     try:
-        return BackendStatus(name, True, _instance(name).device)
+        return BackendStatus(name, True, backend_instance(name).device)
     except BackendUnavailableError as error:
         reason = error.reason.removeprefix(f"{name} is unusable: ")
         return BackendStatus(name, False, reason=reason, install=error.install)
@@ -173,7 +173,7 @@ def _status(name: str) -> BackendStatus:
 
 
 def _is_real(name: str) -> bool:
-    return _status(name).usable and not _instance(name).emulated
+    return _status(name).usable and not backend_instance(name).emulated
 
 
 def _named_by_environment() -> str | None:
@@ -201,7 +201,7 @@ def _best() -> str:
     )
 
 
-def _instance(name: str, device: str | None = None) -> Backend[Any]:
+def backend_instance(name: str, device: str | None = None) -> Backend[Any]:
     """One a name and device, since a backend may own a GPU context that its arrays depend on."""
     with _lock:
         if (name, device) not in _instances:

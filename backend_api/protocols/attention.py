@@ -88,6 +88,13 @@ class AttentionOps(Protocol[Array]):
                 `[pages, Hkv, page_size, D or Dv]`. Key j of sequence b is in slot `j % page_size`
                 of page `block_table[b, j // page_size]`. Entries past a sequence's last page may
                 hold anything. It needs `kv_lengths`, and `cu_seqlens_k` is refused beside it.
+            key_range: `(start, stop)`, each None or integers that broadcast to `[B, L]`. Query i
+                sees only the keys with `start[i] <= j < stop[i]`.
+            block_mask: bool, with an entry for each block of queries and keys. True attends. It
+                broadcasts to `[B, Hq, ceil(L / bq), ceil(S / bk)]`.
+            block_size: `(bq, bk)`, or one int for both. `block_mask` needs it.
+            dropout_p: the probability that a weight is zeroed after the softmax.
+            seed: from 0 to `2**64 - 1`. It fixes dropout's mask, and `dropout_p` needs it.
 
         Raises:
             ArgumentTypeError: q, k and v aren't floats of one dtype, `mask` holds integers, or an

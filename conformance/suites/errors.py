@@ -59,7 +59,7 @@ def _attention() -> Iterator[Refusal]:
             for index, value in enumerate(choices):
                 label = f"{name}-{error.__name__}-{index}"
                 yield call("attention", label, q, k, k, **{name: value}), error, name
-    yield call("flash_attention", "unknown-option", q, k, k, dropout_p=0.1), TypeError, "dropout_p"
+    yield call("flash_attention", "unknown-option", q, k, k, dropout=0.1), TypeError, "dropout"
     yield (
         call("grouped_query_attention", "groups", q, k, k, num_kv_groups=4),
         ValueError,

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..backend_api import ArgumentError, ArgumentTypeError, Backend
 from ..backend_api.dtypes import numpy_dtype
 from ..runtime.outputs import output_allocator
-from ..runtime.registry import _instance
+from ..runtime.registry import backend_instance
 from ..runtime.threads import framework_threads
 
 _BFLOAT16 = numpy_dtype("bfloat16")
@@ -43,7 +43,7 @@ class Bridge:
     @property
     def be(self) -> Backend[Any]:
         """Looked up each time, since users may register another backend under its name."""
-        return _instance(*self._name)
+        return backend_instance(*self._name)
 
     def array(self, x: Tensor | None) -> Any:
         if x is None:
@@ -91,7 +91,7 @@ class Bridge:
         try:
             if layout is not None:
                 return self._into(new_output(q, v, layout), operands, options)
-            result = _instance(*self._name).attention(*operands, **options)
+            result = backend_instance(*self._name).attention(*operands, **options)
         finally:
             framework_threads.reset(token)
         return tuple(map(self.tensor, result)) if type(result) is tuple else self.tensor(result)

@@ -4,7 +4,7 @@ import threading
 import time
 
 import numpy as np
-from mutating import attend, f32, generic, good, kernel, method, rightly
+from mutating import attend, f32, generic, good, kernel, method, options_of, rightly
 
 
 def remembering(prepare=np.copy):
@@ -118,8 +118,7 @@ def vjp_cuts_dk(call):
 def weights_cut_after_their_sum(call):
     """The weights that meet V are cut to bfloat16, while their sum is that of the uncut ones."""
     out, lse = attend(call)
-    options = (getattr(call, x) for x in call._field_defaults if x not in ("return_lse", "causal"))
-    if call.dtype == "bfloat16" and all(x is None for x in options):
+    if call.dtype == "bfloat16" and options_of(call) <= {"return_lse", "causal"}:
         weights = good.attention_weights(
             f32(call.q), f32(call.k), scale=call.scale, causal=call.causal
         )

@@ -13,6 +13,7 @@ from mutating import (
     good,
     kernel,
     method,
+    options_of,
     primitive,
     repeated,
     rounded,
@@ -53,8 +54,7 @@ def tiled_heads(call):
 
 def half_precision_sums(call):
     out, lse = attend(call)
-    options = (getattr(call, name) for name in call._field_defaults if name != "return_lse")
-    if call.q.itemsize == 2 and all(x is None or x is False for x in options):
+    if call.q.itemsize == 2 and options_of(call) <= {"return_lse"}:
         weights, v = (
             good.attention_weights(call.q, call.k, scale=call.scale),
             repeated(call, call.v),

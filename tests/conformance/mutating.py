@@ -92,6 +92,12 @@ def forward_without(option):
     return lambda call: call._replace(forward=call.forward._replace(**{option: None}))
 
 
+def options_of(call):
+    return {x for x, default in call._field_defaults.items() if getattr(call, x) is not default} - (
+        set() if call.dropout_p else {"dropout_p"}
+    )
+
+
 def f32(x):
     return x.astype(np.float32)
 

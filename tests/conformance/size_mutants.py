@@ -12,6 +12,7 @@ from mutating import (
     generic,
     group,
     kernel,
+    options_of,
     record,
     repeated,
     rightly,
@@ -55,6 +56,8 @@ def group_rounded_up(call):
     if call.codes:
         scales = tuple(x[heads] for x in call.codes.scales)
         call = call._replace(codes=call.codes._replace(scales=scales))
+    if call.key_center is not None:
+        call = call._replace(key_center=call.key_center[heads])
     k, v = (x.take(heads, -3) for x in (call.k, call.v))
     return attend(call._replace(k=k, v=v, sizes=sizes._replace(kv_heads=sizes.q_heads)))
 
@@ -104,8 +107,7 @@ def fp8(change):
 
 
 def is_plain(call):
-    options = (getattr(call, x) for x in call._field_defaults if x not in ("return_lse", "causal"))
-    return all(x is None for x in options) and 0 not in call.sizes
+    return options_of(call) <= {"return_lse", "causal"} and 0 not in call.sizes
 
 
 def unnormalised_weights(call):

@@ -40,6 +40,8 @@ class Torch:
             kwargs.setdefault("eps", 1e-5 if self.op == "layer_norm" else 1e-6)
         if self.op in ("softmax", "log_softmax") and len(args) == 1:
             args.append(-1)
+        if self.op == "linear":  # torch has no weight of another dtype than x.
+            args = [x if x is None else x.double() for x in args]
         if self.op == "softplus":
             kwargs["threshold"] = 50
         if self.op == "batch_norm":

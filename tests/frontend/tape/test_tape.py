@@ -102,6 +102,9 @@ PROGRAMS = {
         lambda t, q, k, v, *x: t.attention(q, k, v, **options_with(*x)), *QKV, (4, 1, 7), (4,),
     ),
     "attention-constant-bias": (lambda t, *x: t.attention(*x, bias=HIDDEN * 2.0), *QKV),
+    "attention-sparse-dropout": (
+        lambda t, *x: t.attention(*x, key_range=(1, [3, 7, 7, 5, 6]), dropout_p=0.3, seed=5), *QKV,
+    ),
     "flash_attention": (lambda t, *x: t.flash_attention(*x, None, 0.3, True, q_offset=0), *QKV),
     "grouped_query_attention": (lambda t, *x: t.grouped_query_attention(*x, num_kv_groups=2), *QKV),
     "multi_query_attention": (
