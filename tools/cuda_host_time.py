@@ -49,7 +49,7 @@ def rig(_: object) -> Iterator[host_time.Rig]:
     card = SimpleNamespace(
         name="a stub", major=9, minor=0, multi_processor_count=132, shared_memory_per_block_optin=0
     )
-    cuda = {
+    cuda: dict[str, Any] = {
         "is_available": lambda: True,
         "current_device": lambda: 0,
         "get_device_properties": lambda index: card,

@@ -100,7 +100,7 @@ def _dropout_factors(
     rows = dropout.row_words(seed, block.sequences, block.q_heads, block.queries)
     hashes = dropout.mix(rows + dropout.key_words(seed, keys))
     stays = hashes >> 8 >= dropout.threshold(call.dropout_p)
-    return stays * np.asarray(dropout.kept_scale(call.dropout_p), dtype)
+    return np.asarray(stays * np.asarray(dropout.kept_scale(call.dropout_p), dtype))
 
 
 def _bias_and_hidden(call: AttentionCall, block: Block, keys: range, dtype: Any) -> tuple[Any, Any]:

@@ -241,8 +241,8 @@ class MlxPrimitives:
 
     def dropout_mask(self, row_words: mx.array, key_words: mx.array, threshold: int) -> mx.array:
         with mx.stream(self.device):
-            words = (x.view(mx.uint32) for x in (row_words, key_words))
-            return self.fitting(self._stays(*words, mx.array(threshold, mx.uint32)))
+            rows, keys = row_words.view(mx.uint32), key_words.view(mx.uint32)
+            return self.fitting(self._stays(rows, keys, mx.array(threshold, mx.uint32)))
 
     def encode_int8(self, x: mx.array) -> mx.array:
         whole = mx.round(mx.clip(x, -127, 127, stream=self.device), stream=self.device)

@@ -57,7 +57,7 @@ def _pooling() -> Iterator[Case]:
     )
     yield call("max_pool2d", "nan", Given([[[[nan, 1, 2, 3], [0, 0, 4, nan]]]]), 2)
     yield call("avg_pool2d", "wide-sum", Given(np.full((1, 1, 20, 20), 300)), 20).gives(300)
-    large = {
+    large: dict[str, tuple[Any, ...]] = {
         "whole-image": ((1, 2, 224, 224), 224),
         "small-whole-image": ((2, 5, 7, 7), 7),
         "tiles": ((1, 2, 70, 101), (20, 33)),

@@ -71,9 +71,10 @@ class _Ring:
             is_default = offset == len(keys.positions) - len(queries.positions)
             if is_default or not uses_positions(options):
                 del options["q_offset"]
-            if options["key_range"] is not None:
+            key_range: Any = options["key_range"]
+            if key_range is not None:
                 count = len(keys.positions)
-                ranges = options["key_range"][:, :, queries.local] - keys.positions.start
+                ranges = key_range[:, :, queries.local] - keys.positions.start
                 starts, stops = ranges = clipped(ranges, count)
                 if not stops.any():  # Another document's block, most often.
                     continue

@@ -1,7 +1,7 @@
 """FlashAttention's layouts and options in our terms."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
@@ -10,7 +10,7 @@ from ..backend_api.checks import values
 from ..torch.arguments import checked_tensor
 from ..torch.functional import attend
 
-WindowSize = Sequence[int | Tensor] | Tensor
+WindowSize: TypeAlias = Sequence[int | Tensor] | Tensor
 
 
 def laid_out(name: str, x: Any, axes: str) -> Tensor:

@@ -153,9 +153,8 @@ def flash_attn_varlen_kvpacked_func(
     k, v = laid_out("kv", kv, "Tk, 2, Hkv, D").unbind(1)
     layout = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     scores = softmax_scale, causal, window_size, softcap, alibi_slopes
-    return flash_attn_varlen_func(
-        q, k, v, *layout, dropout_p, *scores, deterministic, return_attn_probs
-    )
+    arguments = *layout, dropout_p, *scores, deterministic, return_attn_probs
+    return flash_attn_varlen_func(q, k, v, *arguments)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -175,6 +174,5 @@ def flash_attn_varlen_qkvpacked_func(
     q, k, v = laid_out("qkv", qkv, "T, 3, H, D").unbind(1)
     layout = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     scores = softmax_scale, causal, window_size, softcap, alibi_slopes
-    return flash_attn_varlen_func(
-        q, k, v, *layout, dropout_p, *scores, deterministic, return_attn_probs
-    )
+    arguments = *layout, dropout_p, *scores, deterministic, return_attn_probs
+    return flash_attn_varlen_func(q, k, v, *arguments)

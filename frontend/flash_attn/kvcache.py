@@ -88,7 +88,8 @@ def _past_the_padding(
         raise ArgumentError(f"alibi_slopes has {len(slopes)} rows, and q has a batch of {len(q)}")
     for b, (row, span) in enumerate(spans):
         own = options | {"alibi_slopes": slopes[b] if by_row else slopes}
-        parts.append(by_token(q[b, None], *(x[row, None, span] for x in caches), True, **own))
+        k, v = (x[row, None, span] for x in caches)
+        parts.append(by_token(q[b, None], k, v, True, **own))
     outs, lses = zip(*parts, strict=True)
     return torch.cat(outs), torch.cat(lses)
 
@@ -172,7 +173,7 @@ def flash_attn_with_kvcache(
             out, lse = _past_the_padding(q, caches, rows, options)
         else:
             layout = {"block_table": pages, "kv_lengths": ends}
-            out, lse = by_token(q, *caches, return_softmax_lse, **layout, **options)
+            out, lse = by_token(q, caches[0], caches[1], return_softmax_lse, **layout, **options)
         return (out, lse) if return_softmax_lse else out
 
     if not stores:

@@ -43,11 +43,11 @@ class PagedCache(list[Any]):
         )
         if not any(isinstance(layer, PagedLayer) for layer in self):
             raise ArgumentError("model has no layer with a plain KV cache; use mlx-lm's own cache")
-        original = base.scaled_dot_product_attention
+        function, original = "scaled_dot_product_attention", base.scaled_dot_product_attention
         for name in {type(module).__module__ for module in model.modules()}:
             names = vars(sys.modules[name])
-            if names.get(original.__name__) is original:
-                names[original.__name__] = _reading_pages(original)
+            if names.get(function) is original:
+                names[function] = _reading_pages(base.scaled_dot_product_attention)
 
 
 def _reading_pages(original: Callable[..., mx.array]) -> Callable[..., mx.array]:
@@ -138,8 +138,9 @@ class PagedLayer:
     def attention(self, q: mx.array, scale: float, mask: Any, sinks: mx.array | None) -> mx.array:
         if q.dtype != self.dtype:
             q = q.astype(mx.result_type(q, self.dtype))
-        options = {"causal": False, **options_for(mask, q.dtype)}
-        return self._be.cache_attention(q, self._filled(), scale=scale, sinks=sinks, **options)
+        options = {"causal": False, "scale": scale, "sinks": sinks, **options_for(mask, q.dtype)}
+        out: mx.array = self._be.cache_attention(q, self._filled(), **options)
+        return out
 
     def make_mask(self, count: int, return_array: bool = False, window_size: Any = None) -> Any:
         from mlx_lm.models.cache import create_attention_mask

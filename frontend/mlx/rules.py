@@ -73,7 +73,7 @@ class Call:
 
     def _vjp(self, arrays: Arrays, cotangents: Arrays, results: Arrays) -> Arrays:
         out, lse = results if self.has_lse else replace(self, has_lse=True)(*arrays)
-        d_out, d_lse = cotangents if self.has_lse else (*cotangents, None)
+        d_out, d_lse = cotangents[0], cotangents[1] if self.has_lse else None
         found = self.be.attention_vjp(
             out=out, lse=lse, d_out=d_out, d_lse=d_lse, **self._arguments(arrays)
         )
@@ -96,7 +96,7 @@ class Call:
 
         # MLX finds the lse's tangent from the fallback's ops, and computes it only if it is used.
         def lse_of(*moving: mx.array) -> Any:
-            moved = arguments | dict(zip(tangents, moving, strict=True))
+            moved: dict[str, Any] = arguments | dict(zip(tangents, moving, strict=True))
             return be.using("fallback").attention(**moved, return_lse=True)[1]
 
         (lse,), (d_lse,) = mx.jvp(lse_of, [arguments[x] for x in tangents], [*tangents.values()])

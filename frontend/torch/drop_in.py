@@ -104,7 +104,7 @@ def served(
         mask = None
     run = _fitted_when_run if torch.jit.is_tracing() else _fitted
     settings = _number("dropout_p", dropout_p), scale, causal, top_left, bool(enable_gqa)
-    return run(*map(autocast, (q, k, v)), checked_tensor("attn_mask", mask), *settings)
+    return run(autocast(q), autocast(k), autocast(v), checked_tensor("attn_mask", mask), *settings)
 
 
 def _is_simple_inference(q: Any, k: Any, v: Any, mask: Any) -> bool:

@@ -47,7 +47,8 @@ def allow_continuous_batching() -> None:
         kwargs["read_index"] = [x[:0] for x in reads]  # With nothing to read, it only writes.
         their_update(cache, key_states, value_states, layer_idx, kwargs)
         kwargs["read_index"] = reads
-        return _TheirPages(*allocator.get_cache_for_block_table(layer_idx), slots).stand_ins()
+        keys, values = allocator.get_cache_for_block_table(layer_idx)
+        return _TheirPages(keys, values, slots).stand_ins()
 
     ContinuousBatchingManager.switch_to_cb_friendly_attn = switch
     PagedAttentionCache.update = update

@@ -155,7 +155,7 @@ class PagedHybridLayer(LinearAttentionLayer, PagedLayer):  # type: ignore[misc]
         PagedLayer.__init__(self, codec, sliding_window)
         LinearAttentionLayer.__init__(self, **state)
 
-    def lazy_initialization(self, *keys_and_values: Tensor, **states: Any) -> None:  # type: ignore[override]
+    def lazy_initialization(self, *keys_and_values: Tensor, **states: Any) -> None:
         if states:
             LinearAttentionLayer.lazy_initialization(self, **states)
         else:

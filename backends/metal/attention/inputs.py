@@ -51,12 +51,13 @@ class Tables(NamedTuple):
 
 
 def tables_of(plan: AttentionPlan) -> Tables:
-    parts, given = [] if plan.page_table is None else [plan.page_table], 0
+    parts: list[Any] = [] if plan.page_table is None else [plan.page_table]
+    given = 0
     if (positions := plan.key_positions) is not None:
         parts.append(positions - positions[:, :1])
         given |= GIVEN["positions"]
     if plan.key_range is not None:
-        parts.append(np.moveaxis(plan.key_range, 0, -1))
+        parts.append(plan.key_range.transpose(1, 2, 0))
         given |= GIVEN["ranges"]
     return Tables(_uploaded(*parts), given)
 
