@@ -58,10 +58,13 @@ def _batch_norm(call: BatchNormCall) -> tuple[Tensor, Tensor | None, Tensor | No
         None if vector is None else vector.to(dtype, copy=True)
         for vector in (call.running_mean, call.running_var, call.weight, call.bias)
     )
-    y = torch.native_batch_norm(x, weight, bias, mean, var, call.training, call.momentum, call.eps)
+    # torch's statistics of half precision are too coarse where the mean is far from 0.
+    given = x.to(dtype) if call.training else x
+    settings = call.training, call.momentum, call.eps
+    y = torch.native_batch_norm(given, weight, bias, mean, var, *settings)[0].to(x.dtype)
     if mean is None or var is None or not call.training:
-        return y[0], call.running_mean, call.running_var
-    return y[0], mean.to(x.dtype), var.to(x.dtype)
+        return y, call.running_mean, call.running_var
+    return y, mean.to(x.dtype), var.to(x.dtype)
 
 
 def _layer_norm(call: NormCall) -> Tensor:
