@@ -110,7 +110,8 @@ class TileWalk {
       offset = (*++pages - tile.page) * view.strides[0] - tile.slot * stride;
       stop = std::min(j + p_.page_size, count);
     }
-    for (int64_t j = count; j % Tile::kGroup; ++j) offsets[j] = offsets[j - 1];
+    // Clang 22 miscompiles a loop that copies each from the one before.
+    std::fill(offsets + count, offsets + round_up(count, Tile::kGroup), +offsets[count - 1]);
   }
 
   const Problem& p_;
