@@ -15,6 +15,7 @@ from ...backend_api.primitives import AllPrimitives, Array
 from ...backend_api.protocols import AttentionOps
 from ...fallback.attention import ring
 from ...fallback.attention.forward import attention_weights
+from .. import prepared
 from ..cache import reads
 from ..cache.state import Cache, own_cache
 from .base import Methods, Work
@@ -68,9 +69,8 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
     ) -> Any: ...
     @spells_out()
     def attention(self, q: Array, k: Array, v: Array, **options: Any) -> Any:
-        call = self._checked(checks.attention, (q, k, v, options))(q, k, v, options)
-        out, lse = self._dispatcher.run("attention", call)
-        return (out, lse) if call.return_lse else out
+        run = self._checked(prepared.attention, (q, k, v, options))
+        return run(self._dispatcher, q, k, v, options)
 
     def flash_attention(
         self,

@@ -16,6 +16,7 @@ from ....backend_api.calls import (
 from ....backend_api.plan import AttentionPlan, plan_of
 from ....fallback.attention.tiling import pieces
 from ....runtime.outputs import output_allocator
+from ....runtime.prepared import Attend, Preparable
 from ..blas_attention import saturated
 from ..primitives import Array, name_of, quietly
 from .calls import NO_FLOAT64
@@ -35,8 +36,10 @@ _FEATURES = frozenset({
 def kernels(extension: Any, build: int, threads: SupportsIndex) -> list[Kernel]:
     simd = _Attention(extension, build, threads)
     kernel = partial(Kernel, name="simd", features=_FEATURES)
+    forward = Preparable(simd.forward)
+    forward.prepare = simd.prepared
     return [
-        kernel(op="attention", run=simd.forward, check=_declines),
+        kernel(op="attention", run=forward, check=_declines),
         kernel(op="cache_attention", run=simd.forward, check=_declines),
         kernel(op="attention_mass", run=simd.mass, check=_declines),
         kernel(
@@ -64,6 +67,21 @@ class _Attention:
         lse = np.empty((batch, heads, queries), np.float32) if call.return_lse else None
         self._extension.attention(self._arguments(call, out, lse))
         return out, lse
+
+    def prepared(self, call: AttentionCall) -> Attend | None:
+        arguments = self._arguments(call._replace(q=None, k=None, v=None), None, None)
+        if "interruptible" in arguments:  # It is long, and must ask which thread it is on.
+            return None
+        shape, run = (*call.q.shape[:3], call.sizes.value_dim), self._extension.attention
+
+        def attend(q: Array, k: Array, v: Array) -> Array:
+            given = arguments.copy()
+            given["q"], given["k"], given["v"] = q, k, v
+            out = given["out"] = output_allocator.get()(shape, q.dtype)
+            run(given)
+            return out
+
+        return attend
 
     def mass(self, call: AttentionCall) -> Array:
         plan, sizes = plan_of(call), call.sizes

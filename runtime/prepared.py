@@ -1,0 +1,51 @@
+"""Does once for each signature what dispatch and a kernel would do again in every small call."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ..backend_api.calls import AttentionCall
+from ..backend_api.checks import attention as checks
+from ..backend_api.checks.options import SETTINGS
+from ..backend_api.primitives import AllPrimitives
+from .dispatch import Dispatcher
+
+Attend = Callable[[Any, Any, Any], Any]
+"""From q, k and v to the output."""
+
+
+class Preparable(partial[Any]):
+    """The `run` of a kernel that accepts or declines a call by its signature alone."""
+
+    prepare: Callable[[AttentionCall], Attend | None]
+    """Gives a function for all such calls, or None. That function must hold no operand."""
+
+
+def attention(
+    p: AllPrimitives, q: Any, k: Any, v: Any, options: dict[str, Any]
+) -> Callable[..., Any]:
+    """Checks a call, and gives a function that runs it on a dispatcher."""
+    build = checks.attention(p, q, k, v, options)
+    is_settled = all(x is None or type(x) is int or name in SETTINGS for name, x in options.items())
+    latest: tuple[Dispatcher | None, Any, str] = None, None, ""
+
+    def run(dispatcher: Dispatcher, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
+        nonlocal latest
+        prepared_for, attend, name = latest
+        if prepared_for is dispatcher and attend:
+            return dispatcher.execute("attention", attend, (q, k, v), name)
+        call = build(q, k, v, options)
+        out, lse = dispatcher.run("attention", call)
+        if is_settled and prepared_for is not dispatcher and not call.return_lse:
+            latest = dispatcher, *_prepared(dispatcher, call)
+        return (out, lse) if call.return_lse else out
+
+    return run
+
+
+def _prepared(dispatcher: Dispatcher, call: AttentionCall) -> tuple[Attend | None, str]:
+    """Only the first kernel will do, since any before it must be asked about each call."""
+    for kernel in dispatcher.kernels.get("attention", ())[:1]:
+        if isinstance(kernel.run, Preparable) and kernel.declines(call) is None:
+            return kernel.run.prepare(call), kernel.name
+    return None, ""
