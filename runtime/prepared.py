@@ -10,15 +10,15 @@ from ..backend_api.checks.options import SETTINGS
 from ..backend_api.primitives import AllPrimitives
 from .dispatch import Dispatcher
 
-Attend = Callable[[Any, Any, Any], Any]
-"""From q, k and v to the output."""
+Attend = Callable[..., Any]
+"""From q, k and v to the output. Given an output to fill too, it also takes CPU tensors."""
 
 
 class Preparable(partial[Any]):
     """The `run` of a kernel that accepts or declines a call by its signature alone."""
 
-    prepare: Callable[[AttentionCall], Attend | None]
-    """Gives a function for all such calls, or None. That function must hold no operand."""
+    prepare: Callable[[AttentionCall], Attend]
+    """Gives a function for all such calls. That function must hold no operand."""
 
 
 def attention(
@@ -26,7 +26,7 @@ def attention(
 ) -> Callable[..., Any]:
     """Checks a call, and gives a function that runs it on a dispatcher."""
     build = checks.attention(p, q, k, v, options)
-    is_settled = all(x is None or type(x) is int or name in SETTINGS for name, x in options.items())
+    is_settled = _are_in_the_signature(options)
     latest: tuple[Dispatcher | None, Any, str] = None, None, ""
 
     def run(dispatcher: Dispatcher, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
@@ -41,6 +41,24 @@ def attention(
         return (out, lse) if call.return_lse else out
 
     return run
+
+
+def for_tensors(be: Any, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Attend | None:
+    """For a bridge: a function of q, k, v and the output that does what a generic backend does."""
+    if not _are_in_the_signature(options):
+        return None
+    call, execute = (
+        checks.attention(be._p, q, k, v, options)(q, k, v, options),
+        be._dispatcher.execute,
+    )
+    attend, name = _prepared(be._dispatcher, call)
+    if attend is None or call.return_lse:
+        return None
+    return lambda *tensors: execute("attention", attend, tensors, name)
+
+
+def _are_in_the_signature(options: dict[str, Any]) -> bool:
+    return all(x is None or type(x) is int or name in SETTINGS for name, x in options.items())
 
 
 def _prepared(dispatcher: Dispatcher, call: AttentionCall) -> tuple[Attend | None, str]:

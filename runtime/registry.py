@@ -203,6 +203,8 @@ def _best() -> str:
 
 def backend_instance(name: str, device: str | None = None) -> Backend[Any]:
     """One a name and device, since a backend may own a GPU context that its arrays depend on."""
+    if (backend := _instances.get((name, device))) is not None:
+        return backend
     with _lock:
         if (name, device) not in _instances:
             _instances[name, device] = _create(name, device)

@@ -19,9 +19,9 @@ Array = NDArray[Any]
 quietly = np.errstate(all="ignore")
 """A decorator. Infinities and NaN are ordinary values here, whatever `np.seterr` says."""
 
-_QUIET = contextvars.Context()
+QUIET = contextvars.Context()
 """What `quietly` sets up at every call, which takes longer than adding two small arrays."""
-_QUIET.run(np.seterr, all="ignore")
+QUIET.run(np.seterr, all="ignore")
 
 _ARRAY_TYPES = (np.ndarray, np.memmap)
 
@@ -36,11 +36,11 @@ def widened(x: Array) -> Array:
 
 def _unary(ufunc: np.ufunc) -> Callable[..., Array]:
     # A ufunc turns a 0-d result into a scalar, and `asarray` turns it back.
-    return lambda self, x: np.asarray(_QUIET.copy().run(ufunc, x))
+    return lambda self, x: np.asarray(QUIET.copy().run(ufunc, x))
 
 
 def _binary(ufunc: np.ufunc) -> Callable[..., Array]:
-    return lambda self, a, b: np.asarray(_QUIET.copy().run(ufunc, a, b))
+    return lambda self, a, b: np.asarray(QUIET.copy().run(ufunc, a, b))
 
 
 class NumpyPrimitives:

@@ -10,11 +10,16 @@ from torch import Tensor
 
 from ..backend_api import ArgumentError, ArgumentTypeError, Backend
 from ..backend_api.dtypes import numpy_dtype
+from ..runtime import prepared
+from ..runtime.backend import GenericBackend
 from ..runtime.outputs import output_allocator
 from ..runtime.registry import backend_instance
 from ..runtime.threads import framework_threads
 
 _BFLOAT16 = numpy_dtype("bfloat16")
+PLAIN_SETTINGS = frozenset({bool, int, float, type(None)})
+_MOST_SIGNATURES = 256
+_UNPREPARED = None, False
 
 Layout = Literal["like_q", "by_token"] | None
 """How an output `[B, H, L, Dv]` lies in memory: as q does, as `[B, L, H, Dv]`, or contiguously."""
@@ -25,9 +30,22 @@ def new_output(q: Tensor, v: Tensor, layout: Layout) -> Tensor:
         return torch.empty_like(q)
     if layout is None or q.ndim != 4:
         return q.new_empty((*q.shape[:3], v.shape[-1]))
-    (batch, heads, queries, _), dim = q.shape, v.shape[-1]
+    (batch, heads, queries, width), dim = q.shape, v.shape[-1]
     strides = queries * heads * dim, dim, heads * dim, 1
+    if type(q) is Tensor and width == dim and q.stride() == strides and q.numel():
+        return torch.empty_like(q)  # It is quicker.
     return q.new_empty_strided((batch, heads, queries, dim), strides)
+
+
+def _signature(be: object, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> object:
+    """Of a call that the kernel may be handed directly, since NumPy's views take microseconds."""
+    if type(be) is not GenericBackend or q.is_neg() or k.is_neg() or v.is_neg():
+        return None
+    operands = be, q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype
+    if not options:
+        return operands
+    kinds = (*map(type, options.values()),)
+    return (operands, kinds, *options.items()) if PLAIN_SETTINGS.issuperset(kinds) else None
 
 
 class Bridge:
@@ -39,6 +57,8 @@ class Bridge:
             device.type,
             None if self._is_cpu or device.index is None else str(device.index),
         )
+        self._prepared: dict[object, tuple[prepared.Attend | None, bool]] = {}
+        """By signature: the kernel's function, and whether q and v have one head size."""
 
     @property
     def be(self) -> Backend[Any]:
@@ -81,20 +101,34 @@ class Bridge:
         self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], layout: Layout
     ) -> Any:
         """The output, or `(out, lse)`. The options are already the backend's."""
-        try:  # The usual case, written out: small calls feel each Python frame.
-            is_usual = self._is_cpu and q.dtype is not torch.bfloat16
-            operands = (q.numpy(), k.numpy(), v.numpy()) if is_usual else None
-        except (TypeError, RuntimeError):
-            operands = None
-        operands = operands or (self.array(q), self.array(k), self.array(v))
+        be = backend_instance(*self._name)
+        signature = _signature(be, q, k, v, options) if self._is_cpu else None
         token = framework_threads.set(torch.get_num_threads())
         try:
+            attend, has_one_width = self._prepared.get(signature, _UNPREPARED)
+            if attend:
+                # This takes half the time of any call that is given a shape.
+                is_like_q = has_one_width and layout is None and q.is_contiguous()
+                out = torch.empty_like(q) if is_like_q else new_output(q, v, layout)
+                try:
+                    return attend(q, k, v, out)
+                except ValueError:  # As for a tensor on another device. The checks will say so.
+                    pass
+            operands = self.array(q), self.array(k), self.array(v)
             if layout is not None:
-                return self._into(new_output(q, v, layout), operands, options)
-            result = backend_instance(*self._name).attention(*operands, **options)
+                result = self._into(new_output(q, v, layout), operands, options)
+            elif type(result := be.attention(*operands, **options)) is tuple:
+                result = tuple(map(self.tensor, result))
+            else:
+                result = self.tensor(result)
         finally:
             framework_threads.reset(token)
-        return tuple(map(self.tensor, result)) if type(result) is tuple else self.tensor(result)
+        if signature is not None and signature not in self._prepared:
+            if len(self._prepared) >= _MOST_SIGNATURES:
+                self._prepared.clear()
+            attend = prepared.for_tensors(be, *operands, options)
+            self._prepared[signature] = attend, q.shape[3] == v.shape[3]
+        return result
 
     def _into(self, out: Tensor, operands: tuple[Any, ...], options: dict[str, Any]) -> Any:
         target = self.array(out)

@@ -20,6 +20,7 @@ from .functional import attend, autocast
 
 # Users may put our function in the place of the one in `torch.nn.functional`.
 _torchs_own = torch._C._nn.scaled_dot_product_attention
+_CPU = bridge_for(torch.device("cpu"))
 # The last two stand for plain tensors while a graph is made.
 _CLASSES = Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor
 
@@ -78,10 +79,10 @@ def served(
         type(dropout_p) is float
         and not dropout_p
         and (scale is None or (type(scale) is float and abs(scale) <= FLOAT32_MAX))
-        and _is_simple_inference(q, k, v, mask)
+        and eager.is_simple_inference(q, k, v, mask)
         and _fits(q, k, v, enable_gqa)
     ):
-        bridge, options = bridge_for(q.device), {}
+        bridge, options = _CPU if q.is_cpu else bridge_for(q.device), {}
         if causal is not False:
             options = {"causal": causal, "q_offset": None if q.shape[2] == k.shape[2] else 0}
         if scale is not None:
@@ -105,20 +106,6 @@ def served(
     run = _fitted_when_run if torch.jit.is_tracing() else _fitted
     settings = _number("dropout_p", dropout_p), scale, causal, top_left, bool(enable_gqa)
     return run(autocast(q), autocast(k), autocast(v), checked_tensor("attn_mask", mask), *settings)
-
-
-def _is_simple_inference(q: Any, k: Any, v: Any, mask: Any) -> bool:
-    """Written out, since a small call can afford only a few microseconds here."""
-    return (
-        eager.is_unwatched()
-        and type(q) is type(k) is type(v) is Tensor
-        and (q.is_cpu or q.is_cuda)
-        and not (q.is_nested or torch._C._is_any_autocast_enabled())
-        and (mask is None or (type(mask) is Tensor and not mask.requires_grad))
-        and not (
-            (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
-        )
-    )
 
 
 def _fits(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:

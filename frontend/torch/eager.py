@@ -26,6 +26,20 @@ def is_unwatched() -> bool:
     )
 
 
+def is_simple_inference(q: Any, k: Any, v: Any, mask: Any) -> bool:
+    """Written out, since a small call can afford only a few microseconds here."""
+    return (
+        is_unwatched()
+        and type(q) is type(k) is type(v) is Tensor
+        and (q.is_cpu or q.is_cuda)
+        and not (q.is_nested or torch._C._is_any_autocast_enabled())
+        and (mask is None or (type(mask) is Tensor and not mask.requires_grad))
+        and not (
+            (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
+        )
+    )
+
+
 def are_plain(values: Iterable[Any]) -> bool:
     """Whether the tensors among them are of torch's own classes."""
     return all(type(x) in _PLAIN or not isinstance(x, Tensor) for x in values)

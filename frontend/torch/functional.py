@@ -8,7 +8,7 @@ from torch import Tensor
 from ..backend_api.checks.options import AttentionOptions, check_names, spells_out
 from . import eager
 from .arguments import checked_tensor, flattened
-from .bridge import Layout
+from .bridge import PLAIN_SETTINGS, Layout, bridge_for
 from .operators import Attention, EagerAttention
 
 
@@ -89,5 +89,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
 
 def attention_by_token(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     """`attention`, with an output whose `transpose(1, 2)` is contiguous."""
-    is_one_token = isinstance(q, Tensor) and eager.is_unwatched() and q.shape[2:3] == (1,)
-    return _checked(q, k, v, options, None if is_one_token else "by_token")
+    if not eager.is_simple_inference(q, k, v, None):
+        return _checked(q, k, v, options, "by_token")
+    layout: Layout = None if q.shape[2:3] == (1,) else "by_token"
+    if "dropout_p" in options or not PLAIN_SETTINGS.issuperset(map(type, options.values())):
+        return _checked(q, k, v, options, layout)
+    return bridge_for(q.device).attention(q, k, v, options, layout)

@@ -1,6 +1,5 @@
 """Hands attention, its derivatives and its mass to the SIMD extension."""
 
-import threading
 from functools import partial
 from typing import Any, SupportsIndex
 
@@ -19,7 +18,7 @@ from ....runtime.outputs import output_allocator
 from ....runtime.prepared import Attend, Preparable
 from ..blas_attention import saturated
 from ..primitives import Array, name_of, quietly
-from .calls import NO_FLOAT64
+from .calls import NO_FLOAT64, on_main_thread
 from .elementwise import SimdPrimitives
 
 _SUM_ELEMENTS = 2**24
@@ -68,16 +67,17 @@ class _Attention:
         self._extension.attention(self._arguments(call, out, lse))
         return out, lse
 
-    def prepared(self, call: AttentionCall) -> Attend | None:
+    def prepared(self, call: AttentionCall) -> Attend:
         arguments = self._arguments(call._replace(q=None, k=None, v=None), None, None)
-        if "interruptible" in arguments:  # It is long, and must ask which thread it is on.
-            return None
         shape, run = (*call.q.shape[:3], call.sizes.value_dim), self._extension.attention
+        is_long = "interruptible" in arguments
 
-        def attend(q: Array, k: Array, v: Array) -> Array:
+        def attend(q: Array, k: Array, v: Array, out: Array | None = None) -> Array:
             given = arguments.copy()
-            given["q"], given["k"], given["v"] = q, k, v
-            out = given["out"] = output_allocator.get()(shape, q.dtype)
+            out = output_allocator.get()(shape, q.dtype) if out is None else out
+            given["q"], given["k"], given["v"], given["out"] = q, k, v, out
+            if is_long:
+                given["interruptible"] = on_main_thread()
             run(given)
             return out
 
@@ -134,8 +134,8 @@ class _Attention:
         arguments["q"], arguments["k"], arguments["v"] = call.q, call.k, call.v
         arguments["q_dtype"] = arguments["kv_dtype"] = call.dtype
         arguments["out"], arguments["scale"] = out, call.scale
-        if "interruptible" in arguments:  # Only the main thread hears Ctrl-C.
-            arguments["interruptible"] = threading.current_thread() is threading.main_thread()
+        if "interruptible" in arguments:
+            arguments["interruptible"] = on_main_thread()
         if lse is not None:
             arguments["lse"] = lse
         if call.softcap is not None:

@@ -10,7 +10,7 @@ from ....backend_api import Kernel
 from ....backend_api.calls import ElementwiseCall, GeluCall, ParametricCall
 from ....backend_api.dtypes import HALVES, numpy_dtype
 from ....fallback.defaults import completed
-from ..primitives import Array, NumpyPrimitives, name_of
+from ..primitives import QUIET, Array, NumpyPrimitives, name_of
 from .calls import Caller, declines_float64
 
 _DTYPES = HALVES | {"float32"}
@@ -82,13 +82,12 @@ def _unary(op: str) -> Callable[..., Array]:
     return method
 
 
-def _binary(op: str) -> Callable[..., Array]:
+def _binary(op: str, ufunc: np.ufunc) -> Callable[..., Array]:
     """It gives the same bits as NumPy."""
-    by_numpy: Callable[..., Array] = getattr(NumpyPrimitives, op)
 
     def method(self: "SimdPrimitives", a: Array, b: Array) -> Array:
         if a.size + b.size < _FEWEST[a.itemsize] or not _suits_extension(a, b):
-            return by_numpy(self, a, b)
+            return np.asarray(QUIET.copy().run(ufunc, a, b))
         y = np.empty(a.shape if a.shape == b.shape else np.broadcast(a, b).shape, a.dtype)
         if y.ndim > 4:
             self.apply.fill(y.reshape(-1), op, a.reshape(-1), b.reshape(-1))
@@ -122,11 +121,11 @@ class SimdPrimitives(NumpyPrimitives):
         self.apply = _Elementwise(extension, build, threads)
         self.numpy = completed(NumpyPrimitives())
 
-    add = _binary("add")
-    sub = _binary("sub")
-    mul = _binary("mul")
-    div = _binary("div")
-    maximum = _binary("maximum")
+    add = _binary("add", np.add)
+    sub = _binary("sub", np.subtract)
+    mul = _binary("mul", np.multiply)
+    div = _binary("div", np.divide)
+    maximum = _binary("maximum", np.maximum)
     exp = _unary("exp")
     expm1 = _unary("expm1")
     log = _unary("log")

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import anyattn
 from anyattn.torch import attention, patch
 from anyattn.torch import scaled_dot_product_attention as ours
+from anyattn.torch.bridge import bridge_for
 
 LAYOUTS = {
     "contiguous": lambda: torch.randn(2, 3, 5, 8),
@@ -72,6 +73,7 @@ def test_the_output_lies_in_memory_as_torchs_does(layout, dtype):
 
 
 def test_the_kernel_writes_straight_into_that_layout(monkeypatch):
+    monkeypatch.setattr(bridge_for(torch.device("cpu")), "_prepared", {})
     q, results = LAYOUTS["by token"](), []
     run = anyattn.GenericBackend.attention
     monkeypatch.setattr(
@@ -161,6 +163,7 @@ def test_an_output_may_be_changed_in_place():
 
 
 def test_it_uses_as_many_threads_as_torch(monkeypatch):
+    monkeypatch.setattr(bridge_for(torch.device("cpu")), "_prepared", {})
     counts, before, q = [], torch.get_num_threads(), torch.ones(1, 1, 2, 2, requires_grad=True)
     for op in ("attention", "attention_vjp"):
         run = getattr(anyattn.GenericBackend, op)
@@ -281,3 +284,26 @@ def test_under_the_patch_torchs_other_features_and_errors_are_as_before():
     right = uses()
     with patch():
         assert_close(uses(), right)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_repeated_call_reads_each_tensor_as_it_is_now(dtype, causal):
+    """From the second call of a signature on, the kernel is handed the tensors themselves."""
+    x = torch.randn(2, 3, 5, 8).to(dtype)
+    forms = [
+        x,
+        x + 1,
+        x.transpose(1, 2).contiguous().transpose(1, 2),
+        x.mT.contiguous().mT,
+        x[:1, :1].expand_as(x),
+        torch.cat([x, -x], 3)[..., 8:],
+        torch._neg_view(x),
+    ]
+    for q, k, v in (*((x, y, y) for y in forms), *((y, x, x) for y in forms)):
+        out = ours(q, k, v, is_causal=causal)
+        operands = (y.resolve_neg().double() for y in (q, k, v))
+        right = torch._C._nn.scaled_dot_product_attention(*operands, is_causal=causal)
+        torch.testing.assert_close(out, right.to(dtype))
+    with pytest.raises(anyattn.ArgumentError, match="meta"):
+        anyattn.torch.attention(x, x.to("meta"), x, causal=causal)

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "../views.h"
+#include "dlpack.h"
 
 namespace anyattn {
 
@@ -70,7 +71,11 @@ class Buffers {
   const Py_buffer& hold(const char* name, PyObject* object, int item_bytes, int flags) {
     require(object != Py_None, name, "is missing");
     Py_buffer& buffer = held_.at(count_);
-    if (PyObject_GetBuffer(object, &buffer, flags) < 0) throw PythonError{};
+    const bool may_be_strided = (flags & PyBUF_C_CONTIGUOUS) != PyBUF_C_CONTIGUOUS;
+    if (may_be_strided && !PyObject_CheckBuffer(object))
+      view_tensor(name, object, buffer);
+    else if (PyObject_GetBuffer(object, &buffer, flags) < 0)
+      throw PythonError{};
     ++count_;
     require(buffer.itemsize == item_bytes, name, "has the wrong item size");
     require(buffer.ndim == 0 || buffer.strides, name, "has no strides");
@@ -79,7 +84,26 @@ class Buffers {
     return buffer;
   }
 
+  // The buffer has no owner, so releasing it does nothing. The call's arguments keep it alive.
+  void view_tensor(const char* name, PyObject* object, Py_buffer& buffer) {
+    dlpack::Tensor x;
+    if (!dlpack::view(object, x)) {
+      PyErr_Clear();
+      require(false, name, "is neither a buffer nor a tensor");
+    }
+    require(x.device_type == dlpack::kCpu && x.data, name, "has no data on the CPU");
+    require(x.rank == 4 && x.lanes == 1 && x.strides, name, "has the wrong rank");
+    buffer = {};
+    buffer.buf = x.data + x.byte_offset, buffer.len = buffer.itemsize = x.bits / 8, buffer.ndim = 4;
+    buffer.shape = axes_[count_], buffer.strides = axes_[count_] + 4;
+    for (int axis = 0; axis < 4; ++axis) {
+      buffer.shape[axis] = x.shape[axis], buffer.len *= x.shape[axis];
+      buffer.strides[axis] = x.strides[axis] * buffer.itemsize;
+    }
+  }
+
   std::array<Py_buffer, 24> held_;
+  Py_ssize_t axes_[24][8];  // of those that view tensors
   size_t count_ = 0;
 };
 

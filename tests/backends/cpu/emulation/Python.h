@@ -98,6 +98,12 @@ inline int PyObject_GetBuffer(PyObject* object, Py_buffer* buffer, int flags) {
   return 0;
 }
 
+inline bool PyObject_CheckBuffer(PyObject*) { return true; }
+inline PyObject* PyObject_GetAttrString(PyObject*, const char*) { return nullptr; }
+inline void* PyCapsule_GetPointer(PyObject*, const char*) { return nullptr; }
+inline void Py_DecRef(PyObject*) {}
+inline void PyErr_Clear() {}
+
 inline void PyErr_SetString(int, const char* message) { std::fputs(message, stderr), std::abort(); }
 inline void PyErr_NoMemory() { std::abort(); }
 inline bool PyErr_Occurred() { return false; }
