@@ -4,6 +4,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ...backend_api import Kernel
@@ -16,8 +17,9 @@ from .primitives import TORCH_DTYPES
 _TILE, _WARP, _THREADS = 32, 32, 256
 _MOST_BLOCKS = 2**20
 """Beyond this many, each block loops."""
-_DTYPES = [TORCH_DTYPES[name] for name in ("float16", "bfloat16", "float32", "float64")]
-_CODECS = [None, "fp8", "int8"]
+_DTYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
+_CODECS = {None: 0, "fp8": 1, "int8": 2}
+_NO_SCALES = ((0, 0, 0, 0),) * 2
 
 
 def _strided(x: Tensor) -> tuple[int, ...]:
@@ -56,14 +58,17 @@ def _uploaded(device: Device, stream: object, slots: bytes) -> Tensor:
 
 
 def _write(device: Device, call: CacheWriteCall) -> list[Any]:
-    batch, heads, tokens, _ = call.key.shape
-    slots = _uploaded(device, device.stream(), call.slots.tobytes())
-    words = [slots.data_ptr(), batch, heads, tokens]
-    words += _DTYPES.index(TORCH_DTYPES[call.dtype]), _CODECS.index(call.codec)
-    for side, source in enumerate((call.key, call.value)):
-        words += *_strided(source), _DTYPES.index(source.dtype), source.shape[3]
-        words += _strided(call.planes[side])
-        words += _strided(call.planes[side + 2]) if call.codec else (0, 0, 0, 0)
+    planes, k, v, dtype, slots, codec = call
+    (batch, heads, tokens, dim), on_device = (
+        k.shape,
+        _uploaded(device, device.stream(), slots.tobytes()),
+    )
+    k_scales, v_scales = map(_strided, planes[2:]) if codec else _NO_SCALES
+    words = (
+        on_device.data_ptr(), batch, heads, tokens, _DTYPES[TORCH_DTYPES[dtype]], _CODECS[codec],
+        *_strided(k), _DTYPES[k.dtype], dim, *_strided(planes[0]), *k_scales,
+        *_strided(v), _DTYPES[v.dtype], v.shape[3], *_strided(planes[1]), *v_scales,
+    )  # fmt: skip
     if warps := 2 * batch * heads * tokens:
         blocks = min(cdiv(warps * _WARP, _THREADS), _MOST_BLOCKS)
         device.run_cpp("write_cache", blocks, _THREADS, words)

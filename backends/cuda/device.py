@@ -49,7 +49,7 @@ class Device(ABC):
     emulated: bool
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.where)
+        return torch.empty(size=shape, dtype=dtype, device=self.where)
 
     @abstractmethod
     def upload(self, host: NDArray[Any]) -> torch.Tensor:

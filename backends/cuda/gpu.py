@@ -74,15 +74,17 @@ class Gpu(Device):
 
     def launcher(self, kernel: Any, launch: Launch) -> Callable[..., object]:
         """Triton takes longer to find a call's compiled kernel than to launch it."""
+        runner: Any = None
         compiled: Any = None
-        index, grid = self.index, (*launch.grid, 1, 1)[:3]
+        index = self.index
 
         def run(*args: Any) -> None:
-            nonlocal compiled
+            nonlocal compiled, runner
             if compiled is None or torch.cuda.current_device() != index:
                 compiled = self.run_triton(kernel, launch, *args)
             else:
-                compiled[grid](*args, stream=_raw_stream(index))
+                runner = runner or compiled[(*launch.grid, 1, 1)[:3]]
+                runner(*args, stream=_raw_stream(index))
 
         return run
 
@@ -93,7 +95,8 @@ class Gpu(Device):
         import cupy
 
         # CuPy passes a NumPy array of one element by value.
-        fields = np.frombuffer(struct.pack(f"{len(words)}q", *words), _record(len(words)))
+        packer, record = _layouts(len(words))
+        fields = np.frombuffer(packer.pack(*words), record)
         with cupy.cuda.Device(self.index), _cupy_stream(self.index, _raw_stream(self.index)):
             _cupy_kernel(kernel)((blocks,), (threads,), (fields,))
 
@@ -104,8 +107,8 @@ def _raw_stream(index: int) -> int:
 
 
 @functools.cache
-def _record(words: int) -> np.dtype[Any]:
-    return np.dtype([("words", np.int64, (words,))])
+def _layouts(words: int) -> tuple[struct.Struct, np.dtype[Any]]:
+    return struct.Struct(f"{words}q"), np.dtype([("words", np.int64, (words,))])
 
 
 @functools.cache

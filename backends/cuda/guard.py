@@ -43,13 +43,19 @@ def guarded(work: Work) -> Work:
     def run(*args: Any) -> Any:
         if _has_met_cupy:
             args = as_tensors(args)
+        records = torch.is_grad_enabled()
         try:
-            with torch.set_grad_enabled(False), torch._C._DisableAutocast():
+            torch._C._set_grad_enabled(False)  # torch's context manager takes ten times as long.
+            if not torch._C._is_any_autocast_enabled():
+                return work(*args)
+            with torch._C._DisableAutocast():
                 return work(*args)
         except RuntimeError as error:
             # On the CPU, torch has no type for it.
             if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
                 raise OutOfMemoryError(str(error)) from error
             raise
+        finally:
+            torch._C._set_grad_enabled(records)
 
     return cast(Work, run)

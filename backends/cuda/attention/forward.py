@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ Attend = Callable[..., tuple[Tensor, Tensor]]
 """From the kernel's q, k, v and scales to the output and the lse."""
 
 _arrays_of = attrgetter("mask", "bias", "alibi_slopes", "sinks", "block_mask", "seed")
-_NO_ARRAYS = [True] * 6
+_NO_ARRAYS = (None,) * 6
 _NO_SCALES = Scales()
 
 
@@ -60,29 +60,27 @@ def attend(device: Device, call: AttentionCall) -> tuple[Tensor, Tensor]:
 def _attend_to_cache(device: Device, call: AttentionCall, q: Tensor) -> tuple[Tensor, Tensor]:
     """A step's layers differ only in addresses, so the first prepares the launches for all."""
     plan = plan_of(call)
-    queries = packed_vectors(q) if plan.is_packed else vectors(q)
-    k, v, scales = _pool(device, call)
-    if [x is None for x in _arrays_of(call)] != _NO_ARRAYS:
-        return _for_cache(device, call, q.dtype)(queries, k, v, scales)
+    as_view, (k, v, scales) = packed_vectors if plan.is_packed else vectors, _pool(device, call)
+    if any(map(is_not, _arrays_of(call), _NO_ARRAYS)):
+        return _for_cache(device, call, q.dtype)(as_view(q), k, v, scales)
     # With the plan, this fixes all that Triton compiles a kernel for. A pool is always aligned.
-    layouts = (
-        call.dtype,
-        q.dtype,
-        q.stride(),
-        queries.data.data_ptr() % 16,
-        queries.data is q,
-        k.data.dtype,
-    )
-    settings = call.k.shape[1], call.scale, call.softcap, call.return_lse, call.key_center is None
-    tf32 = q.dtype == torch.float32 and allows_tf32()
-    prepared = plan.derived((device, device.stream(), layouts, settings, tf32), _nothing_yet)
-    launches = prepared[0] if prepared else _for_cache(device, call, q.dtype)
+    key = (
+        device, device.stream(), call.dtype, q.dtype, q.stride(), q.data_ptr() % 16,
+        k.data.dtype, k.head, call.scale, call.softcap, call.return_lse, call.key_center is None,
+        q.dtype is torch.float32 and allows_tf32(),
+    )  # fmt: skip
+    prepared = plan.derived(key, _nothing_yet)
+    if prepared:
+        launches, strides = prepared
+        return launches(View(q, *strides) if strides else as_view(q), k, v, scales)  # type: ignore[no-any-return]
+    launches, queries = _for_cache(device, call, q.dtype), as_view(q)
     results = launches(queries, k, v, scales)
-    prepared[:] = [launches]  # Only now are its tiles known to fit.
+    # Only now are its tiles known to fit. A q that had to be copied will be copied again.
+    prepared[:] = launches, queries.data is q and queries[1:]
     return results
 
 
-def _nothing_yet(plan: AttentionPlan) -> list[Attend]:
+def _nothing_yet(plan: AttentionPlan) -> list[Any]:
     return []
 
 
