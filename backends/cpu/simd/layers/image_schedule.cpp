@@ -38,7 +38,7 @@ ConvolutionPlan::ConvolutionPlan(const Convolution& p, int terms)
     }
 
   // A band's planes stay in L2 and its results in L1, unless it would then be too short to pay.
-  constexpr int64_t kPlaneFloats = 96 << 10, kFewestPixels = 256;
+  constexpr int64_t kPlaneFloats = 96 << 10, kFewestPixels = 96;
   const int64_t planes = channels * static_cast<int64_t>(phases.size());
   const int64_t pixels =
       std::clamp<int64_t>(kPlaneFloats / planes, kFewestPixels, p.is_depthwise() ? 4096 : 1024);
