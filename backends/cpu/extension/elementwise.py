@@ -87,7 +87,8 @@ def _binary(op: str, ufunc: np.ufunc) -> Callable[..., Array]:
 
     def method(self: "SimdPrimitives", a: Array, b: Array) -> Array:
         if a.size + b.size < _FEWEST[a.itemsize] or not _suits_extension(a, b):
-            return np.asarray(QUIET.copy().run(ufunc, a, b))
+            y: Array = QUIET.copy().run(ufunc, a, b)
+            return y if a.ndim else np.asarray(y)
         y = np.empty(a.shape if a.shape == b.shape else np.broadcast(a, b).shape, a.dtype)
         if y.ndim > 4:
             self.apply.fill(y.reshape(-1), op, a.reshape(-1), b.reshape(-1))

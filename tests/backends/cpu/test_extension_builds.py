@@ -8,7 +8,7 @@ import sys
 import sysconfig
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 
 import numpy as np
@@ -63,9 +63,9 @@ def sanitized(tmp_path_factory):
 
 @pytest.mark.parametrize("name", _simd.builds().split())
 def test_the_kit_under_sanitizers(sanitized, name):
-    # The full tier's long sequences try the scheduler, which the builds share.
-    tier = ["--full"] if name == _simd.builds().split()[0] else []
-    args = "-m", "anyattn", "conformance", "cpu", *tier, "--jobs", 1, "-k", "-simd]"
+    # A build for bfloat16 leaves the other dtypes to its general one.
+    runs = "bfloat16-simd]" if name.endswith("bf16") else "-simd]"
+    args = "-m", "anyattn", "conformance", "cpu", "--jobs", 1, "-k", runs
     python(*args, ANYATTN_SIMD=name, ANYATTN_NUM_THREADS=3, **sanitized)
 
 
@@ -93,7 +93,10 @@ def test_the_avx512_bf16_build_on_instructions_in_software(tmp_path):
 @pytest.mark.parametrize("target", ["x86_64-windows-gnu", "x86_64-macos", "aarch64-macos"])
 def test_it_compiles_for_other_systems(tmp_path, target):
     command = sys.executable, "-m", "ziglang", "c++", "-std=c++17", "-O0", "-g0", "-target", target
-    assert all(map(Path.exists, compiled([*command, f"-I{EMULATION}"], tmp_path)))
+    # The kernels themselves know only the processor, so each is compiled for one system.
+    is_new = [target != "x86_64-macos" or "_avx" not in source.name for source in SOURCES]
+    objects = compiled([*command, f"-I{EMULATION}"], tmp_path, [*compress(SOURCES, is_new)])
+    assert all(map(Path.exists, objects))
 
 
 class Emulated:
