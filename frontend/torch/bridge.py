@@ -60,6 +60,9 @@ class Bridge:
         self._prepared: dict[object, tuple[prepared.Attend | None, bool]] = {}
         """By signature: the kernel's function, and whether q and v have one head size."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bridge_for, (self.device,)
+
     @property
     def be(self) -> Backend[Any]:
         """Looked up each time, since users may register another backend under its name."""
@@ -151,7 +154,9 @@ class Bridge:
         return out if lse is None else (out, self.tensor(lse))
 
 
-bridge_for = cache(Bridge)
+@cache
+def bridge_for(device: torch.device) -> Bridge:
+    return Bridge(device)
 
 
 def on_host(x: Tensor) -> Any:
