@@ -21,7 +21,7 @@ def test_cpu_passes_the_quick_tier_on_all_three_paths():
     declined = [run for run in declined if run not in by_blas]
     assert {run["kernel"] for run in declined} == {"simd"}
     assert {run["dtype"] for run in declined if run["op"].endswith("attention")} == {"float64"}
-    partly_fused = {"attention_jvp", "attention_vjp", "linear", "conv2d", "argmax", "topk"}
+    partly_fused = {"attention_jvp", "linear", "conv2d", "argmax", "topk"}
     assert {run["op"] for run in declined if run["dtype"] != "float64"} == partly_fused
     attention = [
         run for run in report["runs"] if run["op"] == "attention" and run["status"] == "passed"

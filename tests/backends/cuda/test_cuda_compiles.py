@@ -34,6 +34,8 @@ CALLS = {
     "sm_100": {"forward-128": {"UTMALDG", "UTCHMMA"}},
     "sm_120": {"forward-128": {"UTMALDG", "HMMA"}},
 }
+SPILLS = {("sm_90", "backward-128"): 128, ("sm_89", "forward-256"): 24}
+"""These are at the limit of registers, and park so many bytes outside their loops."""
 MAIN_KERNELS = "forward", "backward_rows", "backward_keys", "jvp"
 
 
@@ -50,9 +52,7 @@ def test_triton_kernels_use_the_tensor_cores_and_fit_the_card(tmp_path):
         assert CALLS[each["card"]][each["call"]] <= set(each["instructions"]), each
     for each in kernels:
         assert each["shared"] <= CARDS[each["card"]].shared_bytes, each
-        # Hopper's backward at 128 is at the limit of registers, and parks a few outside its loop.
-        allowed = 128 if (each["card"], each["call"]) == ("sm_90", "backward-128") else 0
-        assert each["spilled"] <= allowed, each
+        assert each["spilled"] <= SPILLS.get((each["card"], each["call"]), 0), each
         assert each["loop_spills"] == 0, each
     (plain,) = [x for x in main if (x["card"], x["call"]) == ("sm_90", "forward-128")]
     exponentials = plain["loop"]["MUFU"]

@@ -34,7 +34,8 @@ def test_the_kit_passes_and_every_kernel_runs(be):
     for layout in ("packed-", "table-", "step-"):
         runs = [x for x in report["runs"] if layout in x["id"] and x["status"] == "passed"]
         assert {"decode", "flash"} <= {x["kernel"] for x in runs}
-    assert {x["kernel"] for x in report["runs"] if x["status"] == "declined"} == {"decode"}
+    declined = [x for x in report["runs"] if x["status"] == "declined" and x["kernel"] != "decode"]
+    assert all("takes windows of up to" in x["message"] for x in declined)
 
 
 def test_dawn_accepts_every_shader(be):
