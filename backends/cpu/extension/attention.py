@@ -69,7 +69,8 @@ class _Attention:
 
     def prepared(self, call: AttentionCall) -> Attend:
         arguments = self._arguments(call._replace(q=None, k=None, v=None), None, None)
-        shape, run = (*call.q.shape[:3], call.sizes.value_dim), self._extension.attention
+        batch, heads, _, queries, _, _, value_dim = call.sizes
+        shape, run = (batch, heads, queries, value_dim), self._extension.attention
         is_long = "interruptible" in arguments
 
         def attend(q: Array, k: Array, v: Array, out: Array | None = None) -> Array:
