@@ -190,6 +190,7 @@ def main() -> None:
         "--text", type=Path, help="a UTF-8 file; if none, Python's own reference manual"
     )
     parser.add_argument("--same-wording", action="store_true", help="word all facts alike")
+    parser.set_defaults(dtype="float32")  # Other rounding would be counted against the cache.
     args = parser.parse_args()
     model, tokenizer = load(args)
     words = args.text.read_text("utf-8-sig") if args.text else "\n".join(topics.values())
