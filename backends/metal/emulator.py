@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from ...backend_api import AnyAttnError
 from ...backend_api.dtypes import dtype_name, numpy_dtype
-from .primitives import on_host
+from .primitives import from_host, on_host
 from .programs import Launch, Run, launch_on_gpu
 
 SHIM = Path(__file__).parent / "shim"
@@ -107,7 +107,7 @@ class Emulator:
             fault = run_grid(pointers, *launch.threadgroups, launch.threads, self.backward)
         if fault:
             raise EmulationError(f"in {launch.program}.metal, {fault.decode()}")
-        return [mx.array(buffers[name]) for name in launch.outputs]
+        return [from_host(buffers[name]) for name in launch.outputs]
 
     def buffer_of(self, x: mx.array) -> NDArray[Any]:
         return on_host(x)

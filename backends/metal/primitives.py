@@ -23,6 +23,7 @@ MLX_DTYPES: dict[str, mx.Dtype] = {
     name: mx.bool_ if name == "bool" else getattr(mx, name) for name in DTYPES - {"float64"}
 }
 _NAMES = {dtype: name for name, dtype in MLX_DTYPES.items()}
+_BFLOAT16 = numpy_dtype("bfloat16")
 _LONGEST_AXIS = 2**31 - 1
 _forks: list[None] = []  # It has an entry in a forked child.
 os.register_at_fork(after_in_child=partial(_forks.append, None))
@@ -59,13 +60,19 @@ def _compute(evaluate: Callable[..., None], *arguments: object) -> None:
         raise OutOfMemoryError(f"MLX ran out of memory: {error}") from error
 
 
+def from_host(x: NDArray[Any]) -> mx.array:
+    """A copy of `x`. Given NumPy's own array, MLX would swallow a Ctrl-C that came meanwhile."""
+    is_bfloat16 = x.dtype == _BFLOAT16  # It has no buffer, and takes a safe path of its own.
+    return mx.array(x if is_bfloat16 else x.data)  # type: ignore[arg-type]
+
+
 def on_host(x: mx.array) -> NDArray[Any]:
     """A view of `x`, with its strides, once it is computed."""
     is_bfloat16 = x.dtype == mx.bfloat16  # The buffer protocol lacks it.
     bits = mx.view(x, mx.uint16, stream=mx.cpu) if is_bfloat16 else x
     _compute(mx.eval, bits)  # Within the buffer protocol, an error would end the process.
     host = np.asarray(bits)
-    return host.view(numpy_dtype("bfloat16")) if is_bfloat16 else host
+    return host.view(_BFLOAT16) if is_bfloat16 else host
 
 
 def _stays(row_words: mx.array, key_words: mx.array, threshold: mx.array) -> mx.array:
@@ -123,7 +130,7 @@ class MlxPrimitives:
         _holdable(x.shape)
         host = np.require(x, requirements=("C_CONTIGUOUS", "ALIGNED"))
         # NumPy lets a contiguous array have any stride on an axis of size 1, and MLX doesn't.
-        return mx.array(host.copy() if min(host.strides, default=0) < 0 else host)
+        return from_host(host.copy() if min(host.strides, default=0) < 0 else host)
 
     def to_numpy(self, x: mx.array) -> NDArray[Any]:
         return on_host(x)
@@ -157,9 +164,9 @@ class MlxPrimitives:
     def full(self, shape: Shape, value: float, dtype: str) -> mx.array:
         self.expect_room(shape, MLX_DTYPES[dtype])
         if 0 in _holdable(shape):  # Not lazy, so that a new cache can go to any thread.
-            return mx.array(np.empty(shape, numpy_dtype(dtype)))
+            return from_host(np.empty(shape, numpy_dtype(dtype)))
         with np.errstate(over="ignore"):
-            element = mx.array(np.array(value, numpy_dtype(dtype)))
+            element = from_host(np.array(value, numpy_dtype(dtype)))
         return mx.full(shape, element, stream=self.device) if shape else element
 
     def arange(self, count: int) -> mx.array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...backend_api.calls import RopeCall
 from ...fallback.rope import FREQUENCY_LIMIT, rope_frequencies
-from .primitives import MlxPrimitives
+from .primitives import MlxPrimitives, from_host
 
 _RADIAN = 0x28BE60DB9391054A  # 2**64 / (2 pi)
 _RADIAN_HIGH = (_RADIAN + 2**31) >> 32
@@ -21,7 +21,7 @@ _RADIAN_LOW = _RADIAN - (_RADIAN_HIGH << 32)  # Signed, so that its products fit
 @functools.lru_cache(maxsize=64)
 def _default_turns(base: float, pairs: int) -> mx.array:
     turns = rope_frequencies(base, pairs) / math.tau % 1
-    return mx.array((turns * 2.0**64).astype(np.uint64))
+    return from_host((turns * 2.0**64).astype(np.uint64))
 
 
 def _turns_of(frequencies: mx.array) -> mx.array:
@@ -58,7 +58,7 @@ class Rope:
         self._p = p
         # Compiling fuses the steps. On the CPU it would run a C++ compiler for each layout.
         self._turned = _turned if p.device == mx.cpu else mx.compile(_turned, shapeless=True)
-        self._signs = [mx.array(np.array(x, np.float32)) for x in ([[-1], [1]], [-1, 1])]
+        self._signs = [from_host(np.array(x, np.float32)) for x in ([[-1], [1]], [-1, 1])]
 
     def __call__(self, call: RopeCall) -> mx.array:
         p, x = self._p, self._p.fitting(call.x)
@@ -69,7 +69,7 @@ class Rope:
         pairs, frequencies = rotated // 2, call.inv_freq
         if frequencies is None:
             frequencies = _default_turns(call.base, pairs)
-        positions = mx.array(call.positions[:, None, :, None, None])
+        positions = from_host(call.positions[:, None, :, None, None])
         with mx.stream(p.device):
             paired = x if rotated == dim else x[..., :rotated]
             if call.interleaved:

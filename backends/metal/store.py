@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backend_api.calls import CacheWriteCall
-from .primitives import MlxPrimitives
+from .primitives import MlxPrimitives, from_host
 
 
 class _Places(NamedTuple):
@@ -38,5 +38,5 @@ class Store:
 def _uploaded(slots: NDArray[np.int32]) -> _Places:
     flat = slots.ravel()
     taken = np.flatnonzero(flat >= 0).astype(np.int32)
-    along = mx.array(flat[taken].reshape(1, -1, 1))
-    return _Places(slots, along, None if len(taken) == len(flat) else mx.array(taken))
+    along = from_host(flat[taken].reshape(1, -1, 1))
+    return _Places(slots, along, None if len(taken) == len(flat) else from_host(taken))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ....backend_api import dropout
 from ....backend_api.calls import AttentionCall, Pair
 from ....backend_api.plan import AttentionPlan
-from ..primitives import MlxPrimitives
+from ..primitives import MlxPrimitives, from_host
 from ..programs import DEVICE_ELEMENTS
 
 ARRAYS = (
@@ -136,7 +136,7 @@ def _bindable(p: MlxPrimitives, x: mx.array) -> mx.array:
 
 def _uploaded(*tables: NDArray[Any]) -> mx.array:
     flat = [table.ravel() for table in tables]
-    return mx.array(np.concatenate([*flat, np.zeros(DEVICE_ELEMENTS, np.int32)], dtype=np.int32))
+    return from_host(np.concatenate([*flat, np.zeros(DEVICE_ELEMENTS, np.int32)], dtype=np.int32))
 
 
 @functools.lru_cache(maxsize=256)

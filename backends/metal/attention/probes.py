@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ....backend_api.calls import AttentionCall, AttentionSizes, Codes, HostInts, Pages
 from ....backend_api.codes import LARGEST
 from ....backend_api.dtypes import numpy_dtype
+from ..primitives import from_host
 
 _WIDEST = 320  # Wider heads only take more turns of the same loops.
 _PAGE_SIZE = 64
@@ -17,7 +18,7 @@ _CALLERS_PAGE_SIZE = 7
 
 
 def _array(x: NDArray[Any], dtype: str) -> mx.array:
-    return mx.array(x.astype(numpy_dtype(dtype)))
+    return from_host(x.astype(numpy_dtype(dtype)))
 
 
 def _dims(like: AttentionCall) -> tuple[int, int]:

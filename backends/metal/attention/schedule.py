@@ -14,6 +14,7 @@ import numpy as np
 from ....backend_api.calls import AttentionSizes, HostInts
 from ....backend_api.checks.arrays import MAX_POSITION
 from ....backend_api.plan import AttentionPlan, key_splits
+from ..primitives import from_host
 from ..programs import DEVICE_ELEMENTS
 
 _MOST_SPLITS = 128
@@ -236,4 +237,4 @@ def _stage(
     )
     slices = program.slices(sizes) if program else _pieces(sizes.value_dim, _MERGE_COLUMNS)
     threadgroups = 1, len(tiles) + len(spans), sizes.kv_heads * slices
-    return Stage(program, mx.array(table), threadgroups, partials)
+    return Stage(program, from_host(table), threadgroups, partials)
