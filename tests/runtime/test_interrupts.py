@@ -3,11 +3,15 @@
 import inspect
 import itertools
 import os
+import signal
+import subprocess
 import sys
 
 import numpy as np
 import pytest
 from helpers import load
+
+from anyattn.runtime.interrupts import interrupts_deferred
 
 interrupted = load("tests/runtime/interrupted.py")
 CACHE_CODE = os.path.join("runtime", "cache", "")
@@ -90,3 +94,52 @@ def test_an_interrupt_that_a_notebook_keeps_holds_no_page(cpu, tmp_path):
 )
 def test_real_signals(name, count):
     interrupted.fire(name, count)
+
+
+# One upload is short, so a timer must fire many times to land inside it.
+UPLOADS_UNDER_FIRE = """
+import random, signal
+import numpy as np
+import anyattn
+from anyattn.backend_api.dtypes import numpy_dtype
+
+def interrupt(*_):
+    fired.append(True)
+    raise KeyboardInterrupt
+
+signal.signal(signal.SIGALRM, interrupt)
+be, lost = anyattn.get_backend("metal-emulated"), 0
+for dtype in ("float32", "bfloat16", "int32"):
+    x = np.ones((2, 3), numpy_dtype(dtype))
+    be.asarray(x)
+    for _ in range(1000):
+        fired = []
+        try:
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-4))
+            while not fired:
+                be.asarray(x)
+            lost += 1
+        except KeyboardInterrupt:
+            pass
+print(lost)
+"""
+
+
+def test_an_upload_to_mlx_swallows_no_interrupt():
+    command = [sys.executable, "-c", UPLOADS_UNDER_FIRE]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "0\n"
+
+
+def test_a_deferred_interrupt_is_raised_once_where_it_is_asked_for():
+    previous, reached = signal.signal(signal.SIGINT, signal.default_int_handler), []
+    try:
+        with interrupts_deferred() as deliver:
+            signal.raise_signal(signal.SIGINT)
+            with pytest.raises(KeyboardInterrupt):
+                deliver()
+        with pytest.raises(KeyboardInterrupt), interrupts_deferred():
+            signal.raise_signal(signal.SIGINT)
+            reached.append("the block's end")
+        assert reached and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, previous)

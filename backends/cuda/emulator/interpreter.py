@@ -21,6 +21,7 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ....runtime.interrupts import interrupts_deferred
 from ..kernels import scores
 from . import arithmetic, shortcuts
 
@@ -84,7 +85,9 @@ def _argument(x: Any, extents: list[range]) -> Any:
 
 def run(kernel: Any, grid: tuple[int, ...], args: Sequence[Any]) -> None:
     grid = (*grid, 1, 1)[:3]
-    with _interpreting():
+    # Within a program, NumPy may turn an interrupt into a TypeError. Amid the patching, one would
+    # leave Triton patched.
+    with interrupts_deferred() as deliver_interrupt, _interpreting():
         extents: list[range] = []
         given = [
             x if parameter.is_constexpr else _argument(x, extents)
@@ -93,5 +96,6 @@ def run(kernel: Any, grid: tuple[int, ...], args: Sequence[Any]) -> None:
         _builder.extents = extents
         _builder.set_grid_dim(*grid)
         for program in itertools.product(*map(range, grid)):
+            deliver_interrupt()
             _builder.set_grid_idx(*program)
             kernel(*given)

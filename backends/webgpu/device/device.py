@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from ....backend_api import BackendUnavailableError, OutOfMemoryError
 from ....backend_api.dtypes import numpy_dtype
 from ....backend_api.primitives import Shape
+from ....runtime.interrupts import interrupts_deferred
 from ..dispatch.layout import ITEM_BYTES, Layout, packed
 from ..dispatch.steps import ALIGNMENT, Limits, Steps, step
 from ..dispatch.wgsl import Shader, with_stored_params
 from .array import Array, Table
-from .interrupts import interrupts_deferred
 from .memory import SPARE_BYTES, Buffer, BufferPool, Memory, size_class
 
 BATCH_DISPATCHES = 1024
@@ -257,6 +257,8 @@ class Device:
         if self.failure:
             raise BackendUnavailableError(self.failure)
         try:
+            # Within wgpu, an interrupt would leave it unknown whether a batch was sent, or be
+            # swallowed by a finaliser.
             with interrupts_deferred():
                 yield
         except wgpu.GPUError as error:
