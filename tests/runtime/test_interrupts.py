@@ -4,12 +4,11 @@ import inspect
 import itertools
 import os
 import signal
-import subprocess
 import sys
 
 import numpy as np
 import pytest
-from helpers import load
+from helpers import load, script
 
 from anyattn.runtime.interrupts import interrupts_deferred
 
@@ -126,8 +125,7 @@ print(lost)
 
 
 def test_an_upload_to_mlx_swallows_no_interrupt():
-    command = [sys.executable, "-c", UPLOADS_UNDER_FIRE]
-    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "0\n"
+    assert script(UPLOADS_UNDER_FIRE) == "0\n"
 
 
 def test_a_deferred_interrupt_is_raised_once_where_it_is_asked_for():
