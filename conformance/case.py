@@ -39,8 +39,6 @@ class Case:
     """The program judges itself with `require`, and the oracle doesn't run it."""
     rule: str = ""
     """The promise that the case tests, as a sentence. A failure quotes it."""
-    added: str = ""
-    """An op or option newer than the first release. A backend that lacks it is not failed."""
 
     def __str__(self) -> str:
         return f"{self.stage}/{self.op}/{self.label}"

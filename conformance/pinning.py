@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..backend_api import Backend, KernelDeclinedError
-from ..backend_api.calls import ATTENTION_VARIANTS, RECORDS
+from ..backend_api.calls import ATTENTION_VARIANTS
 from ..backend_api.kernels import FALLBACK
+from ..backend_api.ops import KERNEL_OPS
 
-_HAS_KERNELS = {*RECORDS, *ATTENTION_VARIANTS}
+_HAS_KERNELS = {*KERNEL_OPS, *ATTENTION_VARIANTS}
 _SCRIPTED = "update_cache", "cache_attention"
 """Their cases mix prefill and decode, of which a kernel may take only the later steps."""
 _TAKES_QKV = "attention", "flash_attention_fp8", "attention_vjp", "attention_jvp"

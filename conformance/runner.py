@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backend_api import AnyAttnError, Backend, KernelDeclinedError
-from ..backend_api.calls import RECORDS
 from ..backend_api.kernels import FALLBACK
-from ..backend_api.protocols import LATER_OPS, OPS
+from ..backend_api.ops import KERNEL_OPS
+from ..backend_api.protocols import OPS
 from .case import Case, require
 from .inputs import Session
 from .judge import expectations, fault, flattened
@@ -42,7 +42,7 @@ class Profile(NamedTuple):
 
     def owns_kernel(self, op: str, kernel: str) -> bool:
         """False where an op only borrows the kernels of `attention`."""
-        return op in RECORDS and kernel in self.kernels[op]
+        return op in KERNEL_OPS and kernel in self.kernels[op]
 
 
 class Run(NamedTuple):
@@ -87,8 +87,6 @@ def failure(fault: str, rule: str) -> Trial:
 def trial(be: Backend[Any], run: Run) -> Trial:
     if run.dtype not in be.dtypes:
         return Trial(UNSUPPORTED, f"the backend has no {run.dtype}")
-    if run.case.added in LATER_OPS and not hasattr(be, run.case.added):
-        return Trial(UNSUPPORTED, f"the backend has no {run.case.added}")
     if run.kernel == CHECKS:
         return _judged(run, be)
     try:
@@ -122,21 +120,11 @@ def _judged(run: Run, be: Any) -> Trial:
         return Trial(DECLINED, str(error))
     except AssertionError as error:
         return failure(str(error) or traceback.format_exc(-3).strip(), rule)
-    except Exception as error:
-        if _lacks_option(error, run.case.added):
-            return Trial(UNSUPPORTED, f"the backend has no option {run.case.added}")
-        if isinstance(error, AnyAttnError):
-            return failure(f"raised {error!r}", rule)
+    except AnyAttnError as error:
+        return failure(f"raised {error!r}", rule)
+    except Exception:
         return failure(traceback.format_exc(-3).strip(), rule)
     return Trial(PASSED)
-
-
-def _lacks_option(error: Exception, name: str) -> bool:
-    """As Python and the checks word it, for a backend that was written before the option."""
-    wordings = f"unexpected keyword argument {name!r}", f"has no option {name!r}"
-    if name == "weight_dtype" and isinstance(error, AnyAttnError):  # It is no argument's name.
-        wordings = "weight", "dtype"
-    return isinstance(error, TypeError) and any(wording in str(error) for wording in wordings)
 
 
 def _verify(case: Case, s: Session) -> None:

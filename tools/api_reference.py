@@ -22,20 +22,11 @@ MODULES = (
 )
 
 
-def show_later_ops(package: doc.Module) -> None:
-    """Ops added since the first release are in no protocol, and pdoc would leave them out."""
-    protocol, generic = package.members["Backend"], package.members["GenericBackend"]
-    assert isinstance(protocol, doc.Class) and isinstance(generic, doc.Class)
-    shown = {*protocol.members, *(member.name for member in generic.own_members)}
-    generic.own_members.extend(x for name, x in generic.members.items() if name not in shown)
-
-
 def write(folder: Path) -> None:
     render.configure(docformat="google", show_source=False)
     # pdoc looks only in a module's dictionary, which lacks the names that are imported lazily.
     vars(anyattn).update({name: getattr(anyattn, name) for name in anyattn.__all__})
     modules = {name: doc.Module.from_name(name) for name in MODULES}
-    show_later_ops(modules["anyattn"])
     pages = {
         f"{name.replace('.', '/')}.html": render.html_module(module, modules)
         for name, module in modules.items()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from anyattn import TensorOps
-from anyattn.backend_api.calls import RECORDS
+from anyattn.backend_api.ops import KERNEL_OPS
 
 PAGE = Path(__file__).parent.parent / "docs/support.md"
 HEADER = """\
@@ -33,7 +33,7 @@ def _cell(op: str, runs: list[dict[str, Any]]) -> str:
         dtypes = passed[run["kernel"]]
         if run["status"] == "passed":
             dtypes.add(run["dtype"])
-    if op in vars(TensorOps) and op not in RECORDS and passed["fallback"]:
+    if op in vars(TensorOps) and op not in KERNEL_OPS and passed["fallback"]:
         return "built in"
     return ", ".join(
         kernel if dtypes == passed["fallback"] else f"{kernel} ({' '.join(sorted(dtypes))})"

@@ -50,7 +50,7 @@ class Paged(NamedTuple):
         arrays = Normal(q_shape, layout="swapped"), *pools[: 1 if op == "attention_mass" else 2]
         options |= {"block_table": self.table(), "kv_lengths": list(self.keys)}
         case = call(op, f"table-{label}", *arrays, **options)
-        return case.but(rule=_RULE, added=op if op == "attention_mass" else "block_table")
+        return case.but(rule=_RULE)
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def _options() -> Iterator[Case]:
     # Two sequences that share their first page, as after a common prompt.
     x, q = Normal((3, 2, 8, 16)), Normal((2, 4, 1, 16))
     shared = {"block_table": [[2, 0], [2, 1]], "kv_lengths": [16, 11]}
-    yield call("attention", "table-shared", q, x, x, **shared).but(rule=_RULE, added="block_table")
+    yield call("attention", "table-shared", q, x, x, **shared).but(rule=_RULE)
 
 
 def _models() -> Iterator[Case]:
@@ -134,4 +134,4 @@ def _refusals() -> Iterator[Case]:
 def cases() -> Iterator[Case]:
     for group in (_sizes_and_layouts, _options, _models):
         yield from group()
-    yield from (case.but(added="block_table") for case in _refusals())
+    yield from _refusals()

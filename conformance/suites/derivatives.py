@@ -157,7 +157,7 @@ def _through_lse(inputs: Any, options: dict[str, Any], hidden: Input | None, s: 
 def _lse_gradients() -> Iterator[Case]:
     def case(label: str, sizes: Sizes, hidden: Input | None = None, **options: Any) -> Case:
         program = partial(_through_lse, sizes.inputs(), options, hidden)
-        return Case("attention_vjp", f"d_lse-{label}", program, added="d_lse")
+        return Case("attention_vjp", f"d_lse-{label}", program)
 
     yield case("prefill", PREFILL, causal=True, softcap=5)
     yield case("sinks", PREFILL, sinks=Normal((4,), 1, 3), window=(30, 0))

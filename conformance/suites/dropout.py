@@ -94,4 +94,4 @@ def cases() -> Iterator[Case]:
         asserts=True,
         rule="Dropout's mask is independent across seeds, sequences, heads, queries and keys.",
     )
-    yield from (case.but(added="dropout_p") for case in (*_masks(), independent, *_refusals()))
+    yield from (*_masks(), independent, *_refusals())

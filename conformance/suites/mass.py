@@ -34,4 +34,4 @@ def _cases() -> Iterator[Case]:
 
 
 def cases() -> Iterator[Case]:
-    return (case.but(rule=_RULE, added="attention_mass") for case in _cases())
+    return (case.but(rule=_RULE) for case in _cases())

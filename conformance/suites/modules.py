@@ -153,7 +153,7 @@ def _half_weights() -> Iterator[Case]:
     def mixed(label: str, rows: Shape, weight: Normal, bias: Normal | None = None) -> Case:
         x = Normal((*rows, weight.shape[1]), dtype="float32")
         case = call("linear", f"half-weight-{label}", x, weight, bias)
-        return case.but(dtypes=("float16", "bfloat16"), added="weight_dtype")
+        return case.but(dtypes=("float16", "bfloat16"))
 
     for rows in (1, 5, 40):
         yield mixed(f"{rows}-rows", (rows,), Normal((131, 203)), Normal((131,)))

@@ -95,8 +95,7 @@ _PROGRAMS = {
 
 def packed_case(op: str, label: str, batch: Batch, **options: Any) -> Case:
     program = partial(_PROGRAMS[op], batch, options | batch.bounds())
-    added = op if op == "attention_mass" else "cu_seqlens_q"
-    return Case(op, f"packed-{label}", program, rule=_RULE, added=added)
+    return Case(op, f"packed-{label}", program, rule=_RULE)
 
 
 def _options() -> Iterator[Case]:
@@ -180,4 +179,4 @@ def _refusals() -> Iterator[Case]:
 def cases() -> Iterator[Case]:
     for group in (_options, _lengths, _models):
         yield from group()
-    yield from (case.but(added="cu_seqlens_q") for case in _refusals())
+    yield from _refusals()

@@ -183,4 +183,4 @@ def _cases() -> Iterator[Case]:
 
 def cases() -> Iterator[Case]:
     for case in _cases():
-        yield case.but(label=f"shared-part-{case.label}", rule=_RULE, added="cache_step")
+        yield case.but(label=f"shared-part-{case.label}", rule=_RULE)

@@ -10,12 +10,6 @@ from ...backend_api.dtypes import REQUIRED
 from ..case import Case, require
 from ..inputs import Session
 
-_LATER_ARGUMENTS = {
-    *("cu_seqlens_q", "cu_seqlens_k", "block_table"),
-    *("num_layers", "codec", "max_bytes", "layer", "metadata", "pool_of"),
-}
-"""A backend of the first release lacks these."""
-
 
 def _plain(function: Any, skip: int = 0) -> inspect.Signature:
     parameters = list(inspect.signature(function).parameters.values())[skip:]
@@ -27,9 +21,6 @@ def _matches(protocol: type, s: Session) -> None:
         if inspect.isfunction(method) and not name.startswith("_"):
             require(hasattr(s.be, name), f"{name} is missing")
             own, wanted = _plain(getattr(s.be, name)), _plain(method, skip=1)
-            lacked = _LATER_ARGUMENTS - set(own.parameters)
-            kept = [x for x in wanted.parameters.values() if x.name not in lacked]
-            wanted = inspect.Signature(kept)
             require(own == wanted, f"{name} takes {own}, but must take {wanted}")
 
 

@@ -113,7 +113,7 @@ def _block_masks() -> Iterator[Case]:
     yield call("attention_mass", "block_mask", *PREFILL.inputs()[:2], **_blocks(PREFILL))
 
 
-def _refusals() -> Iterator[tuple[str, Case]]:
+def _refusals() -> Iterator[Case]:
     x, mask = Normal((1, 2, 6, 8)), Mask((2, 2))
     wrong: dict[str, tuple[Options, type[Exception], str]] = {
         "key_range-no-pair": ({"key_range": 3}, TypeError, "key_range"),
@@ -131,11 +131,8 @@ def _refusals() -> Iterator[tuple[str, Case]]:
         ),
     }
     for label, (options, error, word) in wrong.items():
-        yield next(iter(options)), call("attention", label, x, x, x, **options).refused(error, word)
+        yield call("attention", label, x, x, x, **options).refused(error, word)
 
 
 def cases() -> Iterator[Case]:
-    for option, group in (("key_range", _key_ranges), ("block_mask", _block_masks)):
-        for case in group():
-            yield case.but(added=case.op if case.op == "attention_mass" else option)
-    yield from (case.but(added=option) for option, case in _refusals())
+    yield from (*_key_ranges(), *_block_masks(), *_refusals())

@@ -297,4 +297,4 @@ def _refusals() -> Iterator[Case]:
 
 def cases() -> Iterator[Case]:
     attended = (case.but(rule=_RULE) for case in (*_behaviour(), *_model_sizes()))
-    return (case.but(added="cache_step") for case in (*attended, *_other_ops(), *_refusals()))
+    yield from (*attended, *_other_ops(), *_refusals())

@@ -3,8 +3,9 @@
 import numpy as np
 
 import anyattn
-from anyattn.backend_api.calls import RECORDS
+from anyattn.backend_api.calls import AttentionCall
 from anyattn.backend_api.checks.options import LAYOUTS
+from anyattn.backend_api.ops import KERNEL_OPS
 from anyattn.backends.cpu import blas_attention
 from anyattn.backends.cpu.primitives import NumpyPrimitives
 
@@ -23,8 +24,8 @@ def record(op, run, without=(), check=None, layouts=False):
     `attend` can't read packed sequences or block tables, so they are claimed only with `layouts`.
     Otherwise every mutant would be caught for that, whatever its own fault.
     """
-    fields = RECORDS[op]
-    inner = RECORDS["attention"] if "forward" in fields._fields else fields
+    fields = KERNEL_OPS[op].record
+    inner = AttentionCall if "forward" in fields._fields else fields
     features = {*fields._field_defaults, *inner._field_defaults} - set(without)
     features -= set() if layouts else set(LAYOUTS)
     return anyattn.Kernel(name="mutant", op=op, run=quietly(run), features=features, check=check)

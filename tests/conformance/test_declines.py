@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import anyattn
-from anyattn.backend_api.calls import RECORDS
+from anyattn.backend_api.ops import KERNEL_OPS
 from anyattn.backends.cpu import blas_attention
 from anyattn.backends.cpu.primitives import NumpyPrimitives
 from anyattn.conformance import cases
@@ -79,7 +79,7 @@ def test_a_decode_kernel_is_judged_on_the_steps_after_a_prefill(off_by, status):
         assert result.sizes == {(16, 5, 2, 1, 71)}
 
 
-@pytest.mark.parametrize("op", RECORDS)
+@pytest.mark.parametrize("op", KERNEL_OPS)
 def test_a_kernel_that_declines_everything_fails(op):
     never = anyattn.Kernel(name="mine", op=op, run=None, check=lambda call: "not today")
     be = backend(never)
