@@ -34,21 +34,24 @@ def _masked(scores: Any, *masks: Any) -> Any:
 
 
 def _softmax(scores: Any) -> tuple[Any, Any]:
-    """Weights and lse. A row of -inf has weights of 0."""
+    """Weights and lse. A score of -inf has a weight of 0, whatever the rest of its row holds."""
     peak = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = np.where(peak == -np.inf, 0, np.exp(scores - peak))
     total = weights.sum(-1, keepdims=True)
-    return np.where(total == 0, 0, weights / total), (peak + np.log(total))[..., 0]
+    return np.where(scores == -np.inf, 0, weights / total), (peak + np.log(total))[..., 0]
 
 
 def scale_of(q: Any, scale: Any) -> float:
     return 1 / math.sqrt(q.shape[3] or 1) if scale is None else float(scale)
 
 
-def within(v: Any, kv_lengths: Any) -> Any:
-    """Zeros past each row's length."""
-    lengths = _per_row(kv_lengths, v.shape[2], len(v))
-    return np.where(np.arange(v.shape[2])[:, None] < lengths[:, None, None, None], v, 0)
+def visible_product(weights: Any, is_visible: Any, x: Any) -> Any:
+    """`weights @ x`, without the terms of hidden pairs, since 0 times an infinity would be NaN."""
+    weights, is_finite = np.where(is_visible, weights, 0), np.isfinite(x)
+    if is_finite.all():
+        return weights @ x
+    is_reached = is_visible.astype(x.dtype) @ (~is_finite).astype(x.dtype) > 0
+    return np.where(is_reached, weights @ x, weights @ np.where(is_finite, x, 0))
 
 
 def _of_blocks(block_mask: Any, block_size: Any, i: Any, j: Any) -> Any:
@@ -77,7 +80,7 @@ def after_dropout(weights: Any, options: dict[str, Any]) -> Any:
     return weights * dropout.factors(weights.shape, *seeding).astype(weights.dtype)
 
 
-def weights_and_lse(
+def _scores(
     q: Any,
     k: Any,
     scale: Any = None,
@@ -98,8 +101,8 @@ def weights_and_lse(
     dropout_p: Any = 0,
     seed: Any = None,
     first_sequence: int = 0,
-) -> tuple[Any, Any]:
-    """Before dropout, and the last weight is the sink's.
+) -> Any:
+    """`[B, Hq, L, S + 1]`, with -inf for each hidden key. The last score is the sink's.
 
     `key_positions` `[B, S]` is for caches, and replaces j. `first_sequence` says which of several
     packed sequences this is, for dropout.
@@ -134,11 +137,17 @@ def weights_and_lse(
     )
     sink = np.full((batch, heads, queries, 1), -np.inf if sinks is None else sinks[:, None, None])
     scores = np.concatenate([scores, sink.astype(q.dtype)], -1)
-    return _softmax(_masked(scores, i < q_lengths[:, None, None, None]))
+    return _masked(scores, i < q_lengths[:, None, None, None])
+
+
+def softmax_parts(q: Any, k: Any, **options: Any) -> tuple[Any, Any, Any]:
+    """The weights before dropout, with the sink's last; the lse; and which keys each row sees."""
+    scores = _scores(q, k, **options)
+    return *_softmax(scores), scores[..., :-1] != -np.inf
 
 
 def attention_weights(q: Any, k: Any, **options: Any) -> Any:
-    return after_dropout(weights_and_lse(q, k, **options)[0][..., :-1], options)
+    return after_dropout(softmax_parts(q, k, **options)[0][..., :-1], options)
 
 
 def options_of_sequence(options: dict[str, Any], n: int, q_bounds: Any) -> dict[str, Any]:
@@ -209,10 +218,9 @@ def attention(q: Any, k: Any, v: Any, return_lse: bool = False, **options: Any) 
             out[queries], lse[queries] = attention(q[queries], k[keys], v[keys], True, **own)
         return (out, lse) if return_lse else out
     options.pop("block_table", None)
-    weights, lse = weights_and_lse(q, k, **options)
-    v = within(v, options.get("kv_lengths"))
-    out = after_dropout(weights[..., :-1], options) @ np.repeat(v, q.shape[1] // k.shape[1], 1)
-    out[lse == -np.inf] = 0
+    weights, lse, is_visible = softmax_parts(q, k, **options)
+    v = np.repeat(v, q.shape[1] // k.shape[1], 1)
+    out = visible_product(after_dropout(weights[..., :-1], options), is_visible, v)
     return (out, lse) if return_lse else out
 
 

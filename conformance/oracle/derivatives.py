@@ -11,8 +11,8 @@ from .attention import (
     is_packed,
     scale_of,
     sequences,
-    weights_and_lse,
-    within,
+    softmax_parts,
+    visible_product,
 )
 
 
@@ -33,11 +33,6 @@ def _slopes(q: Any, k: Any, options: dict[str, Any]) -> Any:
     return scale * (1 - np.tanh(q @ _per_query_head(k, q).mT * scale / float(softcap)) ** 2)
 
 
-def _without_nan(x: Any) -> Any:
-    """One that is visible has spoilt the weights already."""
-    return np.where(np.isnan(x), 0, x)
-
-
 def attention_vjp(
     q: Any, k: Any, v: Any, out: Any, lse: Any, d_out: Any, d_lse: Any = None, **options: Any
 ) -> Any:
@@ -49,28 +44,28 @@ def attention_vjp(
             dq[i], dk[j], dv[j], _, part = attention_vjp(q[i], k[j], v[j], *results, **own)
             dsinks = None if dsinks is None else dsinks + part
         return dq, dk, dv, None, dsinks
-    weights, own_lse = weights_and_lse(q, k, **options)
+    weights, own_lse, is_visible = softmax_parts(q, k, **options)
     share = np.where(
         np.abs(lse) < COARSE_LSE, np.exp(own_lse - lse), 1
     )  # Of the row, in these keys.
     weights = weights * share[..., None]
     weights, sink_weights = weights[..., :-1], weights[..., -1:]
-    q, k, v = _without_nan(q), _without_nan(k), within(v, options.get("kv_lengths"))
     d_out = np.where(lse[..., None] == -np.inf, 0, d_out)
     expected = (d_out * out).sum(-1, keepdims=True)
     if d_lse is not None:
         expected = expected - np.where(lse == -np.inf, 0, d_lse)[..., None]
     d_scores = weights * (after_dropout(d_out @ _per_query_head(v, q).mT, options) - expected)
-    weights = after_dropout(weights, options)
+    weights, d_scores = after_dropout(weights, options), np.where(is_visible, d_scores, 0)
     d_products = d_scores * _slopes(q, k, options)
     groups = (*k.shape[:2], q.shape[1] // k.shape[1], k.shape[2])
     dk, dv = (
-        x.reshape(*groups, x.shape[3]).sum(2) for x in (d_products.mT @ q, weights.mT @ d_out)
+        visible_product(pairs.mT, is_visible.mT, rows).reshape(*groups, rows.shape[3]).sum(2)
+        for pairs, rows in ((d_products, q), (weights, d_out))
     )
     bias, sinks = options.get("bias"), options.get("sinks")
     dbias = None if bias is None else _summed_to(d_scores, bias.shape)
     dsinks = None if sinks is None else -(sink_weights * expected).sum((0, 2, 3))
-    return d_products @ _per_query_head(k, q), dk, dv, dbias, dsinks
+    return visible_product(d_products, is_visible, _per_query_head(k, q)), dk, dv, dbias, dsinks
 
 
 def attention_jvp(
@@ -90,13 +85,13 @@ def attention_jvp(
             arrays = q[i], k[j], v[j], dq[i], dk[j], dv[j]
             out[i], d_out[i] = attention_jvp(*arrays, dsinks=dsinks, **own)
         return out, d_out
-    out, weights = attention(q, k, v, **options), weights_and_lse(q, k, **options)[0]
-    q, k, v = _without_nan(q), _without_nan(k), within(v, options.get("kv_lengths"))
+    out, (weights, _, is_visible) = attention(q, k, v, **options), softmax_parts(q, k, **options)
     d_products = dq @ _per_query_head(k, q).mT + q @ _per_query_head(dk, q).mT
     d_scores = np.zeros_like(weights)
-    d_scores[..., :-1] = d_products * _slopes(q, k, options) + (0 if dbias is None else dbias)
+    tangents = d_products * _slopes(q, k, options) + (0 if dbias is None else dbias)
+    d_scores[..., :-1] = np.where(is_visible, tangents, 0)
     d_scores[..., -1] = 0 if dsinks is None else dsinks[:, None]
     d_weights = weights * (d_scores - (weights * d_scores).sum(-1, keepdims=True))
     v, dv = _per_query_head(v, q), _per_query_head(dv, q)
     d_weights, weights = (after_dropout(x[..., :-1], options) for x in (d_weights, weights))
-    return out, d_weights @ v + weights @ dv
+    return out, visible_product(d_weights, is_visible, v) + visible_product(weights, is_visible, dv)

@@ -52,6 +52,18 @@ def _affine(y: Any, weight: Any, bias: Any) -> Any:
     return y * (1 if weight is None else weight) + (0 if bias is None else bias)
 
 
+def _normalised(x: Any, axis: int, eps: float, centre: bool) -> Any:
+    """Entries are divided by the largest first, so that no square overflows or vanishes."""
+    exponent = np.frexp(np.abs(x).max(axis, keepdims=True, initial=0))[1]
+    x, count = np.ldexp(x, -exponent), x.shape[axis]
+    if centre:
+        for _ in range(2):  # The second pass takes out the rounding of the first mean.
+            x = x - x.sum(axis, keepdims=True) / count
+    rms = np.sqrt((x * x).sum(axis, keepdims=True) / count)
+    # The root of eps is scaled in float64, where it stays in range beside any narrower entry.
+    return (x / np.hypot(rms, np.ldexp(np.sqrt(float(eps)), -exponent))).astype(x.dtype)
+
+
 def batch_norm(
     x: Any,
     running_mean: Any,
@@ -64,14 +76,15 @@ def batch_norm(
     return_stats: bool = False,
 ) -> Any:
     x = np.moveaxis(x, 1, -1)
-    mean, var = running_mean, running_var
     if training:
         samples = x.reshape(-1, x.shape[-1])
-        mean, var = samples.mean(0), samples.var(0)
+        y = _normalised(samples, 0, eps, centre=True).reshape(x.shape)
         if running_mean is not None:
-            running_mean = (1 - momentum) * running_mean + momentum * mean
+            running_mean = (1 - momentum) * running_mean + momentum * samples.mean(0)
             running_var = (1 - momentum) * running_var + momentum * samples.var(0, ddof=1)
-    y = np.moveaxis(_affine((x - mean) / np.sqrt(var + eps), weight, bias), -1, 1)
+    else:
+        y = (x - running_mean) / np.sqrt(running_var + eps)
+    y = np.moveaxis(_affine(y, weight, bias), -1, 1)
     return (y, running_mean, running_var) if return_stats else y
 
 
@@ -84,12 +97,11 @@ def embedding(indices: Any, weight: Any) -> Any:
 
 
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
-    mean_square = (x * x).sum(-1, keepdims=True) / x.shape[-1]
-    return _affine(x / np.sqrt(mean_square + eps), weight, None)
+    return _affine(_normalised(x, -1, eps, centre=False), weight, None)
 
 
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
-    return _affine(rms_norm(x - x.sum(-1, keepdims=True) / x.shape[-1], weight, eps), None, bias)
+    return _affine(_normalised(x, -1, eps, centre=True), weight, bias)
 
 
 def rope(
