@@ -1,11 +1,15 @@
 """Linear layers, norms and dropout."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from ..backend_api.calls import BatchNormCall, LinearCall, NormCall
 from .context import Context
 from .expr import Expr
+
+_LARGEST_DIVISOR = {"float32": 2.0**120, "float64": 2.0**1000}
 
 
 def linear(context: Context, call: LinearCall) -> Any:
@@ -30,20 +34,51 @@ def _affine(y: Expr, weight: Any, bias: Any, *shape: int) -> Expr:
     return y
 
 
-def _unit_rms(x: Expr, call: NormCall) -> Expr:
-    y = x / ((x * x).mean(-1) + call.eps).sqrt()
-    return _affine(y, call.weight, call.bias, x.shape[-1])
+def _over(reduce: Callable[[Expr, int], Expr], x: Expr, axes: tuple[int, ...]) -> Expr:
+    return functools.reduce(reduce, axes, x)
+
+
+def _centred(x: Expr, axes: tuple[int, ...]) -> tuple[Expr, Expr]:
+    """Half of each entry's distance from the mean, which can't overflow, and the mean.
+
+    The mean is taken of the distances from the first entry. So equal entries give exactly 0, and
+    the rounding follows the entries' spread and not their size.
+    """
+    half = x * 0.5
+    first = _over(lambda y, axis: y.slice(axis, range(1)), half, axes)
+    shifted = half - first
+    offset = _over(Expr.sum, shifted / math.prod(x.shape[axis] for axis in axes), axes)
+    return shifted - offset, (first + offset) * 2
+
+
+def _unit_rms(x: Expr, axes: tuple[int, ...], eps: float) -> tuple[Expr, Expr]:
+    """`x / sqrt(mean(x * x) + eps)`, and the root of that mean.
+
+    Entries are divided by the largest first, so that no square overflows or vanishes. That divisor
+    is bounded, since a device may divide by a reciprocal, and flush a tiny one to 0.
+    """
+    bound = _LARGEST_DIVISOR[x.dtype]
+    unit = _over(Expr.max, abs(x), axes).maximum(max(math.sqrt(eps), 1 / bound))
+    unit = unit.fill(unit > bound, bound)
+    scaled, root_eps = x / unit, unit.full((), math.sqrt(eps)) / unit
+    mean_square = _over(Expr.mean, scaled * scaled, axes)
+    return scaled / (mean_square + root_eps * root_eps).sqrt(), mean_square.sqrt() * unit
 
 
 def rms_norm(context: Context, call: NormCall) -> Any:
     x = Expr(context.primitives, call.x)
-    return _unit_rms(x.widened(), call).cast(x.dtype).data
+    if 0 in x.shape:
+        return x.data
+    y, _ = _unit_rms(x.widened(), (-1,), call.eps)
+    return _affine(y, call.weight, call.bias, x.shape[-1]).cast(x.dtype).data
 
 
 def layer_norm(context: Context, call: NormCall) -> Any:
     x = Expr(context.primitives, call.x)
-    wide = x.widened()
-    return _unit_rms(wide - wide.mean(-1), call).cast(x.dtype).data
+    if 0 in x.shape:
+        return x.data
+    y, _ = _unit_rms(_centred(x.widened(), (-1,))[0], (-1,), call.eps / 4)
+    return _affine(y, call.weight, call.bias, x.shape[-1]).cast(x.dtype).data
 
 
 def batch_norm(context: Context, call: BatchNormCall) -> tuple[Any, Any, Any]:
@@ -63,14 +98,14 @@ def batch_norm(context: Context, call: BatchNormCall) -> tuple[Any, Any, Any]:
         return blended.reshape(channels).cast(x.dtype).data
 
     if call.training:
-        mean = wide.mean(2).mean(0)
-        centred = wide - mean
-        var = (centred * centred).mean(2).mean(0)
+        halves, mean = _centred(wide, (2, 0))
+        y, half_rms = _unit_rms(halves, (2, 0), call.eps / 4)
         if call.running_mean is not None:  # The running variance is the unbiased one.
-            running = blend(running[0], mean), blend(running[1], var * (count / (count - 1)))
+            var = half_rms * half_rms * (4 * count / (count - 1))
+            running = blend(running[0], mean), blend(running[1], var)
     else:
-        centred, var = wide - per_channel(call.running_mean), per_channel(call.running_var)
-    y = _affine(centred / (var + call.eps).sqrt(), call.weight, call.bias, channels, 1)
+        y = (wide - per_channel(running[0])) / (per_channel(running[1]) + call.eps).sqrt()
+    y = _affine(y, call.weight, call.bias, channels, 1)
     return y.reshape(*x.shape).cast(x.dtype).data, *running
 
 
