@@ -11,7 +11,7 @@ from ...backend_api.primitives import AllPrimitives, Shape
 from ..context import Context
 from ..expr import Expr, concat
 from . import packed
-from .forward import BlockAttention, Partial, blocks_of, part, safe_max, unnormalised
+from .forward import BlockAttention, Partial, blocks_of, defused, part, safe_max, unnormalised
 
 
 class TileSums:
@@ -58,7 +58,9 @@ class _Vjp:
         if self.call.d_lse is not None:
             expected = expected - a.rows_of(self.call.d_lse).reshape(*a.shape, 1).fill(is_empty, 0)
         row_max, row_sum = _normaliser(a, lse)
-        q = a.stacked(a.unstacked(a.q).fill(is_empty, 0))
+        # A row's own NaN goes into its weights, and so reaches only the keys that it sees.
+        (q, _), (d_out, marks) = defused(a.q), defused(d_out)
+        row_max = row_max + marks
         dq, d_out, d_biases = q.full(q.shape, 0), a.stacked(d_out), []
 
         for keys in block.key_tiles:
@@ -75,7 +77,7 @@ class _Vjp:
             d_scores = d_scores if tanh is None else d_scores * (1 - tanh * tanh)
             d_scores = a.stacked(d_scores.fill(is_hidden, 0))
             # A visible NaN in k has reached d_scores already, and a hidden one must reach nothing.
-            dq = dq + d_scores @ k.where(abs(k) < math.inf, 0)
+            dq = dq + d_scores @ defused(k)[0]
             spans = block.sequences, block.kv_heads, keys
             self.dk.add(spans, d_scores.swap() @ q)
             self.dv.add(spans, a.stacked(kept).swap() @ d_out)
@@ -140,11 +142,14 @@ def _block_jvp(a: BlockAttention, call: AttentionJvpCall) -> tuple[Expr, Expr]:
     sunk = sink.weighted if call.dsinks is None else sink.row_sum * a.per_head(call.dsinks)
     state = Partial(concat([dq.full((*a.shape, 2 * dim), 0), sunk], 3), sink.row_max, sink.row_sum)
     for keys in block.key_tiles:
-        k, v = a.read(0, keys), a.read(1, keys)
+        k, v = a.keys_and_values(keys)
         dk, dv = (
             part(k.wrap(x), block.sequences, block.kv_heads, keys).cast(a.dtype)
             for x in (call.dk, call.dv)
         )
+        if a.may_hide(keys):
+            dv, marks = defused(dv)
+            dk = dk + marks
         scores, tanh = a.scores(k, keys)
         tangents = a.unstacked(dq @ k.swap() + a.q @ dk.swap())
         if tanh is not None:

@@ -54,6 +54,23 @@ def unnormalised(scores: Expr) -> Partial:
     return Partial(weights, row_max, weights.sum(-1))
 
 
+def hidden_as_zero(weights: Expr, scores: Expr) -> Expr:
+    """A hidden key has no weight, even in a row that a NaN has spoilt."""
+    return weights.fill(scores.equals(-math.inf), 0)
+
+
+def defused(x: Expr) -> tuple[Expr, Expr]:
+    """`x` with zeros for each vector that isn't finite, and `[..., 1]` marks: NaN for those, or 0.
+
+    A matmul would multiply such a vector by a hidden pair's weight of 0, and give NaN. The marks
+    are added to something that masking replaces, so they spoil only the pairs that are visible.
+    """
+    width = x.shape[-1]
+    shares = x.full((1,) * (len(x.shape) - 2) + (width, 1), 0.5 / (width or 1))  # No sum overflows.
+    marks = (x @ shares) * 0
+    return x.where(marks.equals(0), 0), marks
+
+
 def _biased(scores: Expr, bias: Expr) -> Expr:
     """A bias of -inf hides its key even where the score is NaN."""
     return (scores + bias).fill(bias.equals(-math.inf), -math.inf)
@@ -87,9 +104,9 @@ class BlockAttention:
         state = self.sink()
         state = state._replace(weighted=self.q.full((*self.shape, self.call.sizes.value_dim), 0))
         for keys in self.block.key_tiles:
-            tile = unnormalised(self.scores(self.read(0, keys), keys)[0])
-            weights = self.stacked(self.dropped(tile.weighted, keys))
-            weighted = self.unstacked(weights @ self.read(1, keys))
+            k, v = self.keys_and_values(keys)
+            tile = unnormalised(self.scores(k, keys)[0])
+            weighted = self.unstacked(self.stacked(self.dropped(tile.weighted, keys)) @ v)
             state = state.merged(tile._replace(weighted=weighted))
         return state.result()
 
@@ -103,7 +120,8 @@ class BlockAttention:
 
     def weights(self, keys: range) -> Expr:
         scores, _ = self.scores(self.read(0, keys), keys)
-        return self.dropped(self.sink().merged(unnormalised(scores)).result()[0], keys)
+        weights = self.sink().merged(unnormalised(scores)).result()[0]
+        return self.dropped(hidden_as_zero(weights, scores), keys)
 
     def dropped(self, weights: Expr, keys: range) -> Expr:
         factors = self.dropout_factors(keys)
@@ -166,6 +184,22 @@ class BlockAttention:
             tile = tile + center.reshape(heads, 1, dim)
         return tile.reshape(heads, len(block.sequences), len(keys), dim).swap(0, 1)
 
+    def keys_and_values(self, keys: range) -> tuple[Expr, Expr]:
+        """Where rows may not see a key, a V that isn't finite becomes 0, and its K becomes NaN."""
+        k, v = self.read(0, keys), self.read(1, keys)
+        if not self.may_hide(keys):
+            return k, v
+        v, marks = defused(v)
+        return k + marks, v
+
+    def may_hide(self, keys: range) -> bool:
+        """False only if every row of the block sees all of `keys`."""
+        call = self.call
+        if any(x is not None for x in (call.bias, call.mask, call.block_size)):
+            return True
+        sides = *self._range_bounds(keys), *self._band_bounds(keys)
+        return any(side is not None for side in sides)
+
     def scores(self, k: Expr, keys: range) -> tuple[Expr, Expr | None]:
         """`[rows, q_heads, queries, keys]`, with -inf for each hidden key; and softcap's tanh."""
         call, block = self.call, self.block
@@ -187,9 +221,7 @@ class BlockAttention:
             scores = scores.where(part(scores.wrap(call.mask), *spans), -math.inf)
         if call.block_size is not None:
             scores = scores.where(self._block_mask(keys, call.block_size), -math.inf)
-        if call.key_range is not None:
-            scores = self._within_ranges(scores, keys)
-        return self._banded(scores, keys), ratios
+        return self._banded(self._within_ranges(scores, keys), keys), ratios
 
     def _block_mask(self, keys: range, size: tuple[int, int]) -> Expr:
         """The block mask, with an entry for each score of a tile."""
@@ -203,13 +235,20 @@ class BlockAttention:
                 mask = mask.take(index - index[0], axis)
         return mask
 
-    def _within_ranges(self, scores: Expr, keys: range) -> Expr:
+    def _range_bounds(self, keys: range) -> tuple[Any, Any]:
+        """The rows' starts and stops within a tile. A side that hides nothing there is None."""
+        if self.call.key_range is None:
+            return None, None
         ranges = self.block.plan.ranges_of(self.block.sequences, self.block.queries)
         starts, stops = np.clip(ranges - keys.start, 0, len(keys)).astype(np.int32)
-        if starts.any():
+        return starts if starts.any() else None, stops if (stops < len(keys)).any() else None
+
+    def _within_ranges(self, scores: Expr, keys: range) -> Expr:
+        starts, stops = self._range_bounds(keys)
+        if starts is not None:
             first = scores.wrap(self.p.from_numpy(starts[:, None, :, None]))
             scores = scores.fill(scores.arange(len(keys)) < first, -math.inf)
-        if (stops < len(keys)).any():
+        if stops is not None:
             stop = scores.wrap(self.p.from_numpy(stops[:, None, :, None]))
             scores = scores.where(scores.arange(len(keys)) < stop, -math.inf)
         return scores
@@ -224,15 +263,23 @@ class BlockAttention:
             along = self.q.wrap(self.p.from_numpy(offsets.astype(np.int32)))
         return along - self.q.arange(queries).reshape(queries, 1)
 
-    def _banded(self, scores: Expr, keys: range) -> Expr:
+    def _band_bounds(self, keys: range) -> tuple[int | None, int | None]:
+        """The least and greatest visible `_steps`. A side that hides nothing there is None."""
         left, right = self.block.plan.left, self.block.plan.right
         distances, corner = self.block.distances(keys), self.block.corner(keys)
+        least = greatest = None
         if left is not None and distances[0] < -left:
-            bound = min(-left, distances.stop) - corner
-            scores = scores.fill(self._steps(keys) < bound, -math.inf)
+            least = min(-left, distances.stop) - corner
         if right is not None and distances[-1] > right:
-            bound = max(right, distances.start - 1) - corner
-            scores = scores.fill(self._steps(keys) > bound, -math.inf)
+            greatest = max(right, distances.start - 1) - corner
+        return least, greatest
+
+    def _banded(self, scores: Expr, keys: range) -> Expr:
+        least, greatest = self._band_bounds(keys)
+        if least is not None:
+            scores = scores.fill(self._steps(keys) < least, -math.inf)
+        if greatest is not None:
+            scores = scores.fill(self._steps(keys) > greatest, -math.inf)
         return scores
 
 
@@ -294,7 +341,7 @@ def softmax_scaled_masked(context: Context, call: MaskedSoftmaxCall) -> Any:
         scores = _biased(scores, given.wrap(call.bias).saturated(scores.dtype))
     if call.mask is not None:
         scores = scores.where(given.wrap(call.mask), -math.inf)
-    return unnormalised(scores).result()[0].cast(given.dtype).data
+    return hidden_as_zero(unnormalised(scores).result()[0], scores).cast(given.dtype).data
 
 
 def merge_attention(context: Context, call: MergeCall) -> tuple[Any, Any]:

@@ -1,6 +1,5 @@
 """How much attention each key gets, in two passes over the tiles, so that memory is linear."""
 
-import math
 from typing import Any
 
 from ...backend_api.calls import AttentionCall
@@ -8,7 +7,7 @@ from ...backend_api.dtypes import working_dtype
 from ..context import Context
 from . import packed
 from .derivatives import TileSums
-from .forward import BlockAttention, blocks_of, safe_max
+from .forward import BlockAttention, blocks_of, hidden_as_zero, safe_max
 
 
 def _by_sequence(context: Context, call: AttentionCall) -> Any:
@@ -35,8 +34,6 @@ def attention_mass(context: Context, call: AttentionCall) -> Any:
         _, row_max, row_sum = a.normaliser()
         for keys in block.key_tiles:
             scores, _ = a.scores(a.read(0, keys), keys)
-            weights = ((scores - safe_max(row_max)).exp() / row_sum).fill(
-                scores.equals(-math.inf), 0
-            )
+            weights = hidden_as_zero((scores - safe_max(row_max)).exp() / row_sum, scores)
             mass.add((block.sequences, block.kv_heads, keys), a.stacked(weights).sum(2).swap())
     return p.reshape(mass.result(dtype), shape)
