@@ -1,6 +1,6 @@
 """A few requests in one pool, every op on them, and what must hold wherever one is cut short.
 
-As a script, `interrupted.py BACKEND COUNT` sends COUNT real SIGINTs to a process that runs the ops.
+As a script, `interrupted.py BACKEND COUNT` sends COUNT real signals to a process that runs the ops.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ import numpy as np
 import anyattn
 
 DIM = 16
+SIGNALS = signal.SIGINT, signal.SIGALRM, signal.SIGTERM
 
 
 def spelled(positions):
@@ -86,7 +87,8 @@ OPS = "update", "attend", "step", "clone", "evict", "quantize", "save_and_load",
 
 
 def run_ops_under_fire(name, count):
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in SIGNALS:
+        signal.signal(number, signal.default_int_handler)
     be, rng = anyattn.get_backend(name), random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         forms = {}, {"codec": "int8"}, {"max_bytes": 40 * 64 * 2 * DIM * 4}
@@ -112,7 +114,7 @@ def fire(name, count, longest_wait=0.003):
         for _ in range(count):
             if target.stdout.read(1):
                 time.sleep(random.uniform(0, longest_wait))
-                target.send_signal(signal.SIGINT)
+                target.send_signal(random.choice(SIGNALS))
     assert target.returncode == 0
 
 

@@ -1,4 +1,4 @@
-"""Ctrl-C always arrives, and leaves no lock held, no page leaked and every cache whole."""
+"""An interrupt always arrives, and leaves no lock held, no page leaked and every cache whole."""
 
 import inspect
 import itertools
@@ -128,16 +128,43 @@ def test_an_upload_to_mlx_swallows_no_interrupt():
     assert script(UPLOADS_UNDER_FIRE) == "0\n"
 
 
-def test_a_deferred_interrupt_is_raised_once_where_it_is_asked_for():
-    previous, reached = signal.signal(signal.SIGINT, signal.default_int_handler), []
-    try:
-        with interrupts_deferred() as deliver:
-            signal.raise_signal(signal.SIGINT)
-            with pytest.raises(KeyboardInterrupt):
-                deliver()
-        with pytest.raises(KeyboardInterrupt), interrupts_deferred():
-            signal.raise_signal(signal.SIGINT)
-            reached.append("the block's end")
-        assert reached and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, previous)
+@pytest.fixture
+def handlers():
+    """Gives the signals their handlers back after the test."""
+    previous = {number: signal.getsignal(number) for number in interrupted.SIGNALS}
+    yield
+    for number, handler in previous.items():
+        signal.signal(number, handler)
+
+
+@pytest.mark.parametrize("number", interrupted.SIGNALS)
+def test_a_deferred_interrupt_is_raised_once_where_it_is_asked_for(handlers, number):
+    signal.signal(number, signal.default_int_handler)
+    reached = []
+    with interrupts_deferred() as deliver:
+        signal.raise_signal(number)
+        with pytest.raises(KeyboardInterrupt):
+            deliver()
+    with pytest.raises(KeyboardInterrupt), interrupts_deferred():
+        with interrupts_deferred():
+            signal.raise_signal(number)
+        reached.append("the outer block's end")
+    assert reached and signal.getsignal(number) is signal.default_int_handler
+
+
+def test_a_handler_that_raises_costs_no_other_signal_its_turn(handlers):
+    seen = []
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda number, _: seen.append(number))
+    with pytest.raises(KeyboardInterrupt), interrupts_deferred():
+        signal.raise_signal(signal.SIGALRM)
+        signal.raise_signal(signal.SIGTERM)
+    assert seen == [signal.SIGTERM]
+
+
+def test_a_delivered_handler_may_replace_itself(handlers):
+    signal.signal(signal.SIGTERM, lambda number, _: signal.signal(number, signal.SIG_IGN))
+    with interrupts_deferred() as deliver:
+        signal.raise_signal(signal.SIGTERM)
+        deliver()
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_IGN

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -316,6 +317,22 @@ def test_a_lost_device_raises(first):
     for use in (uses[first], *uses.values(), lambda: be.add(x, x)):
         with pytest.raises(anyattn.BackendUnavailableError, match="was lost"):
             use()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGALRM, signal.SIGTERM])
+def test_a_handler_that_raises_during_a_submission_loses_nothing(monkeypatch, number):
+    be, device = private_backend()
+    x, submit = be.arange(3), device.gpu.queue.submit
+    previous = signal.signal(number, lambda *_: 1 / 0)
+    try:
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(
+                device.gpu.queue, "submit", lambda x: submit(x) or signal.raise_signal(number)
+            )
+            be.synchronize(x)
+    finally:
+        signal.signal(number, previous)
+    assert be.to_numpy(x).tolist() == [0, 1, 2]
 
 
 def test_an_array_never_leaves_its_device_silently(be, cpu):
