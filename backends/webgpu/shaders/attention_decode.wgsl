@@ -112,13 +112,14 @@ fn main(
                 own[r] *= dropout_factor(rows[r], key);
             }
         }
+        own = marked(own, scores);
         offer(own);
         #unroll j < 8 {
             let scaled = offered_by(j, own);
             #unroll n < QUADS_EACH {
                 let values = value_quad(value_starts[j], n * TEAM + lane);
                 #unroll r < ROWS {
-                    sums[n][r] = fma(vec4(scaled[r]), values, sums[n][r]);
+                    sums[n][r] = add_if_visible(sums[n][r], scaled[r], values);
                 }
             }
         }

@@ -6,6 +6,9 @@
 //
 // K and V pass through workgroup memory in chunks, so one shader serves every head size. Scores go
 // there too, and each row's owner takes their softmax with no reduction across a team.
+//
+// Only the finite entries of V go that way, since 0 times any other is NaN. A tile that has others
+// is read again, to add them to the rows that see their keys.
 #include attention_keys
 #include attention_scores
 
@@ -22,6 +25,7 @@ var<workgroup> starts: array<vec2<u32>, KEYS>;  // of each key, in k and in v
 var<workgroup> scales: array<vec2<f32>, KEYS>;
 var<workgroup> by_thread: array<f32, THREADS>;
 var<workgroup> by_row: array<vec2<f32>, ROWS>;
+var<workgroup> nonfinite_until: atomic<u32>;  // the end of the latest tile whose V isn't all finite
 
 // A quad of q or of weights, from the owner of the team's row `r`. Without subgroups it is read
 // again, which is cheaper than an exchange.
@@ -32,6 +36,12 @@ fn weight_quad(at: u32, r: u32, own: vec4<f32>) -> vec4<f32> { return offered_by
 fn query_quad(at: u32, r: u32, own: vec4<f32>) -> vec4<f32> { return scratch_load(at + r); }
 fn weight_quad(at: u32, r: u32, own: vec4<f32>) -> vec4<f32> { return scores[at + r]; }
 #end
+
+fn tile_value_quad(key: u32, n: u32) -> vec4<f32> {
+    let quad = value_quad(starts[key].y, n);
+    if (CODED) { return quad * scales[key].y; }
+    return quad;
+}
 
 // Adds at most RUN tiles from `start` on to the partial results, and gives the next one's start.
 fn attend(task: Task, sequence: Sequence, own_row: Row, start: u32, resumes: bool, thread: u32) -> u32 {
@@ -106,14 +116,15 @@ fn attend(task: Task, sequence: Sequence, own_row: Row, start: u32, resumes: boo
         row_max = top;
         var added = vec4(0.0);
         for (var n = column * 8u; n < column * 8u + 8u; n++) {
-            var weights = weights_of(scores[n * ROW_PITCH + row], vec4(row_max));
+            let quad = scores[n * ROW_PITCH + row];
+            var weights = weights_of(quad, vec4(row_max));
             added += weights;
             if (OPTIONS && p.drop_threshold != 0u) {
                 #unroll c < 4 {
                     weights[c] *= dropout_factor(own_row, tile + 4u * n + c);
                 }
             }
-            scores[n * ROW_PITCH + row] = weights;
+            scores[n * ROW_PITCH + row] = marked(weights, quad);
         }
         row_sum = row_sum * fade + (added.x + added.y + added.z + added.w);
         if (column == 0u) { by_row[row].x = fade; }
@@ -126,12 +137,14 @@ fn attend(task: Task, sequence: Sequence, own_row: Row, start: u32, resumes: boo
 
         // weights.v
         for (var first = 0u; first < min(KEYS, sequence.stop - tile); first += 16u) {
+            if (first > 0u) { workgroupBarrier(); }
+            var is_finite = true;
             for (var item = thread; item < 16u * VALUE_QUADS; item += THREADS) {
-                let key = first + item / VALUE_QUADS;
-                var quad = value_quad(starts[key].y, item % VALUE_QUADS);
-                if (CODED) { quad *= scales[key].y; }
-                chunk[item] = quad;
+                let quad = tile_value_quad(first + item / VALUE_QUADS, item % VALUE_QUADS);
+                is_finite &= all(are_finite(quad));
+                chunk[item] = select(vec4(0.0), quad, are_finite(quad));
             }
+            if (!is_finite) { atomicStore(&nonfinite_until, tile + KEYS); }
             workgroupBarrier();
             for (var n = 0u; n < 4u; n++) {
                 let weights_at = (first / 4u + n) * ROW_PITCH + team_row;
@@ -149,8 +162,21 @@ fn attend(task: Task, sequence: Sequence, own_row: Row, start: u32, resumes: boo
                     sums[r][1] = multiply_add(values[1], weights, sums[r][1]);
                 }
             }
-            workgroupBarrier();
         }
+        let keys_again = select(0u, KEYS, atomicLoad(&nonfinite_until) == tile + KEYS);
+        for (var key = 0u; key < keys_again; key++) {
+            var others = array<vec4<f32>, 2>();
+            #unroll side < 2 {
+                let quad = tile_value_quad(key, 16u * column + TEAM * side + lane);
+                others[side] = select(quad, vec4(0.0), are_finite(quad));
+            }
+            #unroll r < 8 {
+                let weight = scores[key / 4u * ROW_PITCH + team_row + r][key % 4u];
+                sums[r][0] = add_if_visible(sums[r][0], weight, others[0]);
+                sums[r][1] = add_if_visible(sums[r][1], weight, others[1]);
+            }
+        }
+        workgroupBarrier();
         tile = next_tile(sequence, own_row, tile + KEYS);
     }
 

@@ -78,6 +78,18 @@ fn score_of(sequence: Sequence, row: Row, key: u32, is_held: bool, product: f32)
     return select(minus_infinity(), score, is_visible);
 }
 
+// A hidden key weighs minus zero, which tells it from a visible one whose weight is too small to
+// hold. Only the visible one may pass an infinity or a NaN in its V on.
+fn marked(weights: vec4<f32>, scores: vec4<f32>) -> vec4<f32> {
+    let is_hidden = bitcast<vec4<u32>>(scores) == vec4(SIGN | INFINITY);
+    return bitcast<vec4<f32>>(select(bitcast<vec4<u32>>(weights), vec4(SIGN | p.zero), is_hidden));
+}
+
+// sum + weight * values, for a marked weight and values that need not be finite.
+fn add_if_visible(sum: vec4<f32>, weight: f32, values: vec4<f32>) -> vec4<f32> {
+    return select(fma(vec4(weight), values, sum), sum, bitcast<u32>(weight) == SIGN);
+}
+
 // What multiplies a weight after the row's sum has taken it.
 fn dropout_factor(row: Row, key: u32) -> f32 {
     return select(0.0, p.kept_scale, stays(row.dropout_word, mixed(row.key_counter + key), p.drop_threshold));

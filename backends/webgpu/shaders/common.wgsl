@@ -19,6 +19,7 @@ fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits | p.zero); }
 fn minus_infinity() -> f32 { return from_bits(SIGN | INFINITY); }
 fn size_bits(x: f32) -> u32 { return bitcast<u32>(x) & ~SIGN; }
 fn is_nan(x: f32) -> bool { return size_bits(x) > INFINITY; }
+fn are_finite(x: vec4<f32>) -> vec4<bool> { return (bitcast<vec4<u32>>(x) & vec4(INFINITY)) != vec4(INFINITY); }
 fn is_minus_infinity(x: f32) -> bool { return bitcast<u32>(x) == (SIGN | INFINITY); }
 fn with_sign_of(x: f32, size: f32) -> f32 {
     return bitcast<f32>(size_bits(size) | (bitcast<u32>(x) & SIGN));
