@@ -153,15 +153,18 @@ def batch_norm_declines(call: BatchNormCall) -> str | None:
 
 
 def _batch_statistics(call: BatchNormCall) -> list[Array]:
-    """The batch's mean and variance in float32, and then the running ones."""
+    """The first field of each channel's normaliser, and then the running mean and variance."""
     x, count = call.x, _samples(call.x)
     channels, rank = x.shape[1], len(x.shape)
     rows = reshape(x.view(x.layout.permuted([1, 0, *range(2, rank)])), (channels, count))
-    results = [x.device.empty((channels,), dtype) for dtype in ["float32"] * 2 + [x.dtype] * 2]
-    names = "mean", "variance", "new_mean", "new_variance", "old_mean", "old_variance"
+    normalisers = x.device.empty((channels, 4), "float32")
+    results = [normalisers.view(Layout((channels,), (4,), 0, "float32"))]
+    results += [x.device.empty((channels,), x.dtype) for _ in range(2)]
+    names = "normalisers", "new_mean", "new_variance", "old_mean", "old_variance"
     vectors = zip(names, (*results, call.running_mean, call.running_var), strict=True)
     columns = {name: v if v is None else v.view(v.layout.inserted(1, 1)) for name, v in vectors}
     params = {"momentum": float(call.momentum), "unbiasing": count / max(count - 1, 1)}
+    params["eps"] = float(call.eps)
     over_rows("batch_statistics", {"CENTRED": True}, params, x=with_rows_in_reach(rows), **columns)
     return results
 
@@ -177,21 +180,26 @@ def _normalising_steps(
     operands, axes = in_five_axes(
         {name: z.inserted(len(x.shape), 1) for name, z in layouts.items()}
     )
+    constants = {"TRAINING": "normalisers" in layouts}
     return tuple(
-        step_per_element(limits, "batch_norm", piece, piece.of(axes[-4:]), eps=eps)
+        step_per_element(
+            limits, "batch_norm", piece, piece.of(axes[-4:]), constants=constants, eps=eps
+        )
         for piece in pieces(limits, operands, budgets=[at_most(axes, limits.work // MEMORY_WORK)])
     )
 
 
 def batch_norm(call: BatchNormCall) -> tuple[Array, Array | None, Array | None]:
     x, device = call.x, call.x.device
-    mean, variance = running = call.running_mean, call.running_var
+    running = call.running_mean, call.running_var
+    vectors = {"weight": call.weight, "bias": call.bias}
     if not x.layout.size:
         return x, *running
     if call.training:
-        mean, variance, *updated = _batch_statistics(call)
+        vectors["normalisers"], *updated = _batch_statistics(call)
         running = running if call.running_mean is None else (updated[0], updated[1])
-    vectors = {"mean": mean, "variance": variance, "weight": call.weight, "bias": call.bias}
+    else:
+        vectors["mean"], vectors["variance"] = running
     given = tuple((name, v.layout) for name, v in vectors.items() if v is not None)
     y = device.empty(x.shape, x.dtype)
     device.run(

@@ -1,7 +1,6 @@
 // layer_norm (CENTRED) and rms_norm.
 #include moments
 
-#param eps: f32
 #loose weight
 #loose bias
 #output y
@@ -9,13 +8,12 @@
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread) {
     let share = share_of(group_at(thread.place, thread.grid), thread.local.x);
-    let stats = moments(share);
-    let spread = sqrt(stats.y + p.eps);
+    let normaliser = moments(share).normaliser;
     for (var first = 4u * share.lane; first < share.length; first += 4u * p.lanes) {
         var values = vec4(0.0);
         #unroll c < 4 {
             let i = min(first + c, share.length - 1u);
-            let unit = rounded(x_load(x_at(share.row, i)) - stats.x) / spread;
+            let unit = normalised(x_load(x_at(share.row, i)), normaliser);
             let scaled = unit * weight_or(1.0, weight_at(share.row, i));
             values[c] = scaled + bias_or(0.0, bias_at(share.row, i));
         }
