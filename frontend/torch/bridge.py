@@ -1,5 +1,6 @@
 """Between torch tensors and the backend of their device, with no copy."""
 
+import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any, Literal, NoReturn
@@ -9,17 +10,18 @@ import torch
 from torch import Tensor
 
 from ..backend_api import ArgumentError, ArgumentTypeError, Backend
-from ..backend_api.dtypes import numpy_dtype
 from ..runtime import prepared
 from ..runtime.backend import GenericBackend
 from ..runtime.outputs import output_allocator
-from ..runtime.registry import backend_instance
+from ..runtime.registry import backend_instance, get_backend
 from ..runtime.threads import framework_threads
+from .memory import check_storage, on_host
 
-_BFLOAT16 = numpy_dtype("bfloat16")
 PLAIN_SETTINGS = frozenset({bool, int, float, type(None)})
 _MOST_SIGNATURES = 256
 _UNPREPARED = None, False
+# `os.environ.get` takes over a microsecond to find that a variable isn't set.
+_ENVIRONMENT, _VARIABLE = vars(os.environ)["_data"], os.environ.encodekey("ANYATTN_BACKEND")
 
 Layout = Literal["like_q", "by_token"] | None
 """How an output `[B, H, L, Dv]` lies in memory: as q does, as `[B, L, H, Dv]`, or contiguously."""
@@ -48,6 +50,12 @@ def _signature(be: object, q: Tensor, k: Tensor, v: Tensor, options: dict[str, A
     return (operands, kinds, *options.items()) if PLAIN_SETTINGS.issuperset(kinds) else None
 
 
+def _is_built_in(setting: str) -> bool:
+    """Each of these is a device's own backend or takes no tensor, so none need be started."""
+    name = setting.strip().lower().partition(":")[0].removesuffix("-emulated")
+    return name in ("", "cpu", "cuda", "metal", "webgpu")
+
+
 class Bridge:
     def __init__(self, device: torch.device) -> None:
         if device.type not in ("cpu", "cuda"):
@@ -65,7 +73,14 @@ class Bridge:
 
     @property
     def be(self) -> Backend[Any]:
-        """Looked up each time, since users may register another backend under its name."""
+        """The plug-in that `ANYATTN_BACKEND` names, if it takes our arrays, or the device's own.
+
+        It is looked up each time, since users may set the variable or register a backend anew.
+        """
+        if (setting := _ENVIRONMENT.get(_VARIABLE)) and not _is_built_in(os.fsdecode(setting)):
+            named = get_backend()
+            if named.owns(self.array(torch.empty(0, device=self.device))):
+                return named
         return backend_instance(*self._name)
 
     def array(self, x: Tensor | None) -> Any:
@@ -75,6 +90,7 @@ class Bridge:
             return on_host(x)
         if x.device != self.device:
             raise ArgumentError(f"one tensor is on {self.device} and one on {x.device}; move one")
+        check_storage(x)
         return x.detach()
 
     def integers(self, x: Any) -> Any:
@@ -104,12 +120,14 @@ class Bridge:
         self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], layout: Layout
     ) -> Any:
         """The output, or `(out, lse)`. The options are already the backend's."""
-        be = backend_instance(*self._name)
+        be = self.be
         signature = _signature(be, q, k, v, options) if self._is_cpu else None
         token = framework_threads.set(torch.get_num_threads())
         try:
             attend, has_one_width = self._prepared.get(signature, _UNPREPARED)
             if attend:
+                for x in (q, k, v):
+                    check_storage(x)
                 # This takes half the time of any call that is given a shape.
                 is_like_q = has_one_width and layout is None and q.is_contiguous()
                 out = torch.empty_like(q) if is_like_q else new_output(q, v, layout)
@@ -118,7 +136,8 @@ class Bridge:
                 except ValueError:  # As for a tensor on another device. The checks will say so.
                     pass
             operands = self.array(q), self.array(k), self.array(v)
-            if layout is not None:
+            # An output that NumPy allocated could never be resized.
+            if (layout is not None or self._is_cpu) and q.ndim == v.ndim == 4:
                 result = self._into(new_output(q, v, layout), operands, options)
             elif type(result := be.attention(*operands, **options)) is tuple:
                 result = tuple(map(self.tensor, result))
@@ -157,14 +176,6 @@ class Bridge:
 @cache
 def bridge_for(device: torch.device) -> Bridge:
     return Bridge(device)
-
-
-def on_host(x: Tensor) -> Any:
-    if x.requires_grad or x.is_neg():
-        x = x.detach().resolve_neg()
-    if x.dtype is torch.bfloat16:
-        return x.view(torch.int16).numpy().view(_BFLOAT16)
-    return x.numpy()
 
 
 class Underivable(torch.autograd.Function):  # type: ignore[misc]
