@@ -13,7 +13,7 @@ from ...backend_api.dtypes import FLOATS
 from ...backend_api.errors import ArgumentError, ArgumentTypeError
 from ...backend_api.primitives import AllPrimitives, Array
 from ...backend_api.protocols import AttentionOps
-from ...fallback.attention import ring
+from ...fallback.attention import ring, row_sums
 from ...fallback.attention.forward import attention_weights
 from .. import prepared
 from ..cache import reads
@@ -186,7 +186,13 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
     ) -> AttentionGradients:
         d_lse = options.pop("d_lse", None)
         call = self._record("attention_vjp", (q, k, v, options, out, lse, d_out, d_lse))
-        gradients = AttentionGradients(*self._dispatcher.run("attention_vjp", call))
+        dispatcher = self._dispatcher
+        if row_sums.needs_exact_sums(call):
+            call = row_sums.with_d_lse(dispatcher, call)
+            found = dispatcher.run_within("attention_vjp", call, row_sums.exact_vjp, dispatcher)
+        else:
+            found = dispatcher.run("attention_vjp", call)
+        gradients = AttentionGradients(*found)
         if call.wants_dbias:  # The record has it at rank 4.
             shape = self._p.shape(options["bias"])
             gradients = gradients._replace(dbias=self._p.reshape(gradients.dbias, shape))
