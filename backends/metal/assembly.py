@@ -7,12 +7,12 @@ from importlib.metadata import version
 import mlx.core as mx
 
 from ...backend_api import Backend, BackendUnavailableError
-from ...runtime.backend import GenericBackend
 from . import mlx_kernels
 from .attention import fused, sdpa
 from .attention.self_check import SelfCheck
 from .primitives import CpuPrimitives, MlxPrimitives
 from .programs import Launcher, launch_on_gpu
+from .transforms import MlxBackend
 
 
 def on_gpu() -> Backend[mx.array]:
@@ -50,7 +50,7 @@ def _assembled(
         *fused.kernels(primitives, launch, self_check),
         *mlx_kernels.kernels(primitives),
     ]
-    return GenericBackend(
+    return MlxBackend(
         primitives,
         name=name,
         device=device,

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import mlx.core as mx
 import numpy as np
@@ -18,6 +18,9 @@ from ...backend_api import ArgumentError, BackendUnavailableError, OutOfMemoryEr
 from ...backend_api.dropout import MIX_FACTORS
 from ...backend_api.dtypes import DTYPES, numpy_dtype
 from ...backend_api.primitives import Shape
+from .transforms import refuse_transform
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 MLX_DTYPES: dict[str, mx.Dtype] = {
     name: mx.bool_ if name == "bool" else getattr(mx, name) for name in DTYPES - {"float64"}
@@ -104,8 +107,11 @@ class MlxPrimitives:
         self._uses: dict[int, _Use] = {}  # by the plane's id
         self._latest_use = self._latest_released_use = 0
         self._marker = mx.array(0)
-        # Compiling fuses the steps. On the CPU it would run a C++ compiler for each layout.
-        self._stays = _stays if self.device == mx.cpu else mx.compile(_stays, shapeless=True)
+        self._stays = self.fused(_stays)
+
+    def fused(self, steps: Function) -> Function:
+        """Elementwise steps as one kernel. On the CPU, MLX would run a C++ compiler for that."""
+        return steps if self.device == mx.cpu else cast(Function, mx.compile(steps, shapeless=True))
 
     def fitting(self, x: mx.array) -> mx.array:
         """Refuses now what could never be computed. On its CPU device MLX would crash."""
@@ -209,6 +215,7 @@ class MlxPrimitives:
     def overwrite(self, plane: mx.array, along: mx.array, values: mx.array, axis: int) -> None:
         """MLX writes in place only if nothing else holds the memory."""
         if use := self._uses.get(id(plane)):
+            refuse_transform()  # A step may have been opened outside one.
             _compute(mx.eval, use.ended)
             # Metal lets go of a kernel's inputs in a handler that runs after its results are ready.
             # Only `mx.synchronize` waits for that, and one wait serves all of a step's layers.

@@ -56,8 +56,7 @@ def _turned(
 class Rope:
     def __init__(self, p: MlxPrimitives) -> None:
         self._p = p
-        # Compiling fuses the steps. On the CPU it would run a C++ compiler for each layout.
-        self._turned = _turned if p.device == mx.cpu else mx.compile(_turned, shapeless=True)
+        self._turned = p.fused(_turned)
         self._signs = [from_host(np.array(x, np.float32)) for x in ([[-1], [1]], [-1, 1])]
 
     def __call__(self, call: RopeCall) -> mx.array:

@@ -203,3 +203,49 @@ def test_real_sizes_are_not_benchmarked_under_emulation():
 def test_an_axis_of_one_may_be_reversed(be):
     x = np.arange(4, dtype=np.float32)[None]
     assert (be.to_numpy(be.asarray(x[::-1])) == x).all()
+
+
+TRANSFORMS = {
+    "compile": mx.compile,
+    "grad": mx.grad,
+    "vmap": lambda f: lambda x: mx.vmap(f)(x[None]),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("codec", [None, "int8"])
+def test_inside_a_transform_a_cache_raises_and_stays_as_it_was(be, transform, codec):
+    held, x = normal((1, 1, 5, 8), (1, 1, 2, 8))
+    cache = be.create_cache(1, 1, 999, 8, codec=codec)
+    be.update_cache(cache, held, held)
+    clone, before = be.clone_cache(cache), be.get_cache(cache)
+
+    def expect_refusal(op):
+        with pytest.raises(ValueError, match="transform"):
+            TRANSFORMS[transform](lambda x: (op(x), x.sum())[1])(x)
+
+    for op in (
+        lambda x: be.update_cache(cache, x, x),
+        lambda x: be.update_cache(cache, held, held),  # It would happen only in the first call.
+        lambda x: be.cache_step(cache, 2),
+        lambda x: be.using("fallback").cache_attention(x, cache),
+        lambda x: be.get_cache(cache),
+        lambda x: be.truncate_cache(cache, 1),
+        lambda x: be.evict_cache(cache, np.arange(5.0)[None], 4),
+    ):
+        expect_refusal(op)
+    with pytest.raises(anyattn.ArgumentError, match="without layer 0"):  # noqa: SIM117
+        with be.cache_step(cache, 2) as step:
+            expect_refusal(lambda x: step.attention(x, x, x))
+    for each in (cache, clone):
+        assert all(map(mx.array_equal, be.get_cache(each), before))
+    be.update_cache(cache, x, x)
+    assert be.cache_length(cache) == 7
+
+
+def test_a_cache_works_while_compiling_is_off(be):
+    mx.disable_compile()
+    try:
+        assert be.cache_length(be.create_cache(1, 1, 9, 8)) == 0
+    finally:
+        mx.enable_compile()

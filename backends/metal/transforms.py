@@ -1,0 +1,76 @@
+"""Keeps caches out of MLX's transforms.
+
+A transform runs Python code once, on stand-ins. A cache would keep those, which have no values, and
+a compiled function would go on seeing the cache as it was.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+
+from ...backend_api import ArgumentError
+from ...runtime.backend import GenericBackend
+
+
+def _stand_in() -> mx.array:
+    """An input of a trace that has ended. MLX takes it for a tracer during any later transform."""
+    kept: list[mx.array] = []
+
+    def keep(x: mx.array) -> mx.array:
+        kept.append(x)
+        return x
+
+    mx.export_function(lambda record: None, keep, mx.array(0))
+    return kept[0]
+
+
+_STAND_IN = _stand_in()
+_probe = threading.local()
+
+
+@mx.compile
+def _note_a_run(x: mx.array) -> mx.array:
+    _probe.ran = True
+    return x
+
+
+def refuse_transform() -> None:
+    """MLX has no function that says whether this thread is inside a transform."""
+    # A compiled function runs its Python code only at first, for a tracer, or if compiling is off.
+    _probe.ran = False
+    _note_a_run(_STAND_IN)
+    if not _probe.ran:
+        return
+    try:
+        mx.async_eval(_STAND_IN)  # It always fails, which is slow, but its message tells which.
+    except (ValueError, RuntimeError) as error:
+        if "transformation" in str(error):
+            raise ArgumentError(
+                "a cache can't be used inside mx.compile, mx.grad or another of MLX's transforms; "
+                "use it outside them, and pass in the arrays that get_cache gives"
+            ) from None
+
+
+def _outside_transforms(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        refuse_transform()
+        return method(*args, **kwargs)
+
+    return checked
+
+
+class MlxBackend(GenericBackend[mx.array]):
+    """Each op that takes a cache raises inside a transform, before it has changed anything."""
+
+
+for _op in (
+    "update_cache", "cache_step", "cache_attention", "attention_mass", "get_cache", "cache_length",
+    "clear_cache", "clone_cache", "truncate_cache", "reorder_cache", "quantize_cache_fp8",
+    "quantize_cache_int8", "evict_by_entropy", "evict_cache", "set_cache_entropy", "save_cache",
+    "load_cache",
+):  # fmt: skip
+    setattr(MlxBackend, _op, _outside_transforms(getattr(GenericBackend, _op)))
