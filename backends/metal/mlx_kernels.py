@@ -9,25 +9,30 @@ from ...backend_api.calls import (
     ConvCall,
     ElementwiseCall,
     LinearCall,
-    NormCall,
     TopkCall,
 )
+from . import norms
 from .primitives import MlxPrimitives
 from .rope import Rope
 from .store import Store
 
 
 def kernels(p: MlxPrimitives) -> list[Kernel]:
-    ops = _Ops(p)
+    ops, norm = _Ops(p), norms.Norms(p)
     conv_features = {"bias", "stride", "padding", "dilation", "groups"}
+    affine = {"weight", "bias"}
     rope_features = {"interleaved", "rotary_dim", "inv_freq"}
     return [
         Kernel(name="mlx", op="linear", run=ops.linear, features={"bias"}),
         Kernel(
             name="mlx", op="conv2d", run=ops.conv2d, features=conv_features, check=_conv_declines
         ),
-        Kernel(name="mlx", op="rms_norm", run=ops.rms_norm, features={"weight"}),
-        Kernel(name="mlx", op="layer_norm", run=ops.layer_norm, features={"weight", "bias"}),
+        Kernel(
+            name="mlx", op="rms_norm", run=norm.rms_norm, features={"weight"}, check=norms.declines
+        ),
+        Kernel(
+            name="mlx", op="layer_norm", run=norm.layer_norm, features=affine, check=norms.declines
+        ),
         Kernel(name="mlx", op="rope", run=Rope(p), features=rope_features),
         Kernel(name="mlx", op="sigmoid", run=ops.sigmoid),
         Kernel(name="mlx", op="silu", run=ops.silu),
@@ -69,16 +74,6 @@ class _Ops:
             geometry = call.stride, call.padding, call.dilation, call.groups
             y = p.fitting(mx.conv2d(x, weight, *geometry, stream=self.device))
         return p.permute(y if call.bias is None else p.add(y, call.bias), (0, 3, 1, 2))
-
-    def rms_norm(self, call: NormCall) -> mx.array:
-        x: mx.array = self.p.fitting(call.x)
-        return mx.fast.rms_norm(x, call.weight, call.eps, stream=self.device) if x.size else x
-
-    def layer_norm(self, call: NormCall) -> mx.array:
-        x: mx.array = self.p.fitting(call.x)
-        if x.size == 0:
-            return x
-        return mx.fast.layer_norm(x, call.weight, call.bias, call.eps, stream=self.device)
 
     def sigmoid(self, call: ElementwiseCall) -> mx.array:
         p = self.p
