@@ -1,6 +1,8 @@
 """A stand-in for `mx.fast.scaled_dot_product_attention`."""
 
+import math
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -12,6 +14,7 @@ from .functional import attention, backend_named
 
 _MLX_ATTENTION = mx.fast.scaled_dot_product_attention
 _FLOATS = mx.float32, mx.float16, mx.bfloat16
+_FEW_QUERIES = 8
 _thread = threading.local()
 
 
@@ -41,11 +44,11 @@ def scaled_dot_product_attention(
 ) -> mx.array:
     """MLX's function, on our kernels and derivatives. It may be assigned over MLX's own.
 
-    Without a `backend`, calls on Apple's GPU run on "metal", and all others go to MLX. A query that
-    sees no key may give 0, where MLX gives the mean of V.
+    Without a `backend`, calls on Apple's GPU run on "metal", and all others go to MLX. In ours, a
+    query that sees no key gives 0, and nothing in a hidden key's K or V reaches the output.
     """
 
-    def by_mlx() -> mx.array:
+    def by_mlx(k: mx.array = k, v: mx.array = v) -> mx.array:
         return _MLX_ATTENTION(
             q, k, v, scale=scale, window_size=window_size, mask=mask, sinks=sinks,
             force_fused=force_fused, stream=stream,
@@ -71,7 +74,10 @@ def scaled_dot_product_attention(
         try:
             _thread.is_attending = True
             if extras and _suits_mlx(backend, arrays, extras):
-                return by_mlx()
+                if mx.default_device() == mx.gpu and q.shape[2] <= _FEW_QUERIES:
+                    return by_mlx()  # Its vector kernel reads no hidden key.
+                if "bias" not in options and size < 0:
+                    return _without_hidden_keys(by_mlx, arrays, options)
             out: mx.array = attention(*arrays, scale=scale, sinks=sinks, backend=backend, **options)
             return out
         finally:
@@ -79,8 +85,28 @@ def scaled_dot_product_attention(
 
 
 def _suits_mlx(backend: str, arrays: list[mx.array], extras: list[mx.array]) -> bool:
-    """The backend keeps masks from MLX's kernel for the sake of queries that see no key. MLX's
-    users don't expect that, so they keep its kernel wherever no derivative can be asked for.
+    """The backend gives MLX's kernel no mask and no sinks. MLX's users keep that kernel wherever
+    no derivative can be asked for.
     """
     has_kernel = backend_named(backend).explain("attention", *arrays).kernel == "sdpa"
     return has_kernel and not tracing.are_traced([*arrays, *extras])
+
+
+def _without_hidden_keys(
+    attend: Callable[[mx.array, mx.array], mx.array],
+    arrays: list[mx.array],
+    options: dict[str, Any],
+) -> mx.array:
+    """MLX's matrix kernel multiplies a hidden key's V by 0, but it replaces that key's score.
+
+    So inf or NaN in V becomes 0, and K gets a NaN that only the queries which see it show.
+    """
+    q, k, v = arrays
+    is_finite = mx.abs(v) < math.inf
+    out = attend(mx.where(is_finite, k, math.nan), mx.where(is_finite, v, 0))
+    # For a query that sees no key, MLX gives the mean of V.
+    if "mask" in options:
+        return mx.where(mx.atleast_1d(options["mask"]).any(-1, keepdims=True), out, 0)
+    if options["causal"] and q.shape[2] > k.shape[2]:
+        return mx.where(mx.arange(q.shape[2])[:, None] >= q.shape[2] - k.shape[2], out, 0)
+    return out

@@ -20,6 +20,11 @@ struct Board {
 
 inline float4 zeros() { return float4{0.0f, 0.0f, 0.0f, 0.0f}; }
 
+// The weight of a key that a row doesn't see. Any other weight multiplies V, even if it is 0.
+inline float hidden_weight() { return as_type<float>(0x80000000u); }
+
+inline bool is_hidden(float weight) { return as_type<uint>(weight) == 0x80000000u; }
+
 inline float4 line_of(const threadgroup float* x) { return float4{x[0], x[1], x[2], x[3]}; }
 
 // Of the eight lanes that have the same row.
@@ -144,7 +149,8 @@ inline void decode(const thread A& a, threadgroup long* starts, threadgroup floa
     const float factor = weight_of(row_max, top), weight = weight_of(score, top);
     row_max = top;
     row_sum = row_sum * factor + weight;
-    board.weights[lane] = after_dropout(a, t, r, key, weight) * scale_of(a.v_scales, t, slot);
+    const float v_weight = after_dropout(a, t, r, key, weight) * scale_of(a.v_scales, t, slot);
+    board.weights[lane] = score == -INFINITY ? hidden_weight() : v_weight;
     if (own_key == 0) board.weights[KEYS * ROWS + own_row] = factor;
     metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup);  // Every weight is known.
 
@@ -155,8 +161,11 @@ inline void decode(const thread A& a, threadgroup long* starts, threadgroup floa
       if (first_key + j < t.stop_key && first_column < t.value_dim) {
         float v[COLUMNS_EACH];
         read_columns<COLUMNS_EACH>(v, a.v, board.v_starts[j], first_column, t.value_dim);
-        const float4 key_weights = line_of(board.weights + j * ROWS);
-        UNROLLED for (int d = 0; d < COLUMNS_EACH; ++d) sums[d] += key_weights * v[d];
+        UNROLLED for (int i = 0; i < ROWS; ++i) {
+          const float row_weight = board.weights[j * ROWS + i];
+          if (is_hidden(row_weight)) continue;  // All the lanes agree on this.
+          UNROLLED for (int d = 0; d < COLUMNS_EACH; ++d) sums[d][i] += row_weight * v[d];
+        }
       }
     }
   }

@@ -4,6 +4,9 @@
 // All four copy a tile of K, and then of V, into threadgroup memory, as floats. A matrix is opaque,
 // so single elements are reached through the simdgroup's own *pad*, where a row has four lanes.
 //
+// A matrix product would carry inf or NaN in V to the rows that don't see it, as 0 times it. So the
+// tile holds 0 in its place, and a task that has met such an entry adds those in a second pass.
+//
 // WIDTH, a multiple of 16, is how many columns of Q and K are held at once.
 
 namespace anyattn {
@@ -75,17 +78,57 @@ inline void load_queries(thread Matrix* queries, const thread Pad& pad, const th
   }
 }
 
+inline bool is_finite(float x) { return metal::fabs(x) < INFINITY; }
+
 // This thread's share of one line of the tile: COLUMNS of a token, with zeros from `width` on.
+// The result is their sum, which isn't finite if one of them isn't.
 template <int COLUMNS, int SHARERS, typename E>
-inline void copy_token(threadgroup float* line, int sharer, const thread View<E>& x, long start,
-                       float scale, int first_column, int width) {
+inline float copy_token(threadgroup float* line, int sharer, const thread View<E>& x, long start,
+                        float scale, int first_column, int width) {
+  float sum = 0.0f;
   UNROLLED for (int i = 0; i < COLUMNS; i += 4 * SHARERS) {
     const int column = i + 4 * sharer;
     if (column < COLUMNS) {
       float values[4];
       read_columns<4>(values, x, start, first_column + column, width);
-      UNROLLED for (int j = 0; j < 4; ++j) line[column + j] = values[j] * scale;
+      UNROLLED for (int j = 0; j < 4; ++j) {
+        line[column + j] = values[j] * scale;
+        sum += values[j] * scale;
+      }
     }
+  }
+  return sum;
+}
+
+// Puts 0 in place of inf and NaN, in the same share of a line.
+template <int COLUMNS, int SHARERS>
+inline void keep_finite(threadgroup float* line, int sharer) {
+  for (int column = 4 * sharer; column < COLUMNS; column += 4 * SHARERS) {
+    for (int j = column; j < column + 4; ++j) line[j] = is_finite(line[j]) ? line[j] : 0.0f;
+  }
+}
+
+// The second pass. It overwrites those of this lane's outputs that an inf or a NaN in the V of a
+// visible key reaches. A positive weight doesn't change such an entry, so no score is needed.
+template <int COLUMNS, typename A>
+inline void write_non_finite(const thread A& a, const thread Task& t, const thread Row& r, int part,
+                             float row_sum) {
+  float sums[COLUMNS / 4] = {};
+  const int first_column = t.first_column + 4 * part;
+  for (int key = t.first_key; key < t.stop_key; ++key) {
+    if (score_of(a, t, r, key, 0.0f) == -INFINITY) continue;
+    const Slot slot = slot_of(a, t, key);
+    const float scale = scale_of(a.v_scales, t, slot), weight = after_dropout(a, t, r, key, 1.0f);
+    for (int i = 0; i < COLUMNS / 16; ++i) {
+      float v[4];
+      read_columns<4>(v, a.v, slot_start(a.v, t, slot), first_column + 16 * i, t.value_dim);
+      for (int j = 0; j < 4; ++j) {
+        if (!is_finite(v[j] * scale)) sums[4 * i + j] += weight * (v[j] * scale);
+      }
+    }
+  }
+  for (int i = 0; i < COLUMNS / 4; ++i) {
+    if (sums[i] != 0.0f) write_sum(a, t, r, first_column + i / 4 * 16 + i % 4, sums[i], row_sum);
   }
 }
 
@@ -136,9 +179,10 @@ inline void rescale(thread Matrix* sums, const thread Pad& pad, float factor) {
   }
 }
 
+// `spoiled` says, for each thread, whether it has met a V that isn't finite.
 template <int WIDTH, typename A>
 inline void prefill(const thread A& a, threadgroup float* tile, threadgroup float* pads,
-                    uint3 place, int simdgroup, int lane) {
+                    threadgroup bool* spoiled, uint3 place, int simdgroup, int lane) {
   typedef Tiling<WIDTH> Sizes;
   constexpr int KEYS = Sizes::KEYS, COLUMNS = Sizes::COLUMNS, PAD_PITCH = Sizes::PAD_PITCH;
   constexpr int KEYS_EACH = KEYS / 4, SHARERS = int(THREADS) / KEYS;
@@ -157,6 +201,7 @@ inline void prefill(const thread A& a, threadgroup float* tile, threadgroup floa
   const Pad pad = {own_pad, own_pad + lane / 4 * PAD_PITCH, PAD_PITCH, lane % 4};
   const int copier = simdgroup * int(LANES) + lane;
   threadgroup float* line = tile + copier / SHARERS * int(Sizes::TILE_PITCH);
+  spoiled[copier] = false;
 
   Matrix queries[WIDTH / 8], sums[COLUMNS / 8];
   clear<WIDTH / 8>(queries);
@@ -188,9 +233,13 @@ inline void prefill(const thread A& a, threadgroup float* tile, threadgroup floa
     }
 
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);  // The tile is free for V.
-    copy_token<COLUMNS, SHARERS>(line, copier % SHARERS, a.v, slot_start(a.v, t, slot),
-                                 scale_of(a.v_scales, t, slot), t.first_column,
-                                 is_held ? t.value_dim : 0);
+    const float copied = copy_token<COLUMNS, SHARERS>(
+        line, copier % SHARERS, a.v, slot_start(a.v, t, slot), scale_of(a.v_scales, t, slot),
+        t.first_column, is_held ? t.value_dim : 0);
+    if (!is_finite(copied)) {
+      keep_finite<COLUMNS, SHARERS>(line, copier % SHARERS);
+      spoiled[copier] = true;
+    }
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);  // The tile holds V.
     if (!has_rows) continue;
 
@@ -228,6 +277,10 @@ inline void prefill(const thread A& a, threadgroup float* tile, threadgroup floa
       write_sum(a, t, r, t.first_column + 16 * i + j, pad.row[j], row_sum);
     }
   }
+  if (done == 0) return;  // Otherwise, a barrier has followed the last write to `spoiled`.
+  bool is_spoiled = false;
+  UNROLLED for (int i = 0; i < SIMDGROUPS; ++i) is_spoiled |= spoiled[i * int(LANES) + lane];
+  if (metal::simd_any(is_spoiled)) write_non_finite<COLUMNS>(a, t, r, pad.part, row_sum);
 }
 
 }  // namespace anyattn
@@ -236,5 +289,6 @@ inline void prefill(const thread A& a, threadgroup float* tile, threadgroup floa
 
 threadgroup float tile[anyattn::Tiling<WIDTH>::TILE_FLOATS];
 threadgroup float pads[int(anyattn::SIMDGROUPS) * int(anyattn::Tiling<WIDTH>::PAD_FLOATS)];
-anyattn::prefill<WIDTH>(arrays, tile, pads, threadgroup_position_in_grid,
+threadgroup bool spoiled[anyattn::THREADS];
+anyattn::prefill<WIDTH>(arrays, tile, pads, spoiled, threadgroup_position_in_grid,
                         int(simdgroup_index_in_threadgroup), int(thread_index_in_simdgroup));

@@ -89,3 +89,28 @@ def test_what_mlx_refuses_is_refused_by_name(options):
         theirs(*operands(), scale=1, **options)
     with pytest.raises(anyattn.ArgumentError, match=next(iter(options))):
         ours(*operands(), scale=1, **options)
+
+
+SEES = (mx.arange(9) != 7) & (mx.arange(5)[:, None] > 0)
+
+
+@pytest.mark.parametrize("dim", [8, 64])
+@pytest.mark.parametrize(
+    ("options", "blind"),
+    [
+        ({"mask": SEES}, 5),
+        ({"mask": mx.where(SEES, 0.0, -np.inf)}, 5),
+        ({"mask": SEES, "window_size": 3}, 5),
+        ({"mask": "causal"}, 3),
+        ({"mask": "causal", "sinks": normal(4)}, 3),
+    ],
+)
+def test_a_hidden_key_reaches_no_output(options, blind, dim):
+    """The first `blind` queries don't see key 7, and under `SEES` the first sees none."""
+    q, k, v = operands(dim)
+    wanted = ours(q, k, v, scale=0.3, **options)
+    k[0, :, 7], v[:, :, 7] = np.nan, np.inf
+    got = ours(q, k, v, scale=0.3, **options)
+    assert mx.array_equal(got[:, :, :blind], wanted[:, :, :blind])
+    assert not mx.isfinite(got[:, :, blind:]).any()
+    assert blind == 3 or not got[:, :, 0].any()
