@@ -26,11 +26,11 @@ def _dims(like: AttentionCall) -> tuple[int, int]:
 
 
 def _dense(like: AttentionCall, queries: int, keys: int) -> AttentionCall:
-    """The last key is NaN. Under `causal` the last query must show that, and no other."""
+    """The last K and V are NaN. Under `causal` the last query must show that, and no other."""
     dims = _dims(like)
     shapes = (1, 2, queries, dims[0]), (1, 1, keys, dims[0]), (1, 1, keys, dims[1])
     drawn = list(map(np.random.default_rng(0).standard_normal, shapes))
-    drawn[1][:, :, -1] = np.nan
+    drawn[1][:, :, -1] = drawn[2][:, :, -1] = np.nan
     q, k, v = (_array(x, like.dtype) for x in drawn)
     sizes = AttentionSizes(1, 2, 1, queries, keys, *dims)
     # Scores so far apart that a row's maximum keeps rising.
