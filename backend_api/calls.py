@@ -50,6 +50,28 @@ class Codes(NamedTuple):
     scales: tuple[Any, Any]  # of K and of V, each float32 [Hkv, slots, 1]
 
 
+class KeyCenters(NamedTuple):
+    """What a quantised cache has taken out of its keys. Each center serves a run of keys.
+
+    Key j of a sequence is its decoded value plus the last of the sequence's centers whose first key
+    is at most j. A center can be hundreds of times the rest of a key, so its product with q must be
+    taken in float32.
+    """
+
+    vectors: Any  # float32 [Hkv, C, D]
+    first_keys: HostInts  # [C]; within a sequence they start at 0 and rise
+    bounds: HostInts  # [B + 1]; sequence b has the centers from bounds[b] up to bounds[b + 1]
+
+    def of_keys(self, sequence: int, keys: range) -> NDArray[np.int32]:
+        """The index into `vectors` of the center of each of these keys."""
+        first, stop = self.bounds[sequence : sequence + 2]
+        own = self.first_keys[first + 1 : stop].searchsorted(
+            np.arange(keys.start, keys.stop), "right"
+        )
+        chosen: NDArray[np.int32] = (first + own).astype(np.int32)
+        return chosen
+
+
 class AttentionCall(NamedTuple):
     """A kernel returns `(out, lse)`; lse may be None unless `return_lse` is set. A kernel of
     `attention_mass` gets no v, and returns the mass.
@@ -68,8 +90,8 @@ class AttentionCall(NamedTuple):
     Here, in `block_mask` and in dropout, a key is known by its index j within its sequence, and
     never by its entry in `key_positions`.
 
-    A quantised cache may store its keys less a center. That moves all of a row's scores alike, so
-    `key_center` is set only beside `softcap`, `sinks` or `return_lse`, which can tell.
+    A quantised cache may store its keys less some centers. A sequence's only center moves all of a
+    query's scores alike, so it is left out unless `softcap`, `sinks` or `return_lse` can tell.
     """
 
     q: Any  # [B, Hq, L, D]
@@ -101,6 +123,7 @@ class AttentionCall(NamedTuple):
     block_size: Pair | None = None  # of queries and of keys; set exactly when `block_mask` is
     dropout_p: float = 0.0
     seed: int | None = None  # set exactly when `dropout_p` is; see `backend_api/dropout.py`
+    key_centers: KeyCenters | None = None  # only with `codes`
     key_center: Any = None  # float32 [Hkv, D], only with `codes`: it is added to every key
 
 

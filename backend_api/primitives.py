@@ -160,6 +160,12 @@ class OptionalPrimitives(Protocol[Array]):
         Default: computed by NumPy and uploaded, which a lazy framework holds until it evaluates.
         """
 
+    def total_memory(self) -> int | None:
+        """The device's bytes, if it accepts allocations beyond them, as a host's system does.
+
+        Default: the machine's memory and swap if the arrays are NumPy's, and otherwise None.
+        """
+
     def schedule(self, planes: Sequence[Array], readers: Sequence[Array]) -> None:
         """For a lazy framework: start computing a cache's planes, and what was just read from
         them. Any thread may use the planes next. Default: nothing.

@@ -154,13 +154,24 @@ def dropout_mask(p: AllPrimitives, row_words: Any, key_words: Any, threshold: in
     return p.from_numpy(dropout.mix(rows + keys) >> 8 >= threshold)
 
 
+def total_memory(p: AllPrimitives) -> int | None:
+    return host_memory() if p.array_type is np.ndarray else None
+
+
+def host_memory() -> int:
+    import psutil  # Slow to import.
+
+    return int(psutil.virtual_memory().total + psutil.swap_memory().total)
+
+
 def schedule(p: AllPrimitives, planes: Any, readers: Any) -> None:
     """An eager framework has started already."""
 
 
 _DEFAULTS = (
     owns, array_signature, strides, contiguous, expand, equal, erfc, expm1, log1p, with_number,
-    encode_fp8, decode_fp8, encode_int8, decode_int8, uniform, dropout_mask, schedule,
+    encode_fp8, decode_fp8, encode_int8, decode_int8, uniform, dropout_mask, total_memory,
+    schedule,
 )  # fmt: skip
 
 

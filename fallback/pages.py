@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backend_api.calls import CacheWriteCall, Codes, HostInts, Pages
+from ..backend_api.calls import CacheWriteCall, Codes, HostInts, KeyCenters, Pages
 from ..backend_api.primitives import AllPrimitives
 from .context import Context
 from .expr import Expr
@@ -28,6 +28,15 @@ def pool_tokens(
     return dequantized(tokens, scales, codes.codec)
 
 
+def key_centers(
+    p: AllPrimitives, centers: KeyCenters, sequences: range, keys: range, heads: range | None = None
+) -> Expr:
+    """The center of each of these keys, float32 `[heads, sequences * keys, D]`."""
+    vectors = Expr(p, centers.vectors)
+    chosen = np.concatenate([centers.of_keys(sequence, keys) for sequence in sequences])
+    return (vectors if heads is None else vectors.slice(0, heads)).take(chosen, 1)
+
+
 def gathered(
     p: AllPrimitives,
     planes: Any,
@@ -35,9 +44,9 @@ def gathered(
     pages: Pages,
     lengths: HostInts,
     keys: int,
-    key_center: Any = None,
+    centers: KeyCenters | None = None,
 ) -> list[Expr]:
-    """K, plus its center, and V as `[B, H, keys, D]`, with zeros past each row's length."""
+    """K, plus its centers, and V as `[B, H, keys, D]`, with zeros past each row's length."""
     slots = np.zeros((len(lengths), keys), np.int32)
     for row, length in enumerate(lengths.tolist()):
         slots[row, :length] = pages.slots(row, range(length))
@@ -45,8 +54,8 @@ def gathered(
     results = []
     for side in (0, 1):
         tokens = pool_tokens(Expr(p, planes[side]), codes, side, slots.ravel())
-        if side == 0 and key_center is not None:
-            tokens = tokens + Expr(p, key_center).reshape(tokens.shape[0], 1, tokens.shape[2])
+        if side == 0 and centers is not None:
+            tokens = tokens + key_centers(p, centers, range(len(lengths)), range(keys))
         tokens = tokens.reshape(tokens.shape[0], *slots.shape, tokens.shape[2]).swap(0, 1)
         if not held.all():
             tokens = tokens.where(Expr(p, p.from_numpy(held[:, None, :, None])), 0)

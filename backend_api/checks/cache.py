@@ -55,9 +55,9 @@ def layer(value: Any, num_layers: int) -> int:
     return values.integer("layer", value, 0, num_layers - 1)
 
 
-def metadata(value: Any) -> dict[str, str]:
+def metadata(value: Any) -> dict[str, str] | None:
     if value is None:
-        return {}
+        return None
     if not isinstance(value, Mapping):
         raise ArgumentTypeError(f"metadata is {values.describe(value)}; give a dict of strings")
     for text in (*value, *value.values()):

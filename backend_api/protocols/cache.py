@@ -356,7 +356,7 @@ class KVCacheOps(Protocol[Array]):
         """Write all the layers of `cache` to one safetensors file at `path`, atomically.
 
         Pages that rows share are stored once. `metadata` is a dict of strings, which comes back as
-        the loaded cache's `metadata`.
+        the loaded cache's `metadata`. By default it is the cache's own.
 
         Raises:
             ArgumentTypeError: `path` isn't a string or a path, or `metadata` isn't a dict of

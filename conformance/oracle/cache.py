@@ -1,7 +1,6 @@
 """`KVCacheOps`, on a plain list of tokens for each row."""
 
 import math
-import weakref
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 from ...backend_api.dtypes import numpy_dtype
 from .activations import log_softmax
 from .attention import attention, attention_mass
-from .centers import ENOUGH_KEYS, after_seeing
+from .centers import centers_of_new_keys
 from .quantization import rounded
 
 COMPUTING = frozenset({"cache_attention", "cache_mass", "token_entropy"})
@@ -23,33 +22,7 @@ class Token(NamedTuple):
     key: Any  # [layers * H, D]
     value: Any  # [layers * H, Dv]
     entropy: float = math.nan
-
-
-@dataclass
-class ListPool:
-    """What a cache has in common with its clones: the centers that quantised keys lose."""
-
-    centers: Any  # [layers, H, D]
-    seen: list[list[Any]]  # the keys that chose each layer's
-    members: list["weakref.ref[ListCache]"] = field(default_factory=list)
-
-    def caches(self) -> list["ListCache"]:
-        alive = (member() for member in self.members)
-        return [cache for cache in alive if cache is not None and cache.pool is self]
-
-    def forget_if_empty(self) -> None:
-        if not any(row for cache in self.caches() for row in cache.rows):
-            self.centers, self.seen = 0 * self.centers, [[] for _ in self.seen]
-
-    def recenter(self, layer: int, center: Any) -> None:
-        if not np.array_equal(center, self.centers[layer]):
-            self.centers[layer] = center
-            for cache in self.caches():
-                cache.round_keys_again(layer)
-
-
-def _new_pool(layers: int, heads: int, head_dim: int) -> ListPool:
-    return ListPool(np.zeros((layers, heads, head_dim), np.float32), [[] for _ in range(layers)])
+    center: Any = None  # like key: what a quantised cache took out of it
 
 
 @dataclass
@@ -61,7 +34,6 @@ class ListCache:
     rows: list[list[Token]]
     next_positions: Any
     floors: Any  # each row's window has dropped what lay before this position
-    pool: ListPool
     last_update: tuple[int, Any] | None = None  # its T and lengths
     codec: str | None = None
     has_entropy: bool = False
@@ -69,34 +41,27 @@ class ListCache:
     num_layers: int = 1
     metadata: dict[str, str] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self.pool.members.append(weakref.ref(self))
-
-    def stored(self, x: Any, center: Any = 0) -> Any:
-        if not self.codec:
-            return x
-        return rounded(x.astype(np.result_type(x, np.float32)) - center, self.codec) + center
-
-    def stored_token(self, token: Token) -> Token:
-        centers = self.pool.centers.reshape(token.key.shape)
-        key, value = token.key.astype(self.dtype), token.value.astype(self.dtype)
-        return token._replace(key=self.stored(key, centers), value=self.stored(value))
-
-    def observe(self, layer: int, keys: list[Any], positions: Any) -> None:
-        """Before a layer stores these keys, each `[H, D]`, they may change its center."""
-        if self.codec:
-            pool, keys = self.pool, [key.astype(self.dtype) for key in keys]
-            pool.recenter(
-                layer, after_seeing(pool.centers[layer], pool.seen[layer], keys, positions)
-            )
-
-    def round_keys_again(self, layer: int) -> None:
-        def again(token: Token) -> Token:
-            key, heads = token.key.copy(), slice(layer * self.heads, (layer + 1) * self.heads)
-            key[heads] = self.stored(key[heads], self.pool.centers[layer])
-            return token._replace(key=key)
-
-        self.rows = [[again(token) for token in row] for row in self.rows]
+    def stored(self, earlier: list[Token], new: list[Token]) -> list[Token]:
+        """The `new` tokens as they are held, after the `earlier` ones of their row."""
+        new = [
+            x._replace(key=x.key.astype(self.dtype), value=x.value.astype(self.dtype)) for x in new
+        ]
+        if not self.codec or not new:
+            return new
+        tokens, each = earlier + new, []
+        for layer in range(self.num_layers):
+            heads = slice(layer * self.heads, (layer + 1) * self.heads)
+            known = [x.center[heads] for x in earlier]
+            keys, positions = [x.key[heads] for x in tokens], [x.position for x in tokens]
+            each.append(centers_of_new_keys(known, keys, positions))
+        centers = np.concatenate(each, 1)
+        keys, values = (np.array(side) for side in zip(*(x[1:3] for x in new), strict=True))
+        keys = keys.astype(np.result_type(keys, np.float32))
+        keys, values = rounded(keys - centers, self.codec) + centers, rounded(values, self.codec)
+        return [
+            x._replace(key=key, value=value, center=center)
+            for x, key, value, center in zip(new, keys, values, centers, strict=True)
+        ]
 
     @property
     def entropy(self) -> Any:
@@ -138,10 +103,7 @@ def create_cache(
 ) -> ListCache:
     dims, starts = (head_dim, value_dim or head_dim), np.zeros(batch_size, np.int64)
     form = num_heads, dims, numpy_dtype(dtype), window_size
-    pool = _new_pool(num_layers, num_heads, head_dim)
-    return ListCache(
-        *form, [[]] * batch_size, starts, starts, pool, codec=codec, num_layers=num_layers
-    )
+    return ListCache(*form, [[]] * batch_size, starts, starts, codec=codec, num_layers=num_layers)
 
 
 def update_cache(
@@ -152,31 +114,25 @@ def update_cache(
     lengths: Any = None,
     entropy: Any = None,
 ) -> None:
-    cache.pool.forget_if_empty()
     if position is not None:
         truncate_cache(cache, position)
     lengths = np.broadcast_to(key.shape[2] if lengths is None else lengths, len(key))
-    new = [(b, t) for b, count in enumerate(lengths) for t in range(count)]
-    cache.observe(0, [key[b, :, t] for b, t in new], [cache.next_positions[b] + t for b, t in new])
     append(cache, key, value, lengths.astype(np.int64), entropy)
 
 
 def append(cache: ListCache, key: Any, value: Any, lengths: Any, entropy: Any = None) -> None:
-    """Of all the layers' heads, `[B, layers * H, T, D]`, once the centers are chosen."""
-    centers = cache.pool.centers.reshape(key.shape[1], 1, key.shape[3])
-    key, value = (
-        cache.stored(key.astype(cache.dtype), centers),
-        cache.stored(value.astype(cache.dtype)),
-    )
+    """Of all the layers' heads, `[B, layers * H, T, D]`."""
     cache.has_entropy |= entropy is not None
     for b, (start, count) in enumerate(zip(cache.next_positions, lengths, strict=True)):
         oldest = start - cache.window_size + 1 if cache.window_size and count else 0
         cache.rows[b] = [token for token in cache.rows[b] if token.position >= oldest]
         cache.floors = np.maximum(cache.floors, oldest * (np.arange(len(key)) == b))
+        new = []
         for t in range(count):
             waiting = cache.next_entropy.pop(b, math.nan)
             own = waiting if entropy is None else float(np.float32(entropy[b][t]))
-            cache.rows[b].append(Token(start + t, key[b, :, t], value[b, :, t], own))
+            new.append(Token(start + t, key[b, :, t], value[b, :, t], own))
+        cache.rows[b] += cache.stored(cache.rows[b], new)
     cache.next_positions = cache.next_positions + lengths
     cache.last_update = key.shape[2], lengths
 
@@ -253,14 +209,8 @@ def cache_mass(q: Any, cache: ListCache, layer: int = 0, **options: Any) -> Any:
 
 def _quantize(cache: ListCache, codec: str) -> None:
     if cache.codec != codec:
-        rows, cache.rows, cache.codec = cache.rows, [], codec
-        cache.pool = _new_pool(*cache.pool.centers.shape)
-        cache.__post_init__()
-        tokens = [token for row in rows for token in row]
-        for layer in range(cache.num_layers):
-            keys = [token.key[layer * cache.heads :][: cache.heads] for token in tokens]
-            cache.observe(layer, keys, [token.position for token in tokens])
-        cache.rows = [[cache.stored_token(token) for token in row] for row in rows]
+        cache.codec = codec
+        cache.rows = [cache.stored([], row) for row in cache.rows]
 
 
 def quantize_cache_fp8(cache: ListCache) -> None:
@@ -331,24 +281,12 @@ def token_entropy(logits: Any) -> Any:
 
 
 def save_cache(cache: ListCache, path: Any, metadata: dict[str, str] | None = None) -> None:
-    pool = replace(cache.pool, centers=cache.pool.centers.copy(), members=[])
-    _saved[str(path)] = replace(clone_cache(cache), pool=pool, metadata=dict(metadata or {}))
+    notes = cache.metadata if metadata is None else metadata
+    _saved[str(path)] = replace(clone_cache(cache), metadata=dict(notes))
 
 
 def load_cache(path: Any, pool_of: ListCache | None = None) -> ListCache:
-    """A pool that has yet to settle on its centers takes the file's."""
-    saved = _saved.pop(str(path))
-    pool = _new_pool(*saved.pool.centers.shape) if pool_of is None else pool_of.pool
-    pool.forget_if_empty()
-    later = [token for row in saved.rows for token in row if token.position > 0]
-    for layer, seen in enumerate(pool.seen):
-        if len(seen) < ENOUGH_KEYS and any(saved.rows):
-            pool.recenter(layer, saved.pool.centers[layer])
-            seen += later if len(later) >= ENOUGH_KEYS else []
-    loaded = replace(saved, pool=pool)
-    for layer in np.flatnonzero((saved.pool.centers != pool.centers).any((1, 2))).tolist():
-        loaded.round_keys_again(layer)
-    return loaded
+    return _saved.pop(str(path))
 
 
 _saved: dict[str, ListCache] = {}

@@ -1,38 +1,42 @@
-"""The center that a quantised pool takes out of its keys, worked out for one head at a time."""
+"""The centers that a quantised row takes out of its keys, found a token and a head at a time."""
 
 from typing import Any
 
 import numpy as np
 
-ENOUGH_KEYS = 8
+
+def _middle(x: Any, axis: int | None = None) -> Any:
+    return np.quantile(x, 0.5, axis, method="higher")
 
 
 def _peak(keys: Any) -> Any:
-    return np.median(np.abs(keys).max(1))
+    return _middle(np.abs(keys).max(1))
 
 
 def _of_head(center: Any, keys: Any) -> Any:
-    """`center` `[D]`, or a far better one for `keys` `[n, D]`."""
+    """`center` `[D]`, or a better one for `keys` `[n, D]`."""
     if keys.size < 16:
         return center
-    best = np.median(keys, 0)
-    typical = (len(keys) >= 4 and np.median(np.abs(keys - best))) or np.median(np.abs(keys))
-    best = (best * (np.abs(best) > 6 * typical)).astype(np.float32)
+    best = _middle(keys, 0)
+    typical = (len(keys) >= 4 and _middle(np.abs(keys - best))) or _middle(np.abs(keys))
+    best = best * (np.abs(best) > 6 * typical)
     if _peak(keys) <= 4 * _peak(keys - best):
         best = 0 * best
-    return best if _peak(keys - center) > 2 * _peak(keys - best) else center
+    return best if _peak(keys - center) > 1.25 * _peak(keys - best) else center
 
 
-def after_seeing(center: Any, seen: list[Any], keys: list[Any], positions: Any) -> Any:
-    """A layer's center `[H, D]` once it is given `keys`, each `[H, D]`. `seen` gains a sample."""
-    if len(seen) >= ENOUGH_KEYS:
-        return center
-    later = [key for key, position in zip(keys, positions, strict=True) if position > 0]
-    offered = later or keys
-    sample = [key.astype(np.float64) for key in offered[:: (len(offered) - 1) // 64 + 1 or 1]]
-    sample = [key for key in sample if (np.abs(key) < 1e30).all()]
-    if later:
-        seen += sample
-    if not (evidence := seen or sample):
-        return center
-    return np.array([*map(_of_head, center, np.stack(evidence, 1))], np.float32)
+def centers_of_new_keys(known: list[Any], keys: list[Any], positions: list[int]) -> Any:
+    """A row's keys are each `[H, D]`. Its first ones have `known` centers, and the rest are new."""
+    centers, has_any = list(known), any(center.any() for center in known)
+    for index in range(len(known), len(keys)):
+        center = centers[-1] if index else np.zeros(keys[0].shape, np.float32)
+        position, period = positions[index], 64 if has_any else 1024
+        passed = range(positions[index - 1] + 1 if index else 0, position + 1)
+        if position - position % period in passed or any(4**n in passed for n in range(5)):
+            chosen = range(index, -1, -min(max(position // 8, 1), 8))[:8]
+            sample = [keys[j].astype(np.float32) for j in chosen if positions[j] or j == index]
+            if sample := [key for key in sample if (np.abs(key) < 1e30).all()]:
+                center = np.array([*map(_of_head, center, np.stack(sample, 1))], np.float32)
+                has_any |= center.any()
+        centers.append(center)
+    return np.array(centers[len(known) :])

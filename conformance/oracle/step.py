@@ -15,7 +15,6 @@ class ListStep:
         self._caches: list[ListCache] = [caches] if isinstance(caches, ListCache) else list(caches)
         self._rows = [(cache, b) for cache in self._caches for b in range(len(cache.rows))]
         self._counts = np.broadcast_to(counts, len(self._rows)).astype(np.int64)
-        self._caches[0].pool.forget_if_empty()
         self._tokens: dict[int, tuple[Any, Any]] = {}
         self.cu_seqlens = np.cumulative_sum(self._counts, include_initial=True)
         starts = [cache.next_positions[b] for cache, b in self._rows]
@@ -29,7 +28,6 @@ class ListStep:
         self, q: Any, k: Any, v: Any, layer: int = 0, return_lse: bool = False, **options: Any
     ) -> Any:
         self._tokens[layer] = k, v
-        self._caches[0].observe(layer, [*k[0].swapaxes(0, 1)], self.positions)
         results, given = [], {name: x for name, x in options.items() if x is not None}
         for n, (cache, b) in enumerate(self._rows):
             alone, own = clone_cache(cache), np.s_[:, :, slice(*self.cu_seqlens[n : n + 2])]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -118,9 +119,49 @@ def _through_every_op(problem: Problem, s: Session) -> Any:
             be.update_cache(loaded, *model.tokens(1, 2))
             results.append(be.get_cache(loaded))
     be.update_cache(other, *model.tokens(20))
-    be.clear_cache(other)  # An empty pool starts afresh.
+    be.clear_cache(other)
     be.update_cache(other, *model.tokens(20, size=-200))
     return results, be.get_cache(other)
+
+
+def _many_centers(problem: Problem, kind: str, s: Session) -> Any:
+    """Two rows whose shared part changes again and again, in steps beside a row that has none.
+
+    Evictions then leave runs of a few keys, and a window starts within a run.
+    """
+    be, model, (queries, keys) = s.be, _Model(s, problem), problem.lengths
+    caches = [root := model.new_cache(), *(be.clone_cache(root) for _ in range(2))]
+    for row, cache in enumerate(caches[:2]):
+        for count, size in ((1, -300), (63, 200 + 64 * row), (keys, 300)):
+            be.update_cache(cache, *model.tokens(count, size=size))
+    shapes = ((1, problem.kv_heads, 70, dim) for dim in problem.head)
+    be.update_cache(caches[2], *(s(NearCodes(shape, model.codec)) for shape in shapes))
+    results = [be.get_cache(root)[0], be.attention_mass(model.queries(queries), root)]
+    for options in ({}, {"window": (keys // 2, 0)}):
+        with be.cache_step(caches, [queries, 1, 0]) as step:
+            operands = model.queries(queries + 1), *model.tokens(queries + 1)
+            results.append(step.attention(*operands, **(model.options(kind) | options)))
+        be.evict_cache(root, s.rng.random(root.positions.shape), be.cache_length(root) * 2 // 3)
+    return results, be.cache_attention(model.queries(queries), root, **model.options(kind))
+
+
+def _apart_from_other_requests(codec: str, s: Session) -> None:
+    be, results = s.be, []
+    q, k, v = (s.rng.standard_normal((1, 2, count, 64)) for count in (1, 256, 256))
+    loud = s.rng.standard_normal((1, 2, 16, 64))
+    loud[..., 3] += 100
+    for has_neighbour in (False, True):
+        own = be.create_cache(1, 2, 256, 64, codec=codec)
+        other = be.clone_cache(own)
+        if has_neighbour:
+            be.update_cache(other, s(Given(loud)), s(Given(loud)))
+        be.update_cache(own, s(Given(k)), s(Given(v)))
+        with tempfile.TemporaryDirectory() as folder:
+            be.save_cache(own, path := Path(folder, "cache"))
+            results.append((be.to_numpy(be.cache_attention(s(Given(q)), own)), path.read_bytes()))
+    (alone, own_file), (beside, file) = results
+    require(np.array_equal(alone, beside), "a clone's keys changed this cache's output")
+    require(own_file == file, "a clone's keys changed this cache's saved file")
 
 
 def _odd_first_token(problem: Problem, s: Session) -> Any:
@@ -172,10 +213,19 @@ def _cases() -> Iterator[Case]:
     for kind, problem in (("all", qwen_2), ("all", small), ("plain", small)):
         problem = problem._replace(lengths=(20, 9))
         yield case("cache_attention", f"step-{kind}", problem, partial(_stepped, problem, kind))
+    for kind, problem in (
+        ("plain", qwen_2._replace(lengths=(1, 200))),
+        ("all", small._replace(lengths=(20, 200))),
+    ):
+        yield case(
+            "cache_attention", f"many-{kind}", problem, partial(_many_centers, problem, kind)
+        )
     for problem in (qwen_2, small):
         yield case("update_cache", "every-op", problem, partial(_through_every_op, problem))
         yield case("update_cache", "odd-first-token", problem, partial(_odd_first_token, problem))
     for codec in ("fp8", "int8"):
+        program = partial(_apart_from_other_requests, codec)
+        yield Case("update_cache", f"apart-{codec}", program, dtypes=("float32",), asserts=True)
         for label, bounds in (("later", None), ("from-one-token", (0, 1, 2, 3, 256))):
             program = partial(_as_accurate_as_without, codec, bounds)
             yield Case(f"quantize_cache_{codec}", label, program, dtypes=("float32",), asserts=True)

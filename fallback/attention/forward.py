@@ -13,7 +13,7 @@ from ...backend_api.plan import plan_of
 from ...backend_api.primitives import AllPrimitives
 from ..context import Context
 from ..expr import Expr, concat
-from ..pages import pool_tokens
+from ..pages import key_centers, pool_tokens
 from . import packed
 from .tiling import Block, BlockMask, blocks
 
@@ -179,9 +179,9 @@ class BlockAttention:
         slots = np.concatenate([pages.slots(row, keys) for row in block.sequences])
         tile = pool_tokens(x, call.codes, side, slots, block.kv_heads).cast(self.dtype)
         heads, dim = len(block.kv_heads), x.shape[2]
-        if side == 0 and call.key_center is not None:
-            center = x.wrap(call.key_center).slice(0, block.kv_heads).cast(self.dtype)
-            tile = tile + center.reshape(heads, 1, dim)
+        if side == 0 and call.key_centers is not None:
+            centers = key_centers(self.p, call.key_centers, block.sequences, keys, block.kv_heads)
+            tile = tile + centers.cast(self.dtype)
         return tile.reshape(heads, len(block.sequences), len(keys), dim).swap(0, 1)
 
     def keys_and_values(self, keys: range) -> tuple[Expr, Expr]:

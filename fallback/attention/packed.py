@@ -12,6 +12,7 @@ from ...backend_api.calls import (
     AttentionGradients,
     AttentionJvpCall,
     AttentionVjpCall,
+    KeyCenters,
 )
 from ...backend_api.dtypes import working_dtype
 from ...backend_api.plan import plan_of
@@ -63,6 +64,11 @@ def _own_options(p: AllPrimitives, call: AttentionCall, index: int, keys: int) -
         own["pages"] = call.pages._replace(
             table=call.pages.table[one], starts=call.pages.starts[one]
         )
+    if (centers := call.key_centers) is not None:
+        first, stop = centers.bounds[index : index + 2].tolist()
+        vectors = p.slice(centers.vectors, 1, first, stop, 1)
+        bounds = centers.bounds[index : index + 2] - first
+        own["key_centers"] = KeyCenters(vectors, centers.first_keys[first:stop], bounds)
     if call.key_positions is not None:
         own["key_positions"] = call.key_positions[one, :keys]
     return own

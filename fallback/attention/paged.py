@@ -19,10 +19,10 @@ def cache_attention(context: Context, call: AttentionCall) -> Any:
         return attention(context, call)
     p, keys = context.primitives, call.sizes.keys
     lengths = np.full(call.sizes.batch, keys) if call.kv_lengths is None else call.kv_lengths
-    k, v = gathered(p, (call.k, call.v), call.codes, pages, lengths, keys, call.key_center)
+    k, v = gathered(p, (call.k, call.v), call.codes, pages, lengths, keys, call.key_centers)
     dtype = call.dtype if k.dtype == call.dtype else working_dtype(k.dtype, call.dtype)
     q, k, v = (x.cast(dtype).data for x in (Expr(p, call.q), k, v))
-    plain = call._replace(q=q, k=k, v=v, dtype=dtype, pages=None, codes=None, key_center=None)
+    plain = call._replace(q=q, k=k, v=v, dtype=dtype, pages=None, codes=None, key_centers=None)
     if (lengths == keys).all():
         plain = plain._replace(kv_lengths=None)
     return in_dtype(p, context.run("attention", plain), call)

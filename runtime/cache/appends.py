@@ -9,8 +9,8 @@ import numpy as np
 from ...backend_api.calls import CacheWriteCall, HostInts
 from ...backend_api.errors import ArgumentError
 from ..dispatch import Dispatcher
-from . import centers
 from .ledger import PageIds
+from .new_keys import NewKeys
 from .pool import PAGE_SIZE, Pool, Slots, pages_for, slots_of
 from .sequence import Entropies, Sequence
 from .state import Cache, Update
@@ -141,11 +141,6 @@ def new_slots(pool: Pool, sequences: list[Sequence], counts: list[int]) -> Slots
     return slots
 
 
-def new_positions(sequences: list[Sequence], counts: list[int]) -> HostInts:
-    pairs = zip(sequences, counts, strict=True)
-    return np.concatenate([np.arange(x.next_position - n, x.next_position) for x, n in pairs])
-
-
 def update(
     write: Callable[[CacheWriteCall], list[Any]],
     call: CacheWriteCall,
@@ -170,11 +165,12 @@ def update(
                 slots[np.arange(tokens) < lengths[:, None]] = taken
             planes, slots = pool.layer(0), slots.reshape(batch, tokens)
             call = CacheWriteCall(planes, call.key, call.value, pool.dtype, slots, pool.codec)
-            if pool.first_keys[0] is not None or pool.key_centers[0] is not None:
-                given = partial(new_positions, sequences, counts)
-                call = centers.prepared_write(pool, 0, call, given)
-            if pool.key_centers[0] is not None:  # The chosen kernel hasn't accepted this call.
-                write = partial(dispatcher.run, "update_cache")
+            keys = NewKeys(pool, sequences, counts) if pool.codec else None
+            if keys and keys.may_have_centers:
+                plain, call = call, keys.centered(0, call)
+                sequences = keys.sequences()
+                if call is not plain:  # The chosen kernel hasn't accepted this call.
+                    write = partial(dispatcher.run, "update_cache")
             planes[:] = write(call)
             pool.p.schedule(planes, ())
         last = None if lengths is None else Update(tokens, lengths)

@@ -37,7 +37,7 @@ class Moves:
 
     def __call__(self, pool: Pool, stop: int | None = None) -> None:
         """Run the tasks that remain, or only up to task `stop`."""
-        sides = len(pool.formats)
+        sides = len(pool.form.planes)
         total = pool.num_layers * sides * len(self._tasks)
         while self._done < (total if stop is None else stop):
             plane, task = divmod(self._done, len(self._tasks))

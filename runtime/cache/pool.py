@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,23 @@ _LARGE_BYTES = 2**26
 Slots = NDArray[np.int32]
 
 
+class Form(NamedTuple):
+    """What a pool holds for each token."""
+
+    heads: int
+    dims: tuple[int, int]
+    dtype: str
+    codec: str | None
+    num_layers: int
+
+    @property
+    def planes(self) -> list[tuple[int, str]]:
+        """The last size and the dtype of each of a layer's planes."""
+        if self.codec is None:
+            return [(dim, self.dtype) for dim in self.dims]
+        return [(dim, "uint8") for dim in self.dims] + [(1, "float32")] * 2
+
+
 class Pool(Ledger):
     """For each layer, planes `[H, slots, D]` for K and V, shared by a cache and its clones.
 
@@ -36,22 +53,11 @@ class Pool(Ledger):
     slots `n * PAGE_SIZE` onward, in every plane. Hold `lock` around every use.
     """
 
-    def __init__(
-        self,
-        p: AllPrimitives,
-        heads: int,
-        dims: tuple[int, int],
-        dtype: str,
-        codec: str | None = None,
-        num_layers: int = 1,
-        max_bytes: int | None = None,
-    ) -> None:
-        self.p, self.heads, self.dims, self.dtype, self.codec = p, heads, dims, dtype, codec
-        self.num_layers, self.max_bytes = num_layers, max_bytes
-        self.formats = [(dim, "uint8" if codec else dtype) for dim in dims]
-        """The last size and the dtype of each of a layer's planes."""
-        self.formats += [(1, "float32")] * 2 if codec else []
-        token_bytes = sum(dim * numpy_dtype(name).itemsize for dim, name in self.formats)
+    def __init__(self, p: AllPrimitives, form: Form, max_bytes: int | None = None) -> None:
+        self.p, self.form, self.max_bytes = p, form, max_bytes
+        self.heads, self.dims, self.dtype, self.codec, self.num_layers = form
+        heads, dims, _, _, num_layers = form
+        token_bytes = sum(dim * numpy_dtype(name).itemsize for dim, name in form.planes)
         self.page_bytes = num_layers * heads * PAGE_SIZE * token_bytes
         self.pages_at_once = max(1, _ELEMENTS_AT_ONCE // (heads * PAGE_SIZE * sum(dims)))
         """Work on many pages goes in pieces of this size, a layer at a time, to spare memory."""
@@ -65,18 +71,8 @@ class Pool(Ledger):
         """Page numbers that were read stay right for as long as this stays the same."""
         self.unfinished: Callable[[Pool], None] | None = None
         """The rest of a change that was cut short. It runs before the planes are next used."""
-        self.key_centers: list[Any] = []
-        """For each layer, None or the float32 `[H, 1, D]` that its stored keys lack."""
-        self.first_keys: list[NDArray[np.float64] | None] = []
-        """For each layer, the keys `[H, n, D]` that chose its center; None once that is final."""
-        self._forget_centers()
         self._token_ids = np.zeros(0, np.int64)
         self._last_token_id = 0
-
-    @property
-    def form(self) -> tuple[int, tuple[int, int], str, str | None, int]:
-        """The arguments that make another pool for such tokens."""
-        return self.heads, self.dims, self.dtype, self.codec, self.num_layers
 
     @property
     def planes(self) -> list[Any]:
@@ -94,10 +90,6 @@ class Pool(Ledger):
             self.unfinished(self)
             self.unfinished = None
 
-    def key_center(self, layer: int) -> Any:
-        self.finish()
-        return self.key_centers[layer]
-
     def codes(self, layer: int) -> Codes | None:
         if self.codec is None:
             return None
@@ -105,10 +97,8 @@ class Pool(Ledger):
         return Codes(self.codec, (planes[2], planes[3]))
 
     def tokens(self, layer: int, side: int, slots: Slots) -> Expr:
-        """K (side 0) or V (side 1) as floats, `[H, len(slots), D]`."""
-        tokens = pool_tokens(Expr(self.p, self.layer(layer)[side]), self.codes(layer), side, slots)
-        center = None if side else self.key_center(layer)
-        return tokens if center is None else tokens + tokens.wrap(center)
+        """K (side 0), less any centers, or V (side 1) as floats, `[H, len(slots), D]`."""
+        return pool_tokens(Expr(self.p, self.layer(layer)[side]), self.codes(layer), side, slots)
 
     def read(self, layer: int, slots: Slots) -> list[Any]:
         planes, indices = self.layer(layer), self.p.from_numpy(slots)
@@ -153,8 +143,6 @@ class Pool(Ledger):
         If the pool must grow, it tries for more than that, though not for over `useful` in all.
         """
         free = np.flatnonzero(self.references == 0)
-        if self.codec and len(free) == self.capacity:
-            self._forget_centers()
         if len(free) < count:
             if self.max_bytes is not None:
                 raise OutOfMemoryError(
@@ -181,25 +169,25 @@ class Pool(Ledger):
             with contextlib.suppress(MemoryError):
                 self._compact(np.flatnonzero(self.references).astype(np.int32))
 
-    def _forget_centers(self) -> None:
-        self.finish()
-        none_yet = np.zeros((self.heads, 0, self.dims[0])) if self.codec else None
-        self.first_keys, self.key_centers = [none_yet] * self.num_layers, [None] * self.num_layers
-
     def _pages_within(self, max_bytes: int) -> int:
         if max_bytes < self.page_bytes:
             raise ArgumentError(
                 f"max_bytes is {max_bytes}, but one page of {PAGE_SIZE} tokens takes "
                 f"{self.page_bytes} bytes; give at least that"
             )
+        # A system may promise memory that it lacks, and then kill the process that fills it.
+        if max_bytes > (memory := self.p.total_memory() or max_bytes):
+            raise OutOfMemoryError(f"max_bytes is {max_bytes}, but the device has {memory} bytes")
         return min(max_bytes // self.page_bytes, _MAX_PAGES)
 
     def _blank_plane(self, side: int, slots: int) -> Any:
-        dim, dtype = self.formats[side]
+        dim, dtype = self.form.planes[side]
         return self.p.full(allocatable((self.heads, slots, dim)), 0, dtype)
 
     def _blank_planes(self, pages: int) -> list[Any]:
-        planes = [self._blank_plane(side, pages * PAGE_SIZE) for side in range(len(self.formats))]
+        planes = [
+            self._blank_plane(side, pages * PAGE_SIZE) for side in range(len(self.form.planes))
+        ]
         if pages:
             self.p.schedule(planes, ())
         return planes

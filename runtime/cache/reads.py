@@ -10,7 +10,6 @@ from ...backend_api.checks import cache as cache_checks
 from ...backend_api.errors import ArgumentError
 from ...fallback.pages import gathered
 from ..dispatch import Dispatcher
-from .centers import with_center
 from .state import Cache
 from .tables import Tables, placed
 
@@ -28,7 +27,8 @@ def contents(cache: Cache, layer: int) -> tuple[Any, Any]:
     with pool.lock:
         tables, planes, codes = cache.tables(), pool.layer(layer), pool.codes(layer)
         layout = tables.pages, tables.lengths, tables.longest
-        k, v = gathered(pool.p, planes, codes, *layout, pool.key_center(layer))
+        centers = tables.key_centers(pool, tables.centers_in(layer))
+        k, v = gathered(pool.p, planes, codes, *layout, centers)
         pool.p.schedule(planes, (k.data, v.data))
     return k.cast(pool.dtype).data, v.cast(pool.dtype).data
 
@@ -54,8 +54,8 @@ def attend(
                 operands = q, planes[0], None if is_mass else planes[1], options
                 call = _checked_call(checked, check, operands, tables)
                 call = _paged_call(cache, tables, call, layer, options)
-                if pool.key_centers[layer] is not None:
-                    call = with_center(pool, layer, call)
+                if pool.codec and any(each := tables.centers_in(layer)):
+                    call = call._replace(key_centers=tables.key_centers(pool, each, call))
                 if not pool.is_in_host_memory:
                     result = dispatcher.run(op, call)
                     readers = (result,) if is_mass else result[: 1 + call.return_lse]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ...backend_api.dtypes import FLOAT32_MAX
 from ...fallback.expr import Expr
-from .pool import PAGE_SIZE, Pool, Slots
+from .pool import PAGE_SIZE, Pool
 from .sequence import Entropies, Sequence
 
 Indices = NDArray[np.intp]
@@ -31,21 +31,20 @@ def key_dissimilarity(pool: Pool, sequence: Sequence) -> Entropies:
     """`-ln((1 + cos(k, mean k)) / 2)`, averaged over heads and layers."""
     if sequence.length == 0:
         return np.zeros(0, np.float32)
-    slots = sequence.slots(0, sequence.length)
     size = pool.pages_at_once * PAGE_SIZE
-    pieces = np.split(slots, range(size, len(slots), size))
-    total = sum(_dissimilarity(pool, layer, pieces) for layer in range(pool.num_layers))
+    pieces = np.split(np.arange(sequence.length), range(size, sequence.length, size))
+    total = sum(_dissimilarity(pool, sequence, layer, pieces) for layer in range(pool.num_layers))
     return np.asarray(total / pool.num_layers, np.float32)
 
 
-def _dissimilarity(pool: Pool, layer: int, pieces: list[Slots]) -> Entropies:
+def _dissimilarity(pool: Pool, sequence: Sequence, layer: int, pieces: list[Indices]) -> Entropies:
     """Of one layer's keys, which are read twice, a piece at a time. A zero vector is like none."""
     p, count = pool.p, sum(map(len, pieces))
-    sums = (p.to_numpy(pool.tokens(layer, 0, slots).widened().sum(1).data) for slots in pieces)
+    sums = (p.to_numpy(sequence.keys(pool, layer, x).widened().sum(1).data) for x in pieces)
     mean = Expr(p, p.from_numpy(reduce(np.add, sums) / count))
     mean_norm, scores = (mean * mean).sum(2).sqrt(), []
-    for slots in pieces:
-        keys = pool.tokens(layer, 0, slots).widened()
+    for indices in pieces:
+        keys = sequence.keys(pool, layer, indices).widened()
         norms = (keys * keys).sum(2).sqrt() * mean_norm
         cosine = ((keys @ mean.swap()) / norms).fill(norms.equals(0), 0)
         unlikeness = -((cosine + 1) / 2).maximum(1e-7).log().mean(0)

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backend_api.calls import HostInts
+from ...fallback.expr import Expr
+from .centers import Centers, Layered, layered
 from .ledger import Lease
 from .pool import PAGE_SIZE, Pool, pages_for, slots_of
 
@@ -29,6 +31,8 @@ class Sequence(NamedTuple):
     """Together one entry a token, with NaN for none; or no pieces, if no token has any."""
     next_entropy: float = math.nan
     """That of the token to come, which the last one's logits already give."""
+    centers: Layered = ()
+    """What a quantised sequence's keys lack. Each center serves at least one held token."""
 
     @property
     def positions(self) -> HostInts:
@@ -39,6 +43,29 @@ class Sequence(NamedTuple):
         in_run = self.length - max(first, len(self.scattered))
         run = np.arange(self.next_position - in_run, self.next_position)
         return np.concatenate([self.scattered[first:], run])
+
+    def position_at(self, index: int) -> int:
+        if index < len(self.scattered):
+            return int(self.scattered[index])
+        return self.next_position - self.length + index
+
+    def centers_in(self, layer: int) -> Centers | None:
+        return self.centers[layer] if self.centers else None
+
+    def first_keys(self, centers: Centers) -> HostInts:
+        """`index_of` where each center's run begins."""
+        in_run = self.length - (self.next_position - centers.positions)
+        in_gaps = self.scattered.searchsorted(centers.positions)
+        return np.where(in_run >= len(self.scattered), in_run, in_gaps)
+
+    def keys(self, pool: Pool, layer: int, indices: HostInts) -> Expr:
+        """Those of the tokens at these indices, as floats, `[H, len(indices), D]`."""
+        pages, within = np.divmod(self.start + indices, PAGE_SIZE)
+        keys = pool.tokens(layer, 0, (self.pages.ids[pages] * PAGE_SIZE + within).astype(np.int32))
+        if centers := self.centers_in(layer):
+            chosen = self.first_keys(centers)[1:].searchsorted(indices, "right")
+            keys = keys + keys.wrap(centers.on_device(pool.p)).take(chosen, 1)
+        return keys
 
     @property
     def entropy(self) -> Entropies:
@@ -70,6 +97,10 @@ class Sequence(NamedTuple):
         first, stop = self.index_of(low), self.index_of(high)
         page, start = divmod(self.start + first, PAGE_SIZE) if stop > first else (0, 0)
         ids = self.pages.ids[page : page + pages_for(start + stop - first)]
+        centers: Layered = ()
+        if self.centers and stop > first:
+            ends = self.position_at(first), self.position_at(stop - 1)
+            centers = layered([x and x.between(*ends) for x in self.centers])
         return Sequence(
             self.pages if len(ids) == len(self.pages.ids) else pool.lease(ids),
             start,
@@ -79,18 +110,20 @@ class Sequence(NamedTuple):
             min(max(low, self.window_floor), high),
             (self.entropy[first:stop],) if self.entropy_pieces else (),
             self.next_entropy if high == self.next_position else math.nan,
+            centers,
         )
 
     def extended(self, count: int, entropy: Entropies | None) -> "Sequence":
         """With `count` more tokens, at least one. The caller sees that its pages have room."""
-        pages, start, length, end, scattered, floor, pieces, next_entropy = self
+        pages, start, length, end, scattered, floor, pieces, next_entropy, centers = self
         if entropy is None and (pieces or not math.isnan(next_entropy)):
             entropy = np.full(count, np.nan, np.float32)
             entropy[0] = next_entropy
         if entropy is not None:
             earlier = pieces if 0 < len(pieces) < _MAX_ENTROPY_PIECES else (self.entropy,)
             pieces = (*earlier, entropy)
-        return Sequence(pages, start, length + count, end + count, scattered, floor, pieces)
+        length, end = length + count, end + count
+        return Sequence(pages, start, length, end, scattered, floor, pieces, math.nan, centers)
 
     def holding(
         self, pages: Lease, start: int, positions: HostInts, entropy: Entropies | None
@@ -103,6 +136,7 @@ class Sequence(NamedTuple):
             length=len(positions),
             scattered=positions[positions != run],
             entropy_pieces=() if entropy is None else (entropy,),
+            centers=layered([x and x.only_for(positions) for x in self.centers]),
         )
 
     def shared(self, pool: Pool) -> "Sequence":

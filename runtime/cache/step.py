@@ -14,9 +14,9 @@ from ...backend_api.checks.options import SETTINGS
 from ...backend_api.errors import ArgumentError
 from ...backend_api.primitives import AllPrimitives, Array
 from ..dispatch import Dispatcher
-from . import centers
-from .appends import lengthened, new_positions, new_slots
+from .appends import lengthened, new_slots
 from .ledger import assign_at_once
+from .new_keys import NewKeys
 from .reads import Checked, with_default_window
 from .state import Cache, Update
 from .tables import PageTable, Tables, counts_held_keys, placed
@@ -64,6 +64,8 @@ class _Draft:
         for cache in caches:
             cache.begin_edit()
         self._sequences = lengthened(caches, counts.tolist(), "counts")
+        keys = NewKeys(self.pool, self._sequences, counts.tolist()) if self.pool.codec else None
+        self.new_keys = keys if keys and keys.may_have_centers else None
         self._lay_out()
 
     def _lay_out(self) -> None:
@@ -86,9 +88,6 @@ class _Draft:
             self._placements[key] = self.tables.placement(call, self.counts, self.window_size)
         return self._placements[key]
 
-    def positions(self) -> HostInts:
-        return new_positions(self._sequences, self.counts.tolist())
-
     def refuse_changed_caches(self) -> None:
         for cache, before in zip(self.caches, self._before, strict=True):
             cache.begin_edit()
@@ -99,13 +98,14 @@ class _Draft:
 
     def commit(self) -> None:
         counts, first, changes = self.counts.tolist(), 0, []
+        sequences = self.new_keys.sequences() if self.new_keys else self._sequences
         for cache in self.caches:
             rows = slice(first, first + len(cache.sequences))
             own, first = counts[rows], rows.stop
             if any(own):
                 is_ragged = own.count(own[0]) < len(own)
                 last = Update(max(own), self.counts[rows]) if is_ragged else None
-                changes.append(cache.change(tuple(self._sequences[rows]), last))
+                changes.append(cache.change(tuple(sequences[rows]), last))
         assign_at_once(*changes)
 
 
@@ -219,8 +219,7 @@ class Step(Generic[Array]):
         build = self._checked(self._check, operands)
         with pool.lock:
             call = self._stored_call(build, operands, layer)
-            # Until a center is final, a write by another thread may change the keys that are held.
-            needs_lock = not pool.is_in_host_memory or pool.first_keys[layer] is not None
+            needs_lock = not pool.is_in_host_memory
             if needs_lock:
                 out, lse = self._dispatcher.run("cache_attention", call)
                 pool.p.schedule(pool.layer(layer), (out, lse) if call.return_lse else (out,))
@@ -249,9 +248,9 @@ class Step(Generic[Array]):
         call = draft.layers_share.get(build) or self._placed_call(draft, build, operands)
         if call.sizes.queries:
             write = CacheWriteCall(planes, k, v, pool.dtype, draft.slots, pool.codec)
-            if pool.codec:
-                arguments = pool, layer, write, draft.positions
-                write = self._dispatcher.execute("cache_step", centers.prepared_write, arguments)
+            if draft.new_keys:
+                arguments = layer, write
+                write = self._dispatcher.execute("cache_step", draft.new_keys.centered, arguments)
             planes[:] = self._dispatcher.run("update_cache", write)
             pool.p.schedule(planes, ())
         fields = list(call)
@@ -259,4 +258,6 @@ class Step(Generic[Array]):
         if pool.codec:
             fields[_CODES] = pool.codes(layer)
         call = _record(AttentionCall, fields)
-        return call if pool.key_centers[layer] is None else centers.with_center(pool, layer, call)
+        if draft.new_keys and any(each := draft.new_keys.centers.get(layer, [])):
+            call = call._replace(key_centers=draft.tables.key_centers(pool, each, call))
+        return call

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...backend_api.calls import AttentionCall, HostInts, Pages
+from ...backend_api.calls import AttentionCall, HostInts, KeyCenters, Pages
 from ...backend_api.errors import ArgumentError
 from ...backend_api.lazy import cached_property
+from .centers import Centers, joined
 from .ledger import PageIds
 from .pool import PAGE_SIZE, Pool
 from .sequence import Sequence
@@ -90,6 +91,27 @@ class Tables:
     @cached_property
     def has_gaps(self) -> bool:
         return bool(self._gaps)
+
+    def key_centers(
+        self, pool: Pool, each: list[Centers | None], call: AttentionCall | None = None
+    ) -> KeyCenters | None:
+        """Of one layer, whose centers are `each`, as a placed `call` needs them."""
+        cancels = call and call.softcap is None and call.sinks is None and not call.return_lse
+        skipped = [0] * len(each)
+        if call and call.pages is not self.pages:  # The keys before the window are left out.
+            skipped = (self.lengths - call.kv_lengths).tolist()
+        return joined(
+            pool.p,
+            [
+                None
+                if x is None or (cancels and len(x.positions) == 1)
+                else (x, sequence.first_keys(x) - count)
+                for sequence, x, count in zip(self.sequences, each, skipped, strict=True)
+            ],
+        )
+
+    def centers_in(self, layer: int) -> list[Centers | None]:
+        return [sequence.centers_in(layer) for sequence in self.sequences]
 
     def placement(
         self, call: AttentionCall, counts: HostInts | int, window_size: int | None

@@ -18,7 +18,7 @@ from ...backend_api.protocols.cache import CacheStep
 from ...fallback.expr import Expr
 from ..cache import appends, edits, eviction, pickling, reads
 from ..cache import scores as policy
-from ..cache.pool import MAX_LAYERS, Pool
+from ..cache.pool import MAX_LAYERS, Form, Pool
 from ..cache.quantization import quantize
 from ..cache.sequence import empty_sequences
 from ..cache.state import Cache, own_cache
@@ -69,7 +69,7 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         layers = values.integer("num_layers", num_layers, 1, MAX_LAYERS)
         if max_bytes is not None:
             max_bytes = values.integer("max_bytes", max_bytes, 0)
-        pool = self._run_other("create_cache", Pool, self._p, *form, layers, max_bytes)
+        pool = self._run_other("create_cache", Pool, self._p, Form(*form, layers), max_bytes)
         return Cache(pool, empty_sequences(pool, batch), limit, window_size)
 
     def update_cache(

@@ -36,7 +36,7 @@ def test_a_new_codec_is_declined_by_every_kernel_and_served_by_the_fallback(name
     monkeypatch.setitem(codes.CODECS, "int7", codes.CODECS["int8"]._replace(largest=63))
     be = anyattn.get_backend(name)
     x, cache = be.asarray(X), be.create_cache(1, 2, 9, 8)
-    cache.pool = type(cache.pool)(be._p, 2, (8, 8), "float32", "int7")
+    cache.pool = type(cache.pool)(be._p, Form(2, (8, 8), "float32", "int7", 1))
     be.clear_cache(cache)
     for op, arguments in (("update_cache", (cache, x, x)), ("cache_attention", (x, cache))):
         kernel, declined = be.explain(op, *arguments)

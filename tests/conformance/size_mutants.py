@@ -56,8 +56,8 @@ def group_rounded_up(call):
     if call.codes:
         scales = tuple(x[heads] for x in call.codes.scales)
         call = call._replace(codes=call.codes._replace(scales=scales))
-    if call.key_center is not None:
-        call = call._replace(key_center=call.key_center[heads])
+    if centers := call.key_centers:
+        call = call._replace(key_centers=centers._replace(vectors=centers.vectors[heads]))
     k, v = (x.take(heads, -3) for x in (call.k, call.v))
     return attend(call._replace(k=k, v=v, sizes=sizes._replace(kv_heads=sizes.q_heads)))
 

@@ -61,7 +61,7 @@ def test_an_interrupt_at_any_place_leaves_the_caches_as_before_or_after(
         assert set(outcomes) == {(130, 130), (133, 200)}
 
 
-def test_an_interrupt_while_a_pool_revises_its_center_keeps_the_first_key(cpu):
+def test_an_interrupt_while_a_row_revises_its_center_keeps_the_first_key(cpu):
     first, later = np.zeros((2, 1, 1, 1, 16), np.float32)
     first[..., 0], later[..., 0] = -254, 254
     for place in itertools.count():

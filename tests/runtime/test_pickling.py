@@ -63,14 +63,26 @@ def test_a_cache_pickles_whole_and_goes_on(name, codec):
     assert twin.metadata == {"model": "small"}
 
 
-def test_caches_that_are_pickled_together_share_a_pool_of_the_same_size(cpu):
-    root = cpu.create_cache(2, 2, 999, 8, max_bytes=9 * 8192)
+def test_clones_that_are_pickled_together_keep_their_pool_its_bound_and_their_sharing(cpu):
+    root = cpu.create_cache(2, 2, 999, 8, max_bytes=16 * 8192)
     cpu.update_cache(root, TOKENS, TOKENS)
-    first, second, third = through_pickle([cpu.clone_cache(root) for _ in range(3)])
-    assert first.reserved_bytes == 9 * 8192 and first.free_tokens == second.free_tokens == 64
-    assert cpu.cache_step([first, second], 1).positions.tolist() == [70] * 4
-    assert third.free_tokens is None  # It didn't fit, now that they share no pages.
-    np.testing.assert_equal(state(cpu, third), state(cpu, root))
+    clones = [cpu.clone_cache(root) for _ in range(8)]
+    cpu.truncate_cache(clones[0], 66)
+    data = pickle.dumps(clones)
+    assert len(data) < 2 * root.nbytes and root.free_tokens == 12 * 64
+    twins = pickle.loads(data)
+    assert {(x.reserved_bytes, x.free_tokens) for x in twins} == {(16 * 8192, 12 * 64)}
+    assert cpu.cache_step(twins[:2], 1).positions.tolist() == [66, 66, 70, 70]
+    for twin, clone in zip(twins, clones, strict=True):
+        np.testing.assert_equal(state(cpu, twin), state(cpu, clone))
+
+
+def test_a_pickle_holds_no_token_that_its_cache_does_not(cpu):
+    cache = cpu.create_cache(2, 2, 999, 8)
+    cpu.update_cache(cache, TOKENS, TOKENS)
+    cpu.truncate_cache(cache, 66)
+    data = pickle.dumps(cache)
+    assert TOKENS[0, 0, 65].tobytes() in data and TOKENS[0, 0, 66].tobytes() not in data
 
 
 def appended(be, cache):

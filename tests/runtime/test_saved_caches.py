@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import struct
 import tracemalloc
 import zlib
@@ -17,10 +18,13 @@ import anyattn
 # Written by each format's first release, from the functions below. Never write these files again.
 FIXTURES = {
     (version, codec): ROOT / f"tests/data/format-{version}-{codec}.safetensors"
-    for version in (1, 2)
+    for version in (1, 2, 3)
     for codec in ("plain", "fp8", "int8")
 }
-SHARED = ROOT / "tests/data/format-2-layers.safetensors"
+SHARED, CENTERS = (
+    {version: ROOT / f"tests/data/format-{version}-{name}.safetensors" for version in (2, 3)}
+    for name in ("layers", "centers")
+)
 NOTES = {"model": "two layers", "prompt": "Grüße"}
 TOKENS = np.arange(2 * 2 * 12 * 4, dtype=np.float32).reshape(2, 2, 12, 4) - 90
 
@@ -58,13 +62,67 @@ def shared_history(be):
     return cache
 
 
+def centered_keys(layer):
+    keys = np.arange(2 * 20 * 16, dtype=np.float32).reshape(2, 1, 20, 16) % 7 - 3
+    keys[..., 5] += 300 * layer
+    return keys
+
+
+def centered_history(be):
+    """Two rows of two layers. The keys of the second layer have a large shared part."""
+    cache = be.create_cache(2, 1, 99, 16, num_layers=2, codec="int8", max_bytes=2**15)
+    with be.cache_step(cache, 20) as step:
+        for layer in range(2):
+            k = centered_keys(layer).reshape(1, 1, 40, 16)
+            step.attention(k, k, -k, layer=layer)
+    return cache
+
+
+def assert_holds_centered_keys(be, cache):
+    for layer in range(2):
+        k = be.to_numpy(be.get_cache(cache, layer=layer)[0])
+        np.testing.assert_allclose(k[:, :, :20], centered_keys(layer), atol=0.03)
+
+
+@pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("backend", ["cpu", "boxed"])
-def test_layers_shared_pages_and_metadata_open_whole(request, backend):
+def test_centers_open_whole_and_go_on(request, backend, version, tmp_path):
     be = request.getfixturevalue(backend)
-    cache = be.load_cache(SHARED)
+    other = be.create_cache(1, 1, 99, 16, num_layers=2, codec="int8")
+    cache = be.load_cache(CENTERS[version], pool_of=other)
+    with be.cache_step(cache, 1) as step:
+        for layer in range(2):
+            k = be.asarray(centered_keys(layer)[:, :, 0].reshape(1, 1, 2, 16))
+            step.attention(k, k, k, layer=layer)
+    be.save_cache(cache, tmp_path / "again")
+    for each in (cache, be.load_cache(tmp_path / "again")):
+        assert_holds_centered_keys(be, each)
+        latest = be.to_numpy(be.get_cache(each, layer=1)[0])[:, :, 20]
+        np.testing.assert_allclose(latest, centered_keys(1)[:, :, 0], atol=0.03)
+
+
+def test_a_pickle_that_holds_files_of_format_2_opens_whole(cpu):
+    for cache in pickle.loads((ROOT / "tests/data/format-2-clones.pickle").read_bytes()):
+        assert_holds_centered_keys(cpu, cache)
+
+
+def test_saving_keeps_the_metadata_unless_it_is_given(cpu, tmp_path):
+    path = tmp_path / "cache"
+    cpu.save_cache(cpu.load_cache(SHARED[2]), path)
+    cpu.save_cache(cpu.load_cache(path), path)
+    assert cpu.load_cache(path).metadata == NOTES
+    cpu.save_cache(cpu.load_cache(path), path, metadata={})
+    assert cpu.load_cache(path).metadata == {}
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("backend", ["cpu", "boxed"])
+def test_layers_shared_pages_and_metadata_open_whole(request, backend, version):
+    be = request.getfixturevalue(backend)
+    cache = be.load_cache(SHARED[version])
     assert cache.metadata == be.clone_cache(cache).metadata == NOTES
     assert cache.nbytes == cache.reserved_bytes == (2 + 3) * 64 * 2 * 2 * 4
-    assert load_file(SHARED)["keys"].shape == (2, (128 - 11) + 15 + 13 + 14, 1, 1)
+    assert load_file(SHARED[3])["layers.1.keys"].shape == ((128 - 11) + 15 + 13 + 14, 1, 1)
     take_step(be, cache, [0, 2, 1])
     for layer in range(2):
         k, v = map(be.to_numpy, be.get_cache(cache, layer=layer))
@@ -76,10 +134,10 @@ def test_layers_shared_pages_and_metadata_open_whole(request, backend):
 
 def test_a_cache_loads_into_a_pool_and_shares_its_steps(cpu):
     root = cpu.create_cache(1, 1, 500, 1, num_layers=2, window_size=130, max_bytes=8 * 1024)
-    loaded = cpu.load_cache(SHARED, pool_of=root)
+    loaded = cpu.load_cache(SHARED[3], pool_of=root)
     assert root.free_tokens == 3 * 64 and root.metadata == {}
     with pytest.raises(anyattn.OutOfMemoryError, match="max_bytes"):
-        cpu.load_cache(SHARED, pool_of=root)
+        cpu.load_cache(SHARED[3], pool_of=root)
     take_step(cpu, [root, loaded], 1)
     assert loaded.next_positions.tolist() == [144, 142, 143] and root.free_tokens == 2 * 64
     del loaded
@@ -92,7 +150,7 @@ def test_a_cache_loads_into_a_pool_and_shares_its_steps(cpu):
 def test_a_pool_of_another_form_is_refused(cpu, change):
     other = cpu.create_cache(1, 1, 500, 1, **{"num_layers": 2, **change})
     with pytest.raises(anyattn.ArgumentError, match=f"has {next(iter(change))} .* pool_of"):
-        cpu.load_cache(SHARED, pool_of=other)
+        cpu.load_cache(SHARED[3], pool_of=other)
 
 
 def test_saving_and_loading_work_in_pieces(cpu, tmp_path):
@@ -110,7 +168,7 @@ def test_saving_and_loading_work_in_pieces(cpu, tmp_path):
     assert (cpu.get_cache(loaded)[1] == k).all()
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("backend", ["cpu", "boxed"])
 @pytest.mark.parametrize(("codec", "error"), [("plain", 0), ("fp8", 2**-4), ("int8", 2**-6)])
 def test_each_format_opens_whole(request, version, backend, codec, error):
@@ -141,14 +199,16 @@ def test_each_format_opens_whole(request, version, backend, codec, error):
 
 
 @pytest.mark.parametrize("codec", ["plain", "fp8", "int8"])
-def test_today_writes_format_2(cpu, codec, tmp_path):
+def test_today_writes_format_3(cpu, codec, tmp_path):
     cpu.save_cache(history(cpu, codec), tmp_path / "new")
-    assert (tmp_path / "new").read_bytes() == FIXTURES[2, codec].read_bytes()
+    assert (tmp_path / "new").read_bytes() == FIXTURES[3, codec].read_bytes()
 
 
-def test_today_writes_layers_and_shared_pages_as_format_2_did(cpu, tmp_path):
+def test_today_writes_layers_shared_pages_and_centers_as_format_3_did(cpu, tmp_path):
     cpu.save_cache(shared_history(cpu), tmp_path / "new", metadata=NOTES)
-    assert (tmp_path / "new").read_bytes() == SHARED.read_bytes()
+    assert (tmp_path / "new").read_bytes() == SHARED[3].read_bytes()
+    cpu.save_cache(centered_history(cpu), tmp_path / "new")
+    assert (tmp_path / "new").read_bytes() == CENTERS[3].read_bytes()
 
 
 def test_float64_is_not_silently_rounded(cpu, boxed, tmp_path):
@@ -183,7 +243,7 @@ def test_a_saved_file_has_the_permissions_of_any_other(cpu, tmp_path):
     assert modes["new"] == modes["other"] and modes["private"] == 0o600
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_every_truncation_and_every_flipped_byte_is_refused_or_harmless(cpu, version, tmp_path):
     whole, path = FIXTURES[version, "int8"].read_bytes(), tmp_path / "cache"
     right = cpu.get_cache(cpu.load_cache(FIXTURES[version, "int8"]))[0]
@@ -203,7 +263,7 @@ def test_every_truncation_and_every_flipped_byte_is_refused_or_harmless(cpu, ver
     ("change", "words"),
     [
         ({"format": "pt"}, "no cache that save_cache wrote"),
-        ({"version": "3"}, "needs a newer anyattn"),
+        ({"version": "4"}, "needs a newer anyattn"),
         ({"codec": "int4"}, "codec is 'int4'"),
         ({"codec": None}, "key_scales"),
         ({"dtype": ["float32"]}, "dtype"),
@@ -242,8 +302,42 @@ def test_a_wrong_file_is_refused_with_the_cause_even_if_its_checksum_fits(
         ({"metadata": {"tokens": 3}}, "metadata"),
     ],
 )
-def test_wrong_pages_are_refused_with_the_cause(cpu, tmp_path, change, words):
-    write_changed(SHARED, change, tmp_path / "cache")
+@pytest.mark.parametrize("version", [2, 3])
+def test_wrong_pages_are_refused_with_the_cause(cpu, tmp_path, version, change, words):
+    write_changed(SHARED[version], change, tmp_path / "cache")
+    with pytest.raises(anyattn.ArgumentError, match=words):
+        cpu.load_cache(tmp_path / "cache")
+
+
+LAYER = {
+    "kind": "kv",
+    "num_heads": 1,
+    "head_dim": 16,
+    "value_dim": 16,
+    "window_size": None,
+    "codec": ["int8", "int8"],
+    "planes": ["keys", "values", "key_scales", "value_scales"],
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"layers": [LAYER, {"kind": "delta"}]}, "kind 'delta' in layer 1; it needs a newer"),
+        ({"layers": [LAYER, {**LAYER, "window_size": 4}]}, "differ; it needs a newer"),
+        ({"layers": [{**LAYER, "codec": ["int8", "int4"]}] * 2}, "'int4'.*needs a newer"),
+        ({"layers": [{**LAYER, "planes": ["keys", "exact_keys"]}] * 2}, "exact_keys"),
+        ({"layers": [{**LAYER, "head_dim": 8}] * 2}, "layers.0.keys"),
+        ({"layers": [{**LAYER, "num_heads": "1"}] * 2}, "its layer is"),
+        ({"layers": [LAYER]}, "layers.1"),
+        ({"layers": []}, "its layers"),
+        ({"layers.1.center_counts": np.array([9, -7])}, "center_counts"),
+        ({"layers.1.center_positions": np.array([0, 0, 0, 1])}, "center_positions must rise"),
+        ({"layers.1.key_centers": np.full((4, 1, 16), np.nan, np.float32)}, "isn't finite"),
+    ],
+)
+def test_wrong_layers_and_centers_are_refused_with_the_cause(cpu, tmp_path, change, words):
+    write_changed(CENTERS[3], change, tmp_path / "cache")
     with pytest.raises(anyattn.ArgumentError, match=words):
         cpu.load_cache(tmp_path / "cache")
 

@@ -1,0 +1,118 @@
+"""Chooses a sequence's key centers as its tokens arrive.
+
+RoPE slowly turns the keys' shared part, so the center is reviewed at *checkpoints*: positions 0, 1,
+4, 16 and 64, and every 64th from there. A review reads a few keys up to the checkpoint, and none
+after it, so a truncated clone keeps no trace of the tokens that it dropped.
+
+Reading keys makes the host wait for a device. So a layer that has no center is reviewed only at
+positions 0, 1, 4, 16, 64, 256 and 1024, and every 1024th from there.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...backend_api.calls import HostInts
+from .centers import Centers
+
+Floats = NDArray[Any]
+ReadKeys = Callable[[HostInts], Floats]
+"""Gives a sequence's keys at some rising indices, `[H, n, D]`, on the host."""
+
+PERIOD, PERIOD_WITHOUT_CENTERS = 64, 1024
+_LAST_EARLY_CHECKPOINT = 256
+_EARLY_CHECKPOINTS = np.array([0, 1, 4, 16, 64, _LAST_EARLY_CHECKPOINT])
+_SAMPLED_KEYS = 8
+_KEYS_FOR_A_SPREAD, _ENTRIES_FOR_A_TYPICAL_ONE = 4, 16
+_OUTLIER = 6
+"""How many times the typical entry a channel's median must be, to count as shared."""
+_LEAST_GAIN = 4
+"""A center goes stale, so one that gains less than two bits would do harm later."""
+_LEAST_GAIN_TO_REVISE = 1.25
+_LARGEST_ENTRY = 1e30
+"""Subtracting a center below this can't make a float32 overflow."""
+
+
+def _checkpoints_before(positions: Any, period: int) -> Any:
+    """Some are counted twice, which doesn't change where the count rises."""
+    return _EARLY_CHECKPOINTS.searchsorted(positions) + (positions - 1) // period
+
+
+def has_checkpoint(start: int, stop: int, period: int) -> bool:
+    """Whether there is one among the positions from `start` up to `stop`."""
+    if start > _LAST_EARLY_CHECKPOINT:
+        return (start - 1) // period < (stop - 1) // period
+    return bool(_checkpoints_before(start, period) < _checkpoints_before(stop, period))
+
+
+def _median(x: Floats, axis: int) -> Floats:
+    """The upper of two middle entries, so that a center is made of the keys' own values."""
+    return np.sort(x, axis).take([x.shape[axis] // 2], axis)
+
+
+def _peak(keys: Floats) -> Floats:
+    """`[H, 1, 1]`: the largest entry of a typical key, which sets its quantisation step."""
+    return _median(np.abs(keys).max(2, keepdims=True), 1)
+
+
+def _revised(center: Floats, keys: Floats) -> Floats:
+    """`center` `[H, 1, D]`, but for the heads where another suits `keys` `[H, n, D]` better."""
+    keys = keys[:, (np.abs(keys) < _LARGEST_ENTRY).all((0, 2))].astype(np.float32)
+    if keys[0].size < _ENTRIES_FOR_A_TYPICAL_ONE:
+        return center
+    median = _median(keys, 1)
+    size, spread = (_median(np.abs(x).reshape(len(x), 1, -1), 2) for x in (keys, keys - median))
+    # A few keys, or copies of one, can't show how much keys vary.
+    typical = np.where((spread > 0) & (keys.shape[1] >= _KEYS_FOR_A_SPREAD), spread, size)
+    shared = np.where(np.abs(median) > _OUTLIER * typical, median, 0)
+    if not (shared.any() or center.any()):
+        return center
+    best = np.where(_peak(keys) > _LEAST_GAIN * _peak(keys - shared), shared, 0)
+    is_better = _peak(keys - center) > _LEAST_GAIN_TO_REVISE * _peak(keys - best)
+    return np.where(is_better, best, center)
+
+
+def _reviews(
+    positions: HostInts, first: int, period: int, read: ReadKeys
+) -> Iterator[tuple[int, Floats]]:
+    """For each token from index `first` on that reaches a checkpoint: its index, and a sample."""
+    ends = np.concatenate([[positions[first - 1] if first else -1], positions[first:]]) + 1
+    indices = (np.flatnonzero(np.diff(_checkpoints_before(ends, period))) + first).tolist()
+    samples = []
+    for index in indices:
+        stride = min(max(positions.item(index), _SAMPLED_KEYS), PERIOD) // _SAMPLED_KEYS
+        sample = np.arange(index, -1, -stride)[:_SAMPLED_KEYS]
+        # The key at position 0 is often an attention sink, unlike all others.
+        samples.append(sample[(positions[sample] > 0) | (sample == index)])
+    if samples:
+        wanted = np.unique(np.concatenate(samples))
+        keys = read(wanted)
+        for index, sample in zip(indices, samples, strict=True):
+            yield index, keys[:, wanted.searchsorted(sample)]
+
+
+def extended(
+    centers: Centers | None, positions: HostInts, first: int, read: ReadKeys
+) -> Centers | None:
+    """`centers`, with any new ones for the tokens from index `first` of `positions` on."""
+    if centers is None:
+        for index, keys in _reviews(positions, first, PERIOD_WITHOUT_CENTERS, read):
+            zeros = np.zeros((len(keys), 1, keys.shape[2]), np.float32)
+            if (center := _revised(zeros, keys)).any():
+                starts, vectors = [positions[0], positions[index]], [zeros, center]
+                own = slice(0 if index else 1, None)
+                centers = Centers(np.array(starts[own]), np.concatenate(vectors[own], 1))
+                return extended(centers, positions, index + 1, read)
+        return None
+    starts, vectors, center = [], [], centers.vectors[:, -1:]
+    for index, keys in _reviews(positions, first, PERIOD, read):
+        if not np.array_equal(revised := _revised(center, keys), center):
+            starts.append(positions[index])
+            vectors.append(center := revised)
+    if not starts:
+        return centers
+    return Centers(
+        np.concatenate([centers.positions, starts]), np.concatenate([centers.vectors, *vectors], 1)
+    )

@@ -1,0 +1,91 @@
+"""Takes the centers out of the keys that are being appended to a quantised cache."""
+
+from functools import partial
+
+import numpy as np
+
+from ...backend_api.calls import CacheWriteCall, HostInts
+from ...backend_api.dtypes import working_dtype
+from ...fallback.expr import Expr, concat
+from . import centering
+from .centers import Centers, joined, layered
+from .pool import Pool
+from .sequence import Sequence
+
+
+def less_centers(key: Expr, centers: Expr, dtype: str) -> Expr:
+    """Keys, rounded to the cache's `dtype`, as they are to be quantised."""
+    wide = working_dtype(dtype)
+    return key.cast(dtype).cast(wide) - centers.cast(wide)
+
+
+def _reaches_checkpoint(sequence: Sequence, count: int) -> bool:
+    held = sequence.length - count
+    since = sequence.position_at(held - 1) + 1 if held else 0
+    period = centering.PERIOD if sequence.centers else centering.PERIOD_WITHOUT_CENTERS
+    return centering.has_checkpoint(since, sequence.next_position, period)
+
+
+class NewKeys:
+    """The last `counts` tokens of each of the `sequences`, which arrive a layer at a time."""
+
+    def __init__(self, pool: Pool, sequences: list[Sequence], counts: list[int]) -> None:
+        self._pool, self._sequences, self._counts = pool, sequences, counts
+        self._reviewed = [
+            index
+            for index, count in enumerate(counts)
+            if count and _reaches_checkpoint(sequences[index], count)
+        ]
+        self.may_have_centers = bool(self._reviewed) or any(x.centers for x in sequences)
+        self.centers: dict[int, list[Centers | None]] = {}
+        """For each layer that has been written: the centers of each sequence."""
+
+    def centered(self, layer: int, call: CacheWriteCall) -> CacheWriteCall:
+        """A plain write of the keys less their centers, so that no kernel needs to know of them."""
+        pool, key = self._pool, Expr(self._pool.p, call.key)
+        places = np.flatnonzero(call.slots >= 0)
+        each = [sequence.centers_in(layer) for sequence in self._sequences]
+        for index in self._reviewed:
+            sequence, count = self._sequences[index], self._counts[index]
+            place = divmod(places.item(sum(self._counts[:index])), call.slots.shape[1])
+            read = partial(self._read, layer, index, key, place)
+            first = sequence.length - count
+            each[index] = centering.extended(each[index], sequence.positions, first, read)
+        self.centers[layer] = each
+        if not any(each):
+            return call
+
+        # The new tokens of all the sequences are given indices as if they were their only keys.
+        starts = [x.next_position - n for x, n in zip(self._sequences, self._counts, strict=True)]
+        runs = [x and (x, x.positions - start) for x, start in zip(each, starts, strict=True)]
+        table = joined(pool.p, runs)
+        assert table is not None
+        chosen = np.zeros(call.slots.size, np.int32)
+        chosen[places] = np.concatenate(
+            [table.of_keys(index, range(count)) for index, count in enumerate(self._counts)]
+        )
+        centers = key.wrap(table.vectors).take(chosen, 1)
+        centers = centers.reshape(pool.heads, *call.slots.shape, pool.dims[0]).swap(0, 1)
+        key = less_centers(key, centers, pool.dtype)
+        value = key.wrap(call.value).cast(pool.dtype)
+        return call._replace(key=key.data, value=value.data, dtype=key.dtype)
+
+    def sequences(self) -> list[Sequence]:
+        """With their new centers, once every layer has been written."""
+        sequences = list(self._sequences)
+        for index in self._reviewed:
+            each = [self.centers[layer][index] for layer in range(self._pool.num_layers)]
+            sequences[index] = sequences[index]._replace(centers=layered(each))
+        return sequences
+
+    def _read(
+        self, layer: int, index: int, key: Expr, place: tuple[int, int], indices: HostInts
+    ) -> centering.Floats:
+        """Some of a sequence's keys. Its new ones begin at `place` along key's B and T."""
+        pool, sequence = self._pool, self._sequences[index]
+        held, (line, first) = sequence.length - self._counts[index], place
+        new = key.slice(0, range(line, line + 1)).take(indices[indices >= held] - held + first, 2)
+        parts = [new.reshape(*new.shape[1:]).cast(pool.dtype).cast("float32")]
+        if indices[0] < held:
+            parts.insert(0, sequence.keys(pool, layer, indices[indices < held]).cast("float32"))
+        return pool.p.to_numpy(concat(parts, 1).data)
