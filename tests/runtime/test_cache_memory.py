@@ -5,6 +5,7 @@ import random
 import weakref
 
 import numpy as np
+import psutil
 import pytest
 
 import anyattn
@@ -284,3 +285,9 @@ def test_100_000_steps_leak_no_page(cpu):
                 }
                 count = len(referred)
                 assert pages_in_use(each) == count and each.pool.capacity <= 3 * count
+
+
+def test_a_bound_beyond_the_machines_memory_is_refused(cpu):
+    memory = psutil.virtual_memory().total + psutil.swap_memory().total
+    with pytest.raises(anyattn.OutOfMemoryError, match="max_bytes"):
+        cpu.create_cache(1, 8, 2**20, 128, num_layers=64, max_bytes=10 * memory)
