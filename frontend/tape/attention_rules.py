@@ -6,7 +6,16 @@ from typing import Any
 
 from ..backend_api import ArgumentError
 from ..backend_api.checks.options import DROPOUT, OPTIONS
-from .rule import Be, Gradients, Step, one_less_square, rule, summed_to, through_softmax
+from .rule import (
+    Be,
+    Gradients,
+    Step,
+    one_less_square,
+    rule,
+    summed_to,
+    through_softmax,
+    where_weighted,
+)
 
 _FUSED = (
     "attention flash_attention grouped_query_attention multi_query_attention "
@@ -35,7 +44,10 @@ def _fused(be: Be, s: Step) -> Gradients:
 
 @rule("attention_weights", "q k bias sinks")
 def _weights(be: Be, s: Step) -> Gradients:
-    """The probabilities were saved."""
+    """The probabilities are computed again, in at least float32.
+
+    With rounded ones a row's gradients wouldn't sum to 0, and a shared bias would collect that.
+    """
     (batch, heads, queries, dim), kv_heads = be.shape(s.q), be.shape(s.k)[1]
     scale, softcap = getattr(s, "scale", None), getattr(s, "softcap", None)
     scale = (dim or 1) ** -0.5 if scale is None else scale
@@ -48,16 +60,18 @@ def _weights(be: Be, s: Step) -> Gradients:
         return be.where(be.less(be.maximum(x, be.mul(x, -1)), math.inf), x, 0)
 
     q, k = stacked(finite(s.q)), finite(s.k)
-    d_scores = through_softmax(be, s.y, s.g)
-    if getattr(s, "dropout_p", 0):  # y has lost weights that still took part in the softmax.
-        options = {name: x for name, x in vars(s).items() if name in OPTIONS.keys() - DROPOUT}
-        whole, pulled = be.attention_weights(s.q, s.k, **options), be.mul(s.y, s.g)
-        total = be.reshape(be.sum(pulled, 3), (batch, heads, queries, 1))
-        d_scores = be.sub(pulled, be.mul(whole, total))
+    options = {name: x for name, x in vars(s).items() if name in OPTIONS}
+    whole = kept = be.attention_weights(s.q, s.k, **options)
+    if getattr(s, "dropout_p", 0):  # The weights that it dropped still took part in the softmax.
+        whole = be.attention_weights(s.q, s.k, **{x: options[x] for x in options.keys() - DROPOUT})
+    pulled = where_weighted(be, kept, be.mul(kept, s.g))
+    total = be.sum(pulled, 3, keepdims=True)
+    d_scores = where_weighted(be, whole, be.sub(pulled, be.mul(whole, total)))
     d_products = be.mul(stacked(d_scores), scale)
     if softcap is not None:
         ratios = be.tanh(be.mul(be.matmul(q, be.transpose(k)), scale / softcap))
-        d_products = be.mul(d_products, one_less_square(be, ratios))
+        slopes = where_weighted(be, stacked(whole), one_less_square(be, ratios))
+        d_products = be.mul(d_products, slopes)
     return {
         "q": lambda: be.reshape(be.matmul(d_products, k), be.shape(s.q)),
         "k": lambda: be.matmul(be.transpose(d_products), q),
@@ -69,7 +83,9 @@ def _weights(be: Be, s: Step) -> Gradients:
 
 @rule("softmax_scaled_masked", "scores mask")
 def _masked_softmax(be: Be, s: Step) -> Gradients:
-    d_logits = through_softmax(be, s.y, s.g)
+    weights = be.softmax_scaled_masked(s.scores, s.scale, s.mask)  # Unrounded, as in `_weights`.
+    d_logits = through_softmax(be, weights, where_weighted(be, weights, s.g))
+    d_logits = where_weighted(be, weights, d_logits)
     return {
         "scores": lambda: be.mul(d_logits, s.scale),
         "mask": lambda: summed_to(be, d_logits, s.mask),

@@ -29,15 +29,26 @@ def _embedding(be: Be, s: Step) -> Gradients:
     return {"weight": lambda: scattered(be, s.g, s.indices, be.shape(s.weight), 0)}
 
 
+def _root_mean_square(be: Be, x: Any, eps: float) -> Any:
+    """`sqrt(mean(x * x) + eps)` of each row, scaled so that no square overflows or vanishes."""
+    if be.numel(x) == 0:
+        return 1
+    least = max(math.sqrt(eps), float(np.finfo(be.dtype_of(x)).tiny))
+    largest = be.maximum(be.max(be.maximum(x, be.mul(x, -1)), -1, keepdims=True), least)
+    x, root_eps = be.div(x, largest), be.div(math.sqrt(eps), largest)
+    mean_square = be.mean(be.mul(x, x), -1, keepdims=True)
+    return be.mul(be.sqrt(be.add(mean_square, be.mul(root_eps, root_eps))), largest)
+
+
 def _norm(be: Be, s: Step, centred: Callable[[Any], Any]) -> Gradients:
-    x = centred(s.x)
-    size = be.sqrt(be.add(be.mean(be.mul(x, x), -1, keepdims=True), s.eps))
-    unit = be.div(x, size)
+    halves = centred(be.mul(s.x, 0.5))  # Whole entries' differences could overflow.
+    half_size = _root_mean_square(be, halves, s.eps / 4)
+    unit = be.div(halves, half_size)
 
     def of_x() -> Any:
         g = s.g if s.weight is None else be.mul(s.g, s.weight)
         along = be.mul(unit, be.mean(be.mul(g, unit), -1, keepdims=True))
-        return be.div(centred(be.sub(g, along)), size)
+        return be.div(be.mul(centred(be.sub(g, along)), 0.5), half_size)
 
     return {
         "x": of_x,
@@ -53,7 +64,12 @@ def _rms_norm(be: Be, s: Step) -> Gradients:
 
 @rule("layer_norm", "x weight bias")
 def _layer_norm(be: Be, s: Step) -> Gradients:
-    return _norm(be, s, lambda x: be.sub(x, be.mean(x, -1, keepdims=True)))
+    def centred(x: Any) -> Any:
+        """The first entry is taken out first, so a large mean's rounding doesn't remain."""
+        shifted = be.sub(x, be.slice(x, -1, 0, 1))
+        return be.sub(shifted, be.sum(be.div(shifted, be.shape(x)[-1]), -1, keepdims=True))
+
+    return _norm(be, s, centred)
 
 
 @rule("rope", "x", widens=False)

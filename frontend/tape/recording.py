@@ -12,6 +12,7 @@ from ..backend_api.checks.values import describe
 from ..backend_api.dtypes import FLOATS, HALVES
 from ..backend_api.primitives import Array
 from . import attention_rules, layer_rules, tensor_rules  # noqa: F401  (They fill RULES.)
+from .copies import copied_array, copied_option
 from .rule import RULES, Step
 
 
@@ -49,8 +50,8 @@ class _Node(NamedTuple):
 class Tape(Generic[Array]):
     """Has the backend's differentiable ops as methods, which take handles and return one.
 
-    A plain array or number in place of a handle is a constant. The tape keeps the arrays that it
-    is given, so don't change them before `gradient`.
+    A plain array or number in place of a handle is a constant. An op copies the caller's arrays as
+    they are when it is called, so they may be overwritten before `gradient`.
     """
 
     def __init__(self, be: Backend[Array]) -> None:
@@ -72,13 +73,16 @@ class Tape(Generic[Array]):
         return self._added(_Node(str(name), array, {}, {}, ()))
 
     def value(self, handle: Handle) -> Array:
-        """The array behind a `handle`. What is done with that array isn't recorded.
+        """The watched array behind a `handle`, or else a copy of its op's result.
+
+        What is done with that array isn't recorded.
 
         Raises:
             ArgumentTypeError: it isn't a handle.
             ArgumentError: the handle belongs to another tape.
         """
-        value: Array = self._nodes[self._index("handle", handle)].value
+        node = self._nodes[self._index("handle", handle)]
+        value: Array = copied_array(self._be, node.value) if node.inputs else node.value
         return value
 
     def gradient(self, loss: Handle, handles: Iterable[Handle]) -> list[Array]:
@@ -112,7 +116,8 @@ class Tape(Generic[Array]):
                 raise ArgumentError(
                     f"loss doesn't depend on {Handle(self, index)!r}; leave that one out of handles"
                 )
-        return [be.contiguous(sums[index]) for index in wanted]
+        # Rules pass one array on to several inputs, and a caller may scale a gradient in place.
+        return [be.contiguous(copied_array(be, sums[index])) for index in wanted]
 
     def to_dot(self) -> str:
         """The graph in Graphviz's language, each node with its op, options and result."""
@@ -148,6 +153,10 @@ class Tape(Generic[Array]):
             raise ArgumentTypeError(f"{op} was given no handle; watch an array, or use the backend")
         bound.apply_defaults()
         arguments = _by_name(bound) | {name: self._nodes[i].value for name, i in inputs.items()}
+        # The op is given the copies of arrays, since its result may be a view of one.
+        results = {name for name, index in inputs.items() if self._nodes[index].inputs}
+        arrays = {name for name, x in arguments.items() if be.owns(x)}
+        arguments |= {name: copied_array(be, arguments[name]) for name in arrays - results}
         saved: dict[str, Any] = {}
         if rule.forward is None:
             value = getattr(be, op)(**arguments)
@@ -155,6 +164,7 @@ class Tape(Generic[Array]):
             value, saved = rule.forward(be, op, arguments)
         if be.dtype_of(value) not in FLOATS:
             raise ArgumentTypeError(f"{op} gives {be.dtype_of(value)}, which has no gradient")
+        arguments |= {n: copied_option(be, x) for n, x in arguments.items() if n not in arrays}
         options = tuple(name for name in given if name not in inputs)
         return self._added(_Node(op, value, inputs, arguments | saved, options))
 

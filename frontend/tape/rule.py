@@ -58,5 +58,10 @@ def through_softmax(be: Be, weights: Any, g: Any, axis: int = -1) -> Any:
     return be.mul(weights, be.sub(g, be.sum(be.mul(weights, g), axis, keepdims=True)))
 
 
+def where_weighted(be: Be, weights: Any, x: Any) -> Any:
+    """`x`, with 0 for each hidden key, which must get nothing even from a row that holds NaN."""
+    return be.where(be.equal(weights, 0), 0, x)
+
+
 def one_less_square(be: Be, x: Any) -> Any:
     return be.sub(1, be.mul(x, x))
