@@ -59,10 +59,8 @@ class _Ring:
         self.hops = list(self._pairs)
         self._first_position = sum(self._key_counts) - sum(query_counts)
 
-    def parts(self, hop: int, sinks: Tensor | None) -> Iterator[tuple[slice, slice, Facts]]:
+    def parts(self, hop: int) -> Iterator[tuple[slice, slice, Facts]]:
         """This rank's calls at a hop: which of its queries, which of the block's keys, options."""
-        if hop == 0 and sinks is not None:  # A call with no keys, so that a sink counts once.
-            yield slice(None), slice(0), {"sinks": sinks}
         for queries, keys in self._pairs[hop]:
             offset = queries.positions.start - keys.positions.start
             options = self._options | {"q_offset": offset}
@@ -113,64 +111,98 @@ def _wide_zeros(like: Tensor, *shape: int) -> Tensor:
     return like.new_zeros(shape, dtype=torch.promote_types(like.dtype, torch.float32))
 
 
+def _is_coarse(lse: Tensor) -> Tensor:
+    return (lse.abs() >= COARSE_LSE) & lse.isfinite()
+
+
+def _attend(*operands: Tensor, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """A part's output and lse, and a float64 lse that holds the sum even of a coarse row."""
+    out, lse = _call("attention", *operands, return_lse=True, **options)
+    if not (is_coarse := _is_coarse(lse)).any():
+        return out, lse, lse.double()
+    # With a coarse lse taken off the scores, what its rounding lost is all that remains.
+    base = lse.where(is_coarse, 0)
+    rest = _call("attention", *operands, return_lse=True, mask=-base.unsqueeze(3), **options)[1]
+    return out, lse, base.double() + rest
+
+
 def _merge_into(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
     """`merge_attention` in place. Its temporaries would take a tenth of a rank's time on a CPU."""
     lead = (part_lse - lse).masked_fill(part_lse.isneginf(), -torch.inf).unsqueeze(3)
-    out.mul_((-lead).sigmoid()).addcmul_(part, lead.sigmoid())
+    out.mul_((-lead).sigmoid().to(out.dtype)).addcmul_(part, lead.sigmoid().to(out.dtype))
     torch.logaddexp(lse, part_lse, out=lse)
 
 
-def _forward(ring: _Ring, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Any:
+def _forward(ring: _Ring, learns_sinks: bool, *inputs: Any) -> Any:
+    """The output, the output for the backward to read, and the float64 lse.
+
+    The gradient of sinks would collect the rounding of every row's output, so where it is wanted,
+    the parts are computed in at least float32 and their sum is kept unrounded.
+    """
+    q, k, v, sinks = inputs
+    dtype = torch.promote_types(q.dtype, torch.float32) if learns_sinks else q.dtype
+
     def start() -> tuple[Tensor, Tensor]:
-        return _wide_zeros(q, *q.shape[:3], v.shape[3]), _wide_zeros(q, *q.shape[:3]) - torch.inf
+        lse = q.new_zeros(q.shape[:3], dtype=torch.float64)
+        lse += -torch.inf if sinks is None else sinks[:, None]
+        return _wide_zeros(q, *q.shape[:3], v.shape[3]), lse
 
     totals = ring.team.attempt(start)
 
     def attend(hop: int, block: Sequence[Tensor]) -> None:
         out, lse = totals
-        for rows, keys, options in ring.parts(hop, sinks):
-            some = (x[:, :, keys] for x in block)
-            part = _call("attention", q[:, :, rows], *some, return_lse=True, **options)
-            _merge_into(out[:, :, rows], lse[:, :, rows], *part)
+        for rows, keys, options in ring.parts(hop):
+            operands = q[:, :, rows], *(x[:, :, keys] for x in block)
+            part, _, part_lse = _attend(*(x.to(dtype) for x in operands), **options)
+            _merge_into(out[:, :, rows], lse[:, :, rows], part, part_lse)
+
+    def finish() -> tuple[Tensor, Tensor, Tensor]:
+        out = totals[0].to(q.dtype)
+        return out, totals[0] if learns_sinks else out, totals[1]
 
     for hop, block in ring.blocks(k, v):
         ring.team.attempt(attend, hop, block)
-    results = ring.team.attempt(lambda: (totals[0].to(q.dtype), totals[1]))
+    results = ring.team.attempt(finish)
     ring.team.conclude()
     return results
+
+
+def _sink_gradient(sinks: Tensor, out: Tensor, lse: Tensor, d_out: Tensor) -> Tensor:
+    """A sink is a key whose value is 0. A row that sees nothing, not even a sink, adds nothing."""
+    terms = (sinks[:, None] - lse).exp() * (d_out * out).sum(3)
+    return -terms.masked_fill(lse.isneginf(), 0).sum((0, 2)).to(sinks.dtype)
 
 
 def _backward(ring: _Ring, ctx: Any, d_out: Tensor) -> Any:
     """A block's dk and dv follow it round the ring, one hop behind, and then go home."""
 
     def start() -> tuple[Any, ...]:
-        q, _, _, sinks, _, lse = saved = ctx.saved_tensors  # Raises if one was edited in place.
-        dsinks = None if sinks is None else torch.zeros_like(sinks)
-        is_coarse = (lse.abs() >= COARSE_LSE) & lse.isfinite()
-        return *saved, _wide_zeros(q, *q.shape), dsinks, bool(is_coarse.any())
+        q, k, v, sinks, out, fine_lse = ctx.saved_tensors  # Raises if one was edited in place.
+        dsinks = _sink_gradient(sinks, out, fine_lse, d_out) if ctx.learns_sinks else None
+        dq = _wide_zeros(q, *q.shape)
+        lse = fine_lse.to(dq.dtype)
+        return q, k, v, out.to(q.dtype), lse, fine_lse, dq, dsinks, bool(_is_coarse(lse).any())
 
     # Before `begin`, since under checkpointing the saved tensors come from a call of their own.
     started = ring.team.attempt(start)
     ring.team.begin()
     ring.team.agree({"call": f"the backward of call {ring.team.call_number}"})
-    q, k, v, sinks, out, lse, dq, dsinks, has_coarse_rows = started
+    q, k, v, out, lse, fine_lse, dq, dsinks, has_coarse_rows = started
 
     def differentiate(hop: int, block: Sequence[Tensor], sums: Sequence[Tensor]) -> None:
-        for rows, keys, options in ring.parts(hop, sinks):
+        for rows, keys, options in ring.parts(hop):
             operands = q[:, :, rows], *(x[:, :, keys] for x in block)
             part_lse, seed = lse[:, :, rows], d_out[:, :, rows]
             if has_coarse_rows:
                 # The vjp would normalise those over this part alone. So every row is, and its
                 # d_out is weighed by the part's share.
-                part_lse = _call("attention", *operands, return_lse=True, **options)[1]
-                share = (part_lse - lse[:, :, rows]).exp().masked_fill(part_lse.isneginf(), 0)
+                _, part_lse, fine = _attend(*(x.to(ctx.dtype) for x in operands), **options)
+                share = (fine - fine_lse[:, :, rows]).exp().masked_fill(fine.isneginf(), 0)
                 seed = (seed * share.unsqueeze(3)).to(seed.dtype)
             parts = _call("attention_vjp", *operands, out[:, :, rows], part_lse, seed, **options)
             dq[:, :, rows] += parts[0]
             for total, part in zip(sums, parts[1:3], strict=True):
                 total[:, :, keys] += part
-            if dsinks is not None and parts[4] is not None:
-                dsinks.add_(parts[4])
 
     arriving = None
     for (hop, block), following in zip(ring.blocks(k, v), [*ring.hops[1:], 0], strict=True):
@@ -189,16 +221,16 @@ def _backward(ring: _Ring, ctx: Any, d_out: Tensor) -> Any:
 
 class _RingAttention(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, ring: _Ring, *inputs: Any) -> Tensor:
-        out, lse = _forward(ring, *inputs)
-        ctx.ring = ring
-        ctx.save_for_backward(*inputs, out, lse)
+    def forward(ctx: Any, ring: _Ring, learns_sinks: bool, *inputs: Any) -> Tensor:
+        out, kept, lse = _forward(ring, learns_sinks, *inputs)
+        ctx.ring, ctx.learns_sinks, ctx.dtype = ring, learns_sinks, kept.dtype
+        ctx.save_for_backward(*inputs, kept, lse)
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, d_out: Tensor) -> Any:
-        return None, *_backward(ctx.ring, ctx, d_out)
+        return None, None, *_backward(ctx.ring, ctx, d_out)
 
 
 @collective
@@ -244,4 +276,5 @@ def ring_attention(
     owns = team.agree(*(team.attempt(describe) or ()))
     lengths, checked["seed"] = [own[:2] for own in owns], owns[0][2]
     sinks = checked.pop("sinks")
-    return _RingAttention.apply(_Ring(team, lengths, layout, checked), q, k, v, sinks)
+    learns_sinks = sinks is not None and sinks.requires_grad and torch.is_grad_enabled()
+    return _RingAttention.apply(_Ring(team, lengths, layout, checked), learns_sinks, q, k, v, sinks)

@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -84,6 +85,49 @@ def drawn_seeds(rank, size):
     assert not torch.equal(out, attend(q, k, v))
     torch.manual_seed(0)
     assert_close(distributed.gather(out.detach()), attention(*inputs, dropout_p=0.5))
+
+
+def hard_values(rank, size):
+    # Every score is 2**30, which leaves no room in a float32 lse for a block's number of keys.
+    q, k, v, d_out = whole()
+    shards = (distributed.shard(x) for x in (q * 0 + 2**13, k * 0 + 2**14, v))
+    q_own, k_own, v_own = (x.requires_grad_() for x in shards)
+    out = distributed.ring_attention(q_own, k_own, v_own, scale=1, causal=True)
+    out.sum().backward()
+    counts = torch.arange(1, 62)[:, None]
+    assert_close(distributed.gather(out), (v.cumsum(2) / counts).repeat_interleave(2, 1))
+    shares = (2 / counts).flip(0).cumsum(0).flip(0)
+    assert_close(distributed.gather(v_own.grad), shares.expand_as(v))
+
+    # An infinity in the middle document's V stays out of the others' outputs and gradients.
+    starts, stops = (torch.tensor(x).repeat_interleave(torch.tensor([25, 9, 27])) for x in (
+        [0, 25, 34], [25, 34, 61]
+    ))  # fmt: skip
+    ranges, is_other = [distributed.shard(x, 0) for x in (starts, stops)], starts != 25
+    spoilt, found = v.clone(), []
+    spoilt[:, :, 30, 2] = torch.inf
+    for values in (v, spoilt):
+        shards = [distributed.shard(x).requires_grad_() for x in (q, k, values)]
+        out = distributed.ring_attention(*shards, key_range=ranges)
+        out.square().sum().backward()
+        found.append([distributed.gather(x) for x in (out, *(x.grad for x in shards))])
+    for clean, x in zip(*found, strict=True):
+        assert_close(x[:, :, is_other], clean[:, :, is_other])
+        assert not x[:, :, ~is_other].isfinite().all(3).any()
+
+    # V has a large mean that d_out doesn't see, so dsinks is small beside the output's rounding.
+    d_out = torch.cat([d_out[..., :3], -d_out[..., :3]], 3)
+    arrays, gradients = [x.bfloat16() for x in (q, k, v + 50, d_out)], []
+    for attend, deal in (
+        (distributed.ring_attention, distributed.shard),
+        (attention, Tensor.double),
+    ):
+        *operands, seed = map(deal, arrays)
+        sinks = torch.tensor([0.0, 1, 2, 3], requires_grad=True)
+        attend(*operands, causal=True, sinks=sinks).backward(seed)
+        gradients.append(sinks.grad)
+    dist.all_reduce(gradients[0])
+    assert (gradients[0] - gradients[1]).norm() < 1e-3 * gradients[1].norm()
 
 
 def as_on_nccl(rank, size):
@@ -268,7 +312,7 @@ def lost(how, midway):
 
 
 SCENARIOS = {
-    "results": [results, drawn_seeds, as_on_nccl, errors],
+    "results": [results, hard_values, drawn_seeds, as_on_nccl, errors],
     "in-step": [one_ranks_mistakes, beyond_repair],
     "lost": [lost(how, midway) for how in (signal.SIGKILL, signal.SIGSTOP) for midway in (0, 1)],
 }
