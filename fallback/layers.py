@@ -58,7 +58,8 @@ def _unit_rms(x: Expr, axes: tuple[int, ...], eps: float) -> tuple[Expr, Expr]:
     is bounded, since a device may divide by a reciprocal, and flush a tiny one to 0.
     """
     bound = _LARGEST_DIVISOR[x.dtype]
-    unit = _over(Expr.max, abs(x), axes).maximum(max(math.sqrt(eps), 1 / bound))
+    largest = _over(Expr.max, x, axes).maximum(_over(Expr.max, -x, axes))
+    unit = largest.maximum(max(math.sqrt(eps), 1 / bound))
     unit = unit.fill(unit > bound, bound)
     scaled, root_eps = x / unit, unit.full((), math.sqrt(eps)) / unit
     mean_square = _over(Expr.mean, scaled * scaled, axes)

@@ -142,16 +142,14 @@ def _block_jvp(a: BlockAttention, call: AttentionJvpCall) -> tuple[Expr, Expr]:
     sunk = sink.weighted if call.dsinks is None else sink.row_sum * a.per_head(call.dsinks)
     state = Partial(concat([dq.full((*a.shape, 2 * dim), 0), sunk], 3), sink.row_max, sink.row_sum)
     for keys in block.key_tiles:
-        k, v = a.keys_and_values(keys)
+        k = a.read(0, keys)
         dk, dv = (
             part(k.wrap(x), block.sequences, block.kv_heads, keys).cast(a.dtype)
             for x in (call.dk, call.dv)
         )
-        if a.may_hide(keys):
-            dv, marks = defused(dv)
-            dk = dk + marks
-        scores, tanh = a.scores(k, keys)
-        tangents = a.unstacked(dq @ k.swap() + a.q @ dk.swap())
+        (v, marks), (dv, dv_marks) = a.guarded(a.read(1, keys), keys), a.guarded(dv, keys)
+        scores, tanh = a.scores(k, keys, marks)
+        tangents = a.unstacked(dq @ k.swap() + a.products(a.q, dk, dv_marks))
         if tanh is not None:
             tangents = tangents * (1 - tanh * tanh)
         if call.dbias is not None:

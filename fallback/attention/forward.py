@@ -104,8 +104,8 @@ class BlockAttention:
         state = self.sink()
         state = state._replace(weighted=self.q.full((*self.shape, self.call.sizes.value_dim), 0))
         for keys in self.block.key_tiles:
-            k, v = self.keys_and_values(keys)
-            tile = unnormalised(self.scores(k, keys)[0])
+            v, marks = self.guarded(self.read(1, keys), keys)
+            tile = unnormalised(self.scores(self.read(0, keys), keys, marks)[0])
             weighted = self.unstacked(self.stacked(self.dropped(tile.weighted, keys)) @ v)
             state = state.merged(tile._replace(weighted=weighted))
         return state.result()
@@ -184,13 +184,15 @@ class BlockAttention:
             tile = tile + centers.cast(self.dtype)
         return tile.reshape(heads, len(block.sequences), len(keys), dim).swap(0, 1)
 
-    def keys_and_values(self, keys: range) -> tuple[Expr, Expr]:
-        """Where rows may not see a key, a V that isn't finite becomes 0, and its K becomes NaN."""
-        k, v = self.read(0, keys), self.read(1, keys)
-        if not self.may_hide(keys):
-            return k, v
-        v, marks = defused(v)
-        return k + marks, v
+    def guarded(self, v: Expr, keys: range) -> tuple[Expr, Expr | None]:
+        """A tile of V, which is `defused` if some row may not see some key; and then its marks."""
+        return defused(v) if self.may_hide(keys) else (v, None)
+
+    def products(self, q: Expr, k: Expr, marks: Expr | None) -> Expr:
+        """`q @ k.T`, with NaN for each marked key. The marks are added to the smaller array."""
+        if marks is None:
+            return q @ k.swap()
+        return q @ k.swap() + marks.swap() if q.shape[2] < k.shape[3] else q @ (k + marks).swap()
 
     def may_hide(self, keys: range) -> bool:
         """False only if every row of the block sees all of `keys`."""
@@ -200,11 +202,11 @@ class BlockAttention:
         sides = *self._range_bounds(keys), *self._band_bounds(keys)
         return any(side is not None for side in sides)
 
-    def scores(self, k: Expr, keys: range) -> tuple[Expr, Expr | None]:
+    def scores(self, k: Expr, keys: range, marks: Expr | None = None) -> tuple[Expr, Expr | None]:
         """`[rows, q_heads, queries, keys]`, with -inf for each hidden key; and softcap's tanh."""
         call, block = self.call, self.block
         spans = block.sequences, block.q_heads, block.queries, keys
-        scores, ratios = self.unstacked(self.q @ k.swap()), None
+        scores, ratios = self.unstacked(self.products(self.q, k, marks)), None
         if call.softcap is not None:
             ratios = (scores / call.softcap).tanh()
             scores = ratios * call.softcap
