@@ -58,7 +58,7 @@ def _kernel(folder: Path, program: str, inputs: tuple[str, ...], outputs: tuple[
 
     functions, body = text(program).split(_BODY_MARK)
     if program != "merge":
-        functions = text("dropout") + text("common") + text("scores") + functions
+        functions = "".join(map(text, ("dropout", "common", "centers", "scores"))) + functions
         body = text("arrays") + body
     return mx.fast.metal_kernel(
         name=f"anyattn_{program}",

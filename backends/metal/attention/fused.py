@@ -23,7 +23,7 @@ FEATURES = frozenset({
     "causal", "window", "mask", "bias", "extra_bias", "alibi_slopes", "softcap", "sinks",
     "q_offset", "q_lengths", "kv_lengths", "pages", "return_lse", "codes", "key_positions",
     "cu_seqlens_q", "cu_seqlens_k", "block_table", "key_range", "block_mask", "block_size",
-    "dropout_p", "seed", "key_center",
+    "dropout_p", "seed", "key_centers",
 })  # fmt: skip
 
 _MOST_INDICES = 2**30  # Kernels count rows, keys and columns in 32 bits, with room to spare.

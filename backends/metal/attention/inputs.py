@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....backend_api import dropout
-from ....backend_api.calls import AttentionCall, Pair
+from ....backend_api.calls import AttentionCall, HostInts, Pair
 from ....backend_api.plan import AttentionPlan
 from ..primitives import MlxPrimitives, from_host
 from ..programs import DEVICE_ELEMENTS
 
 ARRAYS = (
-    "q", "k", "v", "k_scales", "v_scales", "center", "mask", "blocks", "own_bias", "wide_bias",
+    "q", "k", "v", "k_scales", "v_scales", "centers", "mask", "blocks", "own_bias", "wide_bias",
     "slopes", "sinks",
 )  # fmt: skip
 NAMES = *ARRAYS, "settings", "tables"
@@ -22,7 +22,7 @@ NAMES = *ARRAYS, "settings", "tables"
 
 GIVEN = {
     "mask": 1, "own_bias": 2, "wide_bias": 4, "slopes": 8, "sinks": 16, "k_scales": 32,
-    "v_scales": 32, "positions": 64, "ranges": 128, "blocks": 256, "center": 512, "dropout": 1024,
+    "v_scales": 32, "positions": 64, "ranges": 128, "blocks": 256, "centers": 512, "dropout": 1024,
 }  # fmt: skip
 """The GIVEN_ bits of plan.metal."""
 
@@ -70,11 +70,13 @@ def inputs_of(p: MlxPrimitives, call: AttentionCall, tables: Tables) -> list[mx.
         given |= GIVEN[name]
     pages = call.pages
     page_size = pages.size if pages else 0 if call.block_table is None else k.shape[2]
-    settings = _uploaded_settings(
+    settings, uploaded = _settings(
         call.scale, call.softcap, given, page_size, pages is not None, call.block_size,
         call.dropout_p, call.seed,
     )  # fmt: skip
-    return [*inputs, settings, tables.array]
+    if centers := call.key_centers:  # They differ by layer, and Metal has no buffer to spare.
+        uploaded = _uploaded(settings, centers.bounds, centers.first_keys)
+    return [*inputs, uploaded, tables.array]
 
 
 @functools.cache
@@ -96,8 +98,8 @@ def _optional_arrays(p: MlxPrimitives, call: AttentionCall) -> dict[str, mx.arra
     heads = sequences, sizes.q_heads
     if call.codes:
         arrays["k_scales"], arrays["v_scales"] = call.codes.scales
-    if call.key_center is not None:
-        arrays["center"] = p.reshape(call.key_center, (1, sizes.kv_heads, 1, sizes.head_dim))
+    if centers := call.key_centers:
+        arrays["centers"] = mx.expand_dims(centers.vectors, 0, stream=p.device)
     if call.block_size:
         blocks = -(-sizes.queries // call.block_size[0]), -(-sizes.keys // call.block_size[1])
         arrays["blocks"] = p.expand(call.block_mask, (*heads, *blocks))
@@ -140,7 +142,7 @@ def _uploaded(*tables: NDArray[Any]) -> mx.array:
 
 
 @functools.lru_cache(maxsize=256)
-def _uploaded_settings(
+def _settings(
     scale: float,
     softcap: float | None,
     given: int,
@@ -149,7 +151,7 @@ def _uploaded_settings(
     block_size: Pair | None,
     dropout_p: float,
     seed: int | None,
-) -> mx.array:
+) -> tuple[HostInts, mx.array]:
     floats = np.array([scale, softcap or 0, dropout.kept_scale(dropout_p)], np.float32)
     scale_bits, softcap_bits, kept_bits = floats.view(np.int32).tolist()
     given |= 0 if seed is None else GIVEN["dropout"]
@@ -157,4 +159,5 @@ def _uploaded_settings(
         scale_bits, softcap_bits, given, page_size, is_pool, *(block_size or (1, 1)),
         dropout.threshold(dropout_p), kept_bits, *dropout.counters(seed or 0),
     )  # fmt: skip
-    return _uploaded(np.array(settings, np.int64))
+    host = np.array(settings, np.int64)
+    return host, _uploaded(host)

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ....backend_api.calls import AttentionCall, AttentionSizes, Codes, HostInts, Pages
+from ....backend_api.calls import AttentionCall, AttentionSizes, Codes, HostInts, KeyCenters, Pages
 from ....backend_api.codes import LARGEST
 from ....backend_api.dtypes import numpy_dtype
 from ..primitives import from_host
@@ -70,7 +70,8 @@ def for_msl(like: AttentionCall) -> Iterator[AttentionCall]:
     blocks = rng.random((1, 2, 3, 7)) < 0.8
     blocks[..., 2] = False  # So a whole tile is hidden.
     ranges = np.arange(queries) * 3 + np.array([[[61]], [[240]]])
-    center = None if like.codes is None else rng.standard_normal((1, _dims(like)[0]))
+    vectors = _array(rng.standard_normal((1, 4, _dims(like)[0])), "float32")
+    centers = KeyCenters(vectors, np.array([0, 130, 131, 200]), np.array([0, 4]))
     yield _stored_like(like, _dense(like, queries, keys))._replace(
         window=(380, None),
         mask=_array(mask, "bool"),
@@ -88,7 +89,7 @@ def for_msl(like: AttentionCall) -> Iterator[AttentionCall]:
         block_size=(2, 40),
         dropout_p=0.25,
         seed=2**63 + 5,
-        key_center=None if center is None else _array(center, "float32"),
+        key_centers=centers if like.codes else None,
         return_lse=True,
     )
 

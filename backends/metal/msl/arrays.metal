@@ -7,7 +7,7 @@ const anyattn::Arrays<T, KV> arrays = {
     anyattn::stored_view_of<KV>(v, v_strides, is_pool),
     anyattn::stored_view_of<float>(k_scales, k_scales_strides, true),
     anyattn::stored_view_of<float>(v_scales, v_scales_strides, true),
-    anyattn::view_of(center, center_strides),
+    anyattn::view_of(centers, centers_strides),
     anyattn::view_of(mask, mask_strides),
     anyattn::view_of(blocks, blocks_strides),
     anyattn::view_of(own_bias, own_bias_strides),

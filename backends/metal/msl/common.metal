@@ -30,7 +30,7 @@ struct Arrays {
   View<T> q;                       // [B, Hq, L, D]
   View<KV> k, v;                   // [B or pages, Hkv, tokens, D]; a pool is [1, Hkv, slots, D]
   View<float> k_scales, v_scales;  // [1, Hkv, slots, 1]
-  View<float> center;              // [1, Hkv, 1, D]
+  View<float> centers;             // [1, Hkv, C, D]
   View<bool> mask;                 // [N, Hq, L, S]
   View<bool> blocks;               // [N, Hq, query blocks, key blocks]
   View<T> bias;                    // [N, Hq, L, S]
@@ -78,8 +78,7 @@ struct Row {
   int position;          // its own, or the nearest that a key could have
   float beyond;          // how far its own lies beyond that
   float slope;
-  float shift;  // what the keys' center adds to each of its products
-  uint word;    // for dropout
+  uint word;  // for dropout
 };
 
 // Elements
@@ -226,7 +225,6 @@ inline Row row_of(const thread A& a, const thread Task& t, int index) {
   r.stop = has_range ? metal::min(range_of(a, t, r.query)[1], t.stop_key) : t.stop_key;
 
   r.slope = (t.given & GIVEN_SLOPES) ? element_of(a.slopes, t.sequence, r.head, 0, 0) : 0.0f;
-  r.shift = 0.0f;
   r.word = (t.given & GIVEN_DROPOUT) ? row_word(a.settings, t.sequence, r.head, r.query) : 0u;
   return r;
 }
@@ -249,20 +247,6 @@ inline void read_query(thread float* into, const thread A& a, const thread Task&
                        const thread Row& r, int column) {
   read_columns<4>(into, a.q, query_start(a, t, r.head, r.query), column, r.exists ? t.head_dim : 0);
   UNROLLED for (int i = 0; i < 4; ++i) into[i] *= t.scale;
-}
-
-// One of `parts` terms, which add up to the row's scaled query times the keys' center.
-template <typename A>
-inline float shift_term(const thread A& a, const thread Task& t, const thread Row& r, int part,
-                        int parts) {
-  float term = 0.0f;
-  for (int column = 4 * part; column < t.head_dim; column += 4 * parts) {
-    float query[4], center[4];
-    read_query(query, a, t, r, column);
-    read_columns<4>(center, a.center, start_of(a.center, 0, t.kv_head, 0), column, t.head_dim);
-    UNROLLED for (int i = 0; i < 4; ++i) term += query[i] * center[i];
-  }
-  return term;
 }
 
 // Keys

@@ -80,6 +80,21 @@ inline float key_product(const thread A& a, const thread Task& t, const thread l
   return product[lane % ROWS];
 }
 
+// What its center adds to the product of this lane's key and row. `run` is the latest one met.
+template <typename A>
+inline float center_shift(thread CenterRun& run, const thread A& a, const thread Task& t,
+                          const thread Row& r, int first_key, int own_key) {
+  float shift = 0.0f;
+  for (int key = first_key; key < metal::min(first_key + int(KEYS), t.stop_key); key = run.stop) {
+    if (!has_key(run, key)) {
+      run = run_of(a, t, key);
+      run.shift = sum_over_keys(shift_term(a, t, r, run.center, own_key, KEYS));
+    }
+    if (has_key(run, first_key + own_key)) shift = run.shift;
+  }
+  return shift;
+}
+
 // Joins what the simdgroups have found for one row, and writes it.
 template <int WIDTH, typename A>
 inline void finish_row(const thread A& a, const thread Task& t, const threadgroup float* found,
@@ -118,8 +133,8 @@ inline void decode(const thread A& a, threadgroup long* starts, threadgroup floa
   const int own_key = lane / ROWS, own_row = lane % ROWS;
   const Board board = {starts + 2 * simdgroup * KEYS, starts + (2 * simdgroup + 1) * KEYS,
                        weights + simdgroup * (KEYS + 1) * ROWS};
-  Row r = row_of(a, t, own_row);
-  if (t.given & GIVEN_CENTER) r.shift = sum_over_keys(shift_term(a, t, r, own_key, KEYS));
+  const Row r = row_of(a, t, own_row);
+  CenterRun run = no_run();
   long q_starts[ROWS];  // A row to spare reads the last query, and sees no key.
   UNROLLED for (int i = 0; i < ROWS; ++i) {
     const int row = metal::min(t.first_row + i, t.queries * t.group - 1);
@@ -143,8 +158,10 @@ inline void decode(const thread A& a, threadgroup long* starts, threadgroup floa
     }
     metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup);  // Every slot is known.
 
-    const float product = key_product<COLUMNS_EACH>(a, t, q_starts, board.k_starts, lane);
-    const float score = score_of(a, t, r, key, product * scale_of(a.k_scales, t, slot));
+    float product = key_product<COLUMNS_EACH>(a, t, q_starts, board.k_starts, lane);
+    product *= scale_of(a.k_scales, t, slot);
+    if (t.given & GIVEN_CENTERS) product += center_shift(run, a, t, r, first_key, own_key);
+    const float score = score_of(a, t, r, key, product);
     const float top = metal::fmax(row_max, max_over_keys(score));
     const float factor = weight_of(row_max, top), weight = weight_of(score, top);
     row_max = top;

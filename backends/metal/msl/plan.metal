@@ -54,10 +54,11 @@ enum {
   SETTING_DROPOUT_THRESHOLD,
   SETTING_KEPT_SCALE,
   SETTING_ROW_COUNTER,
-  SETTING_KEY_COUNTER
+  SETTING_KEY_COUNTER,
+  SETTING_SIZE
 };
 
-// The bits of SETTING_GIVEN: `Given` in inputs.py. An input that isn't given must not be read.
+// The bits of SETTING_GIVEN: `GIVEN` in inputs.py. An input that isn't given must not be read.
 enum {
   GIVEN_MASK = 1,
   GIVEN_BIAS = 2,
@@ -68,7 +69,7 @@ enum {
   GIVEN_POSITIONS = 64,
   GIVEN_RANGES = 128,
   GIVEN_BLOCKS = 256,
-  GIVEN_CENTER = 512,
+  GIVEN_CENTERS = 512,
   GIVEN_DROPOUT = 1024
 };
 

@@ -154,6 +154,23 @@ inline void multiply_keys(thread float* dots, const thread Pad& pad, thread Matr
   }
 }
 
+// Adds to this lane's share of `dots` what the keys' centers do. `run` is the latest one met. The
+// runs are taken backward, as the tiles are, so that each one's shift is computed once.
+template <int KEYS, typename A>
+inline void add_centers(thread float* dots, thread CenterRun& run, const thread A& a,
+                        const thread Task& t, const thread Row& r, int first_key, int part) {
+  const int last_key = metal::min(first_key + KEYS, t.stop_key) - 1;
+  for (int key = last_key; key >= first_key; key = run.first - 1) {
+    if (!has_key(run, key)) {
+      run = run_of(a, t, key);
+      run.shift = sum_over_row(shift_term(a, t, r, run.center, part, 4));
+    }
+    UNROLLED for (int j = 0; j < KEYS / 4; ++j) {
+      if (has_key(run, first_key + KEYS / 4 * part + j)) dots[j] += run.shift;
+    }
+  }
+}
+
 // sums += weights . tile
 template <int WIDTH>
 inline void multiply_values(thread Matrix* sums, thread Matrix* weights,
@@ -192,8 +209,8 @@ inline void prefill(const thread A& a, threadgroup float* tile, threadgroup floa
     return;
   }
   const Task t = task_of(a, place, ROWS, KEYS, COLUMNS);
-  Row r = row_of(a, t, 8 * simdgroup + lane / 4);
-  if (t.given & GIVEN_CENTER) r.shift = sum_over_row(shift_term(a, t, r, lane % 4, 4));
+  const Row r = row_of(a, t, 8 * simdgroup + lane / 4);
+  CenterRun run = no_run();
   // Each simdgroup asks all 32 rows whether they see a tile, so all four agree without a barrier.
   const Row scout = row_of(a, t, lane);
   const bool has_rows = metal::simd_any(r.exists);  // If not, the simdgroup only helps to copy.
@@ -243,6 +260,7 @@ inline void prefill(const thread A& a, threadgroup float* tile, threadgroup floa
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);  // The tile holds V.
     if (!has_rows) continue;
 
+    if (t.given & GIVEN_CENTERS) add_centers<KEYS>(scores, run, a, t, r, first_key, pad.part);
     float top = row_max;
     UNROLLED for (int j = 0; j < KEYS_EACH; ++j) {
       const int column = KEYS_EACH * pad.part + j;

@@ -40,7 +40,7 @@ inline float score_of(const thread A& a, const thread Task& t, const thread Row&
   const int position = position_of(a, t, key);
   if (position < r.earliest || position > r.latest) return -INFINITY;
 
-  float score = product + r.shift;
+  float score = product;
   if (t.softcap != 0.0f) score = t.softcap * metal::precise::tanh(score / t.softcap);
   if (t.given & GIVEN_SLOPES) {
     score -= r.slope * (metal::fabs(float(position - r.position)) + r.beyond);
