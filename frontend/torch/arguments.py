@@ -7,20 +7,16 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ..backend_api import ArgumentTypeError
+from ..backend_api import ArgumentError, ArgumentTypeError
 from ..backend_api.checks import values
 from ..backend_api.checks.options import ARRAY_OPTIONS, OPTIONS, SETTINGS
 from .bridge import Bridge
+from .seeds import drawn_seed
 
-CONSTANT_ARRAYS = [name for name, option in ARRAY_OPTIONS.items() if not option.has_gradient]
+DIFFERENTIABLE = "q", "k", "v", "bias", "sinks"
+"""They come first among the arguments, in the order of `AttentionGradients`."""
 
-# A saved exported program passes these by position, so options added later go after them.
-_FIRST = (
-    "bias", "sinks", "mask", "alibi_slopes", "q_offset", "q_lengths", "kv_lengths",
-    "scale", "causal", "window", "softcap", "return_lse",
-)  # fmt: skip
-_ORDER = [*_FIRST, *(name for name in OPTIONS if name not in _FIRST)]
-
+_ORDER = [*DIFFERENTIABLE[3:], *(name for name in OPTIONS if name not in DIFFERENTIABLE)]
 
 _SIDES = {
     "window": ("left", "right"),
@@ -47,22 +43,24 @@ def _parameters(name: str) -> list[str]:
 
 _PARAMETERS = [f"Tensor {name}" for name in "qkv"]
 _PARAMETERS += [each for name in _ORDER for each in _parameters(name)]
-_PARAMETERS.append("str? layout")
+_PARAMETERS += ["str? layout", "bool deterministic"]
 _NAMES = [each.split()[1] for each in _PARAMETERS]
-_REQUIRED = _NAMES.index("lse_is_used") + 1
-_DEFAULTS = [None] * (len(_NAMES) - _REQUIRED)
 
-Arguments: Any = cast(Any, namedtuple)("Arguments", _NAMES, defaults=_DEFAULTS)
+Arguments: Any = cast(Any, namedtuple)("Arguments", _NAMES)
 """The first arguments of every operator. A float mask has been added to `bias`."""
 
 SCHEMA = ", ".join(_PARAMETERS)
-SCHEMA_WITH_DEFAULTS = ", ".join(
-    [*_PARAMETERS[:_REQUIRED], *map("{}={}".format, _PARAMETERS[_REQUIRED:], _DEFAULTS)]
-)
 COUNT = len(_NAMES)
 TENSORS = [each.split()[1] for each in _PARAMETERS if each.startswith("Tensor")]
-DIFFERENTIABLE = "q", "k", "v", "bias", "sinks"
-"""They come first, in the order of `AttentionGradients`."""
+
+
+def refuse_constants(differentiated: Any) -> None:
+    """`differentiated` is an `Arguments` of flags."""
+    for name, option in ARRAY_OPTIONS.items():
+        if not option.has_gradient and getattr(differentiated, name):
+            raise ArgumentError(
+                f"{name} has no derivative; detach it, or give learned ones as bias"
+            )
 
 
 def checked_tensor(name: str, x: Any, optional: bool = True) -> Any:
@@ -92,20 +90,11 @@ def _seed(value: Any) -> Tensor | None:
     return _integers("seed", (SETTINGS["seed"].check("seed", value) + 2**63) % 2**64 - 2**63)
 
 
-def drawn_seed(device: torch.device) -> Tensor:
-    """From the generator that torch's own dropout would use, so checkpointing repeats it."""
-    return torch.randint(-(2**63), 2**63 - 1, (), dtype=torch.int64, device=device)
-
-
-def _drawn_if_needed(options: Mapping[str, Any], device: torch.device) -> Any:
-    if options.get("seed") is None and _scalars("dropout_p", options.get("dropout_p"))[0]:
-        return drawn_seed(device)
-    return options.get("seed")
-
-
 def seed_of(options: Mapping[str, Any], device: torch.device) -> Any:
     """As the backend takes it."""
-    seed = _drawn_if_needed(options, device)
+    seed = options.get("seed")
+    if seed is None and _scalars("dropout_p", options.get("dropout_p"))[0]:
+        seed = drawn_seed(device)
     return seed.item() % 2**64 if isinstance(seed, Tensor) else seed
 
 
@@ -130,14 +119,13 @@ def _scalars(name: str, value: Any) -> tuple[Any, ...]:
 
 
 def flattened(q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> list[Any]:
-    """The fields of `Arguments`, in order, but for `layout`."""
+    """The fields of `Arguments`, in order, but for the last two. No seed is drawn."""
     arrays = {name: checked_tensor(name, options.get(name)) for name in ARRAY_OPTIONS}
     mask, bias = arrays["mask"], arrays["bias"]
     if mask is not None and mask.is_floating_point():
         # The sum is at least float32, where two half-precision values of finfo.min stay finite.
         wide = torch.promote_types(mask.dtype, torch.float32)
         arrays["bias"], arrays["mask"] = mask if bias is None else bias + mask.to(wide), None
-    options = {**options, "seed": _drawn_if_needed(options, q.device)}
     fields = [q, k, v]
     for name in _ORDER:
         if name in SETTINGS:
@@ -152,7 +140,7 @@ def flattened(q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> li
 def for_backend(arguments: Any, bridge: Bridge) -> dict[str, Any]:
     """The backend's options."""
     options = {name: x for name, x in zip(_NAMES, arguments, strict=True) if x is not None}
-    for name in ("q", "k", "v", "lse_is_used", "layout"):
+    for name in ("q", "k", "v", "lse_is_used", "layout", "deterministic"):
         options.pop(name, None)
     if "seed" in options:
         options["seed"] = seed_of(options, bridge.device)

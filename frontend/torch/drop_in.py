@@ -189,10 +189,12 @@ def _fitted(
     # A plain comparison would tie an exported graph to equal lengths, or to unequal ones.
     if top_left and not statically_known_true(q.shape[2] == k.shape[2]):
         options["q_offset"] = 0
-    if fits:
-        return attend(q, k, v, options, _layout(q, k, v, mask, dropout_p))
-    out = attend(q, k, v, options, None)
-    return out.reshape((*leading, *out.shape[1:])[-rank:])
+    layout = _layout(q, k, v, mask, dropout_p) if fits else None
+    out = attend(q, k, v, options, layout)
+    if layout is None and out.requires_grad:
+        # torch's math path doesn't save its output, so callers may change that in place.
+        out = out.clone()
+    return out if fits else out.reshape((*leading, *out.shape[1:])[-rank:])
 
 
 # torch.jit.trace keeps the side of a branch that it saw, with no guard. It records an operator

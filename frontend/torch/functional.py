@@ -7,15 +7,25 @@ from torch import Tensor
 
 from ..backend_api.checks.options import AttentionOptions, check_names, spells_out
 from . import eager
-from .arguments import checked_tensor, flattened
+from .arguments import DIFFERENTIABLE, Arguments, checked_tensor, flattened
+from .autograd import Attention, EagerAttention
 from .bridge import PLAIN_SETTINGS, Layout, bridge_for
-from .operators import Attention, EagerAttention
+from .seeds import drawn_seed, saved_seed
+
+
+def _seeded(args: tuple[Any, ...]) -> Any:
+    a = Arguments(*args)
+    if not a.dropout_p or a.seed is not None:
+        return a
+    inputs = a[: len(DIFFERENTIABLE)]
+    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+    return a._replace(seed=(saved_seed if trains else drawn_seed)(a.q.device))
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _as_operator(*args: Any) -> Any:
     """Dynamo can't follow a Function that has a jvp, but the stage after it can."""
-    return Attention.apply(*args)
+    return Attention.apply(*_seeded(args))
 
 
 def autocast(x: Tensor) -> Tensor:
@@ -26,14 +36,27 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], layout: Layout) -> Any:
-    """`attention`, with no autocast, and with its output laid out in memory as `layout` says."""
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: dict[str, Any],
+    layout: Layout,
+    deterministic: bool = False,
+) -> Any:
+    """`attention`, with no autocast, and with its output laid out in memory as `layout` says.
+
+    With `deterministic`, the gradients of q, k and v have the same bits in every run.
+    """
     given = q, k, v, *options.values()
     is_unwatched = eager.is_unwatched() and (q.is_cpu or q.is_cuda)
     if is_unwatched and eager.are_constants(given):
         return eager.attention(q, k, v, options, layout)
-    run = EagerAttention.apply if is_unwatched and eager.are_plain(given) else _as_operator
-    out, lse = run(*flattened(q, k, v, options), layout)
+    args = *flattened(q, k, v, options), layout, deterministic
+    if is_unwatched and eager.are_plain(given):
+        out, lse = EagerAttention.apply(*_seeded(args))
+    else:
+        out, lse = _as_operator(*args)
     return (out, lse) if options.get("return_lse") else out
 
 

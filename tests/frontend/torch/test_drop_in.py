@@ -136,12 +136,10 @@ def test_what_we_cant_serve_goes_to_torch(runs):
     assert not ops
 
 
-def test_second_derivatives_are_torchs_under_its_math_kernel():
-    inputs = [torch.randn(1, 1, 3, 2, dtype=torch.float64, requires_grad=True) for _ in range(3)]
-    with sdpa_kernel(SDPBackend.MATH):
-        assert torch.autograd.gradgradcheck(ours, inputs)
-    with pytest.raises(anyattn.ArgumentError, match=r"SDPBackend\.MATH"):
-        torch.autograd.gradgradcheck(ours, inputs)
+def test_under_sdpa_kernel_math_torch_runs(runs):
+    with sdpa_kernel(SDPBackend.MATH), runs() as ops:
+        assert torch.equal(ours(*leaves()), torchs(*leaves()))
+    assert not ops
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
@@ -160,6 +158,26 @@ def test_an_output_may_be_changed_in_place():
         q = make().to(dtype).requires_grad_()
         right = ours(q, q, q) + 1
         assert torch.equal(ours(q, q, q).add_(1), right)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda f, q, k, v: f(q, k, v, dropout_p=1e-9),
+        lambda f, q, k, v: f(q, k, v[..., :4]),
+        lambda f, q, k, v: f(q[0], k[0], v[0]),
+        lambda f, q, k, v: f(q, k[:1], v[:1]),
+        lambda f, q, k, v: f(q, k, v, q[..., :5]),
+    ],
+)
+def test_an_output_that_torch_doesnt_save_may_be_changed_before_the_backward_pass(call):
+    def gradients(f):
+        inputs = leaves()
+        out = call(f, *inputs)
+        out += inputs[0][0, ..., :1]
+        return torch.autograd.grad(out.sin().sum(), inputs)
+
+    assert_close(gradients(ours), gradients(torchs))
 
 
 def test_it_uses_as_many_threads_as_torch(monkeypatch):
@@ -226,6 +244,38 @@ def test_dropout_follows_torchs_generator_and_its_backward_has_the_same_mask(mak
     assert_close(out, right.float())
     gradients = torch.autograd.grad(right.sin().sum(), wide)
     assert_close([q.grad, k.grad, v.grad], [x.float() for x in gradients])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("backend", "function", "budget"),
+    [
+        ("inductor", ours, 0.3),
+        ("aot_eager", ours, 0.3),
+        ("aot_eager", ours, 1e-6),
+        ("aot_eager", torchs, 0.3),
+        ("aot_eager", lambda *x, **kw: checkpoint(ours, *x, **kw, use_reentrant=False), 0.3),
+        ("aot_eager", torchs, 0),
+    ],
+)
+def test_a_compiled_graph_keeps_its_seed_under_a_memory_budget(backend, function, budget):
+    torch.compiler.reset()
+    q, k, d_out = torch.randn(3, 2, 1, 16, 16)
+    v = torch.eye(16).repeat(2, 1, 1, 1).requires_grad_()
+
+    @torch.compile(backend=backend, fullgraph=True)
+    def twice(q, k, v):
+        return torch.stack([function(q, k, v, dropout_p=0.5) for _ in range(2)])
+
+    with torch._functorch.config.patch(activation_memory_budget=budget), patch():
+        if not budget:
+            with pytest.raises(Exception, match="activation_memory_budget is 0"):
+                twice(q, k, v)
+            return
+        out = twice(q, k, v)
+        (dv,) = torch.autograd.grad(out, v, d_out.expand_as(out))
+    assert not torch.equal(*out)
+    assert_close(dv, out.sum(0).mT @ d_out)
 
 
 @pytest.mark.parametrize("mode", [nullcontext, torch.no_grad, torch.inference_mode])

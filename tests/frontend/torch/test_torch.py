@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import anyattn
 from anyattn.torch import attention, operators, scaled_dot_product_attention
-from anyattn.torch.arguments import COUNT
+from anyattn.torch.arguments import flattened
 from anyattn.torch.bridge import Bridge
 
 QKV = (2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 6)
@@ -133,30 +133,15 @@ def test_autocast_casts_as_it_does_for_torch():
 
 def test_opcheck():
     q, k, v, bias, sinks = tensors(*EVERY[:5])
-    common = (
-        q,
-        k,
-        v,
-        bias,
-        sinks,
-        EMPTY_ROW,
-        None,
-        torch.tensor(1),
-        None,
-        None,
-        0.5,
-        True,
-        4,
-        0,
-        3.0,
-        True,
-        *[None] * (COUNT - 16),
-    )
+    options = {"bias": bias, "sinks": sinks, "mask": EMPTY_ROW, "q_offset": 1, "scale": 0.5}
+    options |= {"causal": True, "window": (4, 0), "softcap": 3.0, "return_lse": True}
+    common = *flattened(q, k, v, options), None, False
     torch.library.opcheck(operators.attention, common)
     common = [x.detach() if isinstance(x, torch.Tensor) else x for x in common]
     out, lse = operators.attention(*common)
     torch.library.opcheck(operators.attention_vjp, (*common, out, lse, out, True, lse))
     torch.library.opcheck(operators.attention_jvp, (*common, *common[:5]))
+    torch.library.opcheck(operators.attention_weights, common)
 
 
 def test_compile_takes_the_whole_graph_at_changing_sizes():
@@ -182,14 +167,15 @@ def test_compile_takes_every_option_and_forward_mode():
 
 
 def second_derivative(q, k, v):
-    (dq,) = torch.autograd.grad(attention(q, k, v).sum(), q, create_graph=True)
+    out = attention(q[:1], k[:1], v[:1], cu_seqlens_q=[0, 2, 5], cu_seqlens_k=[0, 3, 7])
+    (dq,) = torch.autograd.grad(out.sum(), q, create_graph=True)
     dq.sum().backward()
 
 
 @pytest.mark.parametrize(
     ("misuse", "words"),
     [
-        (second_derivative, "second derivatives"),
+        (second_derivative, "packed sequences have no second derivatives"),
         (
             lambda *x: attention(*x, alibi_slopes=tensors((4,))[0]).sum().backward(),
             "alibi_slopes has no",

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.testing import assert_close
 
 import anyattn
-from anyattn.torch import attention, operators
+from anyattn.torch import attention
 
 BOUNDS = [0, 5, 5, 6, 20]
 
@@ -64,12 +64,3 @@ def test_a_block_table_is_read_but_has_no_derivative():
     assert_close(out, sdpa(q, gathered, gathered))
     with pytest.raises(anyattn.ArgumentTypeError, match="block_table"):
         out.sum().backward()
-
-
-def test_the_operator_takes_what_a_program_exported_with_the_first_release_passes():
-    q = torch.randn(1, 1, 5, 4, requires_grad=True)
-    by_position = *[None] * 6, torch.tensor([4]), 0.5, True, 2, 0, 3.0, False
-    out, _ = operators.attention(q, q, q, *by_position)
-    right = attention(q, q, q, kv_lengths=[4], scale=0.5, causal=True, window=(2, 0), softcap=3.0)
-    assert_close(out, right)
-    assert_close(*(torch.autograd.grad(x.sum(), q) for x in (out, right)))
