@@ -1,11 +1,13 @@
 """FlashAttention's layouts and options in our terms."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
-from ..backend_api import ArgumentError, ArgumentTypeError
+from ..backend_api import ArgumentError, ArgumentTypeError, OutOfRangeError
 from ..backend_api.checks import values
 from ..torch.arguments import checked_tensor
 from ..torch.functional import attend
@@ -20,6 +22,18 @@ def laid_out(name: str, x: Any, axes: str) -> Tensor:
     if len(shape) != len(wanted) or any(w.isdigit() and int(w) != size for w, size in sizes):
         raise ArgumentError(f"{name} has shape {tuple(shape)}; it must be [{axes}]")
     return x
+
+
+def within(name: str, x: Tensor, most: int) -> Tensor:
+    outside = x[(x < 0) | (x > most)]
+    if len(outside):
+        raise OutOfRangeError(f"{name} holds {int(outside[0])}; it must be from 0 to {most}")
+    return x
+
+
+def writable(*tensors: Tensor) -> Any:
+    """A context for writing to them. FlashAttention also writes to what `inference_mode` made."""
+    return torch.inference_mode() if any(x.is_inference() for x in tensors) else nullcontext()
 
 
 def plain(x: Any) -> Any:
@@ -56,10 +70,11 @@ def score_options(
 
 
 def by_token(
-    q: Tensor, k: Tensor, v: Tensor, wants_lse: bool, **options: Any
+    q: Tensor, k: Tensor, v: Tensor, wants_lse: bool, deterministic: bool = False, **options: Any
 ) -> tuple[Tensor, Any]:
     """Attention on `[B, L, H, D]`: a contiguous output in q's dtype, and the lse or None."""
     options["return_lse"] = bool(wants_lse)
-    result = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), options, "by_token")
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    result = attend(q, k, v, options, "by_token", bool(deterministic))
     out, lse = result if wants_lse else (result, None)
     return out.transpose(1, 2), lse

@@ -30,7 +30,7 @@ def flash_attn_func(
         window_size: how many keys a query sees to its left and right. -1 is no bound.
         softcap: scores become `softcap * tanh(score / softcap)`, unless it is 0.
         alibi_slopes: `[Hq]` or `[B, Hq]`. They get no gradient.
-        deterministic: has no effect.
+        deterministic: gives the gradients the same bits in every run, as the CPU always does.
         return_attn_probs: makes the result `(out, lse, None)`, with lse `[B, Hq, L]`.
     """
     out, lse = by_token(
@@ -38,6 +38,7 @@ def flash_attn_func(
         laid_out("k", k, "B, S, Hkv, D"),
         laid_out("v", v, "B, S, Hkv, D"),
         return_attn_probs,
+        deterministic,
         dropout_p=plain(dropout_p),
         **score_options(softmax_scale, causal, window_size, softcap, alibi_slopes),
     )
@@ -125,6 +126,7 @@ def flash_attn_varlen_func(
         k,
         v,
         return_attn_probs,
+        deterministic,
         cu_seqlens_q=cu_seqlens_q,
         dropout_p=plain(dropout_p),
         **layout,

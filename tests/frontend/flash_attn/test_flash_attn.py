@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import anyattn
 from anyattn import flash_attn as fa
+from anyattn.runtime import registry
 
 SLOPES = torch.tensor([0.5, 0.25, 0.125, 0.0625])
 SCORE_OPTIONS = [
@@ -204,6 +205,63 @@ def test_a_refused_step_leaves_the_cache(wrong, words):
     with pytest.raises(anyattn.AnyAttnError, match=words):
         fa.flash_attn_with_kvcache(k_cache=caches[0], v_cache=caches[1], **given)
     assert torch.equal(caches, before)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("backend", [None, "aot_eager", "inductor"])
+def test_decoding_compiles_whole_and_takes_a_cache_made_in_inference_mode(backend):
+    tables, kv = (normal(12, 4).cos(), normal(12, 4).sin()), normal(2, 12, 2, 2, 16)
+
+    def decode(q, new, kv, held, count):
+        options = {"causal": True, "window_size": (4, 0), "softcap": 3.0, "alibi_slopes": SLOPES}
+        caches = kv[:, :, 0], kv[:, :, 1]
+        out = fa.flash_attn_with_kvcache(q, *caches, *new, *tables, held, **options)
+        return out, fa.flash_attn_with_kvcache(
+            out, *caches, cache_seqlens=count, return_softmax_lse=True
+        )
+
+    torch.compiler.reset()
+    run = torch.compile(decode, backend=backend, fullgraph=True) if backend else decode
+    # aot_eager writes a changed input back with torch's own `copy_`, which refuses such a cache.
+    with torch.inference_mode(backend != "aot_eager"):
+        own = kv.clone()
+    for count in (6, 7, 8):
+        q, new = normal(2, 1, 4, 16, seed=count), normal(2, 2, 1, 2, 16, seed=count)
+        held = int32([count - 1, count - 4])
+        found = run(q, new, own, held, count)
+        assert_close((found, own), (decode(q, new, kv, held, count), kv))
+        assert not found[0].is_inference()
+    with pytest.raises(anyattn.OutOfRangeError, match="plus the new tokens holds 13"):
+        run(q, new, own, int32([12, 0]), count)
+
+
+def test_deterministic_keeps_the_backward_pass_from_torchs_flash_kernel(monkeypatch, cpu):
+    """The two kernels stand for those of the `cuda` backend, which have these names."""
+    ran = []
+
+    def kernel(name):
+        def run(call):
+            ran.append(name)
+            return call.forward.q.copy(), call.forward.k.copy(), call.forward.v.copy(), None, None
+
+        return anyattn.Kernel(name=name, op="attention_vjp", run=run, features=["return_lse"])
+
+    monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(registry, "_instances", {})
+    anyattn.register_backend("cpu", lambda: cpu.with_kernels(kernel("flash"), kernel("triton")))
+    qkv = normal(1, 4, 3, 2, 8).requires_grad_()
+    compiled = torch.compile(fa.flash_attn_qkvpacked_func, backend="aot_eager", fullgraph=True)
+    for deterministic in (False, True):
+        fa.flash_attn_qkvpacked_func(qkv, deterministic=deterministic).sum().backward()
+    compiled(qkv, deterministic=True).sum().backward()
+    assert ran == ["flash", "triton", "triton"]
+
+
+def test_the_interface_module_and_the_version_are_there():
+    from anyattn.flash_attn import flash_attn_interface
+
+    assert all(getattr(flash_attn_interface, name) is getattr(fa, name) for name in fa.__all__)
+    assert fa.__version__.startswith("2.8.")
 
 
 def test_a_wrong_layout_is_named():

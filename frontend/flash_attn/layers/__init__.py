@@ -1,0 +1,1 @@
+"""The layers of FlashAttention 2 that models import beside its attention."""
