@@ -128,6 +128,17 @@ def _bias_and_hidden(call: AttentionCall, block: Block, keys: range, dtype: Any)
     return bias, reduce(np.logical_or, hidden) if hidden else None
 
 
+def _product_of_seen(weights: Array, values: Array, seen: Array) -> Array:
+    """`weights @ values` without the hidden keys, whose weights of 0 don't stop a NaN."""
+    is_finite = np.isfinite(values)
+    product: Array = weights @ np.where(is_finite, values, 0)
+    others = np.where(is_finite, 0, values)
+    for key in np.flatnonzero((seen.any(2) & ~is_finite.all(3)).any((0, 1))):
+        terms = weights[..., key, None] * others[:, :, None, key]
+        product += np.where(seen[..., key, None], terms, 0)
+    return product
+
+
 def _attend(call: AttentionCall, block: Block, dtype: Any) -> tuple[Array, Array]:
     """The output and lse of one block, `[rows, q_heads, queries, ...]`."""
     shape = len(block.sequences), len(block.q_heads), len(block.queries)
@@ -170,9 +181,13 @@ def _attend(call: AttentionCall, block: Block, dtype: Any) -> tuple[Array, Array
         row_sum = row_sum * decay + scores.sum(-1, keepdims=True)
         if call.seed is not None:
             scores *= _dropout_factors(call, call.seed, block, keys, dtype)
-        values = _read(call, 1, block, keys, dtype)
+        values, weights = _read(call, 1, block, keys, dtype), scores.reshape(*stacked, len(keys))
+        product = weights @ values
+        if hidden is not None and not np.isfinite(product).all():
+            seen = np.broadcast_to(~hidden, scores.shape).reshape(weights.shape)
+            product = _product_of_seen(weights, values, seen)
         weighted *= decay
-        weighted += (scores.reshape(*stacked, len(keys)) @ values).reshape(weighted.shape)
+        weighted += product.reshape(weighted.shape)
     return np.where(row_sum == 0, 0, weighted / row_sum), (row_max + np.log(row_sum))[..., 0]
 
 

@@ -10,6 +10,25 @@ class BlockProducts {
   static constexpr int kSteps = kRegisters / 4;
   static constexpr int kBlockRows = kVectors * kLanes;
 
+  // Which keys of a tile each of a block's rows sees.
+  struct Seen {
+    KeySpan keys{1};
+    uint64_t by_all = 0;
+    // These are each row's low and high halves. They are stale if all rows see all of `keys`.
+    uint32_t by_row[2][kBlockRows] = {};
+
+    // Whether a key from `first` up to `stop` is hidden from a row.
+    bool hides_any(int64_t first, int64_t stop) const {
+      return bit_range(first, stop, kTileKeys) & ~by_all;
+    }
+    // All ones for those that see key j, among kLanes rows.
+    Bits rows_that_see(int64_t j, int lane) const {
+      if (by_all >> j & 1) return ~Bits{};
+      if (j < keys.first || j >= keys.stop) return Bits{};
+      return (Bits)((load<Bits>(by_row[j / 32] + lane) & 1u << j % 32) != 0);
+    }
+  };
+
   // Each tile will serve up to `blocks` blocks.
   BlockProducts(const Problem& p, const Task& task, int blocks, Scratch& scratch)
       : head_dim(round_up(p.head_dim, kPadding)),
@@ -23,7 +42,6 @@ class BlockProducts {
         kv_head_(task.kv_head),
         most_terms_(p.sequences[task.sequence].queries * p.group <= kDecodeRows ? 16 : 128),
         weights_(scratch.take(Terms::kPerLane > 1 ? kTileKeys * kBlockRows : 0)),
-        spare_(scratch.take(2 * (std::max(head_dim, value_dim) + 16))),
         key_bytes_(bytes_to_fetch(p.k, p.head_dim)),
         value_bytes_(bytes_to_fetch(p.v, p.value_dim)),
         prefetch_step_(
@@ -57,8 +75,8 @@ class BlockProducts {
 
   // lanes = lanes * decay + the sum over keys of weights[j] * value j.
   template <int N>
-  void add_values(float* lanes, const Vec* decay, const float* weights, KeySpan keys) {
-    add_weighted<N>(lanes, decay, weights, packed_values, value_stride, p_.value_dim, keys);
+  void add_values(float* lanes, const Vec* decay, const float* weights, const Seen& seen) {
+    add_weighted<N>(lanes, decay, weights, packed_values, value_stride, p_.value_dim, seen);
   }
 
   // to[j] = scale * lanes . rows[j], for a block's lanes and an operand along a tile's rows. Whole
@@ -91,19 +109,27 @@ class BlockProducts {
   }
 
   // lanes = lanes * decay + the sum over keys of weights[j] * rows[j], for an operand across a
-  // tile's rows.
+  // tile's rows. Hidden keys must have weights of 0.
   template <int N>
   __attribute__((noinline)) void add_weighted(float* lanes, const Vec* decay, const float* weights,
-                                              float* rows, int64_t stride, int64_t dim,
-                                              KeySpan keys) {
-    const Terms::Trimmed trimmed(rows, stride, keys, spare_);
+                                              const float* rows, int64_t stride, int64_t dim,
+                                              const Seen& seen) {
+    const KeySpan keys = seen.keys;
     weights = Terms::across(weights, keys.first, keys.stop, N * kLanes, kBlockRows, weights_);
     const int64_t first = keys.first / Terms::kPerLane, stop = ceil_div(keys.stop, Terms::kPerLane);
-    weights += first * kBlockRows, rows += first * stride;
+    const bool hides = seen.hides_any(first * Terms::kPerLane, stop * Terms::kPerLane);
     for (int64_t d = 0; d < dim; d += kSteps) {
       prefetch_ahead();
       Vec sums[kSteps][N];
-      multiply<Terms::multiply_add>(weights, kBlockRows, rows + d, 1, stride, stop - first, sums);
+      multiply<Terms::multiply_add>(weights + first * kBlockRows, kBlockRows,
+                                    rows + first * stride + d, 1, stride, stop - first, sums);
+      if (hides) {
+        // A weight of 0 doesn't stop an infinity or a NaN, which then shows in every row's sum.
+        float total = 0;
+        UNROLLED_FOR (int s = 0; s < kSteps; ++s) total += sums[s][0][0];
+        if (__builtin_expect(!(std::abs(total) < INFINITY), false))
+          return add_seen(N, lanes, decay, weights, rows, stride, d, dim, seen);
+      }
       UNROLLED_FOR (int s = 0; s < kSteps; ++s)
         UNROLLED_FOR (int n = 0; n < N; ++n) {
           float* sum = lanes + (d + s) * kBlockRows + n * kLanes;
@@ -123,6 +149,28 @@ class BlockProducts {
 
  private:
   static constexpr int kPadding = std::max(kLanes, kSteps);
+
+  // Finishes `add_weighted` from column d on, with the same sums but for the hidden keys' terms.
+  __attribute__((noinline)) static void add_seen(int vectors, float* lanes, const Vec* decay,
+                                                 const float* weights, const float* rows,
+                                                 int64_t stride, int64_t d, int64_t dim,
+                                                 const Seen& seen) {
+    const int64_t stop = ceil_div(seen.keys.stop, Terms::kPerLane);
+    for (; d < dim; d += kSteps)
+      for (int lane = 0; lane < vectors * kLanes; lane += kLanes) {
+        Vec sums[kSteps] = {};
+        for (int64_t i = seen.keys.first / Terms::kPerLane; i < stop; ++i) {
+          const Bits kept = Terms::kept(i, [&](int64_t j) { return seen.rows_that_see(j, lane); });
+          UNROLLED_FOR (int s = 0; s < kSteps; ++s)
+            sums[s] = Terms::multiply_add((Vec)((Bits)splat(rows[i * stride + d + s]) & kept),
+                                          load(weights + i * kBlockRows + lane), sums[s]);
+        }
+        UNROLLED_FOR (int s = 0; s < kSteps; ++s) {
+          float* sum = lanes + (d + s) * kBlockRows + lane;
+          store(sum, fma(load(sum), decay[lane / kLanes], sums[s]));
+        }
+      }
+  }
 
   void scale_tile(const View& view, const Tile& tile, int64_t dim, float* rows, int64_t stride) {
     float scales[kTileKeys];
@@ -147,7 +195,7 @@ class BlockProducts {
   // A head is summed in parts of so many terms, as rounding piles up. Where the decode kernel gave
   // the lse, the vjp's scores don't share its rounding, so they must be as exact as its own.
   const int64_t most_terms_;
-  float *const weights_, *const spare_;  // where `Terms` needs them
+  float* const weights_;  // where `Terms` needs them
   const int64_t key_bytes_, value_bytes_;
   const int prefetch_step_;
   const Tile* ahead_ = nullptr;

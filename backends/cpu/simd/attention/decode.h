@@ -17,7 +17,9 @@ class Decode {
         products_(p, task.rows, slab_keys_, scratch),
         head_floats_(round_up(task.rows * (k_.padded + v_.padded + 2 * kTileKeys), 16)),
         heads_(reinterpret_cast<Head*>(scratch.take(task.heads * sizeof(Head) / sizeof(float)))),
-        floats_(scratch.take(task.heads * head_floats_)) {}
+        floats_(scratch.take(task.heads * head_floats_)),
+        before_(scratch.take(task.rows * v_.padded)),
+        trial_(scratch.take(task.rows * v_.padded)) {}
 
   void run(StopCheck& stop_check) {
     const Sight sight(p_, task_, 0, task_.rows);
@@ -39,7 +41,7 @@ class Decode {
     float *scores, *bias;       // [row][key]
     Vec row_sums[kMaxRows];     // spread over the lanes
     float row_maxes[kMaxRows], center_scores[kMaxRows];
-    uint64_t seen[kMaxRows], visible;  // of the tile's keys, by each row and by any
+    uint64_t seen[kMaxRows], visible, common;  // the tile's keys that each row sees, any, and all
   };
 
   // The keys of a tile from `first` on, as far as a slab reaches.
@@ -93,13 +95,15 @@ class Decode {
     const bool all_see_all = !~seen_by_all && !p_.mask && !p_.bias;
     for (Head* head = heads_; head < heads_ + task_.heads; ++head) {
       if (all_see_all) {
-        std::fill_n(head->seen, kMaxRows, head->visible = seen_by_all);
+        std::fill_n(head->seen, kMaxRows, head->visible = head->common = seen_by_all);
         continue;
       }
-      head->visible = 0;
+      head->visible = 0, head->common = ~uint64_t{0};
       Row row(p_, head->task, 0);
-      for (int r = 0; r < task_.rows; ++r, ++row)
-        head->visible |= head->seen[r] = visible_keys(row, tile, head->bias + r * kTileKeys);
+      for (int r = 0; r < task_.rows; ++r, ++row) {
+        head->seen[r] = visible_keys(row, tile, head->bias + r * kTileKeys);
+        head->visible |= head->seen[r], head->common &= head->seen[r];
+      }
     }
   }
 
@@ -112,8 +116,32 @@ class Decode {
     for (Head* head = heads_; head < heads_ + task_.heads; ++head)
       if (head->visible) weigh(*head, tile);
     read_tile(v_, tile.v, tile.count, next.v, next.count, [&](Head& head, const Pass& pass) {
-      products_.add_values(pass, head.scores, head.weighted);
+      if (bit_range(pass.first_key, pass.stop_key, kTileKeys) & ~head.common)
+        add_seen_values(head, pass);
+      else
+        add_values(head, pass, head.weighted);
     });
+  }
+
+  __attribute__((noinline)) void add_values(const Head& head, const Pass& pass, float* weighted) {
+    products_.add_values(pass, head.scores, weighted);
+  }
+
+  // A hidden key's weight of 0 doesn't stop an infinity or a NaN, which then shows in every row's
+  // sums. The pass is then made again for each row, with zeros for the values that it doesn't see.
+  void add_seen_values(Head& head, Pass pass) {
+    const int64_t dim = v_.padded, floats = task_.rows * dim;
+    std::copy_n(head.weighted, floats, before_);
+    add_values(head, pass, head.weighted);
+    if (are_finite(head.weighted, dim)) return;
+    for (int r = 0; r < task_.rows; ++r) {
+      if (r == 0 || head.seen[r] != head.seen[r - 1]) {
+        pass.blanked = ~head.seen[r];
+        std::copy_n(before_, floats, trial_);
+        add_values(head, pass, trial_);
+      }
+      std::copy_n(trial_ + r * dim, dim, head.weighted + r * dim);
+    }
   }
 
   // Calls f(head, pass) for each slab of a tile's K or V, and each head that sees it.
@@ -203,6 +231,9 @@ class Decode {
       }
       UNROLLED_FOR (int i = 0; i < kTileVectors; ++i)
         if (has_scales) scores[i] *= load(v_scales + i * kLanes);
+      if (has_scales && ~head.seen[r])  // A hidden key's scale may be NaN.
+        UNROLLED_FOR (int i = 0; i < kTileVectors; ++i)
+          scores[i] = lanes_in(head.seen[r] >> i * kLanes) ? scores[i] : Vec{};
       UNROLLED_FOR (int i = 0; i < kTileVectors; i += 2)
         DecodeProducts::store_weights(row, i * kLanes, scores[i], scores[i + 1]);
     }
@@ -221,9 +252,13 @@ class Decode {
         s = fma(splat(-row.slope()), abs(own - load(key_distances_ + j)), s);
       }
       if (p_.bias) s += load(head.bias + r * kTileKeys + j);
-      const Bits lane_bits = (Bits)(1 << lane_numbers());
-      store(scores + j, (lane_bits & static_cast<uint32_t>(seen >> j)) != 0 ? s : splat(-INFINITY));
+      store(scores + j, lanes_in(seen >> j) ? s : splat(-INFINITY));
     }
+  }
+
+  // All ones in each lane whose bit is set.
+  static ANYATTN_INLINE Ints lanes_in(uint64_t bits) {
+    return ((Bits)(1 << lane_numbers()) & static_cast<uint32_t>(bits)) != 0;
   }
 
   // Turns one row's scores into weights, and makes its earlier sums relative to the same maximum.
@@ -251,6 +286,7 @@ class Decode {
   DecodeProducts products_;
   const int64_t head_floats_;
   Head* const heads_;
-  float* const floats_;             // what the heads point to
-  float key_distances_[kTileKeys];  // for ALiBi
+  float* const floats_;                 // what the heads point to
+  float *const before_, *const trial_;  // copies of a head's `weighted`
+  float key_distances_[kTileKeys];      // for ALiBi
 };

@@ -156,8 +156,10 @@ class DecodeProducts {
     // A key outside the pass may make up a pair. Its weight of 0 would not stop a NaN.
     const int first = pass.first_key & -2, stop = (pass.stop_key + 1) & -2;
     const char* values[kTileKeys];
-    values[first] = values[stop - 1] = reinterpret_cast<const char*>(zeros_);
-    for (int j = pass.first_key; j < pass.stop_key; ++j) values[j] = pass.tokens[j];
+    const char* const zeros = reinterpret_cast<const char*>(zeros_);
+    values[first] = values[stop - 1] = zeros;
+    for (int j = pass.first_key; j < pass.stop_key; ++j)
+      values[j] = pass.blanked >> j & 1 ? zeros : pass.tokens[j];
     SlabFetcher fetcher(pass, v.bytes);
     for_each_group([&](auto dtype, int row, auto rows, int sharing) {
       constexpr int kMost = rows.value <= 4 ? 2 : 1;

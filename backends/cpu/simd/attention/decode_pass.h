@@ -18,4 +18,5 @@ struct Pass {
   uintptr_t ahead = 0;
   int64_t ahead_stride = 0, ahead_gap = 0;
   int64_t ahead_part = 0;  // how far `ahead` moves for each further part of the columns
+  uint64_t blanked = 0;    // the keys whose values are read as zeros
 };

@@ -155,13 +155,16 @@ class DecodeProducts {
   // Calls f(format, pass), with a pass whose tokens can be read as whole vectors.
   template <class F>
   ANYATTN_INLINE void read_slab(const Operand& x, Pass pass, F f) {
-    if (x.in_pairs) return f(BFloat16Pairs{}, pass);
-    if (x.in_place)
+    if (x.in_pairs && !pass.blanked) return f(BFloat16Pairs{}, pass);
+    if (x.in_place && !pass.blanked)
       return with_stored_dtype(x.view.dtype, [&](auto dtype) { f(Plain<dtype.value>{}, pass); });
     const int first = pass.first_key / Tile::kGroup * Tile::kGroup;
     const int stop = static_cast<int>(round_up(pass.stop_key, Tile::kGroup));
     pack_tile(x.view, {pass.tokens.base, pass.tokens.offsets + first}, stop - first, x.dim, packed_,
               x.padded);
+    if (x.in_pairs) reorder_pairs(packed_, (stop - first) * x.padded, false);
+    for (int j = first; j < stop; ++j)
+      if (pass.blanked >> j & 1) std::fill_n(packed_ + (j - first) * x.padded, x.padded, 0.f);
     int64_t offsets[kTileKeys];
     for (int j = first; j < stop; ++j) offsets[j] = (j - first) * x.padded * sizeof(float);
     pass.tokens = {reinterpret_cast<char*>(packed_), offsets};

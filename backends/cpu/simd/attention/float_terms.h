@@ -23,8 +23,10 @@ struct Terms {
   static const float* along(const float* from, KeySpan, int, int64_t, float*) { return from; }
   static const float* across(const float* from, int, int, int64_t, int64_t, float*) { return from; }
 
-  // While it lives, an operand across a tile's keys has nothing of those outside a span.
-  struct Trimmed {
-    Trimmed(float*, int64_t, KeySpan, float*) {}
-  };
+  // What to keep of the terms at `index` along a sum, given `keeps(i)`, which is all ones or all
+  // zeros in each lane, for each entry i of that sum.
+  template <class F>
+  static ANYATTN_INLINE Bits kept(int64_t index, F keeps) {
+    return keeps(index);
+  }
 };

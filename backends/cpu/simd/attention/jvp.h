@@ -63,10 +63,10 @@ class Jvp : RowBlocks {
     }
     if (p_.dropout) drop(scores_, N, block, keys), drop(tangents_, N, block, keys);
     float* const moved = block_of(moved_, block, value_dim_);
-    products_.add_values<N>(block_of(weighted_, block, value_dim_), decay, scores_, keys);
-    products_.add_values<N>(moved, decay, tangents_, keys);
+    products_.add_values<N>(block_of(weighted_, block, value_dim_), decay, scores_, seen_);
+    products_.add_values<N>(moved, decay, tangents_, seen_);
     products_.add_weighted<N>(moved, no_decay_, scores_, d_values_, products_.value_stride,
-                              p_.value_dim, keys);
+                              p_.value_dim, seen_);
   }
 
   void finish_rows() {

@@ -70,31 +70,10 @@ struct Terms {
     return to;
   }
 
-  // A key outside the span may share its lanes with one inside. Its weight of 0 would not stop a
-  // NaN.
-  class Trimmed {
-   public:
-    Trimmed(float* rows, int64_t stride, KeySpan keys, float* spare)
-        : stride_(stride),
-          spare_(spare),
-          edges_{keys.first % 2 ? rows + keys.first / 2 * stride : nullptr,
-                 keys.stop % 2 ? rows + keys.stop / 2 * stride : nullptr} {
-      for (int side = 0; side < 2; ++side)
-        for (int64_t d = 0; edges_[side] && d < stride; d += kLanes) {
-          const Bits pairs = load<Bits>(edges_[side] + d);
-          store(spare + side * stride + d, (Vec)pairs);
-          store(edges_[side] + d, (Vec)(pairs & (side ? 0xffffu : 0xffff0000u)));
-        }
-    }
-    ~Trimmed() {
-      for (int side = 0; side < 2; ++side)
-        if (edges_[side]) std::copy_n(spare_ + side * stride_, stride_, edges_[side]);
-    }
-
-   private:
-    const int64_t stride_;
-    float *const spare_, *const edges_[2];
-  };
+  template <class F>
+  static ANYATTN_INLINE Bits kept(int64_t index, F keeps) {
+    return (keeps(2 * index) & 0xffffu) | (keeps(2 * index + 1) & 0xffff0000u);
+  }
 
  private:
   // kLanes items from `first` on, with zeros past `count`.

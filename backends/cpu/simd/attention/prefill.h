@@ -12,7 +12,7 @@ class Prefill : RowBlocks {
       score<n.value>(block, tile, keys);
       exponentiate<n.value>(block, keys, decay);
       if (p_.dropout) drop(scores_, n.value, block, keys);
-      products_.add_values<n.value>(block_of(weighted_, block, value_dim_), decay, scores_, keys);
+      products_.add_values<n.value>(block_of(weighted_, block, value_dim_), decay, scores_, seen_);
     };
     for_each_tile(stop_check, nothing, step, nothing);
     lanes_to_rows(weighted_, value_dim_, [&](int i, const Row& row, const float* weighted) {

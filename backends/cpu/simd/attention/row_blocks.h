@@ -98,12 +98,13 @@ class RowBlocks {
       for (int block = 0; block < blocks_; ++block) {
         const uint64_t visible = find_visible(block, tile);
         if (!visible) continue;
+        seen_.keys = KeySpan(visible);
         if (!packed) pack(tile, walk.next()), start(tile);
         packed = true;
         if (p_.bias)
           block + 1 < blocks_ ? queue_biases(block + 1, tile) : queue_biases(0, walk.next());
         with_constant<kVectors>(static_cast<int>(ceil_div(rows_of(block), kLanes)),
-                                [&](auto n) { step(n, block, tile, KeySpan(visible)); });
+                                [&](auto n) { step(n, block, tile, seen_.keys); });
       }
       if (packed) finish(tile);
     }
@@ -134,9 +135,9 @@ class RowBlocks {
 
   // Puts `value` wherever a row doesn't see a key.
   void hide(float* tile, int vectors, KeySpan keys, float value) {
-    if (!(bit_range(keys.first, keys.stop, kTileKeys) & ~seen_by_all_)) return;
+    if (!seen_.hides_any(keys.first, keys.stop)) return;
     map_tile(tile, vectors, keys, [&](Vec x, int j, int lane) {
-      return (load<Bits>(seen_[j / 32] + lane) & 1u << j % 32) != 0 ? x : splat(value);
+      return (load<Bits>(seen_.by_row[j / 32] + lane) & 1u << j % 32) != 0 ? x : splat(value);
     });
   }
 
@@ -192,6 +193,7 @@ class RowBlocks {
   const int64_t head_dim_, value_dim_;  // padded
   float *const queries_, *const row_maxes_, *const row_sums_;
   float* const scores_;
+  BlockProducts::Seen seen_;  // of the block and the tile at hand
   const Vec no_decay_[kVectors] = {splat(1), splat(1), splat(1)};
 
  private:
@@ -204,11 +206,10 @@ class RowBlocks {
     }
   }
 
-  // The keys that any of the block's rows sees. Sets `seen_by_all_`, and `seen_` if `hide` needs
-  // it.
+  // The keys that any of the block's rows sees. Fills the rest of `seen_`.
   uint64_t find_visible(int block, const Tile& tile) {
     const Sight::Verdict verdict = sights_[block].of(tile);
-    seen_by_all_ = verdict.all;
+    seen_.by_all = verdict.all;
     if (!verdict.any) return 0;
     const KeySpan keys(verdict.any);
     const bool hides_none = verdict.all == bit_range(keys.first, keys.stop, kTileKeys);
@@ -218,12 +219,12 @@ class RowBlocks {
     Row row(p_, task_, block * kBlockRows);
     for (int lane = 0, rows = rows_of(block); lane < rows; ++lane, ++row) {
       const uint64_t seen = visible_keys(row, tile, p_.bias ? bias_ + lane * kTileKeys : nullptr);
-      seen_[0][lane] = static_cast<uint32_t>(seen);
-      seen_[1][lane] = static_cast<uint32_t>(seen >> 32);
+      seen_.by_row[0][lane] = static_cast<uint32_t>(seen);
+      seen_.by_row[1][lane] = static_cast<uint32_t>(seen >> 32);
       any |= seen;
       all &= seen;
     }
-    seen_by_all_ = all;
+    seen_.by_all = all;
     return any;
   }
 
@@ -315,10 +316,8 @@ class RowBlocks {
   float* const staging_;  // kLanes rows, on their way into or out of the lanes
   float* const bias_;     // [row][key]
   float* const center_scores_;
-  float* const row_words_;             // for dropout; these are integers
-  Sight* const sights_;                // of each block
-  uint32_t seen_[2][kBlockRows] = {};  // the low and high halves of each row's visible keys
-  uint64_t seen_by_all_ = 0;
+  float* const row_words_;          // for dropout; these are integers
+  Sight* const sights_;             // of each block
   float key_distances_[kTileKeys];  // for ALiBi
   uint32_t key_words_[kTileKeys];   // for dropout
 };

@@ -76,6 +76,8 @@ class Vjp : RowBlocks {
       }
       row_maxes_[i] = sum.row_max, expected_[i] = sum_of_lanes(dot);
       if (p_.d_lse) expected_[i] -= load<float>(row.in(p_.d_lse)) / sum.row_sum;
+      if (!std::isfinite(lse) || !std::isfinite(expected_[i]) || !are_finite(query, p_.head_dim))
+        has_finite_rows_ = false;
       if (!p_.sinks.empty()) {
         const float d_sink = -std::exp(p_.sinks[row.head] - sum.row_max) * expected_[i];
         std::memcpy(row.in(p_.d_sinks), &d_sink, sizeof d_sink);
@@ -118,7 +120,7 @@ class Vjp : RowBlocks {
       });
     hide(d_scores_, N, keys, 0);
     products_.add_weighted<N>(block_of(d_queries_, block, head_dim_), no_decay_, d_scores_,
-                              finite_keys_, key_stride_, p_.head_dim, keys);
+                              finite_keys_, key_stride_, p_.head_dim, seen_);
     add_to_keys(d_keys_, d_scores_, query_rows_, head_dim_, block, keys, products_.query_scale());
     add_to_keys(d_values_, scores_, d_out_rows_, value_dim_, block, keys, 1);
   }
@@ -165,6 +167,8 @@ class Vjp : RowBlocks {
     const int depth = static_cast<int>(ceil_div(rows_of(block), Terms::kPerLane));
     weights = products_.weights_along(weights, keys, rows_of(block));
     rows += block * kBlockRows / Terms::kPerLane * dim;
+    if (!has_finite_rows_ && seen_.hides_any(keys.first, keys.stop))
+      return add_seen(to, weights, rows, dim, depth, keys, scale);
     for (int64_t done = 0, left = dim / kLanes; left;) {
       const int vectors = static_cast<int>(ceil_div(left, ceil_div(left, kWideVectors)));
       with_constant<kWideVectors>(vectors, [&](auto n) {
@@ -191,6 +195,23 @@ class Vjp : RowBlocks {
             store(sum, Terms::kScalesQueries ? load(sum) + sums[s][n]
                                              : fma(sums[s][n], splat(scale), load(sum)));
           }
+    }
+  }
+
+  // Likewise, with the same sums but for the terms of rows that don't see the key.
+  __attribute__((noinline)) void add_seen(float* to, const float* weights, const float* rows,
+                                          int64_t dim, int depth, KeySpan keys, float scale) const {
+    for (int j = keys.first; j < keys.stop; ++j) {
+      const auto sees = [&](int64_t r) { return Bits{} - (seen_.by_row[j / 32][r] >> j % 32 & 1); };
+      for (int64_t d = 0; d < dim; d += kLanes) {
+        Vec sums = {};
+        for (int i = 0; i < depth; ++i) {
+          const Bits kept = Terms::kept(i, sees);
+          sums = Terms::multiply_add((Vec)((Bits)splat(weights[j * kBlockRows + i]) & kept),
+                                     (Vec)(load<Bits>(rows + i * dim + d) & kept), sums);
+        }
+        store(to + j * dim + d, fma(sums, splat(scale), load(to + j * dim + d)));
+      }
     }
   }
 
@@ -226,6 +247,8 @@ class Vjp : RowBlocks {
   float *const query_rows_, *const d_out_rows_;  // [row][dim], then operands across the rows
   float *const finite_keys_, *const d_keys_, *const d_values_;
   float *const d_scores_, *const cap_slopes_;
+  // Whether no row has an infinity or a NaN, which a hidden key's weight of 0 wouldn't stop.
+  bool has_finite_rows_ = true;
   const char* wanted_[2] = {};
   int64_t wanted_bytes_[2] = {};
 };

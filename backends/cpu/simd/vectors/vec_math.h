@@ -16,6 +16,13 @@ ANYATTN_INLINE void fetch(uintptr_t address) {
 
 ANYATTN_INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffffu); }
 
+// Of whole vectors of floats.
+inline bool are_finite(const float* x, int64_t count) {
+  Vec zeros = {};
+  for (int64_t i = 0; i < count; i += kLanes) zeros += load(x + i) * 0.f;
+  return !lanes_unequal(zeros, Vec{});
+}
+
 ANYATTN_INLINE Ints lane_numbers() {
   static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(numbers);
