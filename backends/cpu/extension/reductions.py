@@ -93,6 +93,8 @@ class _Reductions(Caller):
         weight[:] = 1 / np.sqrt(var.astype(np.float64) + call.eps)
         if call.weight is not None:
             weight *= call.weight
+        if call.training:  # The bias takes on what rounding the mean has lost.
+            bias -= np.where(mean == centre, 0, (mean - centre) * weight)
         centre, weight, bias = operands.repeat(pixels, 2).reshape(3, -1) if is_flat else operands
         y = self._rows(
             "affine", x, np.empty(x.shape, x.dtype), centre=centre, weight=weight, bias=bias
@@ -106,13 +108,12 @@ class _Reductions(Caller):
     def _moments(self, x: Array, channels: int) -> tuple[Array, Array]:
         """Each channel's mean and variance, from those of its equal parts."""
         if x.ndim == 2:
-            found = self._rows(
-                "moments", x, np.empty((2, x.shape[1]), np.float32), down_columns=True
-            )
-            means, variances = found.reshape(2, channels, -1).astype(np.float64)
+            found = np.empty((4, x.shape[1]), np.float32)
+            found = self._rows("moments", x, found, down_columns=True).reshape(4, channels, -1)
         else:
-            found = self._rows("moments", x, np.empty((*x.shape[:2], 2), np.float32))
-            means, variances = found.T.astype(np.float64)
+            found = self._rows("moments", x, np.empty((*x.shape[:2], 4), np.float32)).T
+        scales, means, rests, variances = found.astype(np.float64)  # `Moments` in lines.h
+        means, variances = (means + rests) / scales, variances / scales**2
         return means.mean(1), variances.mean(1) + means.var(1)
 
 

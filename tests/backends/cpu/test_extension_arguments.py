@@ -297,7 +297,7 @@ OTHER_FUNCTIONS = {  # Good arguments, and those of them that are written.
     ),
     "rows of moments": (
         lambda: FLOAT_RUNNER
-        | {"op": "moments", "down_columns": 1, "x": floats(9, 40), "y": floats(2, 40)},
+        | {"op": "moments", "down_columns": 1, "x": floats(9, 40), "y": floats(4, 40)},
         {"y"},
     ),
     "elementwise": (

@@ -71,3 +71,19 @@ def test_random_windows(be, dtype):
         close(be.max_pool2d(x, *window), Oracle().max_pool2d(x, *window))
         options = {"count_include_pad": False}
         close(be.avg_pool2d(x, *window, **options), Oracle().avg_pool2d(x, *window, **options))
+
+
+@pytest.mark.parametrize("width", [5, 4096])
+@pytest.mark.parametrize(
+    ("mean", "spread", "eps"),
+    [(1000.1, 0, 1e-5), (3e38, 0, 1e-12), (1000.1, 1e-3, 1e-12), (0, 1e20, 1e-5), (0, 3e38, 1e-5),
+     (1e30, 1e25, 1e-5), (0, 1e-25, 0), (0, 1e-25, 1e-5)],
+)  # fmt: skip
+def test_norms_at_any_magnitude(be, width, mean, spread, eps):
+    x = np.float32(mean + spread * np.random.default_rng(0).uniform(-1, 1, (3, width)))
+    calls = [("rms_norm", (x,), {}), ("layer_norm", (x,), {})]
+    calls += [("batch_norm", (y, None, None), {"training": True}) for y in (x.T, x[None])]
+    for op, arguments, options in calls:
+        ours, right = (getattr(b, op)(*arguments, eps=eps, **options) for b in (be, Oracle()))
+        ours, right = (y[0] if op == "batch_norm" else y for y in (ours, right))
+        np.testing.assert_allclose(ours, right, atol=2e-6 * np.abs(right).max(), err_msg=op)

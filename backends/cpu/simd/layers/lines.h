@@ -51,9 +51,35 @@ struct Line {
   }
 };
 
+// Those of the entries times `scale`, which is a power of two. The mean is `mean + rest`.
 struct Moments {
-  Vec mean, variance;
+  Vec scale, mean, rest, variance;
+
+  ANYATTN_INLINE Vec centred(Vec x) const { return fma(x, scale, -mean) - rest; }
 };
+
+// For entries whose squares leave float32's range, or whose mean is large beside their spread.
+__attribute__((noinline)) inline Moments careful_moments(const Line& line, bool is_centred) {
+  const auto used = [&](int64_t i, Vec x) {
+    const int64_t lanes = line.is_row ? std::min<int64_t>(line.items - i * kLanes, kLanes) : kLanes;
+    return lane_numbers() < static_cast<int>(lanes) ? x : Vec{};
+  };
+  Vec top = splat(FLT_MIN);
+  for (int64_t i = 0; i < line.vectors(); ++i) top = max(top, used(i, abs(line[i])));
+  if (line.is_row) top = splat(max_of_lanes(top));
+  top = top < 0x1p126f ? top : splat(0x1p126f);
+  Moments found{(Vec)(0x7f000000u - ((Bits)top & 0x7f800000u)), Vec{}, Vec{}, Vec{}};
+  const auto mean_of = [&](bool squares) {
+    const auto term = [&](int64_t i) {
+      const Vec x = used(i, found.centred(line[i]));
+      return squares ? x * x : x;
+    };
+    return line.sum<true>(term) / static_cast<float>(line.items);
+  };
+  if (is_centred) found.mean = mean_of(false), found.rest = mean_of(false);
+  found.variance = mean_of(true);
+  return found;
+}
 
 inline Moments moments(const Line line, bool is_centred = true) {
   const float count = static_cast<float>(line.items);
@@ -63,9 +89,11 @@ inline Moments moments(const Line line, bool is_centred = true) {
     mean = line.sum<true>([&](int64_t i) { return line[i]; }) / count;
   }
   line.fill_spare_lanes(mean);
-  const Vec squares =
-      line.sum<true>([&](int64_t i) { return (line[i] - mean) * (line[i] - mean); });
-  return {mean, squares / count};
+  const Vec variance =
+      line.sum<true>([&](int64_t i) { return (line[i] - mean) * (line[i] - mean); }) / count;
+  const Ints will_do = (variance > 1e-28f) & (variance < 1e37f) & (mean * mean < 16.f * variance);
+  if (lanes_unequal((Vec)~will_do, Vec{})) return careful_moments(line, is_centred);
+  return {splat(1), mean, Vec{}, variance};
 }
 
 inline void softmax(const Line line) {
@@ -113,8 +141,9 @@ inline void run_columns(const RowOp& p, int64_t outer, int64_t first, int64_t wi
     const Line line{data, data, items, pitch * 4, false, reinterpret_cast<uintptr_t>(data)};
     if (p.kind == RowOp::kMoments) {
       const Moments found = moments(line);
-      store_items<Dtype::kFloat32>(p.y.at(a, b, 0, first + column), found.mean, count - column);
-      store_items<Dtype::kFloat32>(p.y.at(a, b, 1, first + column), found.variance, count - column);
+      const Vec fields[] = {found.scale, found.mean, found.rest, found.variance};
+      for (int i = 0; i < RowOp::kMomentFields; ++i)
+        store_items<Dtype::kFloat32>(p.y.at(a, b, i, first + column), fields[i], count - column);
     } else {
       p.kind == RowOp::kSoftmax ? softmax(line) : log_softmax(line);
     }

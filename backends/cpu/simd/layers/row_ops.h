@@ -54,8 +54,8 @@ class RowOps {
 
   void write_moments() const {
     const Moments found = moments(line());
-    const float pair[] = {found.mean[0], found.variance[0]};
-    std::memcpy(row_.in(p_.y), pair, sizeof pair);
+    const float fields[] = {found.scale[0], found.mean[0], found.rest[0], found.variance[0]};
+    std::memcpy(row_.in(p_.y), fields, sizeof fields);
   }
 
   template <Dtype dtype>
@@ -68,13 +68,16 @@ class RowOps {
   void norm() const {
     const Line x = line();
     const Moments found = moments(x, p_.kind == RowOp::kLayerNorm);
-    const Vec mean = found.mean, factor = splat(1 / std::sqrt(found.variance[0] + p_.eps));
+    const double scale = found.scale[0];
+    const double spread = std::sqrt(found.variance[0] + p_.eps * scale * scale);
+    // Only a constant row's factor can be too large for a float, and it multiplies zeros.
+    const Vec factor = splat(spread > 0 ? std::min<double>(1 / spread, FLT_MAX) : 1 / spread);
     const char *weight = items_of(p_.first, dim_, 1), *bias = items_of(p_.second, dim_, 2);
     char* const y = row_.in(p_.y);
     for (int64_t i = 0; i < x.vectors(); ++i) {
       const int64_t offset = i * kLanes * item_size(dtype), left = x.items - i * kLanes;
       x.fetch_next(i);
-      Vec result = (x[i] - mean) * factor;
+      Vec result = found.centred(x[i]) * factor;
       if (weight) result *= load_items<dtype>(weight + offset, left);
       if (bias) result += load_items<dtype>(bias + offset, left);
       store_items<dtype>(y + offset, result, left);
@@ -93,8 +96,11 @@ class RowOps {
       const auto at = [&](const char* from) {
         return varies ? load_items<kFloat>(from + i * 4, dim - i) : splat(load<float>(from));
       };
-      const Vec centred = load_items<dtype>(x + i * item_size(dtype), dim - i) - at(centre);
-      store_items<dtype>(y + i * item_size(dtype), fma(centred, at(weight), at(bias)), dim - i);
+      // The difference of halves can't overflow.
+      const Vec half = fma(load_items<dtype>(x + i * item_size(dtype), dim - i), splat(0.5f),
+                           at(centre) * -0.5f);
+      store_items<dtype>(y + i * item_size(dtype), fma(half * at(weight), splat(2), at(bias)),
+                         dim - i);
     }
   }
 
