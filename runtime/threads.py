@@ -1,7 +1,9 @@
-"""How many threads the kernels of the cpu backend use."""
+"""How many threads the kernels of the cpu backend use, and on which cores."""
 
+import ctypes
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import ContextVar
@@ -11,6 +13,8 @@ from ..backend_api.checks import values
 from ..backend_api.errors import BackendUnavailableError
 
 MAX_THREADS = 1024
+_PINNING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
+_FORKED = 0x40  # Linux's PF_FORKNOEXEC
 
 framework_threads: ContextVar[int | None] = ContextVar("framework_threads", default=None)
 """A bridge sets this around a call, to its framework's own count."""
@@ -43,7 +47,7 @@ class ThreadCount:
         setting = _setting()
         self._most = setting or min(_usable_cpus(), MAX_THREADS)
         # torchrun and job schedulers set OpenMP's variable to share the cores between processes.
-        shared = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+        shared = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
         share = min(int(shared), MAX_THREADS) if shared.isdecimal() else 0
         self._default = setting or share or self._most
 
@@ -66,7 +70,49 @@ def _setting() -> int | None:
 
 def _usable_cpus() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([cores or 1, *cpu_quotas(Path("/"))])
+    return min([len(cores_before_pinning()) or cores or 1, *cpu_quotas(Path("/"))])
+
+
+def cores_before_pinning() -> set[int]:
+    """The cores that the process was given, or none if OpenMP isn't told to pin threads.
+
+    OpenMP pins the main thread to the first of its places, and new threads inherit that. It makes
+    the places from the cores that the process had. A forked child, such as a DataLoader's worker,
+    is left with what it inherited.
+    """
+    if sys.platform != "linux" or not _asks_for_pinning() or _is_forked():
+        return set()
+    from threadpoolctl import ThreadpoolController  # Slow to import.
+
+    own = os.sched_getaffinity(0)
+    for library in ThreadpoolController().select(user_api="openmp").lib_controllers:
+        places = _places(library.dynlib)
+        if places and places[0] == own:
+            return own.union(*places)
+    return own
+
+
+def _asks_for_pinning() -> bool:
+    settings = {os.environ.get(name, "").strip().lower() for name in _PINNING_VARIABLES}
+    return not settings <= {"", "false", "none", "disabled"}
+
+
+def _is_forked() -> bool:
+    with suppress(OSError):
+        after_name = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+        return bool(int(after_name[6]) & _FORKED)
+    return False
+
+
+def _places(openmp: ctypes.CDLL) -> list[set[int]]:
+    if not hasattr(openmp, "omp_get_num_places"):  # It came with OpenMP 4.5.
+        return []
+    places = []
+    for place in range(openmp.omp_get_num_places()):
+        cores = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+        openmp.omp_get_place_proc_ids(place, cores)
+        places.append(set(cores))
+    return places
 
 
 def cpu_quotas(root: Path) -> Iterator[int]:

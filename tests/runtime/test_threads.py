@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import pytest
 from helpers import script
@@ -78,3 +79,39 @@ def test_a_new_count_reaches_a_call_that_was_made_before():
             print(len(os.listdir("/proc/self/task")) - before)
     """
     assert script(source).split() == ["0", "2"]
+
+
+PINNED = """
+    import ctypes, os, sys, numpy as np, anyattn
+    given = sorted(os.sched_getaffinity(0))
+    if sys.argv[1] == "confined":
+        os.sched_setaffinity(0, given[1:2])
+    if sys.argv[1] == "loaded later":
+        anyattn.get_backend("cpu")
+    ctypes.CDLL("libgomp.so.1")  # It pins this thread, as it does when torch loads it.
+    assert len(os.sched_getaffinity(0)) == 1
+    if sys.argv[1] == "confined later":
+        os.sched_setaffinity(0, given[1:2])
+    if sys.argv[1] == "forked after use":
+        anyattn.get_backend("cpu")
+    if sys.argv[1].startswith("forked") and (child := os.fork()):
+        sys.exit(os.waitpid(child, 0)[1] != 0)
+    default = anyattn.get_num_threads()
+    anyattn.set_num_threads(2)
+    before, x = set(os.listdir("/proc/self/task")), np.ones((1, 4, 300, 32), np.float32)
+    anyattn.get_backend("cpu").attention(x, x, x)
+    (worker,) = set(os.listdir("/proc/self/task")) - before
+    print(default, len(os.sched_getaffinity(int(worker))))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="pins")
+@pytest.mark.parametrize(
+    "process",
+    ["loaded first", "loaded later", "confined", "confined later", "forked", "forked after use"],
+)
+def test_openmps_pinning_confines_no_worker_but_the_users_does(process):
+    cores = len(os.sched_getaffinity(0)) if process.startswith("loaded") else 1
+    settings = {"OMP_PROC_BIND": "close", "OMP_NUM_THREADS": "", "ANYATTN_NUM_THREADS": ""}
+    found = [int(word) for word in script(PINNED, process, **settings).split()]
+    assert found == [min([cores, *threads.cpu_quotas(Path("/"))]), cores]

@@ -2,6 +2,7 @@
 
 #if !defined(_WIN32)
 #include <pthread.h>
+#include <sched.h>
 #endif
 
 #include <algorithm>
@@ -26,6 +27,15 @@ template <class Condition>
 void spin_until(Condition done) {
   const auto deadline = Clock::now() + kSpinTime;
   while (!done() && Clock::now() < deadline) std::this_thread::yield();
+}
+
+void move_to([[maybe_unused]] std::thread& thread, [[maybe_unused]] const std::vector<int>& cores) {
+#if defined(__linux__) && !defined(__ANDROID__)
+  if (cores.empty()) return;
+  std::vector<cpu_set_t> sets(*std::max_element(cores.begin(), cores.end()) / CPU_SETSIZE + 1);
+  for (const int core : cores) CPU_SET(core % CPU_SETSIZE, &sets[core / CPU_SETSIZE]);
+  pthread_setaffinity_np(thread.native_handle(), sets.size() * sizeof(cpu_set_t), sets.data());
+#endif
 }
 
 // The mutex is held for far less time than it takes to sleep on it and be woken.
@@ -58,10 +68,19 @@ struct Job {
 // depends on a thread that is busy elsewhere or slow to wake.
 class Pool {
  public:
+  void set_cores(std::vector<int> cores) {
+    const auto lock = mutex_.locked();
+    cores_ = std::move(cores);
+  }
+
   void open(Job& job) {
     const auto lock = mutex_.locked();
     try {
-      for (; workers_ < job.workers - 1; ++workers_) std::thread([this] { serve(); }).detach();
+      for (; workers_ < job.workers - 1; ++workers_) {
+        std::thread worker([this] { serve(); });
+        move_to(worker, cores_);
+        worker.detach();
+      }
     } catch (const std::system_error&) {
       // At the limit of threads, those that we have do the work.
     }
@@ -115,6 +134,7 @@ class Pool {
   std::vector<Job*> open_;  // jobs that want more workers
   std::atomic<uint64_t> openings_{0};
   int workers_ = 0;
+  std::vector<int> cores_;
 };
 
 // Never destroyed, as its threads run until the process ends. A forked child has none of those
@@ -135,6 +155,8 @@ void StopCheck::poll() {
   if ((*check_)()) stop_ = true;
   next_check_ = Clock::now() + kCheckInterval;
 }
+
+void set_worker_cores(std::vector<int> cores) { pool->set_cores(std::move(cores)); }
 
 bool parallel_for(int64_t count, int threads, const TaskBody& body, const InterruptCheck& check) {
   Job job{body, count, static_cast<int>(std::min<int64_t>(threads, count))};

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 namespace anyattn {
 
@@ -41,5 +42,9 @@ using TaskBody = std::function<void(int64_t task, int worker, StopCheck&)>;
 // Runs tasks 0 to count - 1, starting them in order, with denormal results flushed to zero.
 // Returns false if interrupted.
 bool parallel_for(int64_t count, int threads, const TaskBody&, const InterruptCheck&);
+
+// On Linux, workers that start later in this process run on these cores. With none, they inherit
+// those of the thread that starts them.
+void set_worker_cores(std::vector<int> cores);
 
 }  // namespace anyattn
