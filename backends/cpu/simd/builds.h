@@ -1,30 +1,21 @@
 // The builds of the kernels, and which of them this processor can run.
 #pragma once
 
+#include "layers/problems.h"
 #include "problem.h"
-#include "scratch.h"
-#include "sparsity.h"
-#include "vectors/target.h"
 
 namespace anyattn {
 
-namespace avx512_bf16 {
-extern const Build build;
-}
-namespace avx512 {
-extern const Build build;
-}
-namespace avx2 {
-extern const Build build;
-}
-namespace neon_bf16 {
-extern const Build build;
-}
-namespace neon {
-extern const Build build;
-}
+struct UsableBuild {
+  std::string_view name;
+  Build attention;
+  LayerBuild layers;
+};
 
-// The fastest first.
-std::vector<const Build*> usable_builds();
+// The names of the instruction sets that this processor has, the default first.
+std::vector<std::string_view> processor_sets();
+
+// Those of them that were compiled, in the same order.
+const std::vector<UsableBuild>& usable_builds();
 
 }  // namespace anyattn

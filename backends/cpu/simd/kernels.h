@@ -1,6 +1,6 @@
 // The one source of every build. A build includes this in its own namespace, after defining:
 //
-//   kName, kLanes, kRegisters
+//   kLanes, kRegisters
 //   splat(x), fma(a, b, c)        all lanes x; a * b + c
 //   max(a, b), max_of_lanes(x)    either operand may come out if one is NaN
 //   fraction(x)                   x - floor(x); 0 for -inf and NaN for NaN
@@ -31,7 +31,6 @@
 #include "attention/decode.h"
 
 const Build build = {
-    kName,
     Decode::kMaxRows,
     RowBlocks::kBlockRows,
     {scratch_floats<Decode>, run_task<Decode>},

@@ -2,7 +2,6 @@
 // pair of them, and a "piece" is 16 bytes of a vector. A build includes this in its own namespace,
 // after defining all that kernels.h lists, and:
 //
-//   kGeneral                       the build that takes every other call
 //   dot_pairs(a, b, sums)          in each lane, adds both products of a's pair with b's
 //   round_in_order(a, b)           a0 a1 ... b0 b1 ..., as bfloat16
 //   round_to_pairs(a, b)           a0 b0 a1 b1 ..., as bfloat16
@@ -29,7 +28,6 @@
 #include "attention/decode.h"
 
 const Build build = {
-    kName,
     Decode::kMaxRows,
     RowBlocks::kBlockRows,
     {scratch_floats<Decode>, run_task<Decode>, DecodeProducts::takes},
@@ -38,5 +36,4 @@ const Build build = {
     {scratch_floats<Vjp>, run_task<Vjp>, Terms::takes},
     {},
     nullptr,
-    kGeneral,
 };

@@ -160,7 +160,6 @@ struct Kernel {
 };
 
 struct Build {
-  const char* name;
   int decode_rows;  // up to this many rows a head, `decode` is the faster kernel
   int block_rows;   // `prefill` works on this many rows at a time
   Kernel decode, prefill, jvp, vjp, mass;
@@ -172,7 +171,7 @@ struct Build {
   Build for_problem(const Problem& p) const {
     if (!general) return *this;
     Build joined = *general;
-    for (Kernel Build::* kernel : {&Build::decode, &Build::prefill, &Build::vjp})
+    for (Kernel Build::*kernel : {&Build::decode, &Build::prefill, &Build::vjp})
       if ((this->*kernel).takes(p)) joined.*kernel = this->*kernel;
     return joined;
   }

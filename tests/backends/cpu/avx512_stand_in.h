@@ -9,15 +9,16 @@
 #include <cstring>
 
 #include "builds.h"
+#include "vectors/attention_build.h"
 
 #undef ANYATTN_BEGIN_TARGET
 #undef ANYATTN_END_TARGET
 #define ANYATTN_BEGIN_TARGET(features)
 #define ANYATTN_END_TARGET
 
-// In place of builds.cpp, which would ask the processor. Weak, since every file includes this one.
-__attribute__((weak)) std::vector<const anyattn::Build*> anyattn::usable_builds() {
-  return {&avx512_bf16::build, &avx512::build};
+// In place of processor.cpp's, which would ask. It is weak, since every file includes this one.
+__attribute__((weak)) std::vector<std::string_view> anyattn::processor_sets() {
+  return {"avx512_bf16", "avx512"};
 }
 
 namespace stand_in {

@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from helpers import cli, script
+from helpers import cli, python, script
 
 import anyattn
 from anyattn.backends.cpu import _simd, extension
@@ -177,6 +177,34 @@ def test_hidden_tiles_are_never_read(path, by):
     assert script(PRELUDE + source, path, by).split() == ["True", "True"]
 
 
+@pytest.mark.parametrize("path", ["simd", "blas"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("queries", [3, 51])
+def test_hidden_keys_change_no_bit(cpu, path, dtype, queries):
+    """Odd keys are seen only by odd queries, and both hold infinities and NaN."""
+    be, rng = cpu.using(path), np.random.default_rng(0)
+    q, d_out = be.asarray(rng.standard_normal((2, 1, 2, queries, 32)), dtype)
+    k, v = be.asarray(rng.standard_normal((2, 1, 1, 151, 32)), dtype)
+    mask = (np.arange(queries)[:, None] - np.arange(151)) % 2 == 0
+
+    def results():
+        out, lse = be.attention(q, k, v, mask=mask, return_lse=True)
+        found = [out, lse]
+        if path == "simd":
+            found += be.attention_vjp(q, k, v, out, lse, d_out, mask=mask)[:3]
+            found += be.attention_jvp(q, k, v, d_out, v, k, mask=mask)
+            found.append(be.attention_mass(q, k, mask=mask))
+        return found
+
+    clean = results()
+    for spoilt in (v, k, d_out, q):
+        spoilt[:, :, 1::4, 20], spoilt[:, :, 3::4, 31] = np.inf, np.nan
+        found = results()
+        assert not np.isfinite(np.float32(found[0][:, :, 1::2, 31])).any()
+        for ours, right in zip(found, clean, strict=True):
+            assert ours[:, :, ::2].tobytes() == right[:, :, ::2].tobytes()
+
+
 @pytest.mark.parametrize("path", ["simd", "blas", "fallback"])
 def test_unaligned_mapped_and_mixed_inputs(cpu, path, tmp_path):
     data = np.random.default_rng(0).standard_normal((1, 2, 70, 16), np.float32)
@@ -228,6 +256,26 @@ def test_without_the_extension_blas_serves_and_info_says_so():
 
 
 @pytest.mark.parametrize(
+    ("stand_in", "words"),
+    [
+        ("None", "extension is missing"),
+        ("Mock(builds=lambda: '', processor_sets=lambda: 'avx2 ')", "avx2 failed to compile"),
+        ("Mock(builds=lambda: '', processor_sets=lambda: '')", "neither AVX2 nor NEON"),
+    ],
+)
+def test_the_first_use_without_simd_warns_once(stand_in, words):
+    source = f"""
+import sys, numpy as np, anyattn
+from unittest.mock import Mock
+sys.modules["anyattn.backends.cpu._simd"] = {stand_in}
+for _ in range(2):
+    anyattn.get_backend("cpu").attention(*np.ones((3, 1, 1, 4, 8), np.float32))
+"""
+    warned = python("-W", "always::RuntimeWarning", "-c", source).stderr
+    assert warned.count("BLAS only") == 1 and words in warned
+
+
+@pytest.mark.parametrize(
     "setting",
     [{"ANYATTN_NUM_THREADS": x} for x in ("0", "two", "9999")] + [{"ANYATTN_SIMD": "mmx"}],
 )
@@ -238,6 +286,7 @@ def test_a_bad_setting_is_named(setting):
 def test_openmps_thread_count_is_the_default():
     source = "import anyattn; print(anyattn.get_backend('cpu').details['threads'])"
     assert script(source, OMP_NUM_THREADS="5,2", ANYATTN_NUM_THREADS="") == "5\n"
+    assert script(source, OMP_NUM_THREADS=" 3 ", ANYATTN_NUM_THREADS="") == "3\n"
     assert script(source, OMP_NUM_THREADS=5, ANYATTN_NUM_THREADS=3) == "3\n"
 
 

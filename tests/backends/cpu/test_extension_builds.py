@@ -2,10 +2,10 @@
 
 import ctypes
 import functools
+import shutil
 import struct
 import subprocess
 import sys
-import sysconfig
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, compress
@@ -34,20 +34,25 @@ def compiled(command, folder, sources=SOURCES):
     return objects
 
 
-def build(compiler, target, *flags, sources=SOURCES):
-    command = [compiler, "-std=c++17", "-pthread", *flags]
-    subprocess.check_call([*command, *compiled(command, target.parent, sources), "-o", target])
-    return target
+def importing(folder, script, **environment):
+    """Environment variables under which every Python process imports another build.
 
-
-def importing(folder, flags, sources=SOURCES, **environment):
-    """Environment variables under which every Python process imports a build with these flags."""
-    environment["PYTHONPATH"] = folder
-    flags = *flags.split(), "-fPIC", "-shared", f"-I{sysconfig.get_path('include')}"
-    library = build("g++", folder / "_simd.so", *flags, sources=sources)
+    setup.py makes it, with this shell script for a compiler.
+    """
+    compiler = folder / "compiler"
+    compiler.write_text(f"#!/bin/sh\n{script}\n")
+    compiler.chmod(0o755)
+    folders = "--build-lib", folder, "--build-temp", folder / "objects"
+    made = python("setup.py", "build_ext", *folders, cwd=ROOT, CC=compiler, CXX=compiler)
+    library = folder / "_simd.abi3.so"
+    built = folder / "anyattn/backends/cpu" / library.name
+    assert built.exists(), made.stderr[-5000:]
+    built.rename(library)
+    shutil.rmtree(folder / "anyattn")
     (folder / "sitecustomize.py").write_text(
         "import sys, _simd\nsys.modules['anyattn.backends.cpu._simd'] = _simd"
     )
+    environment["PYTHONPATH"] = folder
     where = python(
         "-c", "from anyattn.backends.cpu import _simd; print(_simd.__file__)", **environment
     )
@@ -57,8 +62,17 @@ def importing(folder, flags, sources=SOURCES, **environment):
 
 @pytest.fixture(scope="module")
 def sanitized(tmp_path_factory):
-    flags = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-    return importing(tmp_path_factory.mktemp("sanitized"), flags, **asan_environment())
+    """Its compiler fails on the instruction sets that this processor lacks."""
+    others = {"avx2", "avx512", "avx512_bf16", "neon", "neon_bf16"} - {*_simd.builds().split()}
+    script = f"""case "$*" in
+        {"|".join(f"*_{name}.cpp*" for name in others)}) exit 1;;
+        *) g++ "$@" -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all;;
+    esac"""
+    return importing(tmp_path_factory.mktemp("sanitized"), script, **asan_environment())
+
+
+def test_no_build_that_this_processor_can_run_was_left_out():
+    assert _simd.builds() == _simd.processor_sets()
 
 
 @pytest.mark.parametrize("name", _simd.builds().split())
@@ -84,15 +98,23 @@ def test_bad_arguments_under_sanitizers(sanitized):
 @pytest.mark.skipif("avx2" not in _simd.builds(), reason="the stand-ins are made of AVX2")
 def test_the_avx512_bf16_build_on_instructions_in_software(tmp_path):
     simd, stand_in = ROOT / "backends/cpu/simd", ROOT / "tests/backends/cpu/avx512_stand_in.h"
-    flags = f"-O1 -Wno-psabi -mavx2 -mfma -mf16c -I{simd} -include {stand_in}"
-    environment = importing(tmp_path, flags, [x for x in SOURCES if x.name != "builds.cpp"])
+    script = f"""case "$*" in
+        *_avx2.cpp*) exit 1;;
+        *processor.cpp*) g++ "$@" -Dprocessor_sets=unused;;
+        *) g++ "$@" -O1 -Wno-psabi -mavx2 -mfma -mf16c -I{simd} -include {stand_in};;
+    esac"""
+    environment = importing(tmp_path, script)
     assert "SIMD (avx512_bf16)" in python("-m", "anyattn", "info", **environment).stdout
     python("-m", "anyattn", "conformance", "cpu", "-k", "bfloat16-simd]", **environment)
 
 
-@pytest.mark.parametrize("target", ["x86_64-windows-gnu", "x86_64-macos", "aarch64-macos"])
-def test_it_compiles_for_other_systems(tmp_path, target):
-    command = sys.executable, "-m", "ziglang", "c++", "-std=c++17", "-O0", "-g0", "-target", target
+@pytest.mark.parametrize(
+    ("target", "level"),
+    [("x86_64-windows-gnu", "-O3"), ("aarch64-macos", "-O3"), ("x86_64-macos", "-O0")],
+)
+def test_a_new_clang_compiles_it_for_other_systems(tmp_path, target, level):
+    """.ci/installs does so with an old Clang."""
+    command = sys.executable, "-m", "ziglang", "c++", "-std=c++17", level, "-g0", "-target", target
     # The kernels themselves know only the processor, so each is compiled for one system.
     is_new = [target != "x86_64-macos" or "_avx" not in source.name for source in SOURCES]
     objects = compiled([*command, f"-I{EMULATION}"], tmp_path, [*compress(SOURCES, is_new)])
@@ -154,6 +176,9 @@ def passed_runs(*command, only=""):
 def test_the_neon_builds_under_qemu(tmp_path):
     need("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
     need("qemu-aarch64", "qemu-user")
-    program = build("aarch64-linux-gnu-g++", tmp_path / "neon", "-O2", "-static", f"-I{EMULATION}")
-    assert passed_runs("qemu-aarch64", "-cpu", "cortex-a72", program) > 1000
+    usual_on_graviton = "-O2", "-D_FORTIFY_SOURCE=2", "-mcpu=neoverse-n1"
+    command = "aarch64-linux-gnu-g++", "-std=c++17", "-pthread", *usual_on_graviton
+    objects, program = compiled([*command, f"-I{EMULATION}"], tmp_path), tmp_path / "neon"
+    subprocess.check_call([*command, "-static", *objects, "-o", program])
+    assert passed_runs("qemu-aarch64", "-cpu", "neoverse-n1", program) > 1000
     assert passed_runs("qemu-aarch64", "-cpu", "max", program, only="bfloat16-simd") > 300

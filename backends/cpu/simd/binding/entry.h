@@ -1,17 +1,17 @@
 // What the Python entry points share.
 #pragma once
 
+#include "../builds.h"
 #include "arguments.h"
 
 namespace anyattn {
 
-// Of the usable builds, in the order that `build` counts them.
-std::vector<std::string_view> usable_build_names();
 std::vector<PyMethodDef> layer_methods();
 
 // Calls work(build, threads, interrupted), which returns false if it was interrupted.
 template <class AnyBuild, class Work>
-void without_gil(Arguments& a, const std::vector<const AnyBuild*>& builds, Work work) {
+void without_gil(Arguments& a, AnyBuild UsableBuild::*part, Work work) {
+  const std::vector<UsableBuild>& builds = usable_builds();
   const int64_t build = a.integer("build"), threads = a.integer("threads");
   const bool interruptible = a.integer("interruptible", false);
   require(build >= 0 && static_cast<size_t>(build) < builds.size(), "build", "is out of range");
@@ -27,7 +27,7 @@ void without_gil(Arguments& a, const std::vector<const AnyBuild*>& builds, Work 
   bool finished;
   try {
     const InterruptCheck check = interruptible ? InterruptCheck(signal_raised) : nullptr;
-    finished = work(*builds[build], static_cast<int>(threads), check);
+    finished = work(builds[build].*part, static_cast<int>(threads), check);
   } catch (const std::exception&) {
     PyEval_RestoreThread(state);
     throw;

@@ -5,32 +5,6 @@
 namespace anyattn {
 namespace {
 
-// The layers' build for the one of attention that has this name.
-LayerBuild matching_build([[maybe_unused]] std::string_view name) {
-  LayerBuild build{};
-#if defined(__x86_64__)
-  build = name.find("avx512") == 0 ? layers::avx512::build : layers::avx2::build;
-  if (name == "avx512_bf16") build.pair_products = &layers::avx512_bf16::products;
-#elif defined(__aarch64__)
-  build = layers::neon::build;
-#if defined(__linux__)
-  if (name == "neon_bf16") build.pair_products = &layers::neon_bf16::products;
-#endif
-#endif
-  return build;
-}
-
-// Never destroyed, as a daemon thread may be in a call while the process ends.
-const std::vector<const LayerBuild*>& builds() {
-  static const auto* const all = [] {
-    auto* found = new std::vector<const LayerBuild*>;
-    for (const std::string_view name : usable_build_names())
-      found->push_back(new LayerBuild(matching_build(name)));
-    return found;
-  }();
-  return *all;
-}
-
 Dtype float_dtype(Arguments& a, const char* name, Dtype absent) {
   return a.has(name) ? a.dtype(name, Dtype::kBFloat16) : absent;
 }
@@ -56,7 +30,7 @@ void linear_layer(Arguments& a, Buffers& buffers) {
           "has the wrong shape");
   if (p.outputs) p.rows = shape[0] * shape[1] * shape[2];  // They are all in memory, so it fits.
   p.y.strides[2] = p.outputs * item_size(dtype);
-  without_gil(a, builds(), [&](auto&&... how) { return linear(p, how...); });
+  without_gil(a, &UsableBuild::layers, [&](auto&&... how) { return linear(p, how...); });
 }
 
 // Reads the other arrays of a call beside a shape of four axes.
@@ -95,7 +69,7 @@ void elementwise(Arguments& a, Buffers& buffers) {
   p.x = beside.input("x", dtype, p.shape[3], true);
   if (a.has("other")) p.other = beside.input("other", dtype, p.shape[3], true);
   p.number = a.number("number", 0);
-  without_gil(a, builds(), [&](const LayerBuild& build, auto&&... how) {
+  without_gil(a, &UsableBuild::layers, [&](const LayerBuild& build, auto&&... how) {
     p.loop = build.find_loop(name, p);
     require(p.loop, "op", "is not supported");
     return map_elements(p, build, how...);
@@ -136,9 +110,10 @@ void row_op(Arguments& a, Buffers& buffers) {
   p.x = buffers.get_padded("x", a.object("x"), dtype, p.shape);
   const Beside beside{a, buffers, p.shape};
   read_operands(p, beside);
-  p.y = p.kind == RowOp::kMoments ? beside.output("y", Dtype::kFloat32, 2, 3 - p.down_columns)
-                                  : beside.output("y", dtype, p.shape[3]);
-  without_gil(a, builds(), [&](auto&&... how) { return map_rows(p, how...); });
+  p.y = p.kind == RowOp::kMoments
+            ? beside.output("y", Dtype::kFloat32, p.kMomentFields, 3 - p.down_columns)
+            : beside.output("y", dtype, p.shape[3]);
+  without_gil(a, &UsableBuild::layers, [&](auto&&... how) { return map_rows(p, how...); });
 }
 
 void largest(Arguments& a, Buffers& buffers) {
@@ -151,7 +126,7 @@ void largest(Arguments& a, Buffers& buffers) {
   const Beside beside{a, buffers, p.shape};
   p.indices = beside.output("indices", Dtype::kFloat32, p.k);  // int32, which has that size
   if (a.has("values")) p.values = beside.output("values", dtype, p.k);
-  without_gil(a, builds(), [&](auto&&... how) { return top_k(p, how...); });
+  without_gil(a, &UsableBuild::layers, [&](auto&&... how) { return top_k(p, how...); });
 }
 
 // Gives the number of y's channels. `geometry` is [kernel, stride, padding, dilation] by two axes.
@@ -189,7 +164,7 @@ void pool_layer(Arguments& a, Buffers& buffers) {
     require(p.dilation[axis] == 1 && 2 * p.padding[axis] <= p.kernel[axis], "geometry",
             "is out of range");
   p.is_maximum = a.integer("is_maximum"), p.counts_padding = a.integer("counts_padding");
-  without_gil(a, builds(), [&](auto&&... how) { return pool(p, how...); });
+  without_gil(a, &UsableBuild::layers, [&](auto&&... how) { return pool(p, how...); });
 }
 
 void convolution_layer(Arguments& a, Buffers& buffers) {
@@ -207,7 +182,7 @@ void convolution_layer(Arguments& a, Buffers& buffers) {
       p.x.dtype, 2);
   if (a.has("bias"))
     p.bias = view_of(buffers.get("bias", a.object("bias"), size, {outputs}), p.x.dtype, 3);
-  without_gil(a, builds(), [&](auto&&... how) { return convolve(p, how...); });
+  without_gil(a, &UsableBuild::layers, [&](auto&&... how) { return convolve(p, how...); });
 }
 
 }  // namespace

@@ -13,4 +13,6 @@ namespace anyattn::layers::avx2 {
 
 }  // namespace anyattn::layers::avx2
 ANYATTN_END_TARGET
+
+static const anyattn::Linked<anyattn::LayerBuild> linked("avx2", anyattn::layers::avx2::build);
 #endif

@@ -13,4 +13,6 @@ namespace anyattn::layers::avx512 {
 
 }  // namespace anyattn::layers::avx512
 ANYATTN_END_TARGET
+
+static const anyattn::Linked<anyattn::LayerBuild> linked("avx512", anyattn::layers::avx512::build);
 #endif

@@ -14,4 +14,7 @@ namespace anyattn::layers::avx512_bf16 {
 
 }  // namespace anyattn::layers::avx512_bf16
 ANYATTN_END_TARGET
+
+static const anyattn::Linked<anyattn::ProductBuild> linked("avx512_bf16",
+                                                           anyattn::layers::avx512_bf16::products);
 #endif

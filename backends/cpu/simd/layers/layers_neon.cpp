@@ -11,4 +11,6 @@ namespace anyattn::layers::neon {
 #include "layer_kernels.h"
 
 }  // namespace anyattn::layers::neon
+
+static const anyattn::Linked<anyattn::LayerBuild> linked("neon", anyattn::layers::neon::build);
 #endif

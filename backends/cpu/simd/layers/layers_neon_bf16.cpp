@@ -7,7 +7,7 @@
 #if defined(__clang__)
 ANYATTN_BEGIN_TARGET("bf16")
 #else
-ANYATTN_BEGIN_TARGET("arch=armv8.2-a+bf16")
+ANYATTN_BEGIN_TARGET("+bf16")
 #endif
 namespace anyattn::layers::neon_bf16 {
 
@@ -18,4 +18,7 @@ namespace anyattn::layers::neon_bf16 {
 
 }  // namespace anyattn::layers::neon_bf16
 ANYATTN_END_TARGET
+
+static const anyattn::Linked<anyattn::ProductBuild> linked("neon_bf16",
+                                                           anyattn::layers::neon_bf16::products);
 #endif

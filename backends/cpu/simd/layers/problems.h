@@ -1,6 +1,7 @@
 // The layers' calls as the kernels see them, and the interface of one instruction set's build.
 #pragma once
 
+#include "../linked.h"
 #include "../scratch.h"
 #include "../vectors/target.h"
 #include "../views.h"
@@ -42,7 +43,7 @@ struct Elementwise {
 
 // An op along the last axis of x. `first` and `second` are a weight and a bias, or rope's cosines
 // and sines. kAffine gives (x - centre) * weight + bias, from float32 operands with equal strides.
-// kMoments gives float32, with the mean and the variance in place of the axis.
+// kMoments gives float32, with the fields of `Moments` in place of the axis.
 struct RowOp {
   enum Kind {
     kSoftmax,
@@ -54,6 +55,7 @@ struct RowOp {
     kRope,
     kInterleavedRope
   } kind;
+  static constexpr int kMomentFields = 4;
   bool down_columns;  // Along the axis before the last instead, for the first three kinds.
   int64_t shape[4], pairs;
   float eps;
@@ -99,22 +101,6 @@ struct LayerBuild {
   ConvolutionKernel* depthwise;
   const ProductBuild* pair_products = nullptr;  // for bfloat16, where the processor multiplies it
 };
-
-namespace layers::avx512 {
-extern const LayerBuild build;
-}
-namespace layers::avx2 {
-extern const LayerBuild build;
-}
-namespace layers::neon {
-extern const LayerBuild build;
-}
-namespace layers::avx512_bf16 {
-extern const ProductBuild products;
-}
-namespace layers::neon_bf16 {
-extern const ProductBuild products;
-}
 
 // Each returns false if `interrupted` stopped it.
 using RangeBody = std::function<void(int64_t first, int64_t stop, float* scratch)>;

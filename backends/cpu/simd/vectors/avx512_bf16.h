@@ -1,11 +1,24 @@
 // The functions on pairs of bfloat16, on AVX512-BF16. Included after avx512.h, in a target with
 // avx512bf16 and avx512vbmi. pair_kernels.h says what each is for.
 
+// Clang 16 and 17 crash on a cast to __m512bh when they optimise, so Clang gets the instructions.
+#if defined(__clang__)
+ANYATTN_INLINE Vec dot_pairs(Vec a, Vec b, Vec sums) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+ANYATTN_INLINE Vec round_in_order(Vec a, Vec b) {
+  Vec rounded;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(rounded) : "v"(a), "v"(b));
+  return rounded;
+}
+#else
 ANYATTN_INLINE Vec dot_pairs(Vec a, Vec b, Vec sums) {
   return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
 }
-
 ANYATTN_INLINE Vec round_in_order(Vec a, Vec b) { return (Vec)_mm512_cvtne2ps_pbh(b, a); }
+#endif
+
 ANYATTN_INLINE Vec round_to_pairs(Vec a, Vec b) {
   const Ints lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   const Ints order = lanes | (lanes + kLanes) << 16;

@@ -2,13 +2,14 @@
 #if defined(__aarch64__)
 #include <arm_neon.h>
 
-#include "../builds.h"
+#include "attention_build.h"
 
 namespace anyattn::neon {
 
-constexpr char kName[] = "neon";
 #include "neon.h"
 #include "../kernels.h"
 
 }  // namespace anyattn::neon
+
+static const anyattn::Linked<anyattn::Build> linked("neon", anyattn::neon::build);
 #endif
