@@ -36,7 +36,7 @@ FEATURES = frozenset(
         "return_lse",
         "codes",
         "key_positions",
-        "key_center",
+        "key_centers",
         "key_range",
         "block_mask",
         "block_size",
@@ -70,8 +70,9 @@ def _read(call: AttentionCall, side: int, block: Block, keys: range, dtype: Any)
     if call.codes is not None:
         tile = code_values(call.codes.codec).take(tile)
         tile *= _part(call.codes.scales[side], block.kv_heads).take(slots, 1)
-        if side == 0 and call.key_center is not None:
-            tile = tile + _part(call.key_center, block.kv_heads)[:, None, None].astype(dtype)
+        if side == 0 and (centers := call.key_centers) is not None:
+            chosen = np.stack([centers.of_keys(row, keys) for row in block.sequences])
+            tile = tile + _part(centers.vectors, block.kv_heads).take(chosen, 1).astype(dtype)
     return tile.swapaxes(0, 1).astype(dtype, copy=False)
 
 

@@ -27,7 +27,7 @@ _SUM_ELEMENTS = 2**24
 _FEATURES = frozenset({
     "causal", "window", "mask", "bias", "extra_bias", "alibi_slopes", "softcap", "sinks",
     "q_offset", "q_lengths", "kv_lengths", "pages", "return_lse", "codes", "key_positions",
-    "cu_seqlens_q", "cu_seqlens_k", "block_table", "key_center",
+    "cu_seqlens_q", "cu_seqlens_k", "block_table", "key_centers",
     "key_range", "block_mask", "block_size", "dropout_p", "seed",
 })  # fmt: skip
 
@@ -162,7 +162,9 @@ class _Attention:
             arguments["kv_dtype"] = pages.dtype if codes is None else codes.codec
         if codes is not None:
             arguments["k_scales"], arguments["v_scales"] = codes.scales
-            arguments["key_center"] = call.key_center
+        if call.key_centers is not None:
+            names = "key_centers", "center_keys", "center_bounds"
+            arguments.update(zip(names, call.key_centers, strict=True))
         return arguments
 
     def _planned(self, plan: AttentionPlan) -> dict[str, Any]:

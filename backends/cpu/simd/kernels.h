@@ -28,6 +28,7 @@
 #include "attention/mass.h"
 #include "attention/decode_pass.h"
 #include "attention/decode_products.h"
+#include "attention/center_scores.h"
 #include "attention/decode.h"
 
 const Build build = {

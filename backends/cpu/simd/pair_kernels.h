@@ -25,6 +25,7 @@
 #include "attention/vjp.h"
 #include "attention/decode_pass.h"
 #include "attention/decode_pair_products.h"
+#include "attention/center_scores.h"
 #include "attention/decode.h"
 
 const Build build = {

@@ -20,6 +20,7 @@ struct Sequence {
   int64_t query_start, key_start;  // along the token axes; 0 unless sequences are packed
   // Where its parts of `table`, `key_positions` and `key_ranges` start.
   size_t first_page = 0, first_position = 0, first_range = 0;
+  int64_t first_center = 0, stop_center = 0;  // among `key_centers`
 };
 
 // Keys by their index within a sequence.
@@ -70,7 +71,7 @@ struct Problem {
   bool is_packed;
   View q, k, v;             // with pages, k and v are [pages, Hkv, page_size, D]; the mass has no v
   View k_scales, v_scales;  // [pages, Hkv, page_size, 1], where k and v hold codes
-  View key_center;          // float32 [1, 1, Hkv, D], if it is to be added to every decoded key
+  View key_centers;  // float32 [1, Hkv, C, D], if each is to be added to a run of decoded keys
   int64_t k_offsets[kTileKeys], v_offsets[kTileKeys];  // of consecutive tokens, from the first
   View out, lse;
   View mass;  // float32 [B, Hkv, S], which is added to; with pages it has a line a sequence
@@ -95,6 +96,7 @@ struct Problem {
   std::vector<int32_t> table;          // each sequence's pages, one after another
   std::vector<int64_t> key_positions;  // likewise, rising; empty where key j is at j
   std::vector<KeyRange> key_ranges;    // likewise, one for each query; or empty
+  std::vector<int64_t> center_keys;    // the first key of each center's run, within its sequence
 
   int64_t line_of(int64_t sequence) const { return is_packed ? 0 : sequence; }
   const int64_t* positions_of(const Sequence& sequence) const {

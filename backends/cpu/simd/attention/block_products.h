@@ -39,9 +39,11 @@ class BlockProducts {
         packed_keys(scratch.take(kTileKeys * key_stride)),
         packed_values(scratch.take(kTileKeys * value_stride)),
         p_(p),
+        sequence_(task.sequence),
         kv_head_(task.kv_head),
         most_terms_(p.sequences[task.sequence].queries * p.group <= kDecodeRows ? 16 : 128),
         weights_(scratch.take(Terms::kPerLane > 1 ? kTileKeys * kBlockRows : 0)),
+        center_(scratch.take(p.key_centers ? head_dim : 0)),
         key_bytes_(bytes_to_fetch(p.k, p.head_dim)),
         value_bytes_(bytes_to_fetch(p.v, p.value_dim)),
         prefetch_step_(
@@ -61,6 +63,7 @@ class BlockProducts {
     Terms::pack_along(p_.k, tile.keys(p_, kv_head_), tile.count, p_.head_dim, packed_keys,
                       key_stride);
     if (p_.k_scales) scale_tile(p_.k_scales, tile, p_.head_dim, packed_keys, key_stride);
+    if (p_.key_centers) add_centers(tile);
     if (!p_.v) return;
     Terms::pack_across(p_.v, tile.values(p_, kv_head_), tile.count, p_.value_dim, packed_values,
                        value_stride);
@@ -179,6 +182,16 @@ class BlockProducts {
       for (int64_t d = 0; d < dim; d += kLanes) store(rows + d, load(rows + d) * scales[j]);
   }
 
+  // Codes are always packed as floats, so a center keeps all of its precision.
+  void add_centers(const Tile& tile) {
+    for_each_center(p_, sequence_, tile, [&](int64_t center, int first, int stop) {
+      read_center(p_, kv_head_, center, center_);
+      for (float* key = packed_keys + first * key_stride; first < stop; ++first, key += key_stride)
+        for (int64_t d = 0; d < p_.head_dim; d += kLanes)
+          store(key + d, load(key + d) + load(center_ + d));
+    });
+  }
+
   // Fetches a few more keys and values of the next tile. Spread between register tiles, the
   // requests seldom fill the memory queue and stall the core.
   ANYATTN_INLINE void prefetch_ahead() {
@@ -191,11 +204,12 @@ class BlockProducts {
   }
 
   const Problem& p_;
-  const int64_t kv_head_;
+  const int64_t sequence_, kv_head_;
   // A head is summed in parts of so many terms, as rounding piles up. Where the decode kernel gave
   // the lse, the vjp's scores don't share its rounding, so they must be as exact as its own.
   const int64_t most_terms_;
   float* const weights_;  // where `Terms` needs them
+  float* const center_;
   const int64_t key_bytes_, value_bytes_;
   const int prefetch_step_;
   const Tile* ahead_ = nullptr;

@@ -18,6 +18,7 @@ class Decode {
         head_floats_(round_up(task.rows * (k_.padded + v_.padded + 2 * kTileKeys), 16)),
         heads_(reinterpret_cast<Head*>(scratch.take(task.heads * sizeof(Head) / sizeof(float)))),
         floats_(scratch.take(task.heads * head_floats_)),
+        centers_(p, task, scratch),
         before_(scratch.take(task.rows * v_.padded)),
         trial_(scratch.take(task.rows * v_.padded)) {}
 
@@ -40,7 +41,7 @@ class Decode {
     float *queries, *weighted;  // [row][dim]
     float *scores, *bias;       // [row][key]
     Vec row_sums[kMaxRows];     // spread over the lanes
-    float row_maxes[kMaxRows], center_scores[kMaxRows];
+    float row_maxes[kMaxRows];
     uint64_t seen[kMaxRows], visible, common;  // the tile's keys that each row sees, any, and all
   };
 
@@ -71,13 +72,10 @@ class Decode {
     head.weighted = head.queries + task_.rows * k_.padded;
     head.scores = head.weighted + task_.rows * v_.padded;
     head.bias = head.scores + task_.rows * kTileKeys;
-    Row row(p_, head.task, 0);
+    const Row row(p_, head.task, 0);
     products_.read_queries(row, head.queries);
-    for (int r = 0; r < task_.rows; ++r, ++row) {
-      head.row_maxes[r] = kLowestMax;
-      head.row_sums[r] = Vec{};
-      head.center_scores[r] = p_.key_center ? center_score(row, head.task.kv_head) : 0;
-    }
+    if (p_.key_centers) centers_.start_head(h, row);
+    for (int r = 0; r < task_.rows; ++r) head.row_maxes[r] = kLowestMax, head.row_sums[r] = Vec{};
     std::memset(head.weighted, 0, task_.rows * v_.padded * sizeof(float));
   }
 
@@ -199,6 +197,7 @@ class Decode {
   // not to each of its codes.
   void weigh(Head& head, const Tile& tile) {
     if (!p_.k_scales) return weigh_rows<false>(head, tile, nullptr, nullptr);
+    if (p_.key_centers) centers_.find(static_cast<int>(&head - heads_), tile);
     float k_scales[kTileKeys], v_scales[kTileKeys];
     read_scales(p_, p_.k_scales, head.task.kv_head, tile, k_scales);
     read_scales(p_, p_.v_scales, head.task.kv_head, tile, v_scales);
@@ -214,9 +213,10 @@ class Decode {
       Vec scores[kTileVectors];
       UNROLLED_FOR (int i = 0; i < kTileVectors; ++i) {
         scores[i] = load(row + i * kLanes);
-        if (has_scales)
-          scores[i] = fma(scores[i], load(k_scales + i * kLanes), splat(head.center_scores[r]));
+        if (has_scales) scores[i] *= load(k_scales + i * kLanes);
       }
+      if (has_scales && p_.key_centers)
+        UNROLLED_FOR (int i = 0; i < kTileVectors; ++i) scores[i] += centers_.of(r, i * kLanes);
       if (adjusted || ~head.seen[r]) {
         UNROLLED_FOR (int i = 0; i < kTileVectors; ++i) store(row + i * kLanes, scores[i]);
         adjust_scores(head, r, tile);
@@ -286,7 +286,8 @@ class Decode {
   DecodeProducts products_;
   const int64_t head_floats_;
   Head* const heads_;
-  float* const floats_;                 // what the heads point to
+  float* const floats_;  // what the heads point to
+  CenterScores centers_;
   float *const before_, *const trial_;  // copies of a head's `weighted`
   float key_distances_[kTileKeys];      // for ALiBi
 };

@@ -25,7 +25,6 @@ class RowBlocks {
         scores_(scratch.take(kScoreFloats)),
         staging_(scratch.take(kLanes * std::max(head_dim_, value_dim_))),
         bias_(scratch.take(p.bias ? kScoreFloats : 0)),
-        center_scores_(scratch.take(p.key_center ? lane_floats(1) : 0)),
         row_words_(scratch.take(p.dropout ? lane_floats(1) : 0)),
         sights_(reinterpret_cast<Sight*>(scratch.take(blocks_ * sizeof(Sight) / sizeof(float)))) {}
 
@@ -83,8 +82,6 @@ class RowBlocks {
     std::fill_n(row_sums_, lane_floats(1), 0.f);
     for (int block = 0; block < blocks_; ++block)
       new (sights_ + block) Sight(p_, task_, block * kBlockRows, rows_of(block));
-    if (p_.key_center)
-      fill_lanes(center_scores_, [&](const Row& row) { return center_score(row, task_.kv_head); });
     if (p_.dropout) fill_lanes(row_words_, row_word);
   }
 
@@ -126,7 +123,6 @@ class RowBlocks {
   template <int N>
   void score(int block, const Tile& tile, KeySpan keys, float* cap_slopes = nullptr) {
     products_.dot_keys<N>(block_of(queries_, block, head_dim_), keys, scores_);
-    if (p_.key_center) add_center_scores(N, block, keys);
     if (p_.softcap) cap_scores(N, keys, cap_slopes);
     if (!p_.slopes.empty()) add_alibi(N, block, tile, keys);
     if (p_.bias) add_bias(N, keys);
@@ -275,12 +271,6 @@ class RowBlocks {
     }
   }
 
-  void add_center_scores(int vectors, int block, KeySpan keys) {
-    const float* by_lane = center_scores_ + block * kBlockRows;
-    map_tile(scores_, vectors, keys,
-             [&](Vec s, int, int lane) { return s + load(by_lane + lane); });
-  }
-
   void cap_scores(int vectors, KeySpan keys, float* slopes) {
     const float cap = p_.softcap;
     map_tile(scores_, vectors, keys, [&](Vec s, int j, int lane) {
@@ -313,9 +303,8 @@ class RowBlocks {
       }
   }
 
-  float* const staging_;  // kLanes rows, on their way into or out of the lanes
-  float* const bias_;     // [row][key]
-  float* const center_scores_;
+  float* const staging_;            // kLanes rows, on their way into or out of the lanes
+  float* const bias_;               // [row][key]
   float* const row_words_;          // for dropout; these are integers
   Sight* const sights_;             // of each block
   float key_distances_[kTileKeys];  // for ALiBi

@@ -55,20 +55,6 @@ inline void read_query(const Row& row, const View& q, float* to) {
   for (int64_t d = 0; d < p.head_dim; d += kLanes) store(to + d, load(to + d) * p.scale);
 }
 
-// What the keys' center adds to each of the row's scores.
-inline float center_score(const Row& row, int64_t kv_head) {
-  const Problem& p = row.p;
-  Vec sum = {};
-  for (int64_t d = 0; d < p.head_dim; d += kLanes) {
-    const int64_t count = std::min<int64_t>(kLanes, p.head_dim - d);
-    float query[kLanes], center[kLanes];
-    read_row(p.q, row.in(p.q, d), count, query);
-    read_row(p.key_center, p.key_center.at(0, 0, kv_head, d), count, center);
-    sum = fma(load(query), load(center), sum);
-  }
-  return sum_of_lanes(sum) * p.scale;
-}
-
 ANYATTN_INLINE Vec soft_capped(Vec score, float cap) { return tanh(score * (1 / cap)) * cap; }
 
 // The running maximum starts finite, so that a row with no visible key never meets -inf - -inf.

@@ -170,3 +170,21 @@ inline void read_scales(const Problem& p, const View& scales, int64_t head, cons
   if (p.k.dtype == Dtype::kFloat8)
     for (int j = 0; j < tile.count; j += kLanes) store(to + j, load(to + j) * 256.f);
 }
+
+// Calls f(center, first, stop) for each run of a tile's keys that has one center.
+template <class F>
+ANYATTN_INLINE void for_each_center(const Problem& p, int64_t sequence, const Tile& tile, F f) {
+  const int64_t *const keys = p.center_keys.data(), *const end =
+                                                        keys + p.sequences[sequence].stop_center;
+  const int64_t* next =
+      std::upper_bound(keys + p.sequences[sequence].first_center, end, tile.first);
+  for (int first = 0, stop; first < tile.count; first = stop, ++next) {
+    stop = static_cast<int>(next < end ? std::min(*next, tile.stop()) - tile.first : tile.count);
+    f(next - 1 - keys, first, stop);
+  }
+}
+
+// Reads a center, padded to whole vectors.
+inline void read_center(const Problem& p, int64_t head, int64_t center, float* to) {
+  read_row(p.key_centers, p.key_centers.at(0, head, center), p.head_dim, to);
+}

@@ -21,6 +21,7 @@ class ProblemReader {
     read_score_options();
     if (is_paged()) read_table();
     if (a_.has("key_positions")) read_key_positions();
+    if (p_.k_scales && a_.has("key_centers")) read_key_centers();
     if (a_.has("key_range")) read_key_ranges();
     if (a_.has("block_mask")) read_block_mask();
     if (pass != Pass::kMass && a_.has("threshold")) read_dropout();
@@ -76,8 +77,6 @@ class ProblemReader {
       int64_t one = 1;
       p_.k_scales = read("k_scales", Dtype::kFloat32, one);
       if (has_values) p_.v_scales = read("v_scales", Dtype::kFloat32, one);
-      if (a_.has("key_center"))
-        p_.key_center = view_of(get("key_center", 4, {heads, p_.head_dim}), Dtype::kFloat32, 2);
     }
     if (has_table && !is_pool) {
       require(slots > 0, "k", "has pages of no size");
@@ -231,6 +230,26 @@ class ProblemReader {
         positions[j] = item<int64_t>(view, n, j);
         require(positions[j] > last && positions[j] <= kMaxCount, "key_positions",
                 "must rise from 0");
+      }
+    }
+  }
+
+  void read_key_centers() {
+    const Py_buffer& vectors = get("key_centers", 4, {p_.kv_heads, kAny, p_.head_dim});
+    const int64_t count = vectors.shape[1];
+    p_.key_centers = view_of(vectors, Dtype::kFloat32, 1);
+    const View keys = view_of(get("center_keys", 8, {count}), Dtype{});
+    const View bounds = view_of(get("center_bounds", 8, {sequence_count() + 1}), Dtype{});
+    for (int64_t n = 0; n < sequence_count(); ++n) {
+      const int64_t first = item<int64_t>(bounds, n), stop = item<int64_t>(bounds, n + 1);
+      require(first == static_cast<int64_t>(p_.center_keys.size()) && first < stop && stop <= count,
+              "center_bounds", "must rise from 0, up to the number of centers");
+      p_.sequences[n].first_center = first, p_.sequences[n].stop_center = stop;
+      for (int64_t c = first; c < stop; ++c) {
+        const int64_t key = item<int64_t>(keys, c);
+        require(c == first ? key == 0 : key > p_.center_keys.back(), "center_keys",
+                "must rise from 0 in each sequence");
+        p_.center_keys.push_back(key);
       }
     }
   }
