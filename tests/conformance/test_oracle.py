@@ -1,5 +1,7 @@
 """The oracle agrees with the stated values, and with torch where the contract follows torch."""
 
+from decimal import Decimal
+
 import numpy as np
 import pytest
 import torch
@@ -55,11 +57,15 @@ TORCH_OPS = {
     *("relu", "leaky_relu", "sigmoid", "gelu", "silu", "mish", "softplus", "elu"),
     *("softmax", "log_softmax"),
 }
+EXTREME_NORMS = [x for x in cases() if x.op.endswith("_norm") and x.label.startswith("extreme-")]
 TORCH_CASES = [
     case
     for case in cases()
     # At the ends of float64 torch's own formulas overflow.
-    if case.op in TORCH_OPS and case.stage == "ops" and not case.label.endswith("ends")
+    if case.op in TORCH_OPS
+    and case.stage == "ops"
+    and not case.label.endswith("ends")
+    and case not in EXTREME_NORMS
 ]
 
 
@@ -71,3 +77,27 @@ def test_against_torch(case):
     )
     for mine, other in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(mine, other, rtol=1e-9, atol=1e-11)
+
+
+class DecimalNorms(Oracle):
+    """The norms' plain formulas, in numbers whose squares can't overflow."""
+
+    def rms_norm(self, x, eps=1e-6, centre=False):
+        x = np.vectorize(lambda entry: +Decimal(entry))(x)
+        if centre:
+            x = x - x[:, :1]
+            x = x - x.mean(-1, keepdims=True)
+        return (x / np.sqrt((x * x).mean(-1, keepdims=True) + Decimal(eps))).astype(np.float64)
+
+    def layer_norm(self, x, eps=1e-5):
+        return self.rms_norm(x, eps, centre=True)
+
+    def batch_norm(self, x, running_mean, running_var, training, eps=1e-5):
+        return self.layer_norm(x.T, eps).T
+
+
+@pytest.mark.parametrize("case", EXTREME_NORMS, ids=str)
+def test_extreme_norms_against_decimals(case):
+    oracles = Oracle(), DecimalNorms()
+    ours, right = (case.program(Session(be, "float64", str(case))) for be in oracles)
+    np.testing.assert_allclose(ours, right, rtol=0, atol=1e-13 * np.abs(right).max())
