@@ -17,6 +17,7 @@ from . import eager
 from .arguments import checked_tensor
 from .bridge import Layout, bridge_for
 from .functional import attend, autocast
+from .memory import check_storage
 
 # Users may put our function in the place of the one in `torch.nn.functional`.
 _torchs_own = torch._C._nn.scaled_dot_product_attention
@@ -96,6 +97,8 @@ def served(
         return None
     for name, x in (("query", q), ("key", k), ("value", v)):
         checked_tensor(name, x, False)
+        if eager.is_unwatched():  # A cast or a broadcast would read it before the bridge looks.
+            check_storage(x)
     scale = None if scale is None else _number("scale", scale)
     if scale is not None and not abs(scale) <= FLOAT32_MAX:
         return None

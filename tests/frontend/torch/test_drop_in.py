@@ -180,6 +180,21 @@ def test_an_output_that_torch_doesnt_save_may_be_changed_before_the_backward_pas
     assert_close(gradients(ours), gradients(torchs))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_learned_slope_gets_its_gradient_beside_half_precision_operands(dtype):
+    torch.manual_seed(0)
+    q, k, v, d_out = torch.randn(4, 1, 1, 2048, 32).to(dtype)
+    causal = torch.full((2048, 2048), -torch.inf).triu(1)
+
+    def gradient(f, operands, wide):
+        slope = torch.tensor(0.05, dtype=wide, requires_grad=True)
+        out = f(*operands, slope * torch.arange(2048) + causal.to(wide))
+        return torch.autograd.grad(out, slope, d_out.to(out.dtype))[0].item()
+
+    right = gradient(torchs, [x.double() for x in (q, k, v)], torch.float64)
+    assert gradient(ours, (q, k, v), torch.float32) == pytest.approx(right, rel=0.01)
+
+
 def test_it_uses_as_many_threads_as_torch(monkeypatch):
     monkeypatch.setattr(bridge_for(torch.device("cpu")), "_prepared", {})
     counts, before, q = [], torch.get_num_threads(), torch.ones(1, 1, 2, 2, requires_grad=True)

@@ -85,6 +85,8 @@ def test_the_drop_in_refuses_it_in_both_passes(size):
     for use in (out.sum().backward, lambda: scaled_dot_product_attention(q, k, v)):
         with pytest.raises(anyattn.ArgumentError, match="freed or resized"):
             use()
+    with torch.autocast("cpu"), pytest.raises(anyattn.ArgumentError, match="freed or resized"):
+        scaled_dot_product_attention(q, k, v)
     with patch(), pytest.raises(RuntimeError, match="storage"):
         torch.nn.functional.scaled_dot_product_attention(q, k, v)
 
