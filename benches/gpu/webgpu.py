@@ -14,6 +14,7 @@ from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -28,6 +29,7 @@ from . import host_time
 PACKAGES = ("wgpu", "tinygrad", "dawn-python", "onnx", "onnxruntime", "onnxruntime-ep-webgpu")
 
 _BATCHED_OPS = 500
+_DISPATCH = "wgpuComputePassEncoderDispatchWorkgroups"
 
 PREFILL = (
     Workload("BERT-base", 12, 12, 64, 512, 512),
@@ -201,9 +203,11 @@ def _halves(bench: Bench, work: Workload) -> Measurement:
 @contextmanager
 def _step_rig(be: Any) -> Iterator[host_time.Rig]:
     """A software adapter would compute for minutes, so there each dispatch has no workgroups."""
-    encoder = import_module("wgpu.backends.wgpu_native").GPUComputePassEncoder
-    dispatch = encoder.dispatch_workgroups
-    empty = mock.patch.object(encoder, "dispatch_workgroups", lambda self, *_: dispatch(self, 0))
+    native = import_module("wgpu.backends.wgpu_native")
+    calls = {name: getattr(native.lib, name) for name in dir(native.lib) if "ComputePass" in name}
+    dispatch = calls[_DISPATCH]
+    calls[_DISPATCH] = lambda encoder, x, y, z: dispatch(encoder, 0, y, z)
+    empty = mock.patch.object(native, "lib", SimpleNamespace(**calls))
     with empty if be.emulated else nullcontext():
         yield host_time.Rig(be, be.synchronize)
 

@@ -1,14 +1,17 @@
-"""The kernel of `update_cache`: one dispatch for K and one for V cast, quantise and store."""
+"""The kernel of `update_cache`: one dispatch casts, quantises and stores both K and V."""
 
 from functools import lru_cache
 
 from ....backend_api.calls import CacheWriteCall
 from ....backend_api.codes import LARGEST
-from ..device.array import Array, layout_of
+from ..device.array import Array
 from ..dispatch.layout import Layout, packed
-from ..dispatch.steps import MEMORY_WORK, Limits, Operands, Steps, at_most, pieces
+from ..dispatch.pieces import MEMORY_WORK, Limits, at_most, pieces
+from ..dispatch.programs import Program, program_of
 from ..layers.elementwise import with_rows_in_reach
-from ..layers.rows import PASSES, row_step, too_long
+from ..layers.rows import PASSES, row_dispatch, too_long
+
+_PLANES = "k", "v", "k_scales", "v_scales"
 
 
 def declines(call: CacheWriteCall) -> str | None:
@@ -16,42 +19,46 @@ def declines(call: CacheWriteCall) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def _steps(
-    limits: Limits, x: Layout, plane: Layout, scales: Layout | None, dtype: str, codec: str | None
-) -> Steps:
-    batch, heads, tokens, dim = x.shape
+def _program(
+    limits: Limits, dtype: str, codec: str | None, key: Layout, value: Layout, *planes: Layout
+) -> Program:
+    batch, heads, tokens, _ = key.shape
     slots = packed((batch, tokens), "int32").inserted(1, heads)
-    plane = plane._replace(dtype=codec or dtype)
-    operands: Operands = {
-        "x": (x.inserted(0, 1), "_bhtd"),
+    operands = {
+        "key": (key.inserted(0, 1), "_bhtd"),
+        "value": (value.inserted(0, 1), "_bhtd"),
         "slots": (slots.inserted(0, 1), "_bht"),
-        "plane": (plane.expanded((1, batch, *plane.shape)), "_bhsd"),
-        "scales": (scales and scales.expanded((1, batch, *scales.shape)), "_bhsd"),
     }
+    for name, plane in zip(_PLANES, planes, strict=False):
+        stored = plane._replace(dtype=codec or dtype) if name in _PLANES[:2] else plane
+        operands[name] = stored.expanded((1, batch, *plane.shape)), "_bhsd"
+    dims = key.shape[3], value.shape[3]
     constants: dict[str, bool | str] = {"CODED": codec is not None, "dtype": dtype}
-    budget = at_most("bht", limits.work // (PASSES * MEMORY_WORK * dim))
-    return tuple(
-        row_step(
+    work_each = 2 * PASSES * MEMORY_WORK
+    budget = at_most("bht", limits.work // (work_each * max(dims)))
+    dispatches = (
+        row_dispatch(
             limits,
             "cache_write",
             piece,
             piece.of("_bht"),
-            dim,
+            max(dims),
             constants=constants,
+            work_each=work_each,
+            dims=dims,
             first_slot=piece.starts["s"],
             slot_count=piece.sizes["s"],
             largest=float(LARGEST[codec] if codec else 1),
         )
         for piece in pieces(limits, operands, "d", [budget])
     )
+    return program_of(limits, dispatches)
 
 
 def update_cache(call: CacheWriteCall) -> list[Array]:
-    slots = call.key.device.table(call.slots)
-    for side, tokens in enumerate((call.key, call.value)):
-        x, plane = with_rows_in_reach(tokens), call.planes[side]
-        scales = call.planes[2 + side] if call.codec else None
-        layouts = x.layout, plane.layout, layout_of(scales)
-        steps = _steps(x.device.limits, *layouts, call.dtype, call.codec)
-        x.device.run(steps, x=x, slots=slots, plane=plane, scales=scales)
+    key, value = with_rows_in_reach(call.key), with_rows_in_reach(call.value)
+    device, layouts = key.device, [x.layout for x in (key, value, *call.planes)]
+    operands = dict(zip(_PLANES, call.planes, strict=False))
+    operands.update(key=key, value=value, slots=device.table(call.slots))
+    device.run(_program(device.limits, call.dtype, call.codec, *layouts), operands)
     return call.planes

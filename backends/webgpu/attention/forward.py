@@ -3,7 +3,6 @@
 In a packed call, `flash` hands the sequences that have few rows to the decode shader.
 """
 
-import struct
 from collections.abc import Hashable
 from operator import attrgetter
 from typing import Any
@@ -13,13 +12,13 @@ import numpy as np
 from ....backend_api import dropout
 from ....backend_api.calls import AttentionCall
 from ....backend_api.plan import AttentionPlan, plan_of
-from ..device.array import Array, Owner, layout_of
-from ..dispatch.steps import blocks_of
+from ..device.array import Array, Owner, Table, layout_of
+from ..dispatch.pieces import ceil_div
 from ..layers.elementwise import with_rows_in_reach
 from . import packed, padded
+from .builder import Pass
 from .problem import DECODE_HEAD_DIM, DECODE_ROWS, FLASH_HEAD_DIM, Problem, has_room_for_a_tile
 from .sequences import Sequences, sequences_of, widest_line
-from .steps import Program
 
 FEATURES = (
     "causal", "window", "mask", "bias", "extra_bias", "alibi_slopes", "softcap", "sinks",
@@ -38,9 +37,8 @@ _arrays_of = attrgetter(
 _NO_ARRAYS = (None,) * 7
 _settings_of = attrgetter("scale", "softcap", "return_lse", "block_size", "dropout_p")
 _OPTION_OPERANDS = "lines_or_mask", "bias", "slopes", "block_mask", "center", "ranges"
-_COUNTERS = struct.Struct("<2I")
 
-Launch = list[tuple[Program, dict[str, Any]]]
+Launch = list[tuple[Pass, dict[str, Any]]]
 """A call's programs, each with the operands that every layer gives it."""
 
 
@@ -82,7 +80,7 @@ def _refusal(device: Owner, plan: AttentionPlan, widest: int) -> str | None:
 
 
 def _key_blocks(call: AttentionCall) -> int:
-    return blocks_of(call.sizes.keys, call.block_size[1]) if call.block_size else 0
+    return ceil_div(call.sizes.keys, call.block_size[1]) if call.block_size else 0
 
 
 def declines(is_decode: bool, call: AttentionCall) -> str | None:
@@ -107,7 +105,7 @@ def _problem(
     page_size = call.pages.size if call.pages else 0
     if page_size and "bias" not in layouts and "lines_or_mask" not in layouts:
         # So that a growing cache finds the same program until it takes another page.
-        sizes = sizes._replace(keys=blocks_of(sizes.keys, page_size) * page_size)
+        sizes = sizes._replace(keys=ceil_div(sizes.keys, page_size) * page_size)
     is_aligned = k.layout.has_aligned_quads and v.layout.has_aligned_quads
     has_options = any(name in layouts for name in _OPTION_OPERANDS)
     has_options |= bool(call.softcap or call.dropout_p or sequences.positions)
@@ -145,6 +143,10 @@ def _prepared(
     return [(program, {**tables, "lines_or_mask": lines}) for program, lines in programs]
 
 
+def _counters(device: Owner, seed: int) -> Table:
+    return device.table(np.array(dropout.counters(seed), np.uint32).view(np.int32))
+
+
 def attention(is_decode: bool, call: AttentionCall) -> tuple[Array, Array | None]:
     """A model calls this in every layer, so all that it can is prepared once for each plan."""
     device, codes = call.q.device, call.codes
@@ -161,7 +163,7 @@ def attention(is_decode: bool, call: AttentionCall) -> tuple[Array, Array | None
         "lines_or_mask": extra_bias if mask is None else mask, "bias": bias, "slopes": slopes,
         "sinks": sinks, "block_mask": block_mask, "center": center,
         # In a table, so that a new seed needs no new program.
-        "counters": None if call.seed is None else _COUNTERS.pack(*dropout.counters(call.seed)),
+        "counters": None if call.seed is None else _counters(device, call.seed),
     }  # fmt: skip
 
     key: tuple[Hashable, ...] = (
@@ -183,9 +185,10 @@ def attention(is_decode: bool, call: AttentionCall) -> tuple[Array, Array | None
             planned.launches.clear()
         launch = planned.launches[key] = _prepared(call, is_decode, plan, operands)
 
-    for (steps, scratch), tables in launch:
+    for (program, scratch), tables in launch:
         operands |= tables
-        device.run(steps, scratch=device.scratch(scratch), **operands)
+        operands["scratch"] = device.scratch(scratch)
+        device.run(program, operands)
     if planned.owned_queries < queries:
         packed.fill_from(out, planned.owned_queries, 0)
         if lse is not None:

@@ -10,11 +10,11 @@ from ....backend_api.dtypes import numpy_dtype
 from ....backend_api.plan import AttentionPlan
 from ..device.array import Array, Owner
 from ..dispatch.layout import Layout
-from ..dispatch.steps import Budget, Piece, Sizes, pieces
+from ..dispatch.pieces import Budget, Piece, Sizes, pieces
 from ..layers.elementwise import copy_into
+from .builder import Pass, ProgramBuilder, Tasks, by_queries
 from .problem import DECODE_HEAD_DIM, DECODE_ROWS, WHOLE_AXES, Problem, Tiling, operands_of, tilings
-from .schedule import COLUMNS, KEY_TILE, Block, Rounds, most_quads, outline, schedule_of
-from .steps import Program, ProgramBuilder, Tasks, by_queries
+from .schedule import COLUMNS, KEY_TILE, Region, Rounds, most_quads, outline, schedule_of
 
 _MOST_SCHEDULES = 16
 _schedules: dict[Hashable, tuple[Array, tuple[Rounds, ...]]] = {}
@@ -38,9 +38,9 @@ def _budgets(problem: Problem, tiling: Tiling) -> list[Budget]:
 
 
 @lru_cache(maxsize=256)
-def _blocks(problem: Problem) -> tuple[tuple[Block, ...], tuple[list[Piece], ...]]:
-    """The blocks, and for each the parts of K and V that fit a binding."""
-    blocks, all_parts = [], []
+def _regions(problem: Problem) -> tuple[tuple[Region, ...], tuple[list[Piece], ...]]:
+    """The regions, and for each the parts of K and V that fit a binding."""
+    regions, all_parts = [], []
     for tiling in tilings(problem):
         operands = operands_of(problem, tiling)
         for parts in by_queries(
@@ -48,47 +48,47 @@ def _blocks(problem: Problem) -> tuple[tuple[Block, ...], tuple[list[Piece], ...
         ):
             sizes, starts, _ = parts[0]
             sequences, tokens = (range(starts[axis], starts[axis] + sizes[axis]) for axis in "bi")
-            blocks.append(Block(tiling, sequences, tokens, sizes["h"], sizes["g"]))
+            regions.append(Region(tiling, sequences, tokens, sizes["h"], sizes["g"]))
             all_parts.append(parts)
-    return tuple(blocks), tuple(all_parts)
+    return tuple(regions), tuple(all_parts)
 
 
-def _tasks(block: Block, lines: range) -> Tasks:
+def _tasks(region: Region, lines: range) -> Tasks:
     layout = Layout((len(lines), COLUMNS), (COLUMNS, 1), lines.start * COLUMNS, "int32")
-    return Tasks((len(lines), block.heads, 1, 1), layout)
+    return Tasks((len(lines), region.heads, 1, 1), layout)
 
 
 @lru_cache(maxsize=256)
-def _program(problem: Problem, rounds_by_block: tuple[Rounds, ...]) -> Program:
+def _program(problem: Problem, rounds_by_region: tuple[Rounds, ...]) -> Pass:
     builder = ProgramBuilder(problem)
-    for block, parts, rounds in zip(*_blocks(problem), rounds_by_block, strict=True):
-        tiling, first = block.tiling, parts[0]
-        for tiles, partials, dispatches in rounds:
-            builder.start(tiling, first, _tasks(block, tiles), partials)
+    for region, parts, rounds in zip(*_regions(problem), rounds_by_region, strict=True):
+        tiling, first = region.tiling, parts[0]
+        for tiles, partials, portions in rounds:
+            builder.start(tiling, first, _tasks(region, tiles), partials)
             for part in parts:
-                for lines, keys, work in dispatches:
+                for lines, keys, work in portions:
                     resumes = part is not first or keys.start > 0
-                    builder.attend(tiling, part, _tasks(block, lines), keys, work, resumes)
-            builder.finish(tiling, first, _tasks(block, tiles), min(tiling.rows, DECODE_ROWS))
-    return builder.program()
+                    builder.attend(tiling, part, _tasks(region, lines), keys, work, resumes)
+            builder.finish(tiling, first, _tasks(region, tiles), min(tiling.rows, DECODE_ROWS))
+    return builder.built()
 
 
 def _program_and_lines(
     device: Owner, plan: AttentionPlan, problem: Problem, sequences: HostInts
-) -> tuple[Program, Array]:
-    # Blocks don't depend on where arrays start, so a model's layers all find the same schedule.
-    blocks, _ = _blocks(problem)
+) -> tuple[Pass, Array]:
+    # Regions don't depend on where arrays start, so a model's layers all find the same schedule.
+    regions, _ = _regions(problem)
     grows = problem.is_decode and plan.page_table is not None
-    key = device, problem.limits, blocks, outline(plan, grows)
+    key = device, problem.limits, regions, outline(plan, grows)
     if (found := _schedules.get(key)) is None:
         if len(_schedules) >= _MOST_SCHEDULES:
             _schedules.clear()
-        table, rounds = schedule_of(problem.limits, plan, sequences, blocks, grows)
+        table, rounds = schedule_of(problem.limits, plan, sequences, regions, grows)
         found = _schedules[key] = device.upload(table, "int32"), rounds
     return _program(problem, found[1]), found[0]
 
 
-def programs(device: Owner, plan: AttentionPlan, problem: Problem) -> list[tuple[Program, Array]]:
+def programs(device: Owner, plan: AttentionPlan, problem: Problem) -> list[tuple[Pass, Array]]:
     """One for each shader that has sequences, with the lines of its schedule."""
     return [
         _program_and_lines(device, plan, problem._replace(is_decode=is_decode), sequences)

@@ -1,4 +1,4 @@
-"""The steps of a padded batch, whose workgroups find their tasks by arithmetic.
+"""The program of a padded batch, whose workgroups find their tasks by arithmetic.
 
 Work that one dispatch can't take is cut into pieces of rows, and a piece's keys into dispatches
 that each resume the one before.
@@ -7,9 +7,9 @@ that each resume the one before.
 from functools import lru_cache
 
 from ....backend_api.plan import key_splits
-from ..dispatch.steps import Budget, Limits, Piece, Sizes, blocks_of, pieces
+from ..dispatch.pieces import Budget, Limits, Piece, Sizes, ceil_div, pieces
+from .builder import Pass, ProgramBuilder, Tasks, by_queries
 from .problem import MOST_SPLITS, WHOLE_AXES, Problem, Tiling, operands_of, tilings
-from .steps import Program, ProgramBuilder, Tasks, by_queries
 
 
 def _rows(sizes: Sizes) -> int:
@@ -17,7 +17,7 @@ def _rows(sizes: Sizes) -> int:
 
 
 def _tiles(tiling: Tiling, sizes: Sizes) -> int:
-    return sizes["b"] * sizes["h"] * blocks_of(sizes["g"] * sizes["i"], tiling.rows)
+    return sizes["b"] * sizes["h"] * ceil_div(sizes["g"] * sizes["i"], tiling.rows)
 
 
 def _work(tiling: Tiling, sizes: Sizes) -> int:
@@ -49,7 +49,7 @@ def _add_rows(builder: ProgramBuilder, limits: Limits, tiling: Tiling, parts: li
     first = parts[0]
     sequences, heads, rows = first.sizes["b"], first.sizes["h"], first.count("gi")
     splits = _splits(limits, tiling, first.sizes)
-    tasks = Tasks((sequences, heads, splits, blocks_of(rows, tiling.rows)))
+    tasks = Tasks((sequences, heads, splits, ceil_div(rows, tiling.rows)))
     builder.start(tiling, first, tasks, partials=_rows(first.sizes) * splits)
     for part in parts:
         keys = range(part.starts["j"], part.starts["j"] + part.sizes["j"])
@@ -58,10 +58,10 @@ def _add_rows(builder: ProgramBuilder, limits: Limits, tiling: Tiling, parts: li
 
 
 @lru_cache(maxsize=1024)
-def program(problem: Problem) -> Program:
+def program(problem: Problem) -> Pass:
     builder, limits = ProgramBuilder(problem), problem.limits
     for tiling in tilings(problem):
         operands = operands_of(problem, tiling)
         for parts in by_queries(pieces(limits, operands, WHOLE_AXES, _budgets(limits, tiling))):
             _add_rows(builder, limits, tiling, parts)
-    return builder.program()
+    return builder.built()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ....backend_api.calls import AttentionSizes, Pair
 from ..dispatch.layout import Layout
-from ..dispatch.steps import MAX_ITERATIONS, MEMORY_WORK, Limits, Operands, blocks_of
+from ..dispatch.pieces import MAX_ITERATIONS, MEMORY_WORK, Limits, Operands, ceil_div
 
 DECODE_ROWS = 16
 """The most rows that a sequence may have for each KV head, to go to the decode shader."""
@@ -68,11 +68,11 @@ def _room(limits: Limits) -> int:
 
 
 def _row_quads(head_dim: int, key_blocks: int) -> int:
-    return blocks_of(head_dim, 4) + _OPTION_QUADS + blocks_of(key_blocks, _BLOCKS_A_QUAD)
+    return ceil_div(head_dim, 4) + _OPTION_QUADS + ceil_div(key_blocks, _BLOCKS_A_QUAD)
 
 
 def has_room_for_a_tile(limits: Limits, sizes: AttentionSizes, key_blocks: int) -> bool:
-    partial_quads = blocks_of(min(sizes.value_dim, _MOST_VALUES), 4) + 1
+    partial_quads = ceil_div(min(sizes.value_dim, _MOST_VALUES), 4) + 1
     return _FLASH_ROWS * max(_row_quads(sizes.head_dim, key_blocks), partial_quads) <= _room(limits)
 
 
@@ -89,10 +89,10 @@ def _tiling(problem: Problem, values: range) -> Tiling:
     if problem.is_decode:
         threads, rows, least_keys, most_keys = 64, 4, 128, 4096
     else:
-        iterations = 64 + 15 * blocks_of(head_dim, 32)  # For each tile of keys.
+        iterations = 64 + 15 * ceil_div(head_dim, 32)  # For each tile of keys.
         threads, rows, least_keys = 64 * width, _FLASH_ROWS, 256
         most_keys = min(4096, (MAX_ITERATIONS // iterations - 1) * 32)
-    row_quads = 0 if problem.is_decode else blocks_of(head_dim, 4)
+    row_quads = 0 if problem.is_decode else ceil_div(head_dim, 4)
     return Tiling(
         values,
         width,
@@ -102,7 +102,7 @@ def _tiling(problem: Problem, values: range) -> Tiling:
         most_keys,
         work_per_key=(MEMORY_WORK if problem.is_decode else rows) * (head_dim + 64 * width),
         row_quads=_row_quads(head_dim, problem.key_blocks) if problem.has_options else row_quads,
-        partial_quads=blocks_of(len(values), 4) + 1,
+        partial_quads=ceil_div(len(values), 4) + 1,
         room=_room(problem.limits),
     )
 
@@ -115,9 +115,9 @@ def _keys_operand(problem: Problem, x: Layout) -> tuple[Layout, str]:
         return x, "bhpsd" if problem.is_packed else "bhpjd"
     if len(x.shape) == 4:  # The caller's pages.
         return x.permuted((1, 0, 2, 3)).inserted(0, batch), "bhpsd"
-    (heads, slots, dim), (head_stride, slot_stride, step) = x.shape, x.strides
-    shape = batch, heads, blocks_of(slots, page_size), page_size, dim
-    strides = 0, head_stride, page_size * slot_stride, slot_stride, step
+    (heads, slots, dim), (head_stride, slot_stride, last_stride) = x.shape, x.strides
+    shape = batch, heads, ceil_div(slots, page_size), page_size, dim
+    strides = 0, head_stride, page_size * slot_stride, slot_stride, last_stride
     return Layout(shape, strides, x.offset, x.dtype), "bhpsd"
 
 

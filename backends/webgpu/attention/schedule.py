@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ....backend_api.calls import HostInts
 from ....backend_api.plan import AttentionPlan, key_splits
-from ..dispatch.steps import MEMORY_WORK, Limits, blocks_of
+from ..dispatch.pieces import MEMORY_WORK, Limits, ceil_div
 from .problem import MOST_SPLITS, Tiling
 
 KEY_TILE = 64
@@ -40,7 +40,7 @@ class _Lines(NamedTuple):
 COLUMNS = len(_Lines._fields)
 
 
-class Block(NamedTuple):
+class Region(NamedTuple):
     """Rows whose q and output fit one binding. Usually that is the whole call."""
 
     tiling: Tiling
@@ -50,7 +50,7 @@ class Block(NamedTuple):
     group_heads: int  # all of a KV head's query heads, or one
 
 
-class Dispatch(NamedTuple):
+class Portion(NamedTuple):
     lines: range
     keys: range  # counted from each line's first
     work: int
@@ -61,7 +61,7 @@ class Round(NamedTuple):
 
     tiles: range  # of lines, one for each
     partials: int
-    dispatches: tuple[Dispatch, ...]
+    portions: tuple[Portion, ...]
 
 
 Rounds = tuple[Round, ...]
@@ -89,38 +89,44 @@ def outline(plan: AttentionPlan, grows: bool) -> Hashable:
 
 
 def schedule_of(
-    limits: Limits, plan: AttentionPlan, sequences: HostInts, blocks: tuple[Block, ...], grows: bool
+    limits: Limits,
+    plan: AttentionPlan,
+    sequences: HostInts,
+    regions: tuple[Region, ...],
+    grows: bool,
 ) -> tuple[NDArray[np.int32], tuple[Rounds, ...]]:
-    """The lines of these sequences, `[lines, COLUMNS]`, and each block's rounds."""
+    """The lines of these sequences, `[lines, COLUMNS]`, and each region's rounds."""
     tables: list[_Lines] = []
-    rounds_of: dict[Block, list[Round]] = {block: [] for block in blocks}
+    rounds_of: dict[Region, list[Round]] = {region: [] for region in regions}
     line_count = 0
-    for block, rounds in rounds_of.items():  # Blocks that differ only in their heads are equal.
-        for tiles, tasks in _rounds(limits, plan, sequences, block, grows):
+    for region, rounds in rounds_of.items():  # Regions that differ only in their heads are equal.
+        for tiles, tasks in _rounds(limits, plan, sequences, region, grows):
             first_task = line_count + len(tiles.rows)
-            dispatches = tuple(_dispatches(limits, block, tasks, first_task))
-            partials = block.heads * int(tasks.rows.sum())
-            rounds.append(Round(range(line_count, first_task), partials, dispatches))
+            portions = tuple(_portions(limits, region, tasks, first_task))
+            partials = region.heads * int(tasks.rows.sum())
+            rounds.append(Round(range(line_count, first_task), partials, portions))
             tables += tiles, tasks
             line_count = first_task + len(tasks.rows)
     table = np.concatenate([np.stack(lines, 1) for lines in tables], dtype=np.int32)
-    return table, tuple(tuple(rounds_of[block]) for block in blocks)
+    return table, tuple(tuple(rounds_of[region]) for region in regions)
 
 
-def _tiles(plan: AttentionPlan, sequences: HostInts, block: Block, lag: int) -> _Lines:
-    """The parts of the sequences' tiles that lie in the block, and the keys that each may see."""
-    group, tile_rows = block.group_heads, block.tiling.rows
+def _tiles(plan: AttentionPlan, sequences: HostInts, region: Region, lag: int) -> _Lines:
+    """The parts of the sequences' tiles that lie in the region, and the keys that each may see."""
+    group, tile_rows = region.group_heads, region.tiling.rows
     starts = plan.query_starts[sequences]
-    is_inside = (sequences >= block.sequences.start) & (sequences < block.sequences.stop)
-    is_inside &= (starts < block.tokens.stop) & (starts + plan.queries[sequences] > block.tokens[0])
-    # A block of one query head has as many queries in a tile as the whole group has rows.
+    is_inside = (sequences >= region.sequences.start) & (sequences < region.sequences.stop)
+    is_inside &= (starts < region.tokens.stop) & (
+        starts + plan.queries[sequences] > region.tokens[0]
+    )
+    # A region of one query head has as many queries in a tile as the whole group has rows.
     group_rows = tile_rows * (plan.sizes.q_heads // plan.sizes.kv_heads) // group
     owners, tiles = plan.row_tiles(sequences[is_inside], group_rows).T
 
-    first_query = block.tokens.start - plan.query_starts[owners]
+    first_query = region.tokens.start - plan.query_starts[owners]
     first_row = tiles * tile_rows - first_query * group
     row_stop = np.minimum(first_row + tile_rows, (plan.queries[owners] - first_query) * group)
-    first_row, row_stop = np.clip((first_row, row_stop), 0, len(block.tokens) * group)
+    first_row, row_stop = np.clip((first_row, row_stop), 0, len(region.tokens) * group)
 
     first_key, key_stop = np.zeros_like(owners), np.maximum(plan.keys[owners] - lag, 0)
     if plan.key_positions is None:
@@ -129,33 +135,33 @@ def _tiles(plan: AttentionPlan, sequences: HostInts, block: Block, lag: int) -> 
         first_key = np.clip(earliest + low[owners], 0, key_stop)
         key_stop = np.clip(latest + high[owners] + 1, first_key, key_stop)
     zeros, rows = np.zeros_like(owners), row_stop - first_row
-    sequence = owners - block.sequences.start
+    sequence = owners - region.sequences.start
     lines = _Lines(sequence, first_query, first_row, rows, first_key, key_stop, *[zeros] * 4)
     return lines.at(np.flatnonzero(rows))
 
 
-def _keys_a_split(limits: Limits, block: Block, keys: HostInts) -> int:
+def _keys_a_split(limits: Limits, region: Region, keys: HostInts) -> int:
     """So that the tile with the most keys takes no longer than its share of the whole."""
-    tiling, longest = block.tiling, int(keys.max(initial=1))
-    tasks = block.heads * max(1, int(keys.sum()) // longest)  # As if all were that long.
-    room = most_quads(limits, tiling) // (block.heads * tiling.rows * tiling.partial_quads)
+    tiling, longest = region.tiling, int(keys.max(initial=1))
+    tasks = region.heads * max(1, int(keys.sum()) // longest)  # As if all were that long.
+    room = most_quads(limits, tiling) // (region.heads * tiling.rows * tiling.partial_quads)
     splits = key_splits(
         longest, tasks, limits.workgroups, tiling.least_keys, min(MOST_SPLITS, room)
     )
-    return blocks_of(longest, splits * KEY_TILE) * KEY_TILE
+    return ceil_div(longest, splits * KEY_TILE) * KEY_TILE
 
 
 def _rounds(
-    limits: Limits, plan: AttentionPlan, sequences: HostInts, block: Block, grows: bool
+    limits: Limits, plan: AttentionPlan, sequences: HostInts, region: Region, grows: bool
 ) -> Iterator[tuple[_Lines, _Lines]]:
     """Each round's tiles, and their splits with the longest first."""
-    tiling, every = block.tiling, _tiles(plan, sequences, block, _lag(plan, grows))
+    tiling, every = region.tiling, _tiles(plan, sequences, region, _lag(plan, grows))
     keys = every.key_stop - every.first_key
-    each = _keys_a_split(limits, block, keys)
+    each = _keys_a_split(limits, region, keys)
     every = every._replace(splits=np.maximum(1, -(-keys // each)))
-    partial_quads = block.heads * every.rows * every.splits * tiling.partial_quads
-    line_quads = every.splits * blocks_of(COLUMNS, 4)  # A round's lines must fit a binding too.
-    quads = np.maximum(np.maximum(partial_quads, line_quads), block.heads * tiling.packed_quads)
+    partial_quads = region.heads * every.rows * every.splits * tiling.partial_quads
+    line_quads = every.splits * ceil_div(COLUMNS, 4)  # A round's lines must fit a binding too.
+    quads = np.maximum(np.maximum(partial_quads, line_quads), region.heads * tiling.packed_quads)
 
     for run in _runs(quads, most_quads(limits, tiling)):
         tiles = every.at(slice(run.start, run.stop))
@@ -171,23 +177,21 @@ def _rounds(
         yield tiles, tasks.at(np.argsort(first_key - key_stop, stable=True))
 
 
-def _dispatches(limits: Limits, block: Block, tasks: _Lines, first_line: int) -> Iterator[Dispatch]:
+def _portions(limits: Limits, region: Region, tasks: _Lines, first_line: int) -> Iterator[Portion]:
     """A task with too many keys for one invocation is resumed in later passes.
 
     The first pass has every task, since one with no keys still has to say so.
     """
-    work_per_key = block.heads * block.tiling.work_per_key
+    work_per_key = region.heads * region.tiling.work_per_key
     affordable = max(1, limits.work // (work_per_key * KEY_TILE)) * KEY_TILE
-    each = min(block.tiling.most_keys, affordable)
+    each = min(region.tiling.most_keys, affordable)
     keys = np.maximum(tasks.key_stop - tasks.first_key, 1)
     for first in range(0, int(keys[0]), each):
         remaining = keys[keys > first] - first
         works = np.minimum(-(-remaining // KEY_TILE) * KEY_TILE, each) * work_per_key
         for run in _runs(works, limits.work):
             lines = range(first_line + run.start, first_line + run.stop)
-            yield Dispatch(
-                lines, range(first, first + each), int(works[run.start : run.stop].sum())
-            )
+            yield Portion(lines, range(first, first + each), int(works[run.start : run.stop].sum()))
 
 
 def _starts(counts: HostInts) -> HostInts:

@@ -9,7 +9,7 @@ from ....backend_api.calls import AttentionSizes
 from ....backend_api.plan import AttentionPlan
 from ..device.array import Array, Owner, Table
 from ..dispatch.layout import Layout, packed
-from ..dispatch.steps import blocks_of
+from ..dispatch.pieces import ceil_div
 
 _FAR = 2**30
 _HEADER = 7  # The columns before the pages. `attention_rows.wgsl` names them.
@@ -34,7 +34,7 @@ def sequences_of(device: Owner, plan: AttentionPlan) -> Sequences:
         pages = np.zeros((sizes.batch, 0), np.int32)
     elif plan.pages is None:  # A caller's table is often far wider than its longest sequence.
         page_size = sizes.keys // pages.shape[1]
-        pages = pages[:, : blocks_of(int(plan.keys.max()), page_size)]
+        pages = pages[:, : ceil_div(int(plan.keys.max()), page_size)]
         sizes = sizes._replace(keys=pages.shape[1] * page_size)
     table = _table(plan, pages)
     positions = 0 if plan.key_positions is None else _HEADER + pages.shape[1]

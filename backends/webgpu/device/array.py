@@ -1,6 +1,6 @@
 """The backend's array: a view of a buffer on a device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, Protocol
 
 from numpy.typing import NDArray
@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from ....backend_api import ArgumentTypeError
 from ....backend_api.primitives import Shape
 from ..dispatch.layout import Layout
-from ..dispatch.steps import Limits, Steps
+from ..dispatch.pieces import Limits
+from ..dispatch.programs import Program
 from .memory import Memory
 
 
@@ -17,6 +18,7 @@ class Owner(Protocol):
 
     name: str
     limits: Limits
+    storage_buffers: int
 
     def __hash__(self) -> int: ...
 
@@ -34,7 +36,7 @@ class Owner(Protocol):
 
     def table(self, host: NDArray[Any]) -> "Table": ...
 
-    def run(self, steps: Steps, **operands: Any) -> None: ...
+    def run(self, program: Program, operands: Mapping[str, Any]) -> None: ...
 
 
 class Array:
@@ -82,8 +84,15 @@ class Array:
         self.__array__()
 
 
-Table = Array | bytes
-"""Of int32. A small one stays on the host, and travels with each batch that uses it."""
+class Table:
+    """Integers from the host. A small table travels with each batch that uses it."""
+
+    __slots__ = ("data", "memory")
+
+    def __init__(self, data: bytes, memory: Memory) -> None:
+        self.data = data
+        """Empty for a large table, which lies in a buffer of its own."""
+        self.memory = memory
 
 
 def layout_of(x: Array | None) -> Layout | None:

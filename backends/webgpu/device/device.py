@@ -2,9 +2,10 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache, cached_property, lru_cache
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import wgpu
@@ -15,12 +16,14 @@ from ....backend_api.dtypes import numpy_dtype
 from ....backend_api.primitives import Shape
 from ....runtime.interrupts import interrupts_deferred
 from ..dispatch.layout import ITEM_BYTES, Layout, packed
-from ..dispatch.steps import ALIGNMENT, Limits, Steps, step
+from ..dispatch.pieces import ALIGNMENT, Limits
+from ..dispatch.programs import STAGE_DISPATCHES, Program, Stage, dispatch, program_of
 from ..dispatch.wgsl import Shader, with_stored_params
 from .array import Array, Table
+from .batch import Batch, Command
 from .memory import SPARE_BYTES, Buffer, BufferPool, Memory, size_class
 
-BATCH_DISPATCHES = 1024
+BATCH_STAGES = 1024
 BATCHES_IN_FLIGHT = 4
 """Waiting for the GPU leaves it idle, but bounds the memory in flight and the delay of Ctrl-C."""
 BIND_GROUPS = 2**14
@@ -38,21 +41,11 @@ _KEPT_SCRATCH_BYTES = 2**21
 # need a fraction of that.
 _WORK_LIMITS = {"DiscreteGPU": (2**36, 1024), "IntegratedGPU": (2**33, 256), "CPU": (2**33, 16)}
 
-Operand = Table | None
-"""None is an option that wasn't given."""
-
-
-class _Pipeline(NamedTuple):
-    gpu: Any
-    bindings: Any
+_buffer_of = attrgetter("memory.buffer")
 
 
 class Device:
-    """Dispatches wait in one batch until a read-back, or until it holds a bounded amount of work.
-
-    Their parameters and small tables travel together in the *arena*, one buffer that they address
-    by dynamic offsets. So a bind group names only pooled buffers, and can be used again.
-    """
+    """Dispatches wait in one batch until a read-back, or until it holds a bounded amount of work."""
 
     def __init__(self, adapter: Any, subgroups: bool = True, **lowered_limits: int) -> None:
         info = adapter.info
@@ -70,20 +63,20 @@ class Device:
             limits["max_compute_workgroup_storage_size"],
             workgroups,
         )
+        self.storage_buffers = limits["max_storage_buffers_per_shader_stage"] - self.is_software
+        """For a shader's operands. On a software adapter its parameters take one more."""
         self.read_backs = self.submissions = 0
         self.constant = lru_cache(maxsize=1024)(self._constant)
         self._sized = lru_cache(maxsize=4096)(self._layout_and_size)
         self._bindings = cache(self._new_bindings)
         self._lock = threading.RLock()
         self._pool = BufferPool(self._storage)
-        self._pipelines: dict[str, _Pipeline] = {}
-        self._bind_groups: dict[tuple[Any, ...], Any] = {}
+        self._pipelines: dict[str, Any] = {}
+        self._bind_groups: dict[tuple[Any, ...], list[Any]] = {}
         self._scratch: Array | None = None
         self._staging: dict[int, Any] = {}
-        self._batch: list[tuple[Any, Any, tuple[int, ...], tuple[int, int]]] = []
-        self._arena_data = bytearray()
-        self._tables: dict[bytes, int] = {}  # where those of this batch lie in the arena
-        self._work = self._in_flight = 0
+        self._batch = Batch()
+        self._in_flight = 0
         self.failure: str | None = None
 
     @cached_property
@@ -100,7 +93,8 @@ class Device:
 
     def probe_teams(self) -> bool:
         verdicts = self.empty((128,), "int32")
-        self.run((step(self.limits, "probe_teams", {"y": verdicts.layout}, 1, 0),), y=verdicts)
+        probe = dispatch(self.limits, "probe_teams", {"y": verdicts.layout}, 1, 0)
+        self.run(program_of(self.limits, [probe]), {"y": verdicts})
         return bool(self.read(verdicts).all())
 
     def empty(self, shape: Shape, dtype: str) -> Array:
@@ -119,7 +113,7 @@ class Device:
     def upload(self, host: NDArray[Any], dtype: str) -> Array:
         layout, size = self._sized(host.shape, dtype)
         with self._lock, self._in_wgpu():
-            if not self._batch:
+            if not self._batch.entries:
                 self._pool.settle()
             memory = self._pool.idle(size) or self._fresh(size)
             data = np.ascontiguousarray(host).reshape(-1).view(np.uint8)
@@ -129,14 +123,17 @@ class Device:
                     part = np.concatenate([part, np.zeros(-len(part) % 4, np.uint8)])
                 self.gpu.queue.write_buffer(memory.buffer.gpu, start, part)
                 # Staging memory is freed only by a submission.
-                self._work += (len(part) + 2**14) * (self.limits.work // (2 * TRANSFER_BYTES) + 1)
-                if self._work > self.limits.work:
+                work_each = self.limits.work // (2 * TRANSFER_BYTES) + 1
+                self._batch.work += (len(part) + 2**14) * work_each
+                if self._batch.work > self.limits.work:
                     self._submit()
         return Array(self, memory, layout)
 
     def table(self, host: NDArray[np.int32]) -> Table:
         """An operand for many runs. One that is too large for the arena is uploaded once."""
-        return self.upload(host, "int32") if host.nbytes > _TABLE_BYTES else host.tobytes()
+        if host.nbytes > _TABLE_BYTES:
+            return Table(b"", self.upload(host, "int32").memory)
+        return Table(host.tobytes(), self._arena)
 
     def read(self, x: Array) -> NDArray[Any]:
         """`x` is packed."""
@@ -159,36 +156,25 @@ class Device:
             self._wait()
             self._trim(SPARE_BYTES)
 
-    def run(self, steps: Steps, **operands: Operand) -> None:
-        """Adds an op's dispatches to the batch."""
+    def run(self, program: Program, operands: Mapping[str, Any]) -> None:
+        """Adds an op's dispatches to the batch. An operand is an array or a table."""
         with self._lock:
             if self.failure:
                 raise BackendUnavailableError(self.failure)
-            for shader, params, starts, grid, work in steps:
-                if (
-                    self._work + work > self.limits.work
-                    or len(self._batch) >= BATCH_DISPATCHES
-                    or len(self._arena_data) > _ARENA_BYTES
-                ):
+            for stage in program:
+                key = stage.bindings, *map(_buffer_of, stage.operands_of(operands))
+                groups = self._bind_groups.get(key) or self._bind(key, stage, operands)
+                batch = self._batch
+                if batch.work + stage.work > self.limits.work or len(batch.entries) >= BATCH_STAGES:
                     self.flush()
-                buffers = [
-                    x.memory.buffer
-                    if type(x := operands[name]) is Array
-                    else (self._nothing.memory.buffer if x is None else self._arena)
-                    for name in shader.operands
-                ]
-                # Only now, as making a buffer may have sent the batch and emptied the arena.
-                arena = self._arena_data
-                offsets: tuple[int, ...] = (len(arena),)
-                arena += params
-                if shader.table:
-                    table = operands[shader.table]
-                    offsets += (self._placed(table) if type(table) is bytes else 0,)
-                pipeline = self._pipelines.get(shader.source) or self._compile(shader)
-                key = pipeline.bindings, starts, *buffers
-                group = self._bind_groups.get(key) or self._bind(key)
-                self._batch.append((pipeline.gpu, group, offsets, grid))
-                self._work += work
+                    batch = self._batch
+                key = (stage,)
+                for name in stage.tables:
+                    key += (operands[name].data,)
+                commands = batch.commands.get(key) or self._place(key)
+                batch = self._batch
+                batch.entries.append((commands, groups))
+                batch.work += stage.work
 
     def flush(self) -> None:
         """Sends the batch, without waiting for it."""
@@ -200,13 +186,6 @@ class Device:
         self._lock = threading.RLock()
         self.failure = FORKED
 
-    def _placed(self, table: bytes) -> int:
-        if (start := self._tables.get(table)) is None:
-            start = len(self._arena_data)
-            self._arena_data += table + bytes(-len(table) % ALIGNMENT)
-            self._tables[table] = start
-        return start
-
     def _constant(self, data: bytes, dtype: str) -> Array:
         """A 0-d array. It is shared, so nothing may write to it."""
         return self.upload(np.frombuffer(data, numpy_dtype(dtype)).reshape(()), dtype)
@@ -216,11 +195,13 @@ class Device:
         return self.empty((), "int32")
 
     @cached_property
-    def _arena(self) -> Buffer:
-        size = _ARENA_BYTES + 4 * _TABLE_BYTES
+    def _arena(self) -> Memory:
+        # One more stage may go in once it counts as full.
+        memory, size = Memory(), _ARENA_BYTES + STAGE_DISPATCHES * _PARAMS_BYTES + 8 * _TABLE_BYTES
         with self._in_wgpu():
             gpu = self.gpu.create_buffer(size=size, usage="UNIFORM|STORAGE|COPY_DST")
-        return Buffer(gpu, _TABLE_BYTES, -1)
+        memory.buffer = Buffer(gpu, _TABLE_BYTES, -1)
+        return memory
 
     def _storage(self, size: int) -> Any:
         with self._in_wgpu():
@@ -249,7 +230,7 @@ class Device:
     def _trim(self, keep: int) -> None:
         if dropped := self._pool.trim(keep):
             groups = self._bind_groups.items()
-            self._bind_groups = {key: x for key, x in groups if dropped.isdisjoint(key[2:])}
+            self._bind_groups = {key: x for key, x in groups if dropped.isdisjoint(key[1:])}
 
     @contextlib.contextmanager
     def _in_wgpu(self) -> Iterator[None]:
@@ -293,44 +274,53 @@ class Device:
         ]
         return self.gpu.create_bind_group_layout(entries=entries)
 
-    def _compile(self, shader: Shader) -> _Pipeline:
-        with self._in_wgpu():
-            bindings = self._bindings(shader.kinds)
-            code = with_stored_params(shader.source) if self.is_software else shader.source
-            module = self.gpu.create_shader_module(label=shader.name, code=code)
-            pipeline = self.gpu.create_compute_pipeline(
-                layout=self.gpu.create_pipeline_layout(bind_group_layouts=[bindings]),
-                compute={"module": module, "entry_point": "main"},
-            )
-        self._pipelines[shader.source] = _Pipeline(pipeline, bindings)
+    def _pipeline(self, shader: Shader) -> Any:
+        if shader.source not in self._pipelines:
+            with self._in_wgpu():
+                code = with_stored_params(shader.source) if self.is_software else shader.source
+                module = self.gpu.create_shader_module(label=shader.name, code=code)
+                layouts = [self._bindings(shader.kinds)]
+                self._pipelines[shader.source] = self.gpu.create_compute_pipeline(
+                    layout=self.gpu.create_pipeline_layout(bind_group_layouts=layouts),
+                    compute={"module": module, "entry_point": "main"},
+                )
         return self._pipelines[shader.source]
 
-    def _bind(self, key: tuple[Any, ...]) -> Any:
-        bindings, starts, *buffers = key
-        windows = [{"buffer": self._arena.gpu, "offset": 0, "size": _PARAMS_BYTES}] + [
-            {"buffer": x.gpu, "offset": start, "size": min(x.size - start, self.limits.binding)}
-            for x, start in zip(buffers, starts, strict=True)
-        ]
-        entries = [{"binding": i, "resource": window} for i, window in enumerate(windows)]
+    def _place(self, key: tuple[Any, ...]) -> list[Command]:
+        stage, *tables = key
+        pipelines = [self._pipeline(each.shader) for each in stage.dispatches]
+        if len(self._batch.arena) > _ARENA_BYTES:
+            self.flush()
+        named = dict(zip(stage.tables, tables, strict=True))
+        commands = self._batch.commands[key] = self._batch.placed(stage, pipelines, named)
+        return commands
+
+    def _bind(self, key: tuple[Any, ...], stage: Stage, operands: Mapping[str, Any]) -> list[Any]:
+        @cache
+        def group(kinds: tuple[str, ...], windows: tuple[tuple[str | None, int], ...]) -> Any:
+            parts = [{"buffer": self._arena.buffer.gpu, "offset": 0, "size": _PARAMS_BYTES}]
+            for name, start in windows:
+                buffer = _buffer_of(operands[name] if name else self._nothing)
+                size = min(buffer.size - start, self.limits.binding)
+                parts.append({"buffer": buffer.gpu, "offset": start, "size": size})
+            entries = [{"binding": i, "resource": part} for i, part in enumerate(parts)]
+            return self.gpu.create_bind_group(layout=self._bindings(kinds), entries=entries)
+
         with self._in_wgpu():
+            groups = [group(each.shader.kinds, each.windows) for each in stage.dispatches]
             if len(self._bind_groups) >= BIND_GROUPS:
                 self._bind_groups.clear()
-            self._bind_groups[key] = self.gpu.create_bind_group(layout=bindings, entries=entries)
-        return self._bind_groups[key]
+            self._bind_groups[key] = groups
+        return groups
 
     def _submit(self, copy: tuple[Any, ...] | None = None) -> None:
-        if not (self._batch or self._work or copy):
+        batch = self._batch
+        if not (batch.entries or batch.work or copy):
             return
         encoder = self.gpu.create_command_encoder()
-        if self._batch:
-            compute, current = encoder.begin_compute_pass(), None
-            for pipeline, group, offsets, grid in self._batch:
-                if pipeline is not current:
-                    compute.set_pipeline(current := pipeline)
-                compute.set_bind_group(0, group, offsets)
-                compute.dispatch_workgroups(*grid)
-            compute.end()
-            self.gpu.queue.write_buffer(self._arena.gpu, 0, bytes(self._arena_data))
+        if batch.entries:
+            batch.encode(encoder)
+            self.gpu.queue.write_buffer(self._arena.buffer.gpu, 0, bytes(batch.arena))
         if copy:
             encoder.copy_buffer_to_buffer(*copy)
         if self._in_flight >= BATCHES_IN_FLIGHT:
@@ -339,7 +329,7 @@ class Device:
         commands = encoder.finish()
         try:
             self.gpu.queue.submit([commands])
-            self._batch, self._arena_data, self._tables, self._work = [], bytearray(), {}, 0
+            self._batch = Batch()
         except BaseException as error:
             # Whether the batch ran is unknown, and running it twice would give wrong results.
             self._fail(f"a submission was cut short by {type(error).__name__}")

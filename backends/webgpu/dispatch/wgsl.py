@@ -2,7 +2,7 @@
 
     #include NAME          another file
     #if NAME, #else, #end  NAME is a constant
-    #unroll i < N {        the block N times over, with `i` a constant, so that arrays which it
+    #unroll i < N {        the body N times over, with `i` a constant, so that arrays which it
     }                      indexes can live in registers
     #param NAME: TYPE      a field of the uniform `p`
     #KIND NAME             an operand, bound and accessed as `shaders/operands/KIND.wgsl` says
@@ -38,7 +38,6 @@ class Shader(NamedTuple):
     source: str
     operands: tuple[str, ...]  # in the order of their bindings, from 1
     kinds: tuple[str, ...]
-    table: str  # the name of that operand, or ""
     params: tuple[str, ...]
     packer: struct.Struct
 
@@ -111,7 +110,6 @@ def shader(
         "\n".join([*header, _PARAM.sub("", text)]),
         tuple(operands),
         tuple(operands.values()),
-        next((operand for operand, kind in operands.items() if kind == "table"), ""),
         tuple(field for field, _ in params),
         struct.Struct("<" + "".join(_FORMATS[kind] for _, kind in params)),
     )

@@ -7,28 +7,18 @@ import numpy as np
 from ....backend_api.primitives import Shape
 from ..device.array import Array
 from ..dispatch.layout import ITEM_BYTES, Layout, as_bits, as_words, merged, packed, reshaped
-from ..dispatch.steps import (
-    MEMORY_WORK,
-    THREADS,
-    Limits,
-    Steps,
-    at_most,
-    blocks_of,
-    in_five_axes,
-    pieces,
-    step,
-    step_per_element,
-)
+from ..dispatch.pieces import MEMORY_WORK, Limits, at_most, ceil_div, in_five_axes, pieces
+from ..dispatch.programs import THREADS, Program, dispatch, dispatch_per_element, program_of
 
 
-def _steps(
+def _program(
     limits: Limits,
     function: str,
     inputs: tuple[Layout, ...],
     y: Layout,
     parameter: float = 0.0,
     end: int = -1,
-) -> Steps:
+) -> Program:
     """`end` is the element at which y's array ends, so that the rest of its word is free."""
     if not y.size:
         return ()
@@ -38,7 +28,7 @@ def _steps(
         {name: x.expanded(y.shape).inserted(rank, 1) for name, x in given.items()}
     )
     on_floats = function.endswith("_of")
-    steps = []
+    dispatches = []
     for piece in pieces(limits, operands, budgets=[at_most(axes, limits.work // MEMORY_WORK)]):
         part, count = piece.operands["y"], piece.count(axes)
         stop = part.offset + count
@@ -59,42 +49,46 @@ def _steps(
             "WHOLE_WORDS": whole_words,
             "PER_THREAD": per_thread,
         }
-        groups, work = blocks_of(count, THREADS * per_thread), count * MEMORY_WORK
+        groups, work = ceil_div(count, THREADS * per_thread), count * MEMORY_WORK
         params = {"shape": part.shape[:4], "count": count, "parameter": parameter}
-        steps.append(step(limits, "elementwise", piece.operands, groups, work, constants, **params))
-    return tuple(steps)
+        dispatches.append(
+            dispatch(limits, "elementwise", piece.operands, groups, work, constants, **params)
+        )
+    return program_of(limits, dispatches)
 
 
 @lru_cache(maxsize=4096)
 def _applied(
     limits: Limits, function: str, dtype: str, parameter: float, *inputs: Layout
-) -> tuple[Shape, Steps]:
+) -> tuple[Shape, Program]:
     y = packed(np.broadcast_shapes(*(x.shape for x in inputs)), dtype)
     if y.nbytes > limits.buffer:
         return y.shape, ()  # It will be refused, and cutting it up could take for ever.
     if function == "choose":
         inputs, y = tuple(map(as_bits, inputs)), as_bits(y)
-    return y.shape, _steps(limits, function, inputs, y, parameter, y.size)
+    return y.shape, _program(limits, function, inputs, y, parameter, y.size)
 
 
 def apply(function: str, dtype: str, *inputs: Array, parameter: float = 0.0) -> Array:
     """`function` is in `shaders/operators.wgsl`, or else is of one float and ends in `_of`."""
     device = inputs[0].device
-    shape, steps = _applied(device.limits, function, dtype, parameter, *[x.layout for x in inputs])
+    shape, program = _applied(
+        device.limits, function, dtype, parameter, *[x.layout for x in inputs]
+    )
     y = device.empty(shape, dtype)
-    device.run(steps, y=y, **dict(zip("abc", inputs, strict=False)))
+    device.run(program, {"y": y, **dict(zip("abc", inputs, strict=False))})
     return y
 
 
 @lru_cache(maxsize=4096)
-def _copied(limits: Limits, x: Layout, y: Layout, end: int) -> Steps:
+def _copied(limits: Limits, x: Layout, y: Layout, end: int) -> Program:
     x, y = as_words(merged([x.expanded(y.shape), y]))
-    return _steps(limits, "copy", (x,), y, end=end)
+    return _program(limits, "copy", (x,), y, end=end)
 
 
 def copy_into(y: Array, place: Layout, x: Array) -> None:
     """Broadcasts `x` into `place`, a view of the new array `y`."""
-    y.device.run(_copied(y.device.limits, x.layout, place, y.layout.size), a=x, y=y)
+    y.device.run(_copied(y.device.limits, x.layout, place, y.layout.size), {"a": x, "y": y})
 
 
 def copy(x: Array, shape: Shape | None = None) -> Array:
@@ -124,7 +118,7 @@ def with_rows_in_reach(x: Array) -> Array:
 @lru_cache(maxsize=1024)
 def _indexed(
     limits: Limits, whole: Layout, indices: Layout, part: Layout, axis: int, is_put: bool
-) -> Steps:
+) -> Program:
     if not part.size:
         return ()
     rank = len(part.shape)
@@ -136,8 +130,8 @@ def _indexed(
     part = part.inserted(rank, entries)
     x, y = (part, whole) if is_put else (whole, part)
     operands, axes = in_five_axes({"x": x, "indices": indices, "y": y})
-    return tuple(
-        step_per_element(
+    dispatches = (
+        dispatch_per_element(
             limits,
             "indexed",
             piece,
@@ -147,13 +141,14 @@ def _indexed(
         )
         for piece in pieces(limits, operands, budgets=[at_most(axes, limits.work // MEMORY_WORK)])
     )
+    return program_of(limits, dispatches)
 
 
 def take(x: Array, indices: Array, axis: int) -> Array:
     device = x.device
     y = device.empty((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
-    steps = _indexed(device.limits, x.layout, indices.layout, y.layout, axis, False)
-    device.run(steps, x=x, indices=indices, y=y)
+    program = _indexed(device.limits, x.layout, indices.layout, y.layout, axis, False)
+    device.run(program, {"x": x, "indices": indices, "y": y})
     return y
 
 
@@ -161,8 +156,8 @@ def put(y: Array, indices: Array, values: Array, axis: int) -> Array:
     # A constant or a broadcast shares its elements, and a dispatch can't read what it writes.
     if y.layout.size == 1 or not y.layout.is_packed or y.memory in (values.memory, indices.memory):
         y = copy(y)
-    steps = _indexed(y.device.limits, y.layout, indices.layout, values.layout, axis, True)
-    y.device.run(steps, x=values, indices=indices, y=y)
+    program = _indexed(y.device.limits, y.layout, indices.layout, values.layout, axis, True)
+    y.device.run(program, {"x": values, "indices": indices, "y": y})
     return y
 
 
@@ -170,8 +165,8 @@ def generate(y: Array, seed: int | None = None) -> Array:
     """Fills the new array `y` with each element's index, or with the noise of a 64-bit seed."""
     limits, size = y.device.limits, y.layout.size
     flat = {"y": (packed((size,), y.dtype), "n")}
-    steps = tuple(
-        step_per_element(
+    dispatches = (
+        dispatch_per_element(
             limits,
             "generate",
             piece,
@@ -183,5 +178,6 @@ def generate(y: Array, seed: int | None = None) -> Array:
         for piece in pieces(limits, flat, budgets=[at_most("n", limits.work // MEMORY_WORK)])
         if size
     )
-    y.device.run(steps, y=y)
+    program = program_of(limits, dispatches)
+    y.device.run(program, {"y": y})
     return y

@@ -7,19 +7,18 @@ from typing import Any
 from ....backend_api.calls import BatchNormCall, ConvCall, Pair, PoolCall
 from ..device.array import Array, layout_of
 from ..dispatch.layout import Layout, packed
-from ..dispatch.steps import (
+from ..dispatch.pieces import (
     MAX_ITERATIONS,
     MEMORY_WORK,
     Limits,
     Operands,
-    Steps,
     at_most,
     in_five_axes,
     pieces,
-    step_per_element,
 )
+from ..dispatch.programs import Program, dispatch_per_element, program_of
 from .elementwise import reshape, with_rows_in_reach
-from .products import DEEPEST, TILE, tiled_step
+from .products import DEEPEST, TILE, tiled_dispatch
 from .rows import over_rows, too_long
 
 _NARROW_GROUP = 4
@@ -38,11 +37,11 @@ def _geometry(x: Layout, taps: Pair, stride: Pair, padding: Pair, dilation: Pair
     }
 
 
-def _too_large(limits: Limits, parts: list[Layout], work: int, *steps: int) -> str | None:
+def _too_large(limits: Limits, parts: list[Layout], work: int, *spacing: int) -> str | None:
     """`parts` are what one dispatch must have at the least, and `work` is what it must do."""
     if not all(limits.binds(x.reach) for x in parts) or work > limits.work:
         return "one image is more than one dispatch can take"
-    return "takes strides, padding and dilation below 2**30" if max(steps) >= 2**30 else None
+    return "takes strides, padding and dilation below 2**30" if max(spacing) >= 2**30 else None
 
 
 def _last_axes(x: Layout, *shape: int) -> Layout:
@@ -66,7 +65,7 @@ def conv_declines(call: ConvCall) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def _conv_steps(
+def _conv_program(
     limits: Limits,
     x: Layout,
     weight: Layout,
@@ -74,7 +73,7 @@ def _conv_steps(
     y: Layout,
     groups: int,
     *spacing: Pair,
-) -> Steps:
+) -> Program:
     if not y.size:
         return ()
     operands: Operands = {
@@ -88,27 +87,27 @@ def _conv_steps(
     is_narrow = y.shape[1] // groups <= _NARROW_GROUP
     work_each = depth * (MEMORY_WORK // 2 if is_narrow else 1) + MEMORY_WORK
     budget = at_most("ngo", max(limits.work // (pixels * work_each), 1 if is_narrow else TILE))
-    steps = []
+    dispatches = []
     for piece in pieces(limits, operands, "yxchwij", [budget]):
         shape = (*piece.of("ngo"), pixels)
-        steps.append(
-            step_per_element(
+        dispatches.append(
+            dispatch_per_element(
                 limits, "conv_direct", piece, shape, work_each, {}, depth=depth, **params
             )
             if is_narrow
-            else tiled_step(limits, "conv", piece, shape, depth, (True, False), **params)
+            else tiled_dispatch(limits, "conv", piece, shape, depth, (True, False), **params)
         )
-    return tuple(steps)
+    return program_of(limits, dispatches)
 
 
 def conv2d(call: ConvCall) -> Array:
     x, weight, device = call.x, call.weight, call.x.device
     y: Array = device.empty((x.shape[0], weight.shape[0], *call.out_size), x.dtype)
     layouts = x.layout, weight.layout, layout_of(call.bias), y.layout
-    steps = _conv_steps(
+    program = _conv_program(
         device.limits, *layouts, call.groups, call.stride, call.padding, call.dilation
     )
-    device.run(steps, x=x, weight=weight, bias=call.bias, y=y)
+    device.run(program, {"x": x, "weight": weight, "bias": call.bias, "y": y})
     return y
 
 
@@ -122,7 +121,9 @@ def pool_declines(call: PoolCall) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def _pool_steps(limits: Limits, x: Layout, y: Layout, is_maximum: bool, call: PoolCall) -> Steps:
+def _pool_program(
+    limits: Limits, x: Layout, y: Layout, is_maximum: bool, call: PoolCall
+) -> Program:
     if not y.size:
         return ()
     params = _geometry(x, call.kernel_size, call.stride, call.padding, (1, 1))
@@ -130,17 +131,20 @@ def _pool_steps(limits: Limits, x: Layout, y: Layout, is_maximum: bool, call: Po
     work_each = math.prod(call.kernel_size) * MEMORY_WORK
     budget = at_most("nc", limits.work // (math.prod(call.out_size) * work_each))
     constants = {"MAXIMUM": is_maximum}
-    return tuple(
-        step_per_element(limits, "pool", piece, piece.of("ncyx"), work_each, constants, **params)
+    dispatches = (
+        dispatch_per_element(
+            limits, "pool", piece, piece.of("ncyx"), work_each, constants, **params
+        )
         for piece in pieces(limits, {"y": (y, "ncyx"), "x": (x, "nchw")}, "yxhw", [budget])
     )
+    return program_of(limits, dispatches)
 
 
 def pool2d(call: PoolCall, is_maximum: bool) -> Array:
     x, device = call.x, call.x.device
     y: Array = device.empty((*x.shape[:2], *call.out_size), x.dtype)
-    steps = _pool_steps(device.limits, x.layout, y.layout, is_maximum, call._replace(x=None))
-    device.run(steps, x=x, y=y)
+    program = _pool_program(device.limits, x.layout, y.layout, is_maximum, call._replace(x=None))
+    device.run(program, {"x": x, "y": y})
     return y
 
 
@@ -170,9 +174,9 @@ def _batch_statistics(call: BatchNormCall) -> list[Array]:
 
 
 @lru_cache(maxsize=1024)
-def _normalising_steps(
+def _normalising_program(
     limits: Limits, x: Layout, vectors: tuple[tuple[str, Layout], ...], eps: float
-) -> Steps:
+) -> Program:
     layouts = {"y": packed(x.shape, x.dtype), "x": x}
     for name, vector in vectors:
         strides = tuple(vector.strides[0] * (axis == 1) for axis in range(len(x.shape)))
@@ -181,12 +185,13 @@ def _normalising_steps(
         {name: z.inserted(len(x.shape), 1) for name, z in layouts.items()}
     )
     constants = {"TRAINING": "normalisers" in layouts}
-    return tuple(
-        step_per_element(
+    dispatches = (
+        dispatch_per_element(
             limits, "batch_norm", piece, piece.of(axes[-4:]), constants=constants, eps=eps
         )
         for piece in pieces(limits, operands, budgets=[at_most(axes, limits.work // MEMORY_WORK)])
     )
+    return program_of(limits, dispatches)
 
 
 def batch_norm(call: BatchNormCall) -> tuple[Array, Array | None, Array | None]:
@@ -203,6 +208,7 @@ def batch_norm(call: BatchNormCall) -> tuple[Array, Array | None, Array | None]:
     given = tuple((name, v.layout) for name, v in vectors.items() if v is not None)
     y = device.empty(x.shape, x.dtype)
     device.run(
-        _normalising_steps(device.limits, x.layout, given, float(call.eps)), x=x, y=y, **vectors
+        _normalising_program(device.limits, x.layout, given, float(call.eps)),
+        {"x": x, "y": y, **vectors},
     )
     return y, *running

@@ -9,20 +9,10 @@ from ....backend_api.calls import LinearCall
 from ....backend_api.primitives import Shape
 from ..device.array import Array, layout_of
 from ..dispatch.layout import ITEM_BYTES, Layout, merged, packed
-from ..dispatch.steps import (
-    MEMORY_WORK,
-    Limits,
-    Piece,
-    Sizes,
-    Step,
-    Steps,
-    blocks_of,
-    leading_axes,
-    pieces,
-    step,
-)
+from ..dispatch.pieces import MEMORY_WORK, Limits, Piece, Sizes, ceil_div, leading_axes, pieces
+from ..dispatch.programs import Dispatch, Program, dispatch, program_of
 from .elementwise import reshape
-from .rows import row_step
+from .rows import row_dispatch
 
 TILE = 64
 THIN = 4
@@ -31,7 +21,7 @@ DEEPEST = 2**14
 """A longer sum takes several passes, which bounds the loops of one invocation."""
 
 
-def tiled_step(
+def tiled_dispatch(
     limits: Limits,
     name: str,
     piece: Piece,
@@ -39,31 +29,31 @@ def tiled_step(
     depth: int,
     runs_along_k: tuple[bool, bool],
     **params: object,
-) -> Step:
+) -> Dispatch:
     """A dispatch for `shaders/tiled_product.wgsl`. `shape` is (batch, batch, rows, columns)."""
     *batch, rows, columns = shape
-    tiles = (*batch, blocks_of(rows, TILE), blocks_of(columns, TILE))
+    tiles = (*batch, ceil_div(rows, TILE), ceil_div(columns, TILE))
     params.update(tiles=tiles, rows=rows, columns=columns, depth=depth)
     params.update(left_runs_along_k=runs_along_k[0], right_runs_along_k=runs_along_k[1])
     groups = math.prod(tiles)
     work = groups * TILE * TILE * (depth + MEMORY_WORK)
-    return step(limits, name, piece.operands, groups, work, None, **params)
+    return dispatch(limits, name, piece.operands, groups, work, None, **params)
 
 
-def _thin_step(limits: Limits, piece: Piece) -> Step:
+def _thin_dispatch(limits: Limits, piece: Piece) -> Dispatch:
     a, b = piece.operands["a"], piece.operands["b"]
     *batch, rows, columns, depth = a.shape
-    quads = blocks_of(columns, 4)
+    quads = ceil_div(columns, 4)
     neighbours = quads * rows if b.strides[3] < b.strides[4] else 1
     constants = {"ALIGNED": a.has_aligned_quads and b.has_aligned_quads}
     shape, work = (*batch, quads, rows), 4 * MEMORY_WORK
-    return row_step(
+    return row_dispatch(
         limits, "matvec", piece, shape, depth, neighbours, constants, work, columns=columns
     )
 
 
 @lru_cache(maxsize=4096)
-def _steps(limits: Limits, a: Layout, b: Layout, addend: Layout | None, y: Layout) -> Steps:
+def _program(limits: Limits, a: Layout, b: Layout, addend: Layout | None, y: Layout) -> Program:
     """y = a @ b.T + addend."""
     if not y.size:
         return ()
@@ -83,24 +73,24 @@ def _steps(limits: Limits, a: Layout, b: Layout, addend: Layout | None, y: Layou
 
     def is_light(sizes: Sizes) -> bool:
         side, cost = (1, MEMORY_WORK) if is_thin else (TILE, 1)
-        area = math.prod(blocks_of(sizes[axis], side) * side for axis in "mn")
+        area = math.prod(ceil_div(sizes[axis], side) * side for axis in "mn")
         work = math.prod(sizes[axis] for axis in axes) * area * (depth + MEMORY_WORK) * cost
         return work <= limits.work
 
     def is_short(sizes: Sizes) -> bool:  # Tall pieces are cut down to squares before across.
         return is_light(sizes) or sizes["m"] <= min(16 * TILE, max(sizes["n"], TILE))
 
-    steps = []
+    dispatches = []
     budgets = [(axes, is_light), ("m", is_short), ("nm", is_light)]
     for piece in pieces(limits, operands, "k", budgets):
         left, right = piece.operands["a"], piece.operands["b"]
         along_k = left.strides[4] <= left.strides[2], right.strides[4] <= right.strides[3]
-        steps.append(
-            _thin_step(limits, piece)
+        dispatches.append(
+            _thin_dispatch(limits, piece)
             if is_thin
-            else tiled_step(limits, "matmul", piece, left.shape[:4], depth, along_k)
+            else tiled_dispatch(limits, "matmul", piece, left.shape[:4], depth, along_k)
         )
-    return tuple(steps)
+    return program_of(limits, dispatches)
 
 
 def _swapped(x: Layout) -> Layout:
@@ -114,8 +104,8 @@ def _multiply_into(y: Array, place: Layout, a: Array, b: Array, addend: Array | 
         if addend is not None:
             addend = addend.view(_swapped(addend.layout.expanded(place.shape)))
         a, b, place = b, a, _swapped(place)
-    step_bytes = max(a.strides[-1], b.strides[-1], 1) * ITEM_BYTES[a.dtype]
-    each = max(1, min(DEEPEST, device.limits.binding // 2 // step_bytes))
+    stride_bytes = max(a.strides[-1], b.strides[-1], 1) * ITEM_BYTES[a.dtype]
+    each = max(1, min(DEEPEST, device.limits.binding // 2 // stride_bytes))
     left, right = a.layout, b.layout
     for start in range(0, depth or 1, each):
         if depth > each:
@@ -123,10 +113,10 @@ def _multiply_into(y: Array, place: Layout, a: Array, b: Array, addend: Array | 
             left, right = a.layout.sliced(last, span), b.layout.sliced(last, span)
         is_last = start + each >= depth
         total = y if is_last else device.empty(place.shape, "float32")
-        steps = _steps(
+        program = _program(
             device.limits, left, right, layout_of(addend), place if is_last else total.layout
         )
-        device.run(steps, a=a, b=b, addend=addend, y=total)
+        device.run(program, {"a": a, "b": b, "addend": addend, "y": total})
         addend = total
 
 

@@ -9,15 +9,8 @@ from ....backend_api.primitives import Shape
 from ....fallback.rope import rope_frequencies
 from ..device.array import Array, Owner
 from ..dispatch.layout import Layout, packed
-from ..dispatch.steps import (
-    MEMORY_WORK,
-    Limits,
-    Steps,
-    at_most,
-    blocks_of,
-    pieces,
-    step_per_element,
-)
+from ..dispatch.pieces import MEMORY_WORK, Limits, at_most, ceil_div, pieces
+from ..dispatch.programs import Program, dispatch_per_element, program_of
 from .elementwise import copy_into, with_rows_in_reach
 
 
@@ -31,9 +24,9 @@ def _turns(device: Owner, base: float, pairs: int) -> Array:
 
 
 @lru_cache(maxsize=1024)
-def _steps(
+def _program(
     limits: Limits, x: Layout, positions: Shape, frequencies: Layout, interleaved: bool
-) -> Steps:
+) -> Program:
     batch, heads, tokens, _ = x.shape
     (pairs,) = frequencies.shape
     if not x.size or not pairs:
@@ -59,12 +52,12 @@ def _steps(
         "frequencies": (frequencies, "bhtp" if is_given else "bhtpm"),
     }
     work_each, constants = 4 * MEMORY_WORK, {"GIVEN_FREQUENCIES": is_given}
-    return tuple(
-        step_per_element(
+    dispatches = (
+        dispatch_per_element(
             limits,
             "rope",
             piece,
-            (*piece.of("bht"), blocks_of(piece.sizes["p"], 4)),
+            (*piece.of("bht"), ceil_div(piece.sizes["p"], 4)),
             work_each * min(piece.sizes["p"], 4),
             constants,
             pairs=piece.sizes["p"],
@@ -73,6 +66,7 @@ def _steps(
             limits, operands, "m", [at_most("bhtp", limits.work // (2 * work_each))]
         )
     )
+    return program_of(limits, dispatches)
 
 
 def rope(call: RopeCall) -> Array:
@@ -83,11 +77,11 @@ def rope(call: RopeCall) -> Array:
         _turns(device, call.base, rotated // 2) if call.inv_freq is None else call.inv_freq
     )
     y = device.empty(x.shape, x.dtype)
-    steps = _steps(
+    program = _program(
         device.limits, x.layout, call.positions.shape, frequencies.layout, call.interleaved
     )
     positions = device.table(call.positions.astype(np.int32))
-    device.run(steps, x=x, positions=positions, frequencies=frequencies, y=y)
+    device.run(program, {"x": x, "positions": positions, "frequencies": frequencies, "y": y})
     if rotated < dim:
         rest = range(rotated, dim)
         copy_into(y, y.layout.sliced(3, rest), x.view(x.layout.sliced(3, rest)))

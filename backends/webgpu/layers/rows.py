@@ -9,20 +9,17 @@ from ....backend_api.calls import AxisCall, MaskedSoftmaxCall, NormCall
 from ....backend_api.dtypes import FLOATS
 from ..device.array import Array, layout_of
 from ..dispatch.layout import Layout
-from ..dispatch.steps import (
+from ..dispatch.pieces import (
     MAX_ITERATIONS,
     MEMORY_WORK,
-    THREADS,
     Limits,
     Piece,
-    Step,
-    Steps,
     at_most,
-    blocks_of,
+    ceil_div,
     in_five_axes,
     pieces,
-    step,
 )
+from ..dispatch.programs import THREADS, Dispatch, Program, dispatch, program_of
 from ..dispatch.wgsl import Constant
 from .elementwise import with_rows_in_reach
 
@@ -39,7 +36,7 @@ def _power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-def row_step(
+def row_dispatch(
     limits: Limits,
     name: str,
     piece: Piece,
@@ -49,28 +46,28 @@ def row_step(
     constants: Mapping[str, Constant] | None = None,
     work_each: int = PASSES * MEMORY_WORK,
     **params: Any,
-) -> Step:
+) -> Dispatch:
     """A dispatch for `shaders/rows.wgsl`.
 
     `neighbours` rows lie side by side in memory, where it isn't a row's own elements that do.
     """
     rows, gap = math.prod(shape), min(_power_of_two(neighbours), 32)
     lanes = min(_power_of_two(length // _LEAST_SHARE), THREADS // gap)
-    lanes = max(lanes, _power_of_two(blocks_of(PASSES * length, MAX_ITERATIONS)))
+    lanes = max(lanes, _power_of_two(ceil_div(PASSES * length, MAX_ITERATIONS)))
     params.update(shape=shape, rows=rows, length=length, lanes=lanes)
     params.update(lane_gap=min(gap, THREADS // lanes))
-    groups, work = blocks_of(rows * lanes, THREADS), rows * length * work_each
-    return step(limits, name, piece.operands, groups, work, constants, **params)
+    groups, work = ceil_div(rows * lanes, THREADS), rows * length * work_each
+    return dispatch(limits, name, piece.operands, groups, work, constants, **params)
 
 
 @lru_cache(maxsize=4096)
-def _steps(
+def _program(
     limits: Limits,
     name: str,
     layouts: tuple[tuple[str, Layout | None], ...],
     constants: tuple[tuple[str, Constant], ...],
     params: tuple[tuple[str, Any], ...],
-) -> Steps:
+) -> Program:
     x = dict(layouts)["x"]
     assert x is not None
     if not x.size:
@@ -78,18 +75,18 @@ def _steps(
     operands, axes = in_five_axes(
         {key: each.expanded(x.shape) for key, each in layouts if each is not None}
     )
-    length, steps = x.shape[-1], []
+    length, dispatches = x.shape[-1], []
     budget = at_most(axes, limits.work // (PASSES * MEMORY_WORK * length))
     for piece in pieces(limits, operands, "z", [budget]):
         part = piece.operands["x"]
         neighbours = part.shape[3] if part.strides[3] < part.strides[4] else 1
         settings = dict(constants)
-        steps.append(
-            row_step(
+        dispatches.append(
+            row_dispatch(
                 limits, name, piece, part.shape[:4], length, neighbours, settings, **dict(params)
             )
         )
-    return tuple(steps)
+    return program_of(limits, dispatches)
 
 
 def over_rows(
@@ -99,8 +96,8 @@ def over_rows(
     x = arrays["x"]
     assert x is not None
     layouts = tuple([(key, layout_of(each)) for key, each in arrays.items()])
-    steps = _steps(x.device.limits, name, layouts, (*constants.items(),), (*params.items(),))
-    x.device.run(steps, **arrays)
+    program = _program(x.device.limits, name, layouts, (*constants.items(),), (*params.items(),))
+    x.device.run(program, arrays)
 
 
 def too_long(x: Array, length: int) -> str | None:

@@ -35,7 +35,7 @@ fn finish(task: Task, row: u32, quad: u32) {
     let query_count = sequences[sequences_at(vec4(task.sequence, 0u, 0u, 0u), 0u) + QUERY_COUNT];
     let is_empty = size_bits(row_sum) == 0u || task.first_query + i32(index.w) >= query_count;
     let values = select(sum / row_sum, vec4(0.0), is_empty);
-    out_store_quad(out_at(index, 4u * quad), p.out_step, p.value_dim - 4u * quad, values);
+    out_store_quad(out_at(index, 4u * quad), p.out_last_stride, p.value_dim - 4u * quad, values);
     #if LSE
     if (quad == 0u) {
         lse_store(lse_at(index, 0u), select(row_max + log_of(row_sum), minus_infinity(), is_empty));

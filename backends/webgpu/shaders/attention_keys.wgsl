@@ -26,8 +26,8 @@ const NO_SLOT = 0xffffffffu;
 struct Sequence {
     at: u32,  // its line of the table
     first_query: i32,  // as in `Task`
-    least_step: i32,  // a key is visible where its position less the query's index lies between these
-    greatest_step: i32,
+    least_distance: i32,  // a key is visible where its position less the query's index lies between these
+    greatest_distance: i32,
     first_slot: u32,
     first: u32,  // this workgroup's keys
     stop: u32,
@@ -37,8 +37,8 @@ struct Sequence {
 // schedule has dealt them already.
 fn sequence_of(task: Task, together: u32) -> Sequence {
     let at = sequences_at(vec4(task.sequence, 0u, 0u, 0u), 0u);
-    let least_step = sequences[at + LEAST_STEP];
-    let greatest_step = sequences[at + GREATEST_STEP];
+    let least_distance = sequences[at + LEAST_DISTANCE];
+    let greatest_distance = sequences[at + GREATEST_DISTANCE];
     let first_slot = sequences[at + FIRST_SLOT];
     let earliest = task.first_query + i32(index_of_row(task, 0u).w);
     let latest = task.first_query + i32(index_of_row(task, ROWS - 1u).w);
@@ -49,14 +49,14 @@ fn sequence_of(task: Task, together: u32) -> Sequence {
         stop = min(stop, i32(p.first_slot + p.slot_count) - first_slot);
     }
     if (p.positions == 0u) {
-        first = max(first, earliest + least_step);
-        stop = min(stop, latest + greatest_step + 1);
+        first = max(first, earliest + least_distance);
+        stop = min(stop, latest + greatest_distance + 1);
     }
     stop = select(max(first, stop), first, earliest >= sequences[at + QUERY_COUNT]);
     let each = (u32(stop - first) + together * p.tasks.z - 1u) / (together * p.tasks.z) * together;
     let start = u32(first) + select(task.split * each, 0u, p.is_packed != 0u);
     return Sequence(
-        at, task.first_query, least_step, greatest_step, u32(first_slot),
+        at, task.first_query, least_distance, greatest_distance, u32(first_slot),
         start, min(u32(stop), start + each),
     );
 }

@@ -27,8 +27,8 @@
 // The columns of a sequence in the table `sequences`, which attention/sequences.py makes.
 const QUERY_COUNT = 0u;
 const KEY_COUNT = 1u;
-const LEAST_STEP = 2u;
-const GREATEST_STEP = 3u;
+const LEAST_DISTANCE = 2u;
+const GREATEST_DISTANCE = 3u;
 const NEAR_OFFSET = 4u;
 const FAR_OFFSET = 5u;
 const FIRST_SLOT = 6u;  // within its first page, or among packed keys

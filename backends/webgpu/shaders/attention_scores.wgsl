@@ -48,15 +48,15 @@ fn blocks_from(row: Row, block: u32) -> u32 {
 
 // From q.k to the score, or to minus infinity for a hidden key.
 fn score_of(sequence: Sequence, row: Row, key: u32, is_held: bool, product: f32) -> f32 {
-    var step = i32(key) - sequence.first_query - i32(row.index.w);
+    var distance = i32(key) - sequence.first_query - i32(row.index.w);
     var is_visible = is_held;
     #if OPTIONS
     if (!is_held) { return minus_infinity(); }
     var score = (product + row.with_center) * p.scale;
-    if (p.positions != 0u) { step += sequences[sequence.at + p.positions + key] - i32(key); }
+    if (p.positions != 0u) { distance += sequences[sequence.at + p.positions + key] - i32(key); }
     if (p.softcap != 0.0) { score = p.softcap * tanh_of(score / p.softcap); }
     if (size_bits(row.slope) != 0u) {
-        let near = f32(step - sequences[sequence.at + NEAR_OFFSET]);
+        let near = f32(distance - sequences[sequence.at + NEAR_OFFSET]);
         score -= row.slope * abs(near - bitcast<f32>(sequences[sequence.at + FAR_OFFSET]));
     }
     let column = key - p.first_key;
@@ -74,7 +74,7 @@ fn score_of(sequence: Sequence, row: Row, key: u32, is_held: bool, product: f32)
     #else
     let score = product * p.scale;
     #end
-    is_visible &= step >= sequence.least_step && step <= sequence.greatest_step;
+    is_visible &= distance >= sequence.least_distance && distance <= sequence.greatest_distance;
     return select(minus_infinity(), score, is_visible);
 }
 

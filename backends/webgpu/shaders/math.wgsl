@@ -1,5 +1,5 @@
 // Functions with relative accuracy and IEEE's special values. WGSL's own promise neither: its exp
-// may be off by 3 + 2|x| steps, its log near 1 by 2^-21, and its sin past pi by anything.
+// may be off by 3 + 2|x| ulps, its log near 1 by 2^-21, and its sin past pi by anything.
 
 const LN2_HIGH = 0.693359375;  // Few bits, so that its multiples are exact.
 const LN2_LOW = -2.12194440e-4;
@@ -16,7 +16,7 @@ fn exp_of(x: f32) -> f32 {
     let bounded = clamp(x, -110.0, 90.0);
     let n = round(bounded * 1.44269504);
     let r = rounded(bounded - n * LN2_HIGH) - n * LN2_LOW;
-    // In two steps, as 2^n itself may not be a float32.
+    // In two products, as 2^n itself may not be a float32.
     let some = i32(n) >> 1u;
     let y = rounded((1.0 + expm1_series(r)) * power_of_two(some)) * power_of_two(i32(n) - some);
     return nan_or(x, select(y, from_bits(INFINITY), x > 88.7228317));

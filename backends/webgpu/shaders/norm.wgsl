@@ -17,6 +17,6 @@ fn main(thread: Thread) {
             let scaled = unit * weight_or(1.0, weight_at(share.row, i));
             values[c] = scaled + bias_or(0.0, bias_at(share.row, i));
         }
-        y_store_quad(y_at(share.row, first), p.y_step, share.length - first, values);
+        y_store_quad(y_at(share.row, first), p.y_last_stride, share.length - first, values);
     }
 }

@@ -42,7 +42,7 @@ fn main(thread: Thread) {
         pairs[c] = turned(vec4(i.xyz, min(i.w + c, p.pairs - 1u)));
     }
     let left = p.pairs - i.w;
-    if (left >= 4u && p.y_step == 1u && p.y_strides.w == 2u) {  // They are interleaved.
+    if (left >= 4u && p.y_last_stride == 1u && p.y_strides.w == 2u) {  // They are interleaved.
         y_store_quad(y_at(i, 0u), 1u, 4u, vec4(pairs[0], pairs[1]));
         y_store_quad(y_at(i, 0u) + 4u, 1u, 4u, vec4(pairs[2], pairs[3]));
     } else {

@@ -51,6 +51,6 @@ fn main(thread: Thread) {
             let value = select(exp_of(shifted) / (sums.x + sums.y), shifted - log_sum, LOG);
             values[c] = select(value, select(from_bits(NAN), 0.0, MASKED), is_empty);
         }
-        y_store_quad(y_at(share.row, first), p.y_step, share.length - first, values);
+        y_store_quad(y_at(share.row, first), p.y_last_stride, share.length - first, values);
     }
 }

@@ -1,8 +1,8 @@
 // A register-tiled matrix product. The kernel defines `left` and `right`, which fetch an element,
 // and `emit`, which takes four neighbours in a row of the result.
 //
-// 128 threads make a 64 x 64 tile, each 8 x 4 of it, from 16 steps of k at a time in workgroup
-// memory. A step costs a thread three vector reads and 32 multiply-adds.
+// 128 threads make a 64 x 64 tile, each 8 x 4 of it, from 16 values of k at a time in workgroup
+// memory. Each costs a thread three vector reads and 32 multiply-adds.
 
 #param tiles: vec4<u32>  // two axes of batch, tiles down, tiles across
 #param rows: u32
@@ -12,11 +12,11 @@
 #param right_runs_along_k: u32
 
 const SIDE = 64u;
-const STEPS = 16u;
+const DEPTH = 16u;
 const PITCH = SIDE / 4u + 1u;  // Padded against bank conflicts.
 
-var<workgroup> left_tile: array<vec4<f32>, STEPS * PITCH>;
-var<workgroup> right_tile: array<vec4<f32>, STEPS * PITCH>;
+var<workgroup> left_tile: array<vec4<f32>, DEPTH * PITCH>;
+var<workgroup> right_tile: array<vec4<f32>, DEPTH * PITCH>;
 
 // (k, quad) of a tile, so that neighbouring threads fetch neighbouring memory.
 fn fetched_by(item: u32, runs_along_k: u32) -> vec2<u32> {
@@ -38,7 +38,7 @@ fn main(
     let across = thread % 16u;
 
     var sums = array<vec4<f32>, 8>();
-    for (var first = 0u; first < p.depth; first += STEPS) {
+    for (var first = 0u; first < p.depth; first += DEPTH) {
         for (var item = thread; item < 256u; item += 128u) {
             let a = fetched_by(item, p.left_runs_along_k);
             let b = fetched_by(item, p.right_runs_along_k);
@@ -56,7 +56,7 @@ fn main(
         workgroupBarrier();
         // Summed apart first, so that rounding grows more slowly with the depth.
         var recent = array<vec4<f32>, 8>();
-        for (var k = 0u; k < min(STEPS, p.depth - first); k++) {
+        for (var k = 0u; k < min(DEPTH, p.depth - first); k++) {
             let b_quad = right_tile[k * PITCH + across];
             #unroll upper < 2 {
                 let a_quad = left_tile[k * PITCH + 2u * down + upper];

@@ -26,8 +26,9 @@ class Recorder(Device):
         super().__init__(chosen_device(None).adapter)
         self.shaders = {}
 
-    def run(self, steps, **operands):
-        self.shaders.update({step.shader.source: step.shader.name for step in steps})
+    def run(self, program, operands):
+        for stage in program:
+            self.shaders.update({x.shader.source: x.shader.name for x in stage.dispatches})
 
 
 def record_tensor_ops(be):

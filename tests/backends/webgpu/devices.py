@@ -15,6 +15,10 @@ def webgpu():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
 
 
+def dispatches_of(program):
+    return [each for stage in program for each in stage.dispatches]
+
+
 def private_backend(**options):
     """A backend and its device. `options` go to `Device`: wgpu enforces the limits among them."""
     webgpu()

@@ -121,9 +121,9 @@ def test_no_dispatch_or_submission_exceeds_its_work(monkeypatch):
     weight = be.slice(be.slice(image, 2, 0, 3), 3, 0, 3)
     device.has_teams = True
     with monkeypatch.context() as patch:
-        patch.setattr(device, "run", lambda steps, **operands: runs.append(steps))
+        patch.setattr(device, "run", lambda program, operands: runs.append(program))
         be.attention(q, q, q), be.conv2d(image, weight), be.matmul(matrix, matrix)
-    works = [[step.work for step in steps] for steps in runs]
+    works = [[stage.work for stage in program] for program in runs]
     assert len(works) == 3 and all(max(x) <= device.limits.work < sum(x) for x in works)
 
     device.limits = device.limits._replace(work=10 * 1000 * 32)
@@ -266,7 +266,7 @@ def test_spare_memory_is_given_back(monkeypatch):
         be.full((size,), 1)
     assert be.to_numpy(kept).tolist() == [7] * 9
     assert sum(x.size for x in device._pool.buffers) < 2**20 + 2**15
-    assert {key for group in device._bind_groups for key in group[2:]} <= device._pool.buffers
+    assert {key for group in device._bind_groups for key in group[1:]} <= device._pool.buffers
 
 
 def test_an_array_past_one_buffer_is_refused_and_nothing_is_lost():

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import numpy as np
 import pytest
-from devices import private_backend
+from devices import dispatches_of, private_backend
 
 from anyattn.conformance import cases, check
 from anyattn.conformance.case import call
@@ -47,53 +47,55 @@ def test_work_is_split_to_fit_small_bindings(cramped, case):
 
 
 class Recorder:
-    """The steps of packed calls with 8 query heads on 2 KV heads, which are never run."""
+    """The dispatches of packed calls with 8 query heads on 2 KV heads, which are never run."""
 
     def __init__(self, **limits):
         self.be, self.device = private_backend()
         self.device.has_teams, self.device.limits = True, self.device.limits._replace(**limits)
         self.one = self.be.full((64,), 1)
 
-    def steps(self, queries, keys):
-        steps = []
-        self.device.run = lambda each, **operands: steps.extend(each)
+    def dispatches(self, queries, keys):
+        dispatches = []
+        self.device.run = lambda program, _: dispatches.extend(dispatches_of(program))
         q = self.be.expand(self.one, (1, 8, sum(queries), 64))
         k = self.be.expand(self.one, (1, 2, sum(keys), 64))
         bounds_q, bounds_k = ([0, *accumulate(x)] for x in (queries, keys))
         self.be.attention(q, k, k, causal=True, cu_seqlens_q=bounds_q, cu_seqlens_k=bounds_k)
-        return steps
+        return dispatches
 
 
-def param(step, name):
-    """One of a step's parameters that is a single unsigned integer."""
-    after = len(step.shader.params) - step.shader.params.index(name)
-    return step.shader.packer.unpack_from(step.params)[-after]
+def param(dispatch, name):
+    """One of a dispatch's parameters that is a single unsigned integer."""
+    after = len(dispatch.shader.params) - dispatch.shader.params.index(name)
+    return dispatch.shader.packer.unpack_from(dispatch.params)[-after]
 
 
-def workgroups(steps, name):
-    return sum(param(x, "groups") for x in steps if x.shader.name == f"attention_{name}")
+def workgroups(dispatches, name):
+    return sum(param(x, "groups") for x in dispatches if x.shader.name == f"attention_{name}")
 
 
 @pytest.mark.parametrize("count", [1, 10, 300])
 def test_five_dispatches_serve_any_number_of_sequences_without_padding(count):
-    steps = Recorder(workgroups=1).steps([160] + [1, 0, 20] * count, [200] + [900, 9, 20] * count)
-    names = [x.shader.name.removeprefix("attention_") for x in steps]
+    dispatches = Recorder(workgroups=1).dispatches(
+        [160] + [1, 0, 20] * count, [200] + [900, 9, 20] * count
+    )
+    names = [x.shader.name.removeprefix("attention_") for x in dispatches]
     assert names == ["decode", "finish", "pack", "flash", "finish"]
-    assert workgroups(steps, "decode") == 2 * count
-    assert workgroups(steps, "flash") == 2 * (10 + 2 * count)
+    assert workgroups(dispatches, "decode") == 2 * count
+    assert workgroups(dispatches, "flash") == 2 * (10 + 2 * count)
 
 
 def test_only_the_long_sequence_has_its_keys_split():
-    steps = Recorder(workgroups=1024).steps([1] * 64, [8192] + [16] * 63)
-    assert workgroups(steps, "decode") == 2 * (8192 // 128 + 63)
+    dispatches = Recorder(workgroups=1024).dispatches([1] * 64, [8192] + [16] * 63)
+    assert workgroups(dispatches, "decode") == 2 * (8192 // 128 + 63)
 
 
 def test_no_dispatch_exceeds_its_work_and_no_invocation_its_keys():
     recorder = Recorder(work=2**30, workgroups=1)
-    steps = recorder.steps([3000, 1, 1], [9000, 50_000, 5])
-    assert max(x.work for x in steps) <= 2**30 < sum(x.work for x in steps)
-    assert max(param(x, "keys") for x in steps if "keys" in x.shader.params) == 4096
-    assert workgroups(steps, "decode") == 2 * (-(-50_000 // 4096) + 1)
+    dispatches = recorder.dispatches([3000, 1, 1], [9000, 50_000, 5])
+    assert max(x.work for x in dispatches) <= 2**30 < sum(x.work for x in dispatches)
+    assert max(param(x, "keys") for x in dispatches if "keys" in x.shader.params) == 4096
+    assert workgroups(dispatches, "decode") == 2 * (-(-50_000 // 4096) + 1)
 
 
 def test_keys_past_one_invocation_are_resumed():
@@ -110,7 +112,7 @@ def test_layers_share_their_tables(monkeypatch):
     pool, q = be.full((20 * 4, 1, 2, 8), 1), be.full((1, 1, 31, 8), 1)
     options = {"cu_seqlens_q": [0, 1, 31], "kv_lengths": [6000, 40]}
     table, uploads, upload = np.zeros((2, 3000), int), [], device.upload
-    monkeypatch.setattr(device, "run", lambda steps, **operands: None)
+    monkeypatch.setattr(device, "run", lambda program, operands: None)
     monkeypatch.setattr(device, "upload", lambda *given: uploads.append(1) or upload(*given))
     for layer in range(20):
         pages = be.slice(pool, 0, 4 * layer, 4 * layer + 4)

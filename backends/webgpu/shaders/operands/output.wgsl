@@ -20,10 +20,10 @@ fn ${x}_put(i: u32, wide: u32) { ${x}_words[i] = wide; }
 fn ${x}_narrow(wide: u32) -> u32 { return narrow_$dtype(wide); }
 fn ${x}_store(i: u32, value: f32) { ${x}_put(i, bitcast<u32>(value)); }
 
-// Stores the first `count` values, `step` apart from element i on. Whole words are stored plainly.
-fn ${x}_store_quad(i: u32, step: u32, count: u32, values: vec4<f32>) {
+// Stores the first `count` values, `stride` apart from element i on. Whole words are stored plainly.
+fn ${x}_store_quad(i: u32, stride: u32, count: u32, values: vec4<f32>) {
     #if NARROW
-    if (count >= 4u && step == 1u && i % $per_word == 0u) {
+    if (count >= 4u && stride == 1u && i % $per_word == 0u) {
         var words = vec2(0u);
         #unroll c < 4 {
             words[c / $per_word] |= ${x}_narrow(bitcast<u32>(values[c])) << (c % $per_word * 32u / $per_word);
@@ -34,6 +34,6 @@ fn ${x}_store_quad(i: u32, step: u32, count: u32, values: vec4<f32>) {
     }
     #end
     #unroll c < 4 {
-        if (c < count) { ${x}_store(i + c * step, values[c]); }
+        if (c < count) { ${x}_store(i + c * stride, values[c]); }
     }
 }

@@ -15,7 +15,7 @@ fn ${x}_quad(row: u32, n: u32, size: u32) -> vec4<f32> {
     if (4u * n >= size) { return vec4(0.0); }
     var values = vec4(0.0);
     #unroll c < 4 {
-        let i = row + min(4u * n + c, size - 1u) * p.${x}_step;
+        let i = row + min(4u * n + c, size - 1u) * p.${x}_last_stride;
         let value = widen_any(${x}_words[loose_word(i, p.${x}_dtype)], i, p.${x}_dtype);
         values[c] = select(0.0, value, 4u * n + c < size);
     }

@@ -1,2 +1,2 @@
-// Integers from the host. A shader has at most one table.
+// Integers from the host.
 @group(0) @binding($binding) var<storage, read> $x: array<i32>;

@@ -1,33 +1,22 @@
-"""Cuts an op into dispatches that fit a device.
+"""Cuts an op into pieces that fit a device.
 
-Steps depend only on layouts and options, never on buffers, so ops cache theirs. Each axis of an
-op has a letter, and an operand names its own axes, as in `einsum`.
+Each axis of an op has a letter, and an operand names its own axes, as in `einsum`.
 """
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from ....backend_api import OutOfMemoryError
-from .layout import ITEM_BYTES, Layout, merged
-from .wgsl import Constant, Shader, shader
+from .layout import Layout, merged
 
 ALIGNMENT = 256
 """Of a binding's start: the most that WebGPU lets a device ask for."""
-GRID_SIDE = 65_535
-THREADS = 256
-"""In a workgroup, unless a kernel says otherwise."""
 MAX_ITERATIONS = 30_000
 """For one invocation. Mesa 22 silently ends one after 65,535, summed over all its loops."""
 MEMORY_WORK = 32
 """Moving one element takes about as long as this many multiply-adds."""
-
-_LOOSE_DTYPES = {"float32": 1, "float16": 2, "bfloat16": 3, "fp8": 4, "int8": 5, "bool": 6}
-"""As in `shaders/common.wgsl`."""
-_ABSENT = Layout((), (), 0, "float32")
 
 
 class Limits(NamedTuple):
@@ -42,17 +31,6 @@ class Limits(NamedTuple):
         return reach + ALIGNMENT <= self.binding
 
 
-class Step(NamedTuple):
-    """One dispatch."""
-
-    shader: Shader
-    params: bytes  # padded to `ALIGNMENT`
-    starts: tuple[int, ...]  # of each operand's binding, in bytes
-    grid: tuple[int, int]
-    work: int
-
-
-Steps = tuple[Step, ...]
 Sizes = Mapping[str, int]
 Operands = Mapping[str, tuple[Layout | None, str]]
 Budget = tuple[str, Callable[[Sizes], bool]]
@@ -71,7 +49,7 @@ class Piece(NamedTuple):
         return math.prod(self.of(axes))
 
 
-def blocks_of(count: int, size: int) -> int:
+def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
@@ -102,7 +80,7 @@ def at_most(axes: str, most: int) -> Budget:
 def pieces(
     limits: Limits, operands: Operands, whole: str = "", budgets: Sequence[Budget] = ()
 ) -> Iterator[Piece]:
-    """Blocks in which every operand fits one binding, in row-major order of the axes as first met.
+    """Pieces in which every operand fits one binding, in row-major order of the axes as first met.
 
     Axes in `whole` aren't cut, and may differ in size between operands. An operand of more than
     five axes has its first ones taken one index at a time, since a shader sees five.
@@ -120,16 +98,16 @@ def pieces(
             if limits.binds(x._replace(shape=tuple(shape)).reach):
                 break
             spans = zip(axes, shape, x.strides, strict=True)
-            reach, axis = max(((n - 1) * step * (a not in whole), a) for a, n, step in spans)
+            reach, axis = max(((n - 1) * apart * (a not in whole), a) for a, n, apart in spans)
             if reach <= 0:
                 raise OutOfMemoryError(
                     f"one row of {name} spans more than a binding's {limits.binding} bytes"
                 )
-            most[axis] = blocks_of(most[axis], 2)
+            most[axis] = ceil_div(most[axis], 2)
     for axes, passes in budgets:
         for axis in axes:
             while most[axis] > 1 and not passes(most):
-                most[axis] = blocks_of(most[axis], 2)
+                most[axis] = ceil_div(most[axis], 2)
 
     for corner in product(*(range(0, full[axis] or 1, most[axis] or 1) for axis in order)):
         starts = dict(zip(order, corner, strict=True))
@@ -141,57 +119,3 @@ def pieces(
                     x = x.sliced(index, range(starts[axis], starts[axis] + sizes[axis]))
             parts[name] = Layout(x.shape[-5:], x.strides[-5:], x.offset, x.dtype)
         yield Piece(sizes, starts, parts)
-
-
-def step(
-    limits: Limits,
-    name: str,
-    operands: Mapping[str, Layout],
-    groups: int,
-    work: int,
-    constants: Mapping[str, Constant] | None = None,
-    **params: Any,
-) -> Step:
-    """A dispatch of `groups` workgroups of the shader `name`. Each operand must fit a binding."""
-    dtypes = tuple((operand, x.dtype) for operand, x in operands.items())
-    chosen = shader(name, dtypes, tuple({"THREADS": THREADS, **(constants or {})}.items()))
-    params.update(groups=groups, zero=0)
-    starts = []
-    for operand in chosen.operands:
-        x = operands.get(operand, _ABSENT)
-        first = x.offset * ITEM_BYTES[x.dtype]
-        # From the buffer's start where that reaches, so that all its views share a bind group.
-        start = 0 if first + x.reach <= limits.binding else first - first % ALIGNMENT
-        strides = [stride * (n > 1) for n, stride in zip(x.shape, x.strides, strict=True)] + [0] * 5
-        starts.append(start)
-        params[f"{operand}_offset"] = (first - start) // ITEM_BYTES[x.dtype]
-        params[f"{operand}_strides"], params[f"{operand}_step"] = tuple(strides[:4]), strides[4]
-        params[f"{operand}_dtype"] = _LOOSE_DTYPES.get(x.dtype, 0) if operand in operands else 0
-    values = [n for field in chosen.params for n in _numbers(params[field])]
-    data = chosen.packer.pack(*values)
-    rows = blocks_of(groups, GRID_SIDE)
-    grid = blocks_of(groups, rows), rows
-    return Step(chosen, data + bytes(-len(data) % ALIGNMENT), tuple(starts), grid, work)
-
-
-def step_per_element(
-    limits: Limits,
-    name: str,
-    piece: Piece,
-    shape: Sequence[int],
-    work_each: int = MEMORY_WORK,
-    constants: Mapping[str, Constant] | None = None,
-    **params: Any,
-) -> Step:
-    """A dispatch with one thread for each index of `shape`."""
-    count = math.prod(shape)
-    groups, work = blocks_of(count, THREADS), count * work_each
-    params.update(shape=tuple(shape), count=count)
-    return step(limits, name, piece.operands, groups, work, constants, **params)
-
-
-def _numbers(value: Any) -> tuple[Any, ...]:
-    if isinstance(value, float):
-        with np.errstate(over="ignore"):  # `struct` would refuse what rounds to infinity.
-            return (np.float32(value),)
-    return value if isinstance(value, tuple) else (value,)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from ....backend_api import dropout
 from ..dispatch.layout import Layout, packed
-from ..dispatch.steps import MEMORY_WORK, THREADS, Piece, Step, Steps, blocks_of, step
+from ..dispatch.pieces import MEMORY_WORK, Piece, ceil_div
+from ..dispatch.programs import THREADS, Dispatch, Program, dispatch, program_of
 from .problem import DECODE_HEAD_DIM, Problem, Tiling
 
 
@@ -19,8 +20,10 @@ class Tasks(NamedTuple):
     lines: Layout | None = None  # of a packed call's schedule
 
 
-class Program(NamedTuple):
-    steps: Steps
+class Pass(NamedTuple):
+    """What one of the two attending shaders does for a call."""
+
+    program: Program
     scratch: int  # floats
 
 
@@ -33,11 +36,11 @@ def by_queries(all_pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
 class ProgramBuilder:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self._steps: list[Step] = []
+        self._dispatches: list[Dispatch] = []
         self._partial_quads = self._quads = self._most_quads = 0
 
-    def program(self) -> Program:
-        return Program(tuple(self._steps), 4 * self._most_quads)
+    def built(self) -> Pass:
+        return Pass(program_of(self._problem.limits, self._dispatches), 4 * self._most_quads)
 
     def start(self, tiling: Tiling, piece: Piece, tiles: Tasks, partials: int) -> None:
         """Begins tiles that share the scratch array, and leave this many partial rows there."""
@@ -55,7 +58,7 @@ class ProgramBuilder:
             tiling,
             piece,
             tiles,
-            blocks_of(count, THREADS),
+            ceil_div(count, THREADS),
             (4 * count + rows * problem.key_blocks) * MEMORY_WORK,
             {"ROWS": tiling.rows},
             count=count,
@@ -113,7 +116,7 @@ class ProgramBuilder:
         """A padded call has each row as a tile of its own here."""
         sequences, heads, _, tiles_each = tiles.shape
         count = sequences * heads * tiles_each * rows_at_once * max(tiling.partial_quads - 1, 1)
-        groups, work = blocks_of(count, THREADS), 4 * self._partial_quads * MEMORY_WORK
+        groups, work = ceil_div(count, THREADS), 4 * self._partial_quads * MEMORY_WORK
         constants = {"ROWS": 1, "LSE": "lse" in piece.operands}
         params = {"count": count, "rows_at_once": rows_at_once}
         self._add("finish", tiling, piece, tiles, groups, work, constants, **params)
@@ -132,6 +135,8 @@ class ProgramBuilder:
         operands = piece.operands | {"scratch": packed((4 * self._quads,), "float32")}
         if tasks.lines is not None:
             operands["lines_or_mask"] = tasks.lines
+        if self._problem.dropout_p:
+            operands["counters"] = packed((2,), "int32")
         params |= {
             "tasks": tasks.shape,
             "is_packed": tasks.lines is not None,
@@ -145,6 +150,6 @@ class ProgramBuilder:
             "key_blocks": self._problem.key_blocks,
         }
         limits = self._problem.limits
-        self._steps.append(
-            step(limits, f"attention_{name}", operands, groups, work, constants, **params)
+        self._dispatches.append(
+            dispatch(limits, f"attention_{name}", operands, groups, work, constants, **params)
         )
