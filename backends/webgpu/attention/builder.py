@@ -10,6 +10,7 @@ from ....backend_api import dropout
 from ..dispatch.layout import Layout, packed
 from ..dispatch.pieces import MEMORY_WORK, Piece, ceil_div
 from ..dispatch.programs import THREADS, Dispatch, Program, dispatch, program_of
+from . import centers
 from .problem import DECODE_HEAD_DIM, Problem, Tiling
 
 
@@ -83,6 +84,7 @@ class ProgramBuilder:
             "SUBGROUPS": problem.has_teams,
             "ALIGNED": problem.is_aligned,
             "CODED": problem.codec is not None,
+            "CENTERED": problem.has_centers,
             "OPTIONS": problem.has_options,
         }
         slot_axis = "s" if "s" in piece.sizes else "j"
@@ -103,6 +105,8 @@ class ProgramBuilder:
             first_page=piece.starts["p"],
             slot_count=piece.sizes[slot_axis],
             first_slot=piece.starts[slot_axis],
+            first_sequence=piece.starts["b"],
+            first_kv_head=piece.starts["h"],
             page_size=problem.page_size,
             positions=problem.positions,
             resumes=resumes,
@@ -137,6 +141,8 @@ class ProgramBuilder:
             operands["lines_or_mask"] = tasks.lines
         if self._problem.dropout_p:
             operands["counters"] = packed((2,), "int32")
+        if self._problem.has_centers:
+            operands |= centers.LAYOUTS
         params |= {
             "tasks": tasks.shape,
             "is_packed": tasks.lines is not None,

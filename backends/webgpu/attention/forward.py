@@ -15,7 +15,7 @@ from ....backend_api.plan import AttentionPlan, plan_of
 from ..device.array import Array, Owner, Table, layout_of
 from ..dispatch.pieces import ceil_div
 from ..layers.elementwise import with_rows_in_reach
-from . import packed, padded
+from . import centers, packed, padded
 from .builder import Pass
 from .problem import DECODE_HEAD_DIM, DECODE_ROWS, FLASH_HEAD_DIM, Problem, has_room_for_a_tile
 from .sequences import Sequences, sequences_of, widest_line
@@ -24,19 +24,17 @@ FEATURES = (
     "causal", "window", "mask", "bias", "extra_bias", "alibi_slopes", "softcap", "sinks",
     "q_offset", "q_lengths", "kv_lengths", "pages", "return_lse", "codes", "key_positions",
     "cu_seqlens_q", "cu_seqlens_k", "block_table", "key_range", "block_mask", "block_size",
-    "dropout_p", "seed", "key_center",
+    "dropout_p", "seed", "key_centers",
 )  # fmt: skip
 
 LONGEST = 2**28
 """Of queries, keys and the span of their positions, so that differences fit int32."""
 
 _MOST_LAUNCHES = 256
-_arrays_of = attrgetter(
-    "mask", "extra_bias", "bias", "alibi_slopes", "sinks", "block_mask", "key_center"
-)
-_NO_ARRAYS = (None,) * 7
+_arrays_of = attrgetter("mask", "extra_bias", "bias", "alibi_slopes", "sinks", "block_mask")
+_NO_ARRAYS = (None,) * 6
 _settings_of = attrgetter("scale", "softcap", "return_lse", "block_size", "dropout_p")
-_OPTION_OPERANDS = "lines_or_mask", "bias", "slopes", "block_mask", "center", "ranges"
+_OPTION_OPERANDS = "lines_or_mask", "bias", "slopes", "block_mask", "ranges"
 
 Launch = list[tuple[Pass, dict[str, Any]]]
 """A call's programs, each with the operands that every layer gives it."""
@@ -87,6 +85,8 @@ def declines(is_decode: bool, call: AttentionCall) -> str | None:
     device = call.q.device
     planned = _planned(device, plan_of(call))
     refusal = planned.decode_refusal if is_decode else planned.flash_refusal
+    if call.key_centers and not refusal:
+        refusal = centers.declines(call.key_centers)
     if refusal or call.block_mask is None:
         return refusal
     one_head = call.block_mask.layout.sliced(0, range(1)).sliced(1, range(1))
@@ -117,6 +117,7 @@ def _problem(
         sizes,
         (*layouts.items(), ("sequences", sequences.layout)),
         call.codes.codec if call.codes else None,
+        call.key_centers is not None,
         float(call.scale),
         float(call.softcap or 0),
         page_size if call.block_table is None else k.shape[2],
@@ -157,11 +158,11 @@ def attention(is_decode: bool, call: AttentionCall) -> tuple[Array, Array | None
         return out, lse
     q, k, v = with_rows_in_reach(call.q), with_rows_in_reach(call.k), with_rows_in_reach(call.v)
     k_scales, v_scales = codes.scales if codes else (None, None)
-    mask, extra_bias, bias, slopes, sinks, block_mask, center = arrays = _arrays_of(call)
+    mask, extra_bias, bias, slopes, sinks, block_mask = arrays = _arrays_of(call)
     operands = {
         "out": out, "lse": lse, "q": q, "k": k, "v": v, "k_scales": k_scales, "v_scales": v_scales,
         "lines_or_mask": extra_bias if mask is None else mask, "bias": bias, "slopes": slopes,
-        "sinks": sinks, "block_mask": block_mask, "center": center,
+        "sinks": sinks, "block_mask": block_mask,
         # In a table, so that a new seed needs no new program.
         "counters": None if call.seed is None else _counters(device, call.seed),
     }  # fmt: skip
@@ -175,7 +176,7 @@ def attention(is_decode: bool, call: AttentionCall) -> tuple[Array, Array | None
         _settings_of(call),
     )
     if codes:
-        key += codes.codec, codes.scales[0].layout, codes.scales[1].layout
+        key += codes.codec, codes.scales[0].layout, codes.scales[1].layout, not call.key_centers
     if arrays != _NO_ARRAYS:
         key += tuple(map(layout_of, arrays))
     plan = plan_of(call)
@@ -185,6 +186,8 @@ def attention(is_decode: bool, call: AttentionCall) -> tuple[Array, Array | None
             planned.launches.clear()
         launch = planned.launches[key] = _prepared(call, is_decode, plan, operands)
 
+    if call.key_centers:
+        operands |= centers.operands_of(call.key_centers)
     for (program, scratch), tables in launch:
         operands |= tables
         operands["scratch"] = device.scratch(scratch)

@@ -33,6 +33,7 @@ class Problem(NamedTuple):
     sizes: AttentionSizes  # whose batch counts sequences, packed or not
     layouts: tuple[tuple[str, Layout], ...]
     codec: str | None
+    has_centers: bool
     scale: float
     softcap: float
     page_size: int  # or 0
@@ -139,9 +140,6 @@ def operands_of(problem: Problem, tiling: Tiling) -> Operands:
             operands[name] = _keys_operand(problem, x)
         elif name in ("slopes", "sinks"):
             operands[name] = x.expanded((batch, q_heads)).divided(1, heads), "bhg"
-        elif name == "center":
-            by_row = x.inserted(1, q_heads // heads).inserted(2, queries)
-            operands[name] = by_row.inserted(0, batch), "bhgid"
         elif name == "ranges":
             operands[name] = x.expanded((batch, q_heads, queries, 2)).divided(1, heads), "bhgid"
         elif name == "block_mask":

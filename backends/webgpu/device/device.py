@@ -45,7 +45,7 @@ _buffer_of = attrgetter("memory.buffer")
 
 
 class Device:
-    """Dispatches wait in one batch until a read-back, or until it holds a bounded amount of work."""
+    """Dispatches wait in one batch until a read-back, or until it holds enough work."""
 
     def __init__(self, adapter: Any, subgroups: bool = True, **lowered_limits: int) -> None:
         info = adapter.info

@@ -68,6 +68,11 @@ fn main(
         let place = place_of(task, sequence, key);
         let starts = starts_of(place);
         let key_starts = gathered(starts.x);
+        let scales = scales_of(place);
+        #if CENTERED
+        let key_scales = gathered(bitcast<u32>(scales.x));
+        let center_starts = gathered(center_of(task, key));
+        #end
 
         var parts = array<vec4<f32>, TEAM>();
         for (var n = lane; n < head_quads; n += TEAM) {
@@ -75,7 +80,11 @@ fn main(
                 staged[n], staged[head_quads + n], staged[2u * head_quads + n], staged[3u * head_quads + n]
             );
             #unroll r < 8 {
-                parts[r] = multiply_add(queries, key_quad(key_starts[r], n), parts[r]);
+                var quad = key_quad(key_starts[r], n);
+                #if CENTERED
+                quad = quad * bitcast<f32>(key_scales[r]) + center_quad(center_starts[r], n);
+                #end
+                parts[r] = multiply_add(queries, quad, parts[r]);
             }
         }
         // Three folds leave each thread with the whole products of its own key.
@@ -85,8 +94,7 @@ fn main(
         #unroll r < 2 {
             parts[r] = folded(parts[r], parts[r + 2u], 2u);
         }
-        let scales = scales_of(place);
-        var scores = folded(parts[0], parts[1], 1u) * scales.x;
+        var scores = folded(parts[0], parts[1], 1u) * select(scales.x, 1.0, CENTERED);
         #unroll r < ROWS {
             scores[r] = score_of(sequence, rows[r], key, place.w != NO_SLOT, scores[r]);
         }

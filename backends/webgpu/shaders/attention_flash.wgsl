@@ -23,6 +23,9 @@ var<workgroup> chunk: array<vec4<f32>, 8u * KEY_PITCH>;  // 32 dimensions of K, 
 var<workgroup> scores: array<vec4<f32>, KEY_QUADS * ROW_PITCH>;  // [quad of keys, row]
 var<workgroup> starts: array<vec2<u32>, KEYS>;  // of each key, in k and in v
 var<workgroup> scales: array<vec2<f32>, KEYS>;
+#if CENTERED
+var<workgroup> center_starts: array<u32, KEYS>;
+#end
 var<workgroup> by_thread: array<f32, THREADS>;
 var<workgroup> by_row: array<vec2<f32>, ROWS>;
 var<workgroup> nonfinite_until: atomic<u32>;  // the end of the latest tile whose V isn't all finite
@@ -60,6 +63,9 @@ fn attend(task: Task, sequence: Sequence, own_row: Row, start: u32, resumes: boo
             let place = place_of(task, sequence, tile + thread);
             starts[thread] = starts_of(place);
             if (CODED) { scales[thread] = scales_of(place); }
+            #if CENTERED
+            center_starts[thread] = center_of(task, tile + thread);
+            #end
         }
 
         // q.k
@@ -70,6 +76,9 @@ fn attend(task: Task, sequence: Sequence, own_row: Row, start: u32, resumes: boo
             for (var key = thread / TEAM; key < KEYS; key += THREADS / TEAM) {
                 var quad = key_quad(starts[key].x, first + lane);
                 if (CODED) { quad *= scales[key].x; }
+                #if CENTERED
+                quad += center_quad(center_starts[key], first + lane);
+                #end
                 chunk[lane * KEY_PITCH + key % 4u * KEY_QUADS + key / 4u] = quad;
             }
             workgroupBarrier();

@@ -103,6 +103,36 @@ fn scales_of(place: vec4<u32>) -> vec2<f32> {
     return vec2(1.0);
 }
 
+#if CENTERED
+#param first_sequence: u32  // These two place this dispatch's piece within the whole call.
+#param first_kv_head: u32
+#quads centers
+#table center_runs
+
+// The entries of `center_runs`. After each sequence's bounds come the centers' first keys.
+const CENTERS_OFFSET = 0u;
+const HEAD_STRIDE = 1u;
+const CENTER_STRIDE = 2u;
+const FIRST_KEYS_AT = 3u;
+const BOUNDS = 4u;
+
+// Where the elements of a key's center start.
+fn center_of(task: Task, key: u32) -> u32 {
+    let bounds_at = BOUNDS + p.first_sequence + task.sequence;
+    let first_keys_at = center_runs[FIRST_KEYS_AT];
+    var low = center_runs[bounds_at];
+    var high = center_runs[bounds_at + 1u];
+    while (high - low > 1) {
+        let middle = (low + high) / 2;
+        if (u32(center_runs[first_keys_at + middle]) <= key) { low = middle; } else { high = middle; }
+    }
+    let head = i32(p.first_kv_head + task.head);
+    return u32(center_runs[CENTERS_OFFSET] + head * center_runs[HEAD_STRIDE] + low * center_runs[CENTER_STRIDE]);
+}
+
+fn center_quad(start: u32, n: u32) -> vec4<f32> { return centers_quad(start, n, p.head_dim); }
+#end
+
 // A row's (row_max, row_sum) joined to those stored at `at`, and then the factors that bring the new
 // sums and the earlier ones to that maximum.
 fn joined(at: u32, row_max: f32, row_sum: f32, resumes: bool) -> vec4<f32> {

@@ -11,7 +11,6 @@
 #param whole_group: u32  // how many query heads a KV head has
 #loose q
 #loose slopes
-#loose center
 #integers ranges  // the fifth axis is (start, stop)
 #loose block_mask  // [B, Hkv, G, query blocks, key blocks]
 #table counters  // dropout's, for the first row and the first key
@@ -25,14 +24,9 @@ fn query_words(index: vec4<u32>, quad: u32) -> vec4<u32> {
 }
 
 fn score_words(index: vec4<u32>) -> vec4<u32> {
-    var with_center = 0.0;
-    for (var d = 0u; has_center() && d < p.head_dim; d++) {
-        with_center += q_load(q_at(index, d)) * center_load(center_at(index, d));
-    }
     var range = vec2(0, 0x7fffffff);
     if (p.has_ranges != 0u) { range = vec2(ranges[ranges_at(index, 0u)], ranges[ranges_at(index, 1u)]); }
-    let floats = vec2(slopes_or(0.0, slopes_at(index, 0u)), with_center);
-    return vec4(bitcast<vec2<u32>>(floats), vec2<u32>(range));
+    return vec4(bitcast<u32>(slopes_or(0.0, slopes_at(index, 0u))), vec2<u32>(range), 0u);
 }
 
 fn dropout_words(index: vec4<u32>, query: u32) -> vec4<u32> {

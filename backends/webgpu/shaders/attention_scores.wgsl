@@ -18,7 +18,6 @@
 struct Row {
     index: vec4<u32>,
     slope: f32,
-    with_center: f32,  // its product with the keys' center
     start: u32,
     stop: u32,
     dropout_word: u32,
@@ -33,7 +32,7 @@ fn row_of(task: Task, row: u32) -> Row {
     let words = scratch_words[packed_at(task, first + SCORE_QUAD, row)];
     let dropout = scratch_words[packed_at(task, first + DROPOUT_QUAD, row)];
     result = Row(
-        vec4(0u), bitcast<f32>(words.x), bitcast<f32>(words.y), words.z, words.w,
+        vec4(0u), bitcast<f32>(words.x), words.y, words.z,
         dropout.x, dropout.y, packed_at(task, first + BLOCK_QUADS, row),
     );
     #end
@@ -52,7 +51,7 @@ fn score_of(sequence: Sequence, row: Row, key: u32, is_held: bool, product: f32)
     var is_visible = is_held;
     #if OPTIONS
     if (!is_held) { return minus_infinity(); }
-    var score = (product + row.with_center) * p.scale;
+    var score = product * p.scale;
     if (p.positions != 0u) { distance += sequences[sequence.at + p.positions + key] - i32(key); }
     if (p.softcap != 0.0) { score = p.softcap * tanh_of(score / p.softcap); }
     if (size_bits(row.slope) != 0u) {

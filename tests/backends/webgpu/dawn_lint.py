@@ -8,7 +8,9 @@ import json
 import os
 from functools import partial
 from itertools import product
+from unittest import mock
 
+import numpy as np
 from pydawn import utils
 from pydawn import webgpu as dawn
 
@@ -60,6 +62,14 @@ def record_float_ops(be, dtype):
 
 
 def record_attention(be, device):
+    loud = np.float32([[[[300] + [1, -1] * 32]]])
+    for teams, kernel, dim in product((True, False), ("decode", "flash"), (63, 64)):
+        device.has_teams, x = teams, be.asarray(loud[..., :dim])
+        cache = be.create_cache(1, 1, 8, dim, codec="int8")
+        with mock.patch.object(device, "read", return_value=loud[0, ..., :dim]):
+            be.update_cache(cache, x, x)  # It reads the keys back, to choose their center.
+        be.using(kernel).cache_attention(x, cache, softcap=9)
+    assert any("center_of" in source for source in device.shaders)
     storage = [*product(FLOATS, [None]), *product(FLOATS, ["fp8", "int8"])]
     for (dtype, codec), dim in product(storage, (7, 64, 127, 128)):
         x = be.full((1, 1, 2, dim), 1, dtype)

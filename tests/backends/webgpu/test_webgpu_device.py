@@ -106,6 +106,25 @@ def test_work_is_split_to_fit_small_bindings(cramped, case):
     check(cramped, case.but(dtypes=dtypes))
 
 
+def centered_cache(be, batch, dim):
+    """Every sequence and head has its own shared part, which changes with each run of keys."""
+    rng, cache = np.random.default_rng(0), be.create_cache(batch, 2, 999, dim, codec="int8")
+    for count in (3, 130, 70):
+        k, v = rng.standard_normal((2, batch, 2, count, dim), np.float32)
+        k[..., -1] += rng.uniform(100, 300, (batch, 2, 1))
+        be.update_cache(cache, be.asarray(k), be.asarray(v))
+    return cache
+
+
+@pytest.mark.parametrize(("dim", "queries"), [(30, 2), (64, 150)])
+def test_key_centers_follow_their_sequence_and_head_into_each_piece(cramped, cpu, dim, queries):
+    cache = centered_cache(cramped, 3, dim)
+    q = np.random.default_rng(1).standard_normal((3, 4, queries, dim), np.float32) / 10
+    out = cramped.as_strict().cache_attention(cramped.asarray(q), cache)
+    wanted = cpu.attention(q, *map(cramped.to_numpy, cramped.get_cache(cache)), causal=True)
+    np.testing.assert_allclose(cramped.to_numpy(out), wanted, atol=2e-5)
+
+
 def test_a_row_past_a_binding_falls_back(cramped):
     x = cramped.full((BINDING,), 3)
     assert "rows of up to" in cramped.explain("softmax", x).declined["fused"]
@@ -383,6 +402,12 @@ def test_attention_needs_only_the_storage_buffers_that_webgpu_promises():
     for q in (x, be.slice(x, 2, 0, 1)):
         out, _ = be.as_strict().cache_attention(q, cache, return_lse=True, **options)
         np.testing.assert_allclose(be.to_numpy(out), 1, rtol=1e-5)
+
+
+def test_key_centers_fall_back_where_storage_buffers_are_few():
+    be, _ = private_backend(max_storage_buffers_per_shader_stage=9)
+    plan = be.explain("cache_attention", be.full((1, 2, 1, 16), 1), centered_cache(be, 1, 16))
+    assert "10 storage buffers" in plan.declined["decode"] and plan.kernel == "fallback"
 
 
 def test_lengths_on_the_device_are_read_back_once():
