@@ -77,7 +77,7 @@ Linear as_pairs(Linear p) {
   return p;
 }
 
-// A thread reads memory fastest in one long run, so the first tasks are large, and they shrink so
+// A thread reads memory fastest in long runs, so the first tasks are large, and they shrink so
 // that the threads finish together.
 bool linear_of_few_rows(const Linear& p, const LayerBuild& build, int threads,
                         const InterruptCheck& interrupted) {

@@ -3,27 +3,19 @@
 
 constexpr int kLinearRows = kRegisters / 8;
 
-// Where the weight's rows lie end to end, memory is fetched in order and well ahead, which is a
-// fifth faster than following each row.
-struct Lookahead {
-  uintptr_t first, line_step, row_step;
+// A core reads memory fastest as several streams that lie far apart. So a range of outputs is cut
+// into this many parts, and the next output of each is computed at once.
+constexpr int kStreams = 4;
+constexpr int64_t kStreamOutputs = 16, kStreamBytesAhead = 512;
 
-  Lookahead(const Linear& p, int64_t output) {
-    const int64_t stride = p.weight.strides[2];
-    const bool is_dense = stride == p.inputs * item_size(p.weight.dtype);
-    first = reinterpret_cast<uintptr_t>(p.weight.at(0, 0, output)) + 4 * stride + is_dense * 4096;
-    line_step = is_dense ? 256 : 64, row_step = is_dense ? 64 : stride;
-  }
-};
-
-// Four outputs from `first` on, for R rows. Past the last output, the last is computed again.
+// One output of each stream, for R rows. `y` is [row][output][stream].
 template <Dtype dtype, int R>
-void four_outputs(const Linear& p, const float* x, int64_t first, float* y) {
+void stream_outputs(const Linear& p, const float* x, const int64_t (&outputs)[kStreams], float* y) {
+  static_assert(kStreams == 4);
   constexpr int size = item_size(dtype), kLine = 64 / size;
   const int64_t inputs = p.inputs, pitch = p.padded_inputs();
   const char* weights[4];
-  UNROLLED_FOR (int i = 0; i < 4; ++i)
-    weights[i] = p.weight.at(0, 0, std::min(first + i, p.outputs - 1));
+  UNROLLED_FOR (int i = 0; i < 4; ++i) weights[i] = p.weight.at(0, 0, outputs[i]);
   Vec sums[R][4];
   UNROLLED_FOR (int r = 0; r < R; ++r)
     UNROLLED_FOR (int i = 0; i < 4; ++i) sums[r][i] = Vec{};
@@ -35,13 +27,14 @@ void four_outputs(const Linear& p, const float* x, int64_t first, float* y) {
     }
   };
   int64_t d = 0;
-  for (Lookahead ahead(p, first); d + kLine <= inputs; d += kLine, ahead.first += ahead.line_step) {
-    UNROLLED_FOR (int i = 0; i < 4; ++i) fetch(ahead.first + i * ahead.row_step);
+  for (; d + kLine <= inputs; d += kLine) {
+    UNROLLED_FOR (int i = 0; i < 4; ++i)
+      fetch(reinterpret_cast<uintptr_t>(weights[i]) + d * size + kStreamBytesAhead);
     UNROLLED_FOR (int i = 0; i < kLine; i += kLanes) add(d + i, kLanes);
   }
   for (; d < inputs; d += kLanes) add(d, inputs - d);
   UNROLLED_FOR (int r = 0; r < R; ++r)
-    store_sums(y + r * Linear::kBlockOutputs, sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
+    store_sums(y + r * kStreamOutputs * kStreams, sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
 }
 
 inline void widen_linear_rows(const Linear& p, float* x) {
@@ -49,26 +42,34 @@ inline void widen_linear_rows(const Linear& p, float* x) {
     read_row(p.x, p.x_row(r), p.inputs, x + r * p.padded_inputs());
 }
 
-inline void linear_block(const Linear& p, const float* x, int64_t first) {
-  const int64_t count = std::min(Linear::kBlockOutputs, p.outputs - first);
-  float sums[Linear::kFewRows][Linear::kBlockOutputs], bias[Linear::kBlockOutputs] = {};
-  if (count < Linear::kBlockOutputs) std::memset(sums, 0, sizeof sums);
+// Writes `count` outputs from `first` on, whose sums lie kStreams apart.
+inline void write_stream(const Linear& p, int64_t first, int64_t count, const float* sums) {
+  float bias[kStreamOutputs] = {}, y[kStreamOutputs];
   if (p.bias) read_row(p.bias, p.bias.at(0, 0, 0, first), count, bias);
-  with_dtype(p.weight.dtype, [&](auto dtype) {
-    for (int64_t n = 0; n < count; n += 4)
-      for (int r = 0; r < p.rows; r += kLinearRows)
-        with_constant<kLinearRows>(static_cast<int>(p.rows - r), [&](auto rows) {
-          four_outputs<decltype(dtype)::value, rows.value>(p, x + r * p.padded_inputs(), first + n,
-                                                           sums[r] + n);
-        });
-  });
-  for (int r = 0; r < p.rows; ++r) {
-    for (int64_t n = 0; n < count; n += kLanes)
-      store(sums[r] + n, load(sums[r] + n) + load(bias + n));
-    narrow(sums[r], count, p.y.dtype, p.y.at(0, 0, r, first));
+  for (int64_t r = 0; r < p.rows; ++r, sums += kStreamOutputs * kStreams) {
+    for (int64_t n = 0; n < count; ++n) y[n] = sums[n * kStreams] + bias[n];
+    narrow(y, count, p.y.dtype, p.y.at(0, 0, r, first));
   }
 }
 
 inline void linear_outputs(const Linear& p, const float* x, int64_t first, int64_t stop) {
-  for (; first < stop; first += Linear::kBlockOutputs) linear_block(p, x, first);
+  const int64_t each = ceil_div(stop - first, kStreams);
+  float sums[Linear::kFewRows][kStreamOutputs][kStreams];
+  for (int64_t done = 0; done < each; done += kStreamOutputs) {
+    const int64_t count = std::min(kStreamOutputs, each - done);
+    with_dtype(p.weight.dtype, [&](auto dtype) {
+      for (int64_t n = 0; n < count; ++n) {
+        int64_t outputs[kStreams];  // A stream that has run out computes the last output again.
+        for (int i = 0; i < kStreams; ++i)
+          outputs[i] = std::min(first + i * each + done + n, stop - 1);
+        for (int r = 0; r < p.rows; r += kLinearRows)
+          with_constant<kLinearRows>(static_cast<int>(p.rows - r), [&](auto rows) {
+            stream_outputs<decltype(dtype)::value, rows.value>(p, x + r * p.padded_inputs(),
+                                                               outputs, sums[r][n]);
+          });
+      }
+    });
+    for (int64_t i = 0, start = first + done; i < kStreams && start < stop; ++i, start += each)
+      write_stream(p, start, std::min(count, stop - start), &sums[0][0][0] + i);
+  }
 }
