@@ -23,10 +23,23 @@ constexpr auto kCheckInterval = std::chrono::milliseconds(50);
 // Spinning much longer would take cores from BLAS.
 constexpr auto kSpinTime = std::chrono::microseconds(300);
 
+// Most waits end within this time, and a system call to yield would notice that a microsecond late.
+constexpr auto kBusyTime = std::chrono::microseconds(25);
+
+inline void relax() {
+#if defined(__x86_64__)
+  asm volatile("pause");
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
+
 template <class Condition>
 void spin_until(Condition done) {
-  const auto deadline = Clock::now() + kSpinTime;
-  while (!done() && Clock::now() < deadline) std::this_thread::yield();
+  if (done()) return;
+  const auto start = Clock::now();
+  for (Clock::duration waited{}; !done() && waited < kSpinTime; waited = Clock::now() - start)
+    waited < kBusyTime ? relax() : std::this_thread::yield();
 }
 
 void move_to([[maybe_unused]] std::thread& thread, [[maybe_unused]] const std::vector<int>& cores) {
