@@ -11,7 +11,7 @@ import numpy as np
 from ....backend_api import BackendUnavailableError, Kernel
 from ....runtime.threads import cores_before_pinning
 from ..primitives import NumpyPrimitives
-from . import attention, elementwise, images, layers, reductions
+from . import attention, cache_write, elementwise, images, layers, reductions
 
 _ADVICE = {
     "darwin": "run `xcode-select --install`",
@@ -53,5 +53,5 @@ def _blas_only(reason: str) -> tuple[NumpyPrimitives, list[Kernel], str]:
 
 
 def kernels(extension: Any, build: int, threads: SupportsIndex) -> list[Kernel]:
-    modules = attention, layers, elementwise, reductions, images
+    modules = attention, cache_write, layers, elementwise, reductions, images
     return [kernel for module in modules for kernel in module.kernels(extension, build, threads)]

@@ -1,20 +1,19 @@
 """Hands a transformer block's other ops to the SIMD extension: linear, the norms and rope."""
 
 import sys
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, SupportsIndex
 
 import numpy as np
 
 from ....backend_api import Kernel
-from ....backend_api.calls import HostInts, LinearCall, NormCall, RopeCall
+from ....backend_api.calls import LinearCall, NormCall, RopeCall
 from ....fallback.rope import rope_frequencies
-from ..primitives import Array, name_of, quietly
+from ..primitives import Array, name_of, widened
 from .calls import NO_FLOAT64, Caller, as_matrix, declines_float64, on_main_thread
 
 _FEW_ROWS = 16  # `Linear::kFewRows` in problems.h.
 _NARROWEST_WEIGHT = 48
-_MAX_KEPT_ANGLES = 2**16
 
 
 def kernels(extension: Any, build: int, threads: SupportsIndex) -> list[Kernel]:
@@ -42,23 +41,6 @@ def _declines_linear(call: LinearCall) -> str | None:
     return NO_FLOAT64 if x.itemsize == 8 else None
 
 
-@quietly
-def _cos_and_sin(positions: HostInts, inv_freq: Array) -> tuple[Array, Array]:
-    """Each is `[1 or B, 1, L, pairs]`. In float32, an angle at position 100,000 is off by 0.004."""
-    angles = positions[:, None, :, None] * inv_freq.astype(np.float64)
-    return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
-
-
-@lru_cache(maxsize=4)
-def _kept_cos_and_sin(
-    positions: bytes, shape: tuple[int, ...], inv_freq: bytes, dtype: np.dtype[Any]
-) -> tuple[Array, Array]:
-    """The queries and keys of every layer turn by the same angles."""
-    return _cos_and_sin(
-        np.frombuffer(positions, np.int64).reshape(shape), np.frombuffer(inv_freq, dtype)
-    )
-
-
 class _Layers(Caller):
     def linear(self, call: LinearCall) -> Array:
         x, weight, bias, weight_dtype = call
@@ -79,32 +61,7 @@ class _Layers(Caller):
         return y
 
     def norm(self, op: str, call: NormCall) -> Array:
-        return self._by_row(op, call.x, call.eps, call.weight, call.bias)
-
-    def rope(self, call: RopeCall) -> Array:
-        positions, inv_freq = call.positions, call.inv_freq
-        if inv_freq is None:
-            rotated = call.x.shape[3] if call.rotary_dim is None else call.rotary_dim
-            inv_freq = rope_frequencies(call.base, rotated // 2)
-        if positions.size * inv_freq.size <= _MAX_KEPT_ANGLES:
-            key = positions.tobytes(), positions.shape, inv_freq.tobytes(), inv_freq.dtype
-            cos, sin = _kept_cos_and_sin(*key)
-        else:
-            cos, sin = _cos_and_sin(positions, inv_freq)
-        return self._by_row(
-            "interleaved_rope" if call.interleaved else "rope", call.x, cos=cos, sin=sin
-        )
-
-    def _by_row(
-        self,
-        op: str,
-        x: Array,
-        eps: float | None = None,
-        weight: Array | None = None,
-        bias: Array | None = None,
-        cos: Array | None = None,
-        sin: Array | None = None,
-    ) -> Array:
+        x = call.x
         y = np.empty(x.shape, x.dtype)
         self._extension.rows(
             build=self._build,
@@ -113,11 +70,27 @@ class _Layers(Caller):
             dtype=name_of(x.dtype),
             x=x if x.ndim <= 4 else as_matrix(x),
             y=y if x.ndim <= 4 else as_matrix(y),
-            eps=eps,
-            weight=weight,
-            bias=bias,
-            pairs=None if cos is None else cos.shape[3],
-            cos=cos,
-            sin=sin,
+            eps=call.eps,
+            weight=call.weight,
+            bias=call.bias,
+        )
+        return y
+
+    def rope(self, call: RopeCall) -> Array:
+        x, inv_freq = call.x, call.inv_freq
+        if inv_freq is None:
+            rotated = x.shape[3] if call.rotary_dim is None else call.rotary_dim
+            inv_freq = rope_frequencies(call.base, rotated // 2)
+        y = np.empty(x.shape, x.dtype)
+        self._extension.rope(
+            build=self._build,
+            threads=self._threads,
+            dtype=name_of(x.dtype),
+            x=x,
+            y=y,
+            positions=call.positions,
+            frequencies=widened(inv_freq),
+            is_double=inv_freq.itemsize == 8,
+            interleaved=call.interleaved,
         )
         return y

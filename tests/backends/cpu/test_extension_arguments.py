@@ -271,6 +271,17 @@ def window_arguments(outputs):
     }
 
 
+def write_arguments(codec):
+    k, v = (np.zeros((2, 9, dim), np.uint8 if codec else np.float32) for dim in (20, 33))
+    return RUNNER | {
+        "dtype": "float16" if codec else "float32", "codec": codec,
+        "slots": np.array([[8, 0, -1], [3, 4, 5]], np.int32),
+        "key": floats(2, 2, 3, 20), "key_dtype": "float32", "k": k,
+        "value": floats(2, 2, 3, 33), "value_dtype": "float32", "v": v,
+        "k_scales": codec and floats(2, 9, 1), "v_scales": codec and floats(2, 9, 1),
+    }  # fmt: skip
+
+
 RUNNER = {"build": 0, "threads": 2, "interruptible": False}
 FLOAT_RUNNER = RUNNER | {"dtype": "float32"}
 OTHER_FUNCTIONS = {  # Good arguments, and those of them that are written.
@@ -287,13 +298,15 @@ OTHER_FUNCTIONS = {  # Good arguments, and those of them that are written.
         },
         {"y"},
     ),
-    "rows of rope": (
-        lambda: RUNNER | {
-            "op": "rope", "dtype": "float32", "x": floats(2, 2, 3, 64), "y": floats(2, 2, 3, 64),
-            "cos": floats(2, 1, 3, 32), "sin": floats(2, 1, 3, 32), "pairs": 32,
+    "rope": (
+        lambda: FLOAT_RUNNER | {
+            "x": floats(2, 2, 3, 64), "y": floats(2, 2, 3, 64), "interleaved": 0, "is_double": 0,
+            "positions": np.arange(6).reshape(2, 3), "frequencies": floats(31),
         },
         {"y"},
     ),
+    "write_cache": (lambda: write_arguments(None), {"k", "v"}),
+    "write_cache of codes": (lambda: write_arguments("fp8"), {"k", "v", "k_scales", "v_scales"}),
     "rows of affine": (
         lambda: FLOAT_RUNNER | {
             "op": "affine", "x": floats(2, 3, 40), "y": floats(2, 3, 40), "centre": floats(3, 1),

@@ -87,3 +87,30 @@ def test_norms_at_any_magnitude(be, width, mean, spread, eps):
         ours, right = (getattr(b, op)(*arguments, eps=eps, **options) for b in (be, Oracle()))
         ours, right = (y[0] if op == "batch_norm" else y for y in (ours, right))
         np.testing.assert_allclose(ours, right, atol=2e-6 * np.abs(right).max(), err_msg=op)
+
+
+@pytest.mark.parametrize("codec", [None, "int8", "fp8"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@np.errstate(all="ignore")
+def test_a_cache_write_gives_the_fallbacks_bits(be, codec, dtype):
+    """The keys have every magnitude, and the values every tie between two codes."""
+    ties = np.concatenate(
+        [np.arange(-127, 127, 0.5), np.ldexp(np.arange(16, 32), np.c_[-15:4]).ravel()]
+    )
+    key, value = np.sort(SWEEP)[: 2900 * 37].reshape(1, 2, -1, 37), np.empty((1, 2, 1450, 5), "f4")
+    value.flat = ties
+    value[:, 0, :, 0], value[:, 1, :, 0] = 127, -448
+    key[0, 0, 700, 3] = np.inf
+    stored = []
+    for way in (be, be.using("fallback")):
+        cache = way.create_cache(1, 2, 1450, 37, value_dim=5, dtype=dtype, codec=codec)
+        way.update_cache(cache, key, value)
+        stored.append([np.float32(x) for x in way.get_cache(cache)])
+    for ours, right in zip(*stored, strict=True):
+        np.testing.assert_array_equal(ours, right)
+
+
+def test_ropes_angles_are_exact_at_any_position(be):
+    x, positions = np.zeros((1, 1, 999, 126), np.float32), np.arange(-499, 500) ** 3
+    x[..., :63] = 1
+    np.testing.assert_allclose(be.rope(x, positions), Oracle().rope(x, positions), 0, 1e-7)

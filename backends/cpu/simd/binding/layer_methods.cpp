@@ -79,12 +79,7 @@ void elementwise(Arguments& a, Buffers& buffers) {
 void read_operands(RowOp& p, const Beside& beside) {
   Arguments& a = beside.a;
   const int64_t dim = p.shape[3];
-  if (p.is_rope()) {
-    p.pairs = a.integer("pairs");
-    require(p.pairs >= 0 && p.pairs <= dim / 2, "pairs", "is out of range");
-    p.first = beside.input("cos", Dtype::kFloat32, p.pairs);
-    p.second = beside.input("sin", Dtype::kFloat32, p.pairs);
-  } else if (p.kind == RowOp::kAffine) {
+  if (p.kind == RowOp::kAffine) {
     p.centre = beside.input("centre", Dtype::kFloat32, dim, true);
     p.first = beside.input("weight", Dtype::kFloat32, dim, true);
     p.second = beside.input("bias", Dtype::kFloat32, dim, true);
@@ -102,8 +97,8 @@ void read_operands(RowOp& p, const Beside& beside) {
 }
 
 void row_op(Arguments& a, Buffers& buffers) {
-  constexpr std::string_view kinds[] = {"softmax",    "log_softmax", "moments", "rms_norm",
-                                        "layer_norm", "affine",      "rope",    "interleaved_rope"};
+  constexpr std::string_view kinds[] = {"softmax",  "log_softmax", "moments",
+                                        "rms_norm", "layer_norm",  "affine"};
   RowOp p{};
   p.kind = static_cast<RowOp::Kind>(a.choice("op", kinds));
   const Dtype dtype = a.dtype("dtype", Dtype::kBFloat16);
@@ -114,6 +109,64 @@ void row_op(Arguments& a, Buffers& buffers) {
             ? beside.output("y", Dtype::kFloat32, p.kMomentFields, 3 - p.down_columns)
             : beside.output("y", dtype, p.shape[3]);
   without_gil(a, &UsableBuild::layers, [&](auto&&... how) { return map_rows(p, how...); });
+}
+
+void rope_layer(Arguments& a, Buffers& buffers) {
+  RowOp p{};
+  p.kind = a.integer("interleaved") ? RowOp::kInterleavedRope : RowOp::kRope;
+  const Dtype dtype = a.dtype("dtype", Dtype::kBFloat16);
+  p.x = buffers.get_padded("x", a.object("x"), dtype, p.shape);
+  p.y = Beside{a, buffers, p.shape}.output("y", dtype, p.shape[3]);
+  const Py_buffer& positions =
+      buffers.get("positions", a.object("positions"), 8, {kAny, p.shape[2]});
+  Angles angles{view_of(positions, Dtype{}), positions.shape[0], p.shape[2], {}};
+  require(angles.lines == 1 || angles.lines == p.shape[0], "positions", "has the wrong shape");
+  const bool is_double = a.integer("is_double");
+  const Py_buffer& frequencies =
+      buffers.get("frequencies", a.object("frequencies"), is_double ? 8 : 4, {kAny});
+  p.pairs = frequencies.shape[0];
+  require(p.pairs <= p.shape[3] / 2, "frequencies", "has the wrong shape");
+  angles.frequencies.resize(p.pairs);
+  const View view = view_of(frequencies, Dtype{});
+  for (int64_t i = 0; i < p.pairs; ++i)
+    angles.frequencies[i] = is_double ? item<double>(view, i) : item<float>(view, i);
+  without_gil(a, &UsableBuild::layers, [&](auto&&... how) { return rope(p, angles, how...); });
+}
+
+void cache_write(Arguments& a, Buffers& buffers) {
+  constexpr const char* names[2][4] = {{"key", "key_dtype", "k", "k_scales"},
+                                       {"value", "value_dtype", "v", "v_scales"}};
+  CacheWrite p{};
+  p.dtype = a.dtype("dtype", Dtype::kBFloat16);
+  const Dtype stored = a.has("codec") ? a.dtype("codec", Dtype::kFloat8) : p.dtype;
+  const Py_buffer& slots =
+      buffers.get("slots", a.object("slots"), 4, {kAny, kAny}, false, PyBUF_C_CONTIGUOUS);
+  const int64_t batch = slots.shape[0], tokens = slots.shape[1];
+  int64_t heads = kAny, capacity = kAny;
+  for (int i = 0; i < 2; ++i) {
+    const auto [name, dtype_name, plane_name, scales_name] = names[i];
+    const auto plane = [&](const char* own, Dtype dtype, int64_t dim) {
+      const Py_buffer& x = buffers.get(own, a.object(own), item_size(dtype), {heads, capacity, dim},
+                                       false, PyBUF_STRIDES | PyBUF_WRITABLE);
+      require(!x.len || dim == 1 || x.strides[2] == x.itemsize, own, "has strided rows");
+      capacity = x.shape[1];
+      return view_of(x, dtype, 1);
+    };
+    const Dtype dtype = a.dtype(dtype_name, Dtype::kBFloat16);
+    const Py_buffer& x =
+        buffers.get(name, a.object(name), item_size(dtype), {batch, heads, tokens, kAny});
+    heads = x.shape[1];
+    require(x.shape[3] < kMaxDim && heads < kMaxDim, name, "is too long");
+    p.sides[i] = {view_of(x, dtype), plane(plane_name, stored, x.shape[3]), {}, x.shape[3]};
+    if (is_code(stored)) p.sides[i].scales = plane(scales_name, Dtype::kFloat32, 1);
+  }
+  p.shape[0] = batch, p.shape[1] = heads, p.shape[2] = tokens;
+  p.slots.resize(batch * tokens);
+  for (size_t i = 0; i < p.slots.size(); ++i) {
+    std::memcpy(&p.slots[i], static_cast<char*>(slots.buf) + 4 * i, 4);
+    require(p.slots[i] < capacity, "slots", "names one outside the pool");
+  }
+  without_gil(a, &UsableBuild::layers, [&](auto&&... how) { return write_cache(p, how...); });
 }
 
 void largest(Arguments& a, Buffers& buffers) {
@@ -192,6 +245,8 @@ std::vector<PyMethodDef> layer_methods() {
       method<linear_layer>("linear", "Fills y."),
       method<elementwise>("elementwise", "Fills y."),
       method<row_op>("rows", "Fills y."),
+      method<rope_layer>("rope", "Fills y."),
+      method<cache_write>("write_cache", "Fills some slots of k, v and their scales."),
       method<largest>("top_k", "Fills indices and values."),
       method<pool_layer>("pool", "Fills y."),
       method<convolution_layer>("convolve", "Fills y."),

@@ -17,6 +17,8 @@ ANYATTN_INLINE Vec multiply_add(Vec a, Vec b, Vec sums) { return fma(a, b, sums)
 #include "elementwise.h"
 #include "lines.h"
 #include "row_ops.h"
+#include "angles.h"
+#include "cache_write.h"
 #include "top_k.h"
 #include "pooling.h"
 #include "products.h"
@@ -34,6 +36,8 @@ const LayerBuild build = {
     run_elementwise,
     run_rows,
     run_columns,
+    find_angles,
+    write_tokens,
     run_top_k,
     run_pool,
     run_convolution<DepthwiseBand>,

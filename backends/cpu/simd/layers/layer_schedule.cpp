@@ -140,6 +140,34 @@ bool map_rows(const RowOp& p, const LayerBuild& build, int threads, InterruptChe
       [&](int64_t first, int64_t stop, float* scratch) { build.rows(p, first, stop, scratch); });
 }
 
+bool rope(RowOp p, const Angles& angles, const LayerBuild& build, int threads,
+          InterruptCheck interrupted) {
+  if (is_empty(p.shape)) return true;
+  const int64_t rows = angles.lines * angles.length, row_bytes = 2 * p.pairs * sizeof(float);
+  const Memory memory(1, 2 * rows * p.pairs);
+  float* const table = memory.scratch(0);
+  p.first = {reinterpret_cast<char*>(table),
+             Dtype::kFloat32,
+             {angles.lines > 1 ? angles.length * row_bytes : 0, 0, row_bytes, sizeof(float)}};
+  p.second = p.first, p.second.data += row_bytes / 2;
+  const auto find = [&](int64_t first, int64_t stop, float*) {
+    build.angles(angles, first, stop, table);
+  };
+  return in_ranges(rows, 8 * p.pairs + 1, 0, threads, interrupted, std::cref(find)) &&
+         map_rows(p, build, threads, interrupted);
+}
+
+bool write_cache(const CacheWrite& p, const LayerBuild& build, int threads,
+                 InterruptCheck interrupted) {
+  const int64_t dims = p.sides[0].dim + p.sides[1].dim;
+  const auto write = [&](int64_t first, int64_t stop, float* scratch) {
+    const FlushDenormals flush(false);  // A scale may be denormal.
+    build.write_tokens(p, first, stop, scratch);
+  };
+  return in_ranges(p.shape[0] * p.shape[1] * p.shape[2], dims + 1, 2 * round_up(dims, 16), threads,
+                   interrupted, std::cref(write));
+}
+
 bool top_k(const TopK& p, const LayerBuild& build, int threads, InterruptCheck interrupted) {
   if (is_empty(p.shape) || p.k == 0) return true;
   const int64_t rows = p.shape[0] * p.shape[1] * p.shape[2];

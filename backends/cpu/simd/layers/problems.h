@@ -66,6 +66,25 @@ struct RowOp {
   static int64_t pitch(int64_t columns) { return round_up(columns, 16) | 16; }
 };
 
+// What rope turns by: each position, of `[lines, length]`, times each frequency.
+struct Angles {
+  View positions;  // int64
+  int64_t lines, length;
+  std::vector<double> frequencies;
+};
+
+// New tokens of K and V, and where in a cache's pool they go.
+struct CacheWrite {
+  struct Side {
+    View tokens;         // [B, H, T, dim]
+    View plane, scales;  // [1, H, slots, dim or 1]; there are scales if the plane holds codes
+    int64_t dim;
+  } sides[2];
+  int64_t shape[3];            // B, H and T
+  Dtype dtype;                 // that tokens are rounded to, before any quantising
+  std::vector<int32_t> slots;  // [B, T], with -1 for padding
+};
+
 // The k largest along the last axis of x, the largest first. `values` is optional.
 struct TopK {
   int64_t shape[4], k;
@@ -96,6 +115,8 @@ struct LayerBuild {
   void (*elementwise)(const Elementwise&, int64_t first, int64_t stop);
   void (*rows)(const RowOp&, int64_t first, int64_t stop, float* scratch);
   void (*columns)(const RowOp&, int64_t outer, int64_t first, int64_t width, float* scratch);
+  void (*angles)(const Angles&, int64_t first, int64_t stop, float* table);
+  void (*write_tokens)(const CacheWrite&, int64_t first, int64_t stop, float* scratch);
   void (*top_k)(const TopK&, int64_t first_row, int64_t stop, float* scratch);
   void (*pool)(const Pool&, int64_t first_band, int64_t stop, float* scratch);
   ConvolutionKernel* depthwise;
@@ -112,6 +133,8 @@ bool top_k(const TopK&, const LayerBuild&, int threads, InterruptCheck interrupt
 bool pool(Pool, const LayerBuild&, int threads, InterruptCheck interrupted);
 bool convolve(const Convolution&, const LayerBuild&, int threads, InterruptCheck interrupted);
 bool map_rows(const RowOp&, const LayerBuild&, int threads, InterruptCheck interrupted);
+bool rope(RowOp, const Angles&, const LayerBuild&, int threads, InterruptCheck interrupted);
+bool write_cache(const CacheWrite&, const LayerBuild&, int threads, InterruptCheck interrupted);
 bool linear(const Linear&, const LayerBuild&, int threads, InterruptCheck interrupted);
 
 }  // namespace anyattn
