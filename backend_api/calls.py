@@ -181,7 +181,7 @@ class CacheWriteCall(NamedTuple):
     key: Any  # [B, H, T, D], in any float dtype
     value: Any  # [B, H, T, Dv]
     dtype: str  # of the cache
-    slots: NDArray[np.int32]  # [B, T], on the host; -1 for padding. `check` sees them empty
+    slots: NDArray[np.int32]  # [B, T], on the host; -1 for padding. `explain` gives none
     codec: str | None = None
 
 

@@ -34,5 +34,9 @@ class BackendUnavailableError(AnyAttnError, RuntimeError):
         self.install = install
 
 
+class KernelResultError(AnyAttnError, RuntimeError):
+    """A kernel returned something other than its op's result."""
+
+
 class KernelDeclinedError(AnyAttnError, RuntimeError):
     """No kernel took a call on a backend that may not fall back."""

@@ -42,28 +42,38 @@ class _For(TypedDict, Generic[_Call]):
     """The other arguments of a kernel whose op has the record `_Call`."""
 
     name: str
-    run: Callable[[_Call], Any]
+    run: NotRequired[Callable[[_Call], Any]]
+    bind: NotRequired[Callable[[_Call], Callable[[_Call], Any] | str]]
     features: NotRequired[Collection[str]]
     check: NotRequired[Callable[[_Call], str | None] | None]
     codecs: NotRequired[Collection[str]]
+    trusted: NotRequired[bool]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Kernel:
-    """`run` and `check` take the op's record from `anyattn.backend_api.calls`.
+    """`run`, `bind` and `check` take the op's record from `anyattn.backend_api.calls`.
 
     `features` names the record's optional fields that `run` honours; calls that use any other are
     declined for it. `check` sees the rest, and returns None to accept or a reason to decline.
     `codecs` names the formats of quantised caches that the feature `codes` or `codec` covers.
     Kernels of different ops may share a name.
+
+    `bind` may be given in place of `run`, to do work once for many calls. It returns a reason to
+    decline, or a function like `run` for records that differ only in their arrays' contents and
+    strides, their `key_centers` and their `seed`. That function must keep no array of the record.
+
+    The shapes and dtypes of a kernel's results are checked on every call, unless it is `trusted`.
     """
 
     name: str
     op: str
-    run: Callable[[Any], Any]
+    run: Callable[[Any], Any] | None = None
+    bind: Callable[[Any], Callable[[Any], Any] | str] | None = None
     features: Collection[str] = ()
     check: Callable[[Any], str | None] | None = None
     codecs: Collection[str] = ("fp8", "int8")  # Not `CODECS`: a later one must be asked for.
+    trusted: bool = False
     _unhandled: tuple[tuple[str, Callable[[Any], Any], object], ...] = field(
         init=False, repr=False, compare=False
     )
@@ -168,6 +178,8 @@ class Kernel:
             raise ArgumentError(f"name is {FALLBACK!r}, which is the generic code's; pick another")
         if self.op not in KERNEL_OPS:
             raise ArgumentError(f"op is {self.op!r}; kernels can serve {', '.join(KERNEL_OPS)}")
+        if (self.run is None) == (self.bind is None):
+            raise ArgumentError("a kernel takes either run or bind; give exactly one")
         record = KERNEL_OPS[self.op].record
         inner = calls.AttentionCall._field_defaults if "forward" in record._fields else {}
         defaults = {**inner, **record._field_defaults}
@@ -183,15 +195,27 @@ class Kernel:
         object.__setattr__(self, "_unhandled", unhandled)
         object.__setattr__(self, "_codec_of", _CODEC_OF.get(self.op))
 
-    def declines(self, call: Any) -> str | None:
-        """Why this kernel won't run `call`, or None if it will."""
+    def lacks(self, call: Any) -> str | None:
+        """Names a feature or a codec of `call` that this kernel doesn't list, if there is one."""
         for feature, read, default in self._unhandled:
             value = read(call)
             if value is not None and (default is None or value != default):
                 return f"does not handle {feature}"
         if self._codec_of and (codec := self._codec_of(call)) and codec not in self.codecs:
             return f"does not handle the codec {codec}"
-        return None if self.check is None else self.check(call)
+        return None
+
+    def bound_to(self, call: Any) -> Callable[[Any], Any] | str:
+        return self.run or self.bind(call)  # type: ignore[misc]
+
+    def declines(self, call: Any) -> str | None:
+        """Why this kernel won't run `call`, or None if it will."""
+        reason = self.lacks(call)
+        if reason is None and self.check is not None:
+            reason = self.check(call)
+        if reason is None and isinstance(run := self.bound_to(call), str):
+            return run
+        return reason
 
 
 class Explanation(NamedTuple):

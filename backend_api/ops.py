@@ -4,26 +4,27 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from . import calls
-from .checks import Builder, activations, attention, attention_helpers, cache, modules, tensors
+from .checks import Builder, activations, attention, attention_helpers, modules, tensors
 
 
 class Op(NamedTuple):
     name: str
     record: Any
     """The class of what its kernels receive."""
-    check: Callable[..., Builder[Any]]
+    check: Callable[..., Builder[Any]] | None
+    """None for the ops of a cache, which makes their records itself."""
     fallback: str
     """The module of `anyattn.fallback` that has a function of the op's name."""
 
 
-_ROWS: tuple[tuple[str, Any, Callable[..., Builder[Any]], str], ...] = (
+_ROWS: tuple[tuple[str, Any, Callable[..., Builder[Any]] | None, str], ...] = (
     ("attention", calls.AttentionCall, attention.attention, "attention.forward"),
-    ("cache_attention", calls.AttentionCall, attention.cache_attention, "attention.paged"),
+    ("cache_attention", calls.AttentionCall, None, "attention.paged"),
     ("flash_attention_fp8", calls.AttentionCall, attention.attention, "attention.fp8"),
     ("attention_mass", calls.AttentionCall, attention.mass, "attention.mass"),
     ("attention_vjp", calls.AttentionVjpCall, attention.vjp, "attention.derivatives"),
     ("attention_jvp", calls.AttentionJvpCall, attention.jvp, "attention.derivatives"),
-    ("update_cache", calls.CacheWriteCall, cache.update, "pages"),
+    ("update_cache", calls.CacheWriteCall, None, "pages"),
     (
         "softmax_scaled_masked",
         calls.MaskedSoftmaxCall,

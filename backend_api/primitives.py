@@ -1,6 +1,7 @@
 """What a backend must write, and what it may. Arguments arrive here already checked."""
 
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 from numpy.typing import NDArray
@@ -164,6 +165,13 @@ class OptionalPrimitives(Protocol[Array]):
         """The device's bytes, if it accepts allocations beyond them, as a host's system does.
 
         Default: the machine's memory and swap if the arrays are NumPy's, and otherwise None.
+        """
+
+    def replaying(self) -> AbstractContextManager[object]:
+        """Entered around each replay of a compiled function, whose ops then follow with no pause.
+
+        Threads may be inside at once. The pools of its steps are locked unless they are NumPy's,
+        so `schedule` may wait until the end. Default: nothing.
         """
 
     def schedule(self, planes: Sequence[Array], readers: Sequence[Array]) -> None:

@@ -1,6 +1,7 @@
 """Defaults for the optional primitives, built on the required ones."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, cast
@@ -164,6 +165,10 @@ def host_memory() -> int:
     return int(psutil.virtual_memory().total + psutil.swap_memory().total)
 
 
+def replaying(p: AllPrimitives) -> AbstractContextManager[object]:
+    return nullcontext()
+
+
 def schedule(p: AllPrimitives, planes: Any, readers: Any) -> None:
     """An eager framework has started already."""
 
@@ -171,7 +176,7 @@ def schedule(p: AllPrimitives, planes: Any, readers: Any) -> None:
 _DEFAULTS = (
     owns, array_signature, strides, contiguous, expand, equal, erfc, expm1, log1p, with_number,
     encode_fp8, decode_fp8, encode_int8, decode_int8, uniform, dropout_mask, total_memory,
-    schedule,
+    replaying, schedule,
 )  # fmt: skip
 
 

@@ -3,15 +3,17 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from operator import methodcaller
-from typing import Any, Self
+from typing import Any, ParamSpec, Self, TypeVar
 
 from ..backend_api.calls import ATTENTION_VARIANTS
+from ..backend_api.checks.values import describe
 from ..backend_api.errors import ArgumentError, ArgumentTypeError
 from ..backend_api.kernels import FALLBACK, Explanation, Kernel
 from ..backend_api.primitives import Array, Primitives
 from ..backend_api.protocols import OPS
 from ..fallback.defaults import completed
-from .check_cache import CheckCache
+from . import binders  # noqa: F401  (It enters the ops that can have kernels.)
+from .compiled import Compiled
 from .dispatch import Dispatcher, Explained, Explainer
 from .methods.activation import ActivationMethods
 from .methods.arithmetic import ArithmeticMethods
@@ -20,6 +22,10 @@ from .methods.cache import CacheMethods
 from .methods.layout import LayoutMethods
 from .methods.module import ModuleMethods
 from .registry import get_backend, name_in_registry
+from .stand_ins import peeked
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 
 class GenericBackend(
@@ -67,9 +73,9 @@ class GenericBackend(
         self.name, self.device, self.emulated = name, device, emulated
         self.details: Mapping[str, str] = dict(details or {})
         self._p = completed(primitives)
-        self._checked = CheckCache(self._p).checked
         self.dtypes = frozenset(self._p.dtypes)
         self._dispatcher = Dispatcher(name, self._p, _by_op(kernels))
+        self._call = self._dispatcher.call
 
     def __repr__(self) -> str:
         return f"<anyattn backend {self.name} on {self.device}>"
@@ -86,27 +92,14 @@ class GenericBackend(
         return get_backend, (name_in_registry(lambda backend: backend is self),)
 
     def owns(self, x: object) -> bool:
-        return self._p.owns(x)
+        return self._p.owns(peeked(x))
 
     def kernels(self, op: str) -> tuple[str, ...]:
-        """The names of the kernels of `op`, in the order tried. The fallback isn't among them.
-
-        Raises:
-            ArgumentError: there is no op of that name.
-        """
         served = "attention" if _known(op) in ATTENTION_VARIANTS else op
         return tuple(kernel.name for kernel in self._dispatcher.kernels.get(served, ()))
 
     def explain(self, op: str, /, *args: Any, **kwargs: Any) -> Explanation:
-        """Check a call of `op` with these arguments, and say what would run it, without running it.
-
-        The result's `kernel` is a name, and its `declined` maps each earlier kernel to its reason.
-        A call that is wrong raises what the op would raise.
-
-        Raises:
-            ArgumentError: there is no op of that name.
-        """
-        probe = self._view(Explainer(**vars(self._dispatcher)), "explain")
+        probe = self._view(Explainer(self.name, self._p, self._dispatcher.kernels), "explain")
         try:
             getattr(probe, _known(op))(*args, **kwargs)
         except Explained as stop:
@@ -114,14 +107,6 @@ class GenericBackend(
         return Explanation(FALLBACK, {})  # An op such as `shape`, which has nothing to dispatch.
 
     def using(self, kernel: str) -> Self:
-        """A view of this backend that has only the named `kernel`, or none for "fallback".
-
-        On the view, a call that the kernel declines raises `KernelDeclinedError`. Ops that the
-        kernel doesn't serve run on the fallback.
-
-        Raises:
-            ArgumentError: the backend has no kernel of that name.
-        """
         by_op = self._dispatcher.kernels
         names = [
             *dict.fromkeys(each.name for listed in by_op.values() for each in listed),
@@ -136,20 +121,20 @@ class GenericBackend(
         return self._view(replace(self._dispatcher, strict=True), "as_strict")
 
     def with_kernels(self, *kernels: Kernel) -> Self:
-        """A view of this backend that tries these `kernels` first. This backend is unchanged.
-
-        Raises:
-            ArgumentTypeError: an argument isn't a `Kernel`.
-            ArgumentError: an op would have two kernels of the same name.
-        """
         own = (kernel for listed in self._dispatcher.kernels.values() for kernel in listed)
         dispatcher = replace(self._dispatcher, kernels=_by_op([*kernels, *own]))
         return self._view(dispatcher, "with_kernels", *kernels)
+
+    def compile(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        if not callable(function):
+            raise ArgumentTypeError(f"function is {describe(function)}; it must be callable")
+        return Compiled(self, self._p, function)
 
     def _view(self, dispatcher: Dispatcher, method: str, *args: Any) -> Self:
         view = object.__new__(type(self))
         vars(view).update(vars(self))
         view._dispatcher, view._made_by = dispatcher, (methodcaller(method, *args), (self,))
+        view._call = dispatcher.call
         return view
 
 

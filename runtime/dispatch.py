@@ -1,21 +1,29 @@
-"""Sends a checked call to the first kernel that accepts it, or else to the fallback."""
+"""The one point that every op passes: it finds the call's bound kernel, or binds one."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
+from ..backend_api.checks.results import checked_result
 from ..backend_api.errors import KernelDeclinedError, OutOfMemoryError
 from ..backend_api.kernels import FALLBACK, Explanation, Kernel
 from ..backend_api.ops import KERNEL_OPS
 from ..backend_api.primitives import AllPrimitives
 from ..fallback.context import Fallback
+from .signatures import OF_SETTING, UnsignedError, of_operands
+from .stand_ins import current_trace
 
 logger = logging.getLogger("anyattn")
 
 Result = TypeVar("Result")
+Run = Callable[[Any], Any]
+Arguments = tuple[Any, ...]
+
+MAX_SIGNATURES = 1024
+"""Contiguous keys that grow bring a new signature with each token, so old ones must go."""
 
 FALLBACKS: dict[str, Fallback] = {
     name: getattr(import_module(f"..fallback.{op.fallback}", __package__), name)
@@ -23,7 +31,26 @@ FALLBACKS: dict[str, Fallback] = {
 }
 
 
-@dataclass(frozen=True)
+class Bound(NamedTuple):
+    """Serves every call of one signature, with no checks but of data. It holds no array."""
+
+    build: Callable[..., Any]
+    """From the call's arrays to the kernel's record. Without `run`, it gives the result itself."""
+    run: Run | None = None
+
+
+Binder = Callable[["Dispatcher", str, Arguments, Arguments], Bound]
+BINDERS: dict[str, Binder] = {}
+"""For each op, what checks its arrays and settings and gives its `Bound`. See `binders.py`."""
+
+
+def out_of_memory(op: str, error: MemoryError) -> NoReturn:
+    if isinstance(error, OutOfMemoryError):
+        raise error
+    raise OutOfMemoryError(f"{op} ran out of memory: {error}") from error
+
+
+@dataclass(eq=False)
 class Dispatcher:
     """Fallbacks are handed this, and run other ops through it so as to gain from their kernels."""
 
@@ -31,6 +58,103 @@ class Dispatcher:
     primitives: AllPrimitives
     kernels: Mapping[str, tuple[Kernel, ...]]
     strict: bool = False
+
+    def __post_init__(self) -> None:
+        self.bound: dict[Hashable, Bound] = {}
+        """By signature."""
+        self.bound_to_tables: dict[Hashable, Bound] = {}
+        """The latest few whose lengths or positions came as arguments, and not from a step."""
+        self._of_operand = of_operands(self.primitives)
+
+    def call(
+        self, op: str, arrays: Arguments, settings: Arguments = (), used: list[Bound] | None = None
+    ) -> Any:
+        """Check and run a public op. A trace learns what ran from `used`."""
+        if (trace := current_trace.get()) is not None:
+            return trace.record(self, op, arrays, settings)
+        signature: tuple[Hashable, ...] = op, logger.isEnabledFor(logging.DEBUG)
+        try:
+            try:
+                for x in arrays:
+                    signature += (self._of_operand[type(x)](x),)
+                for x in settings:
+                    signature += (OF_SETTING[type(x)](x),)
+            except UnsignedError:
+                signature = ()
+            bound = self.bound.get(signature) or self._bind(signature, op, arrays, settings)
+            if used is not None:
+                used.append(bound)
+            build, run = bound
+            return build(*arrays) if run is None else run(build(*arrays))
+        except MemoryError as error:
+            out_of_memory(op, error)
+
+    def _bind(self, signature: Hashable, op: str, arrays: Arguments, settings: Arguments) -> Bound:
+        bound = BINDERS[op](self, op, arrays, settings)
+        if signature:
+            if len(self.bound) >= MAX_SIGNATURES:
+                self.bound.clear()
+            self.bound[signature] = bound
+        return bound
+
+    def route(self, op: str, call: Any) -> Run:
+        """What runs records that differ from `call` only in their arrays and their seed."""
+        candidates = [x for x in self.kernels.get(op, ()) if x.lacks(call) is None]
+        while candidates and candidates[0].check is None:
+            if not isinstance(run := self._bound_kernel(candidates.pop(0), call), str):
+                return run
+        return partial(self._ask, op, candidates, {})
+
+    def _bound_kernel(self, kernel: Kernel, call: Any) -> Run | str:
+        run = kernel.bound_to(call)
+        if isinstance(run, str):
+            return run
+        if not kernel.trusted:
+            run = partial(checked_result, self.primitives, kernel.name, kernel.op, run)
+        return self.logged(kernel.op, run, kernel.name)
+
+    def _ask(self, op: str, kernels: list[Kernel], runs: dict[str, Run | str], call: Any) -> Any:
+        """Offers one call to kernels of which the first has a `check`, and then falls back."""
+        for kernel in kernels:
+            if kernel.check is None or kernel.check(call) is None:
+                if (run := runs.get(kernel.name)) is None:
+                    run = runs[kernel.name] = self._bound_kernel(kernel, call)
+                if not isinstance(run, str):
+                    return run(call)
+        if self.strict and (declined := self.explain(op, call).declined):
+            reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
+            raise KernelDeclinedError(
+                f"{self.backend_name} declined this {op} call ({reasons}); "
+                "without strict or using() it would still run"
+            )
+        return self.logged(op, FALLBACKS[op])(self, call)
+
+    def run(self, op: str, call: Any) -> Any:
+        """Run one record of an op that can have kernels."""
+        return self.route(op, call)(call)
+
+    def logged(
+        self, op: str, work: Callable[..., Result], kernel: str = FALLBACK
+    ) -> Callable[..., Result]:
+        """Whatever runs an op is passed through this first."""
+        if not logger.isEnabledFor(logging.DEBUG):
+            return work
+
+        def log_and_work(*args: Any) -> Result:
+            logger.debug("%s.%s runs on %s", self.backend_name, op, kernel)
+            return work(*args)
+
+        return log_and_work
+
+    def execute(self, op: str, work: Callable[..., Result], *args: Any) -> Result:
+        """Run an op that has nothing to bind, such as one that edits a cache."""
+        try:
+            return self.logged(op, work)(*args)
+        except MemoryError as error:
+            out_of_memory(op, error)
+
+    def foresee(self, op: str, call: Any) -> None:
+        """An op that must change something before it has its record tells of one like it."""
 
     def explain(self, op: str, call: Any) -> Explanation:
         declined: dict[str, str] = {}
@@ -40,45 +164,6 @@ class Dispatcher:
                 return Explanation(kernel.name, declined)
             declined[kernel.name] = reason
         return Explanation(FALLBACK, declined)
-
-    def run(self, op: str, call: Any) -> Any:
-        """Run an op that can have kernels."""
-        for kernel in self.kernels.get(op, ()):
-            if kernel.declines(call) is None:
-                return self.execute(op, kernel.run, (call,), kernel.name)
-        return self.execute(op, self._fallback(op, call), (call,))
-
-    def run_within(self, op: str, call: Any, work: Callable[..., Result], *args: Any) -> Result:
-        """Run an op whose kernel does only a step of it, as `work(step, call, *args)`.
-
-        The kernel is chosen first, so a refusal comes before `work` has changed anything.
-        """
-        for kernel in self.kernels.get(op, ()):
-            if kernel.declines(call) is None:
-                return self.execute(op, work, (kernel.run, call, *args), kernel.name)
-        return self.execute(op, work, (self._fallback(op, call), call, *args))
-
-    def execute(
-        self, op: str, work: Callable[..., Result], args: tuple[Any, ...], kernel: str = FALLBACK
-    ) -> Result:
-        """Every op ends here. Those that can't have kernels come here directly."""
-        if logger.isEnabledFor(logging.DEBUG):
-            logger.debug("%s.%s runs on %s", self.backend_name, op, kernel)
-        try:
-            return work(*args)
-        except OutOfMemoryError:
-            raise
-        except MemoryError as error:
-            raise OutOfMemoryError(f"{op} ran out of memory: {error}") from error
-
-    def _fallback(self, op: str, call: Any) -> Callable[[Any], Any]:
-        if self.strict and (declined := self.explain(op, call).declined):
-            reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
-            raise KernelDeclinedError(
-                f"{self.backend_name} declined this {op} call ({reasons}); "
-                "without strict or using() it would still run"
-            )
-        return partial(FALLBACKS[op], self)
 
 
 class Explained(Exception):
@@ -91,13 +176,10 @@ class Explained(Exception):
 class Explainer(Dispatcher):
     """Stops each op after its checks."""
 
-    def run(self, op: str, call: Any) -> NoReturn:
+    def route(self, op: str, call: Any) -> NoReturn:
         raise Explained(self.explain(op, call))
 
-    def run_within(self, op: str, call: Any, work: Callable[..., Result], *args: Any) -> NoReturn:
-        self.run(op, call)
+    foresee = route
 
-    def execute(
-        self, op: str, work: Callable[..., Result], args: tuple[Any, ...], kernel: str = FALLBACK
-    ) -> NoReturn:
+    def logged(self, op: str, work: Callable[..., Result], kernel: str = FALLBACK) -> NoReturn:
         raise Explained(Explanation(FALLBACK, {}))

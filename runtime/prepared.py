@@ -7,7 +7,6 @@ from typing import Any
 from ..backend_api.calls import AttentionCall
 from ..backend_api.checks import attention as checks
 from ..backend_api.checks.options import SETTINGS
-from ..backend_api.primitives import AllPrimitives
 from .dispatch import Dispatcher
 
 Attend = Callable[..., Any]
@@ -21,28 +20,6 @@ class Preparable(partial[Any]):
     """Gives a function for all such calls. That function must hold no operand."""
 
 
-def attention(
-    p: AllPrimitives, q: Any, k: Any, v: Any, options: dict[str, Any]
-) -> Callable[..., Any]:
-    """Checks a call, and gives a function that runs it on a dispatcher."""
-    build = checks.attention(p, q, k, v, options)
-    is_settled = _are_in_the_signature(options)
-    latest: tuple[Dispatcher | None, Any, str] = None, None, ""
-
-    def run(dispatcher: Dispatcher, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
-        nonlocal latest
-        prepared_for, attend, name = latest
-        if prepared_for is dispatcher and attend:
-            return dispatcher.execute("attention", attend, (q, k, v), name)
-        call = build(q, k, v, options)
-        out, lse = dispatcher.run("attention", call)
-        if is_settled and prepared_for is not dispatcher and not call.return_lse:
-            latest = dispatcher, *_prepared(dispatcher, call)
-        return (out, lse) if call.return_lse else out
-
-    return run
-
-
 def for_tensors(be: Any, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Attend | None:
     """For a bridge: a function of q, k, v and the output that does what a generic backend does."""
     if not _are_in_the_signature(options):
@@ -51,10 +28,10 @@ def for_tensors(be: Any, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Att
         checks.attention(be._p, q, k, v, options)(q, k, v, options),
         be._dispatcher.execute,
     )
-    attend, name = _prepared(be._dispatcher, call)
+    attend, _ = _prepared(be._dispatcher, call)
     if attend is None or call.return_lse:
         return None
-    return lambda *tensors: execute("attention", attend, tensors, name)
+    return lambda *tensors: execute("attention", attend, *tensors)
 
 
 def _are_in_the_signature(options: dict[str, Any]) -> bool:

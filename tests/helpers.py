@@ -7,7 +7,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tarfile
 import textwrap
 from pathlib import Path
 
@@ -26,15 +25,6 @@ def load(path):
 
 def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-
-
-def released_files():
-    """Files of the first release, by path. They are never edited. This command made the archive:
-
-    git archive --format=tar.gz b0e2195 examples docs/new-backend.md tests/data/public-surface.txt
-    """
-    with tarfile.open(ROOT / "tests/data/release-0.1.0.tar.gz") as archive:
-        return {x.name: archive.extractfile(x).read().decode() for x in archive if x.isfile()}
 
 
 def python(*args, cwd=None, status=0, **environment):

@@ -10,11 +10,12 @@ from ..errors import ArgumentError
 from ..primitives import AllPrimitives, Shape
 from . import Builder, arrays, packing, sparsity
 from .options import (
+    ARRAY_OPTIONS,
     DROPOUT,
     INTEGERS_OPTIONS,
     LAYOUTS,
     OPTIONS,
-    ArrayOption,
+    SETTINGS,
     IntegersOption,
     Setting,
     check_names,
@@ -23,7 +24,6 @@ from .options import (
 Options = Mapping[str, Any]
 
 Q_LAYOUT = ("B", "Hq", "L", "D")
-_record = tuple.__new__  # From all the fields in order. `_make` takes three times as long.
 _K_LAYOUT = ("B", "Hkv", "S", "D")
 _V_LAYOUT = ("B", "Hkv", "S", "Dv")
 
@@ -80,9 +80,9 @@ def any_operands(
 
 
 def _refuse_combinations(options: Options) -> None:
-    for name, option in INTEGERS_OPTIONS.items():
-        for other in option.excludes:
-            if options.get(name) is not None and options.get(other) is not None:
+    for name in options.keys() & INTEGERS_OPTIONS:
+        for other in INTEGERS_OPTIONS[name].excludes:
+            if options[name] is not None and options.get(other) is not None:
                 raise ArgumentError(f"{other} can't be given beside {name}; leave one out")
 
 
@@ -91,10 +91,6 @@ def _to_rank(p: AllPrimitives, x: Any, rank: int) -> Callable[[Any], Any]:
     shape = p.shape(x)
     padded = (1,) * (rank - len(shape)) + shape
     return lambda given: given if len(shape) == rank else p.reshape(given, padded)
-
-
-def _read(option: IntegersOption, p: AllPrimitives, sizes: AttentionSizes, value: Any) -> Any:
-    return option.read(p, option.name, value, sizes)
 
 
 def _field_of(p: AllPrimitives, name: str, options: Options) -> str:
@@ -117,128 +113,121 @@ def _settle_companions(
         settings["seed"] = seed
 
 
-def with_options(
+def checked_options(
     p: AllPrimitives,
     sizes: AttentionSizes,
     dtype: str,
     options: Options,
     sequences: int | None = None,
-) -> Builder[AttentionCall]:
-    """Check the options of a call whose operands and option names have been checked.
+) -> AttentionCall:
+    """The record, with no q, k or v, of a call whose operands and option names have been checked.
 
     `sequences` is how many a cache's step has packed into q.
     """
     _refuse_combinations(options)
-    has_layout = any(options.get(name) is not None for name in LAYOUTS)
     by_sequence = sizes  # Whatever has an entry for each row of a batch has one for each sequence.
     if (bounds := options.get("cu_seqlens_q")) is not None:
         sequences = packing.sequence_count(p, bounds, sizes.batch)
     if sequences is not None:
         by_sequence = sizes._replace(batch=sequences)
-    settings: dict[str, Any] = {"scale": (sizes.head_dim or 1) ** -0.5}
-    converters: list[tuple[int, str, Callable[[Any], Any]]] = []
-    for name, option in OPTIONS.items():
-        value = options.get(name, option.default)
+    fields: dict[str, Any] = {"scale": (sizes.head_dim or 1) ** -0.5}
+    for name, value in options.items():
+        option = OPTIONS[name]
         if value is option.default:
             continue
         if isinstance(option, Setting):
-            settings[name] = option.check(name, value)
-            continue
-        if isinstance(option, ArrayOption):
-            option.check(p, name, value, by_sequence)
-            convert = _to_rank(p, value, len(option.axes))
+            fields[name] = option.check(name, value)
+        elif isinstance(option, IntegersOption):
+            fields[name] = option.read(
+                p, name, value, sizes if option.is_per_query else by_sequence
+            )
         else:
-            convert = partial(_read, option, p, sizes if option.is_per_query else by_sequence)
-        converters.append((AttentionCall._fields.index(_field_of(p, name, options)), name, convert))
-    _settle_companions(p, settings, options.get("block_mask"), sizes)
-    # Every field after q, k and v.
-    template = AttentionCall(None, None, None, sizes, dtype, **settings)[3:]
+            has_queries = "L" in option.axes and p.owns(value) and p.shape(value)[-2:-1] != (1,)
+            option.check(p, name, value, sizes if has_queries else by_sequence)
+            fields[_field_of(p, name, options)] = _to_rank(p, value, len(option.axes))(value)
+    _settle_companions(p, fields, options.get("block_mask"), sizes)
+    return AttentionCall(None, None, None, sizes, dtype, **fields)
 
-    if not converters:
-        return lambda q, k, v, given: _record(AttentionCall, (q, k, v) + template)  # noqa: RUF005
+
+def builder(p: AllPrimitives, call: AttentionCall, options: Options) -> Builder[AttentionCall]:
+    """Makes records like `call`, from another q, k and v, and other array options and seed."""
+    template, converters = list(call[3:]), []
+    for name, value in options.items():
+        if value is not None and name in ARRAY_OPTIONS:
+            convert = _to_rank(p, value, len(ARRAY_OPTIONS[name].axes))
+            index = AttentionCall._fields.index(_field_of(p, name, options))
+        elif value is not None and name == "seed":
+            convert = partial(_seed, bool(call.dropout_p))
+            index = AttentionCall._fields.index(name)
+        else:
+            continue
+        template[index - 3] = None
+        converters.append((index, name, convert))
 
     def build(q: Any, k: Any, v: Any, given: Options) -> AttentionCall:
         fields = [q, k, v, *template]
         for index, name, convert in converters:
             fields[index] = convert(given[name])
-        call = _record(AttentionCall, fields)
-        return packing.completed(p, call) if has_layout else call
+        return tuple.__new__(AttentionCall, fields)
 
     return build
 
 
+def _seed(is_used: bool, value: Any) -> int | None:
+    seed: int = SETTINGS["seed"].check("seed", value)
+    return seed if is_used else None
+
+
+def with_options(
+    p: AllPrimitives, sizes: AttentionSizes, dtype: str, options: Options, k: Any = None
+) -> Builder[AttentionCall]:
+    call = checked_options(p, sizes, dtype, options)
+    if any(options.get(name) is not None for name in LAYOUTS):
+        call = packing.completed(call, p.shape(k))
+    return builder(p, call, options)
+
+
 def attention(p: AllPrimitives, q: Any, k: Any, v: Any, options: Options) -> Builder[AttentionCall]:
     check_names("attention", options)
-    return with_options(p, *any_operands(p, q, k, v, options), options)
+    return with_options(p, *any_operands(p, q, k, v, options), options, k)
 
 
-def _cached_operands(
-    p: AllPrimitives, q: Any, k: Any, v: Any, batch: int, keys: int
+def cached_operands(
+    p: AllPrimitives, q: Any, batch: int, heads: int, keys: int, dims: tuple[int, int]
 ) -> tuple[AttentionSizes, str]:
-    """k and v are the planes of a pool, `[Hkv, slots, D]`."""
     q_shape, dtype = arrays.array(p, "q", q, FLOATS, Q_LAYOUT)
-    (heads, _, head_dim), value_dim = p.shape(k), p.shape(v)[2]
-    leading = batch, heads, keys
-    return sizes_of(q_shape, (*leading, head_dim), (*leading, value_dim), "cache"), dtype
+    k_shape, v_shape = ((batch, heads, keys, dim) for dim in dims)
+    return sizes_of(q_shape, k_shape, v_shape, "cache"), dtype
 
 
-def cache_attention(
-    p: AllPrimitives, q: Any, k: Any, v: Any, options: Options, batch: int, keys: int
-) -> Builder[AttentionCall]:
-    check_names("cache_attention", options, without=LAYOUTS)
-    return with_options(p, *_cached_operands(p, q, k, v, batch, keys), options)
-
-
-def cache_mass(
-    p: AllPrimitives, q: Any, k: Any, v: None, options: Options, batch: int, keys: int
-) -> Builder[AttentionCall]:
-    check_names("attention_mass of a cache", options, without=("return_lse", *LAYOUTS, *DROPOUT))
-    sizes, dtype = _cached_operands(p, q, k, k, batch, keys)
-    return with_options(p, sizes._replace(value_dim=0), dtype, options)
-
-
-def step_attention(
-    p: AllPrimitives,
-    q: Any,
-    k: Any,
-    v: Any,
-    options: Options,
-    heads: int,
-    head_dim: int,
-    value_dim: int,
-    sequences: int,
-    tokens: int,
-    keys: int,
-) -> Builder[AttentionCall]:
-    """k and v are a step's new tokens. The step puts the pool's planes in their place."""
-    unpackable = INTEGERS_OPTIONS["cu_seqlens_q"].excludes
-    refused = [name for name in unpackable if options.get(name, ...) is not None]
-    check_names("step.attention", options, without=(*LAYOUTS, *refused))
+def step_operands(
+    p: AllPrimitives, q: Any, k: Any, v: Any, heads: int, tokens: int, dims: tuple[int, int]
+) -> tuple[AttentionSizes, str]:
+    """k and v are a step's new tokens."""
     q_shape, dtype = arrays.array(p, "q", q, FLOATS, Q_LAYOUT)
     for name, x, count, dim in (
-        ("q", q, q_shape[1], head_dim),
-        ("k", k, heads, head_dim),
-        ("v", v, heads, value_dim),
+        ("q", q, q_shape[1], dims[0]),
+        ("k", k, heads, dims[0]),
+        ("v", v, heads, dims[1]),
     ):
         shape, _ = arrays.array(p, name, x)
         why = "to fit the cache and the step's counts"
         arrays.expect_shape(name, shape, (1, count, tokens, dim), why)
-    sizes = sizes_of(q_shape, (1, heads, keys, head_dim), (1, heads, keys, value_dim))
-    return with_options(p, sizes, dtype, options, sequences)
+    return sizes_of(q_shape, p.shape(k), p.shape(v)), dtype
 
 
-def weights(p: AllPrimitives, q: Any, k: Any, v: None, options: Options) -> Builder[AttentionCall]:
+def weights(p: AllPrimitives, q: Any, k: Any, options: Options) -> AttentionCall:
     """There is no V. The record has a value size of 1, which broadcasts over the keys."""
     check_names("attention_weights", options, without=("return_lse", *LAYOUTS))
     sizes, dtype = operands(p, q, k, k)
-    return with_options(p, sizes._replace(value_dim=1), dtype, options)
+    return checked_options(p, sizes._replace(value_dim=1), dtype, options)._replace(q=q, k=k)
 
 
 def mass(p: AllPrimitives, q: Any, k: Any, v: None, options: Options) -> Builder[AttentionCall]:
     """There is no V, so the record has a value size of 0."""
     check_names("attention_mass", options, without=("return_lse", *DROPOUT))
     sizes, dtype = any_operands(p, q, k, k, options)
-    return with_options(p, sizes._replace(value_dim=0), dtype, options)
+    return with_options(p, sizes._replace(value_dim=0), dtype, options, k)
 
 
 def vjp(
@@ -254,7 +243,7 @@ def vjp(
 ) -> Builder[AttentionVjpCall]:
     check_names("attention_vjp", options, without=("return_lse", "block_table"))
     sizes, dtype = operands(p, q, k, v)
-    forward = with_options(p, sizes, dtype, options)
+    forward = with_options(p, sizes, dtype, options, k)
     rows, why = p.shape(q)[:3], "as attention gives it"
     for name, x in (("out", out), ("d_out", d_out)):
         shape = arrays.matching(p, name, x, dtype, "q")
@@ -282,7 +271,7 @@ def jvp(
 ) -> Builder[AttentionJvpCall]:
     check_names("attention_jvp", options, without=("return_lse", "block_table"))
     sizes, dtype = operands(p, q, k, v)
-    forward = with_options(p, sizes, dtype, options)
+    forward = with_options(p, sizes, dtype, options, k)
     for name, x, tangent in (("q", q, dq), ("k", k, dk), ("v", v, dv)):
         shape = arrays.matching(p, f"d{name}", tangent, dtype, name)
         arrays.expect_shape(f"d{name}", shape, p.shape(x), f"like {name}")

@@ -8,37 +8,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..calls import CacheWriteCall, HostInts
+from ..calls import HostInts
 from ..codes import CODECS
 from ..dtypes import FLOAT32_MAX, FLOATS, NUMBERS
 from ..errors import ArgumentError, ArgumentTypeError
 from ..primitives import AllPrimitives
-from . import Builder, arrays, values
-
-_NO_SLOTS = np.zeros((0, 0), np.int32)
+from . import arrays, values
 
 
-def update(
-    p: AllPrimitives,
-    key: Any,
-    value: Any,
-    batch: int,
-    heads: int,
-    head_dim: int,
-    value_dim: int,
-    dtype: str,
-    codec: str | None,
-) -> Builder[CacheWriteCall]:
-    """The settings describe the cache, whose planes the builder takes too.
-
-    The record has no slots until the cache has made room.
-    """
+def new_tokens(
+    p: AllPrimitives, key: Any, value: Any, batch: int, heads: int, dims: tuple[int, int]
+) -> int:
+    """Gives how many there are in each row."""
     key_shape, _ = arrays.array(p, "key", key, FLOATS, ("B", "H", "T", "D"))
     value_shape, _ = arrays.array(p, "value", value, FLOATS, ("B", "H", "T", "Dv"))
     leading = batch, heads, key_shape[2]
-    arrays.expect_shape("key", key_shape, (*leading, head_dim), "to fit the cache")
-    arrays.expect_shape("value", value_shape, (*leading, value_dim), "to fit key and the cache")
-    return lambda key, value, planes: CacheWriteCall(planes, key, value, dtype, _NO_SLOTS, codec)
+    arrays.expect_shape("key", key_shape, (*leading, dims[0]), "to fit the cache")
+    arrays.expect_shape("value", value_shape, (*leading, dims[1]), "to fit key and the cache")
+    return key_shape[2]
 
 
 def codec(value: Any) -> str | None:

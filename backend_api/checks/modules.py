@@ -118,9 +118,8 @@ def linear(p: AllPrimitives, x: Any, weight: Any, bias: Any) -> Builder[LinearCa
     if is_mixed and bias is not None:
         _, dtype = arrays.array(p, "bias", bias, (stored, dtype))
     _vectors(p, dtype, matrix[0], "output", bias=bias)
-    if is_mixed:
-        return lambda x, weight, bias: LinearCall(x, weight, bias, stored)
-    return LinearCall
+    weight_dtype = stored if is_mixed else None
+    return lambda x, weight, bias: tuple.__new__(LinearCall, (x, weight, bias, weight_dtype))
 
 
 def norm(p: AllPrimitives, x: Any, weight: Any, bias: Any, eps: Any) -> Builder[NormCall]:
@@ -128,7 +127,7 @@ def norm(p: AllPrimitives, x: Any, weight: Any, bias: Any, eps: Any) -> Builder[
     arrays.expect_axes("x", shape, 1)
     _vectors(p, dtype, shape[-1], "along x's last axis", weight=weight, bias=bias)
     eps = values.finite("eps", eps, 0)
-    return lambda x, weight, bias: NormCall(x, eps, weight, bias)
+    return lambda x, weight, bias: tuple.__new__(NormCall, (x, eps, weight, bias))
 
 
 def rope(
@@ -150,20 +149,18 @@ def rope(
     base, interleaved = values.finite("base", base, 1e-30), values.flag("interleaved", interleaved)
     rotary_dim = None if rotated == dim else rotated
 
-    def build(x: Any, positions: Any, inv_freq: Any) -> RopeCall:
-        positions = arrays.host_ints(p, "positions", positions, -(2**31), 2**31 - 1)
-        if positions.shape == (length,):
-            positions = positions[None]
-        elif positions.shape != (1, length):
-            why = f"or {(length,)}: one position a token"
-            arrays.expect_shape("positions", positions.shape, (batch, length), why)
-        if base < 1 and inv_freq is None and rotated and positions.size:  # Frequencies are over 1.
-            angle = np.abs(positions).max() * base ** (2 / rotated - 1)
-            if angle > 2**31:
-                raise ArgumentError(
-                    f"base is {base}, so an angle would be {angle:.3g} radians; "
-                    "beyond 2**31 it can't be computed accurately"
-                )
-        return RopeCall(x, positions, base, interleaved, rotary_dim, inv_freq)
-
-    return build
+    turns = arrays.host_ints(p, "positions", positions, -(2**31), 2**31 - 1)
+    if turns.shape == (length,):
+        turns = turns[None]
+    elif turns.shape != (1, length):
+        why = f"or {(length,)}: one position a token"
+        arrays.expect_shape("positions", turns.shape, (batch, length), why)
+    if base < 1 and inv_freq is None and rotated and turns.size:  # Frequencies are over 1.
+        angle = np.abs(turns).max() * base ** (2 / rotated - 1)
+        if angle > 2**31:
+            raise ArgumentError(
+                f"base is {base}, so an angle would be {angle:.3g} radians; "
+                "beyond 2**31 it can't be computed accurately"
+            )
+    fixed = turns, base, interleaved, rotary_dim
+    return lambda x, positions, inv_freq: tuple.__new__(RopeCall, (x, *fixed, inv_freq))

@@ -208,6 +208,8 @@ OPTIONS: dict[str, Option] = {
 }
 
 SETTINGS = {name: x for name, x in OPTIONS.items() if isinstance(x, Setting)}
+FIXED_SETTINGS = frozenset(SETTINGS) - {"seed"}
+"""Those that are part of a call's signature. A seed is new in every call, so it is data."""
 ARRAY_OPTIONS = {name: x for name, x in OPTIONS.items() if isinstance(x, ArrayOption)}
 INTEGERS_OPTIONS = {name: x for name, x in OPTIONS.items() if isinstance(x, IntegersOption)}
 

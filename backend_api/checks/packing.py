@@ -76,13 +76,13 @@ def _used_pages(table: NDArray[Any], lengths: HostInts, pages: Shape) -> NDArray
     return used.astype(np.int32, order="C")
 
 
-def completed(p: AllPrimitives, call: AttentionCall) -> AttentionCall:
+def completed(call: AttentionCall, k_shape: Shape) -> AttentionCall:
     """Check a call's bounds, lengths and table against each other, and fill in their defaults."""
     lengths = call.kv_lengths
     if call.block_table is not None:
         if lengths is None:
             raise ArgumentError("block_table is given without kv_lengths; give each sequence's")
-        return call._replace(block_table=_used_pages(call.block_table, lengths, p.shape(call.k)))
+        return call._replace(block_table=_used_pages(call.block_table, lengths, k_shape))
     if call.cu_seqlens_q is None:
         raise ArgumentError("cu_seqlens_k is given without cu_seqlens_q; give both")
     bounds = call.cu_seqlens_q if call.cu_seqlens_k is None else call.cu_seqlens_k

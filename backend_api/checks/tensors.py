@@ -34,8 +34,6 @@ def operands(
 
 
 def concat_axis(p: AllPrimitives, parts: Any, axis: Any) -> int:
-    if not isinstance(parts, list | tuple):
-        raise ArgumentTypeError(f"arrays is {values.describe(parts)}; it must be a list or tuple")
     if not parts:
         raise ArgumentError("arrays is empty; it must hold at least one array")
     first, dtype = arrays.array(p, "arrays[0]", parts[0], p.dtypes)

@@ -3,15 +3,14 @@
 No op changes its inputs, the cache ops' cache aside, and an op that raises has changed nothing.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, Self, Unpack
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, Protocol, Self, TypeVar
 
-from ..checks.options import AttentionOptions
 from ..kernels import Explanation, Kernel
 from ..primitives import Array
 from .activation import ActivationOps
 from .attention import AttentionOps
-from .cache import CacheStep, KVCache, KVCacheOps
+from .cache import KVCache, KVCacheOps
 from .module import ModuleOps
 from .tensor import TensorOps
 
@@ -24,6 +23,9 @@ __all__ = [
     "ModuleOps",
     "TensorOps",
 ]
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 
 class Backend(
@@ -48,42 +50,58 @@ class Backend(
         """Whether ops take `x` as it is."""
 
     def kernels(self, op: str) -> tuple[str, ...]:
-        """The names of an op's kernels, in the order tried. The fallback is not among them."""
+        """The names of the kernels of `op`, in the order tried. The fallback isn't among them.
+
+        Raises:
+            ArgumentError: there is no op of that name.
+        """
 
     def explain(self, op: str, /, *args: Any, **kwargs: Any) -> Explanation:
-        """Check a call and say what would run it, without running it."""
+        """Check a call of `op` with these arguments, and say what would run it, without running it.
+
+        The result's `kernel` is a name, and its `declined` maps each earlier kernel to its reason.
+        A call that is wrong raises what the op would raise.
+
+        Raises:
+            ArgumentError: there is no op of that name.
+        """
 
     def using(self, kernel: str) -> Self:
-        """A view that has only this kernel, or with "fallback" none.
+        """A view of this backend that has only the named `kernel`, or none for "fallback".
 
-        A call that the kernel declines raises. Ops that it doesn't serve run on the fallback.
+        On the view, a call that the kernel declines raises `KernelDeclinedError`. Ops that the
+        kernel doesn't serve run on the fallback.
+
+        Raises:
+            ArgumentError: the backend has no kernel of that name.
         """
 
     def as_strict(self) -> Self:
         """A view that raises when all of an op's kernels decline, instead of falling back."""
 
-    if TYPE_CHECKING:  # A backend of the first release lacks these, and is still a `Backend`.
+    def with_kernels(self, *kernels: Kernel) -> Self:
+        """A view of this backend that tries these `kernels` first. This backend is unchanged.
 
-        def with_kernels(self, *kernels: Kernel) -> Self:
-            """A backend like this one, with these kernels first."""
+        Raises:
+            ArgumentTypeError: an argument isn't a `Kernel`.
+            ArgumentError: an op would have two kernels of the same name.
+        """
 
-        def attention_mass(
-            self,
-            q: Array,
-            k: Array | KVCache,
-            *,
-            layer: int = 0,
-            **options: Unpack[AttentionOptions[Array]],
-        ) -> Array: ...
+    def compile(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        """A `function` of backend ops that is traced once for each signature, and then replayed.
 
-        def cache_step(self, caches: KVCache | Sequence[KVCache], counts: Any) -> CacheStep[Array]:
-            """Append `counts` tokens to the caches' rows and attend, in a `with` block."""
+        It takes arrays, NumPy integer arrays, cache steps and constants, also in tuples, lists and
+        dicts, and returns arrays. A replay gives the function's bits without running its Python.
+        Lengths, positions and pages are data, and arrays that it closes over are read in place.
+
+        Raises:
+            ArgumentError: while tracing, the function reads an argument's data other than by an
+                op, touches a cache, uses a step that isn't an argument, or gives it a mask.
+            ArgumentTypeError: an argument or a result is of another kind.
+        """
 
 
-LATER_OPS = "attention_mass", "cache_step"
-"""The ops that a backend of the first release lacks."""
-
-_FIRST_OPS = tuple(
+OPS = tuple(
     dict.fromkeys(
         name
         for protocol in (TensorOps, ModuleOps, ActivationOps, AttentionOps, KVCacheOps)
@@ -91,5 +109,4 @@ _FIRST_OPS = tuple(
         if not name.startswith("_")
     )
 )
-OPS = (*_FIRST_OPS, *LATER_OPS)
 """The name of every op."""

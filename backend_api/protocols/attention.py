@@ -10,6 +10,7 @@ from ..checks.options import (
     spells_out,
 )
 from ..primitives import Array
+from .cache import KVCache
 
 
 @runtime_checkable
@@ -305,6 +306,29 @@ class AttentionOps(Protocol[Array]):
         Raises:
             ArgumentTypeError: `return_lse`, `cu_seqlens_q`, `cu_seqlens_k` or `block_table` is
                 given.
+        """
+
+    def attention_mass(
+        self,
+        q: Array,
+        k: Array | KVCache,
+        *,
+        layer: int = 0,
+        **options: Unpack[AttentionOptions[Array]],
+    ) -> Array:
+        """How much attention each key gets: the score that H2O and SnapKV evict by.
+
+        It is `attention_weights` summed over the queries and over each KV head's query heads, in
+        linear memory. q `[B, Hq, L, D]` and k `[B, Hkv, S, D]` give `[B, Hkv, S]`, in lse's dtype.
+        Packed keys give `[1, Hkv, Tk]`, and the caller's pages a line for each sequence.
+
+        `k` may be a cache. Its `layer` is then read as `cache_attention` reads it, so `causal`
+        defaults to True, and S is `cache_length`, with 0 past the end of a shorter row.
+
+        The options and errors are those of `attention`, or of `cache_attention` for a cache.
+
+        Raises:
+            ArgumentTypeError: `return_lse` is given.
         """
 
     def softmax_scaled_masked(

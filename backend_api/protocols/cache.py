@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, Protocol, Self, Unpack, overload, runtime_checkable
 
@@ -103,8 +103,11 @@ class CacheStep(Protocol[Array]):
 
         Each row's queries see its held and its new tokens. The result is `[1, Hq, T, Dv]`, and with
         `return_lse` also lse `[1, Hq, T]`. The options are those of `cache_attention`, but for
-        `mask`, `bias` and `q_lengths`, and may differ by layer. A repeated layer raises
+        `block_mask` and `q_lengths`, and may differ by layer. A repeated layer raises
         `ArgumentError`.
+
+        `mask` and `bias` broadcast to `[1, Hq, T, S]`, or to `[N, Hq, 1, S]`. Their last axis
+        counts each row's own tokens, the new ones included, and S is the most that a row then has.
         """
 
     def __enter__(self) -> Self: ...
@@ -178,6 +181,19 @@ class KVCacheOps(Protocol[Array]):
                 row would pass `max_seq_len`, or the cache has several layers and so needs
                 `cache_step`.
             OutOfMemoryError: the tokens don't fit in the pool.
+        """
+
+    def cache_step(self, caches: KVCache | Sequence[KVCache], counts: Any) -> CacheStep[Array]:
+        """Append tokens to several sequences and attend, in every layer, as a `with` block.
+
+        `caches` is a cache, or a list of different caches of one pool, whose rows are taken in
+        order. `counts` is how many new tokens each row takes: an int, or one for each row, which
+        may be 0. Inside the block, call `step.attention` once for each layer.
+
+        The caches change only when the block ends normally with every layer stored. Until then
+        they can be read and cloned, as they were, but not changed. A block that ends with a layer
+        missing raises `ArgumentError`, and so does a row that would pass `max_seq_len`. If the
+        tokens don't fit in the pool, this call raises `OutOfMemoryError`.
         """
 
     def get_cache(self, cache: KVCache, *, layer: int = 0) -> tuple[Array, Array]:

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from .attention import options_of_sequence
-from .cache import ListCache, append, clone_cache, reorder_cache
+from .cache import ListCache, append, cache_length, clone_cache, reorder_cache
 
 
 class ListStep:
@@ -36,9 +36,18 @@ class ListStep:
             key, value = (np.tile(x[own], (1, cache.num_layers, 1, 1)) for x in (k, v))
             append(alone, key, value, self._counts[n : n + 1])
             chosen = options_of_sequence(given, n, self.cu_seqlens)
+            for name in chosen.keys() & {"mask", "bias"}:
+                chosen[name] = self._of_row(chosen[name], n, cache_length(alone))
             results.append(self._attend(q[own], alone, layer=layer, return_lse=True, **chosen))
         out, lse = (np.concatenate(parts, 2) for parts in zip(*results, strict=True))
         return (out, lse) if return_lse else out
+
+    def _of_row(self, x: Any, n: int, keys: int) -> Any:
+        """Row n's part of a mask or a bias, `[1 or N, Hq, 1 or T, S]`."""
+        x = x[(None,) * (4 - x.ndim)]
+        x = x[n : n + 1] if len(x) > 1 else x
+        x = x[:, :, slice(*self.cu_seqlens[n : n + 2])] if x.shape[2] > 1 else x
+        return x[..., :keys]
 
     @np.errstate(all="ignore")
     def __exit__(self, kind: Any, *rest: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..case import Case, call, require
-from ..inputs import Given, NearCodes, Normal, Session
+from ..inputs import Given, Mask, NearCodes, Normal, Session
 from ..oracle import Oracle
 from .model_sizes import GROUPS, MASKINGS, Problem, crossed, tiered
 
@@ -149,6 +149,15 @@ def _with_options(options: Options, s: Session) -> Any:
     return requests.step(caches, [18, 1, 3], options)
 
 
+def _equal_counts_with_a_mask(s: Session) -> Any:
+    requests = Requests(s, _SMALL)
+    caches = requests.clones(3)
+    for cache, count in zip(caches, (70, 9, 30), strict=True):
+        requests.append(cache, count)
+    options = {"mask": Mask((1, 1, 6, 72)), "key_range": (np.arange(6)[None], None)}
+    return requests.step(caches, 2, {**options, "return_lse": True})
+
+
 def _no_tokens(s: Session) -> Any:
     requests = Requests(s, _SMALL, max_bytes=None)
     caches = requests.clones(2)
@@ -198,6 +207,14 @@ def _behaviour() -> Iterator[Case]:
     }
     for label, given in by_index.items():
         yield _case(label, partial(_with_options, given))
+    by_key: dict[str, Options] = {
+        "mask": {"mask": Mask((1, 4, 22, 88)), "return_lse": True},
+        "mask-by-row": {"mask": Mask((3, 1, 1, 88)), "window": (45, 0)},
+        "bias": {"bias": Normal((22, 88)), "mask": Normal((88,), holes=0.2), **by_index["dropout"]},
+    }
+    for label, given in by_key.items():
+        yield _case(label, partial(_with_options, given))
+    yield _case("mask-equal-counts", _equal_counts_with_a_mask)
     yield _case("abandoned", _abandoned, "cache_step")
     yield _case("no-tokens", _no_tokens)
     yield _case("many-rows", _many_rows)

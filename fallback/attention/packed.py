@@ -59,7 +59,7 @@ def _own_options(p: AllPrimitives, call: AttentionCall, index: int, keys: int) -
     for name in ("q_offset", "q_lengths"):
         if (integers := getattr(call, name)) is not None:
             own[name] = integers[one]
-    own |= options_within(p, call, range(keys), index)
+    own |= options_within(p, call, range(keys), range(index, index + 1))
     if call.pages is not None:
         own["pages"] = call.pages._replace(
             table=call.pages.table[one], starts=call.pages.starts[one]

@@ -11,15 +11,15 @@ from ..expr import Expr
 
 
 def options_within(
-    p: AllPrimitives, call: AttentionCall, keys: range, sequence: int | None = None
+    p: AllPrimitives, call: AttentionCall, keys: range, sequences: range | None = None
 ) -> dict[str, Any]:
-    """The arrays, blocks, ranges and seed of a call on `keys` alone, and on one sequence if given.
+    """The arrays, blocks, ranges and seed of a call on `keys` alone, and on `sequences` if given.
 
     With a block mask, `keys` must start at the edge of a block, or lie within one.
     """
     spans, changes = {"S": keys}, dict[str, Any]()
-    if sequence is not None:
-        spans["B"] = range(sequence, sequence + 1)
+    if sequences is not None:
+        spans["B"] = sequences
     if call.block_size is not None:
         queries_each, keys_each = call.block_size
         spans["key blocks"] = range(keys.start // keys_each, -(-keys.stop // keys_each))
@@ -32,11 +32,12 @@ def options_within(
                     x = x.slice(axis, spans[axis_name])
             changes[name] = x.data
     if (ranges := call.key_range) is not None:
-        if sequence is not None and call.cu_seqlens_q is not None:
-            ranges = ranges[:, :, call.cu_seqlens_q[sequence] : call.cu_seqlens_q[sequence + 1]]
-        elif sequence is not None:
-            ranges = ranges[:, sequence : sequence + 1]
+        if sequences is not None and (bounds := call.cu_seqlens_q) is not None:
+            ranges = ranges[:, :, bounds[sequences.start] : bounds[sequences.stop]]
+        elif sequences is not None:
+            ranges = ranges[:, sequences.start : sequences.stop]
         changes["key_range"] = clipped(ranges - keys.start, len(keys))
     if call.seed is not None:
-        changes["seed"] = dropout.shifted(call.seed, sequences=sequence or 0, keys=keys.start)
+        first = sequences.start if sequences else 0
+        changes["seed"] = dropout.shifted(call.seed, sequences=first, keys=keys.start)
     return changes

@@ -1,19 +1,13 @@
-"""Makes room for new tokens, for `update_cache` and for a step."""
-
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+"""Makes room for new tokens."""
 
 import numpy as np
 
-from ...backend_api.calls import CacheWriteCall, HostInts
+from ...backend_api.calls import HostInts
 from ...backend_api.errors import ArgumentError
-from ..dispatch import Dispatcher
 from .ledger import PageIds
-from .new_keys import NewKeys
 from .pool import PAGE_SIZE, Pool, Slots, pages_for, slots_of
 from .sequence import Entropies, Sequence
-from .state import Cache, Update
+from .state import Cache
 
 
 def window_start(cache: Cache, position: int) -> int:
@@ -139,41 +133,3 @@ def new_slots(pool: Pool, sequences: list[Sequence], counts: list[int]) -> Slots
         slots = np.concatenate([x.slots(x.length - count, x.length) for x, count in pairs])
     pool.forget_token_ids(slots)
     return slots
-
-
-def update(
-    write: Callable[[CacheWriteCall], list[Any]],
-    call: CacheWriteCall,
-    dispatcher: Dispatcher,
-    cache: Cache,
-    tokens: int,
-    positions: HostInts | None,
-    lengths: HostInts | None,
-    entropy: Entropies | None,
-) -> None:
-    """Makes room for `call`'s key and value, `tokens` a sequence, and has `write` store them."""
-    pool, batch = cache.pool, len(cache.sequences)
-    counts = [tokens] * batch if lengths is None else lengths.tolist()
-    with pool.lock:  # `cache.edit` does the same, but would slow a small update down.
-        cache.begin_edit()
-        pool.tidy()
-        sequences = lengthened([cache], counts, "key", positions, entropy)
-        if any(counts):
-            slots = new_slots(pool, sequences, counts)
-            if lengths is not None and len(slots) < batch * tokens:
-                taken, slots = slots, np.full((batch, tokens), -1, np.int32)
-                slots[np.arange(tokens) < lengths[:, None]] = taken
-            planes, slots = pool.layer(0), slots.reshape(batch, tokens)
-            call = CacheWriteCall(planes, call.key, call.value, pool.dtype, slots, pool.codec)
-            keys = NewKeys(pool, sequences, counts) if pool.codec else None
-            if keys and keys.may_have_centers:
-                plain, call = call, keys.centered(0, call)
-                sequences = keys.sequences()
-                if call is not plain:  # The chosen kernel hasn't accepted this call.
-                    write = partial(dispatcher.run, "update_cache")
-            planes[:] = write(call)
-            pool.p.schedule(planes, ())
-        last = None if lengths is None else Update(tokens, lengths)
-        has_entropy = cache.was_given_entropy or entropy is not None
-        cache.commit(tuple(sequences), last, was_given_entropy=has_entropy)
-        pool.tidy()

@@ -8,12 +8,15 @@ forked child, an op in another thread is just an op that was interrupted.
 
 import os
 import threading
+import traceback
 import weakref
 from collections import deque
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from ...backend_api.errors import AnyAttnError
 
 PageIds = NDArray[np.int32]
 Change = tuple[object, dict[str, Any]]
@@ -24,6 +27,16 @@ def assign_at_once(*changes: Change) -> None:
     """All happen in one call into C, where neither a signal nor a thread can come between."""
     targets = [vars(target) for target, _ in changes]
     list(map(dict.update, targets, [values for _, values in changes]))
+
+
+LET_GO_AFTER = AnyAttnError, MemoryError, KeyboardInterrupt
+
+
+def let_go(error: BaseException) -> None:
+    """A traceback's variables hold pages. Its handler may want those, and a notebook keeps it."""
+    for each in (error, error.__cause__):
+        if each is not None:
+            traceback.clear_frames(each.__traceback__)
 
 
 class _LeaseKey(weakref.ref["Lease"]):

@@ -64,7 +64,7 @@ def _reduced_cache(cache: Cache) -> tuple[Any, ...]:
     with pool.lock:
         contents, ids = described(cache)
         for number, span in zip(ids.tolist(), contents.spans.tolist(), strict=True):
-            place = id(pool), pool.compactions, number
+            place = id(pool), pool.generation, number
             page = _being_pickled.setdefault(place, _Page(pool, number))
             pages.append(_being_pickled.setdefault((*place, *span), _Tokens(page, *span)))
     return _unpickled_cache, (pool, pages, *contents[1:])
@@ -73,7 +73,7 @@ def _reduced_cache(cache: Cache) -> tuple[Any, ...]:
 def _empty_pool(backend_name: str, *form_and_bound: Any) -> Pool:
     backend: Any = get_backend(backend_name)
     *form, max_bytes = form_and_bound
-    pool: Pool = backend._run_other("unpickling a cache", Pool, backend._p, Form(*form), max_bytes)
+    pool: Pool = backend._dispatcher.execute("unpickling", Pool, backend._p, Form(*form), max_bytes)
     return pool
 
 

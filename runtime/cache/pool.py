@@ -67,8 +67,8 @@ class Pool(Ledger):
         self.layers = [self._blank_planes(capacity) for _ in range(num_layers)]
         self.is_in_host_memory = isinstance(self.layers[0][0], np.ndarray)
         """A kernel may then read its own pages while other threads write to theirs."""
-        self.compactions = 0
-        """Page numbers that were read stay right for as long as this stays the same."""
+        self.generation = 0
+        """Page numbers and the planes' shapes stay as they are for as long as this does."""
         self.unfinished: Callable[[Pool], None] | None = None
         """The rest of a change that was cut short. It runs before the planes are next used."""
         self._token_ids = np.zeros(0, np.int64)
@@ -89,6 +89,16 @@ class Pool(Ledger):
         if self.unfinished:
             self.unfinished(self)
             self.unfinished = None
+
+    def scheduled(self, planes: list[Any], read: Callable[..., Any], *args: Any) -> Any:
+        """`read(*args)`. A lazy framework then starts on the planes, and on what was read."""
+        result = None
+        try:
+            result = read(*args)
+            return result
+        finally:
+            results = result if isinstance(result, tuple | list) else (result,)
+            self.p.schedule(planes, [x for x in results if x is not None])
 
     def codes(self, layer: int) -> Codes | None:
         if self.codec is None:
@@ -211,7 +221,8 @@ class Pool(Ledger):
         for planes in self.layers:
             for side in range(len(planes)):
                 planes[side] = self._lengthened(planes[side], side, capacity - self.capacity)
-        assign_at_once((self, {"references": references, "unfinished": None}))
+        resized = {"references": references, "unfinished": None, "generation": self.generation + 1}
+        assign_at_once((self, resized))
 
     def _lengthened(self, plane: Any, side: int, pages: int) -> Any:
         longer = self._blank_plane(side, pages * PAGE_SIZE)
@@ -241,7 +252,7 @@ class Pool(Ledger):
             "leased": {key: renumbered[ids] for key, ids in self.leased.items()},
             "references": references,
             "_token_ids": self.token_ids()[slots] if self._last_token_id else self._token_ids[:0],
-            "compactions": self.compactions + 1,
+            "generation": self.generation + 1,
         }
         assign_at_once((self, compacted))
 

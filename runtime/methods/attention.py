@@ -13,14 +13,16 @@ from ...backend_api.dtypes import FLOATS
 from ...backend_api.errors import ArgumentError, ArgumentTypeError
 from ...backend_api.primitives import AllPrimitives, Array
 from ...backend_api.protocols import AttentionOps
-from ...fallback.attention import ring, row_sums
+from ...fallback.attention import ring
 from ...fallback.attention.forward import attention_weights
-from .. import prepared
-from ..cache import reads
+from ..binders import Work, generic
 from ..cache.state import Cache, own_cache
-from .base import Methods, Work
+from ..dispatch import BINDERS, Arguments, Bound, Dispatcher
+from ..stand_ins import mapped, peeked
+from .base import Methods
 
 
+@generic("split_heads")
 def _split_heads(p: AllPrimitives, x: Any, num_heads: Any) -> Work:
     (batch, length, width), _ = arrays.array(p, "x", x, FLOATS, ("B", "L", "H*D"))
     heads = values.integer("num_heads", num_heads, 1)
@@ -30,10 +32,49 @@ def _split_heads(p: AllPrimitives, x: Any, num_heads: Any) -> Work:
     return lambda x: p.permute(p.reshape(x, shape), (0, 2, 1, 3))
 
 
+@generic("merge_heads")
 def _merge_heads(p: AllPrimitives, x: Any) -> Work:
     (batch, heads, length, dim), _ = arrays.array(p, "x", x, FLOATS, ("B", "H", "L", "D"))
     shape = batch, length, heads * dim
     return lambda x: p.reshape(p.permute(x, (0, 2, 1, 3)), shape)
+
+
+@generic("attention_weights")
+def _weights(p: AllPrimitives, q: Any, k: Any, options: dict[str, Any]) -> Work:
+    checks.weights(p, q, k, options)
+    return lambda q, k, options: attention_weights(p, checks.weights(p, q, k, options))
+
+
+def _resident_or_host(p: AllPrimitives, name: str, x: Any, dtype: str) -> tuple[int, ...]:
+    """The shape of K or V. One on the host isn't read."""
+    layout = "B", "Hkv", "S", "D"
+    if p.owns(x) or not isinstance(x, np.ndarray):
+        return arrays.matching(p, name, x, dtype, "q", layout)
+    if x.dtype.name != dtype:
+        raise ArgumentTypeError(f"{name} has dtype {x.dtype}, but q has {dtype}; cast q")
+    arrays.expect_layout(name, x.shape, layout)
+    return tuple(x.shape)
+
+
+def _bind_ring(dispatcher: Dispatcher, op: str, _: Arguments, settings: Arguments) -> Bound:
+    """K and V may be on the host, where no signature covers them, so every call is checked."""
+    p, (chunk_size,) = dispatcher.primitives, settings
+    if chunk_size is not None:
+        chunk_size = values.integer("chunk_size", chunk_size, 1)
+
+    def work(q: Any, k: Any, v: Any, options: dict[str, Any], progress: Any) -> Any:
+        check_names(op, options, without=LAYOUTS)
+        if progress is not None and not callable(progress):
+            raise ArgumentTypeError(f"progress is {values.describe(progress)}; give a function")
+        q_shape, dtype = arrays.array(p, "q", q, FLOATS, checks.Q_LAYOUT)
+        shapes = _resident_or_host(p, "k", k, dtype), _resident_or_host(p, "v", v, dtype)
+        call = checks.checked_options(p, checks.sizes_of(q_shape, *shapes), dtype, options)
+        return ring.ring_attention(dispatcher, call._replace(q=q, k=k, v=v), chunk_size, progress)
+
+    return Bound(work)
+
+
+BINDERS["ring_attention"] = _bind_ring
 
 
 class AttentionMethods(Methods[Array], AttentionOps[Array]):
@@ -69,8 +110,8 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
     ) -> Any: ...
     @spells_out()
     def attention(self, q: Array, k: Array, v: Array, **options: Any) -> Any:
-        run = self._checked(prepared.attention, (q, k, v, options))
-        return run(self._dispatcher, q, k, v, options)
+        result = self._dispatcher.call("attention", (q, k, v, options))
+        return (result[0], result[1]) if options.get("return_lse") else result[0]
 
     def flash_attention(
         self,
@@ -97,9 +138,8 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
     ) -> Any:
         check_names("flash_attention_fp8", options)
         options.update(mask=mask, scale=scale, causal=causal)
-        call = self._record("flash_attention_fp8", (q, k, v, options))
-        out, lse = self._dispatcher.run("flash_attention_fp8", call)
-        return (out, lse) if call.return_lse else out
+        out, lse = self._dispatcher.call("flash_attention_fp8", (q, k, v, options))
+        return (out, lse) if options.get("return_lse") else out
 
     def grouped_query_attention(
         self,
@@ -160,42 +200,25 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
         progress: Callable[[int, int], object] | None = None,
         **options: Any,
     ) -> Any:
-        p = self._p
-        check_names("ring_attention", options, without=LAYOUTS)
-        if chunk_size is not None:
-            chunk_size = values.integer("chunk_size", chunk_size, 1)
-        if progress is not None and not callable(progress):
-            raise ArgumentTypeError(f"progress is {values.describe(progress)}; give a function")
-        q_shape, dtype = arrays.array(p, "q", q, FLOATS, checks.Q_LAYOUT)
-        shapes = self._resident_or_host("k", k, dtype), self._resident_or_host("v", v, dtype)
-        sizes = checks.sizes_of(q_shape, *shapes)
         options.update(mask=mask, scale=scale, causal=causal)
-        call = checks.with_options(p, sizes, dtype, options)(q, k, v, options)
-        out, lse = ring.ring_attention(self._dispatcher, call, chunk_size, progress)
-        return (out, lse) if call.return_lse else out
+        operands = q, k, v, options, progress
+        out, lse = self._dispatcher.call("ring_attention", operands, (chunk_size,))
+        return (out, lse) if options.get("return_lse") else out
 
     def merge_attention(
         self, out_a: Array, lse_a: Array, out_b: Array, lse_b: Array
     ) -> tuple[Array, Array]:
-        call = self._record("merge_attention", (out_a, lse_a, out_b, lse_b))
-        out, lse = self._dispatcher.run("merge_attention", call)
+        out, lse = self._dispatcher.call("merge_attention", (out_a, lse_a, out_b, lse_b))
         return out, lse
 
     def attention_vjp(
         self, q: Array, k: Array, v: Array, out: Array, lse: Array, d_out: Array, **options: Any
     ) -> AttentionGradients:
-        d_lse = options.pop("d_lse", None)
-        call = self._record("attention_vjp", (q, k, v, options, out, lse, d_out, d_lse))
-        dispatcher = self._dispatcher
-        if row_sums.needs_exact_sums(call):
-            call = row_sums.with_d_lse(dispatcher, call)
-            found = dispatcher.run_within("attention_vjp", call, row_sums.exact_vjp, dispatcher)
-        else:
-            found = dispatcher.run("attention_vjp", call)
-        gradients = AttentionGradients(*found)
-        if call.wants_dbias:  # The record has it at rank 4.
-            shape = self._p.shape(options["bias"])
-            gradients = gradients._replace(dbias=self._p.reshape(gradients.dbias, shape))
+        operands = q, k, v, options, out, lse, d_out, options.pop("d_lse", None)
+        gradients = AttentionGradients(*self._dispatcher.call("attention_vjp", operands))
+        if (bias := options.get("bias")) is not None:  # The record has it at rank 4.
+            dbias = self._call("reshape", (gradients.dbias,), (self._p.shape(peeked(bias)),))
+            gradients = gradients._replace(dbias=dbias)
         return gradients
 
     def attention_jvp(
@@ -211,37 +234,17 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
         dsinks: Array | None = None,
         **options: Any,
     ) -> tuple[Array, Array]:
-        call = self._record("attention_jvp", (q, k, v, options, dq, dk, dv, dbias, dsinks))
-        out, d_out = self._dispatcher.run("attention_jvp", call)
+        operands = q, k, v, options, dq, dk, dv, dbias, dsinks
+        out, d_out = self._dispatcher.call("attention_jvp", operands)
         return out, d_out
 
     def attention_weights(self, q: Array, k: Array, **options: Any) -> Array:
-        operands = q, k, None, options
-        call = self._checked(checks.weights, operands)(*operands)
-        return self._run_generic("attention_weights", attention_weights, self._p, call)
+        return self._call("attention_weights", (q, k, options))
 
     def attention_mass(self, q: Array, k: Any, *, layer: int = 0, **options: Any) -> Array:
-        """How much attention each key gets: the score that H2O and SnapKV evict by.
-
-        It is `attention_weights` summed over the queries and over each KV head's query heads, in
-        linear memory. q `[B, Hq, L, D]` and k `[B, Hkv, S, D]` give `[B, Hkv, S]`, in lse's dtype.
-        Packed keys give `[1, Hkv, Tk]`, and the caller's pages a line for each sequence.
-
-        `k` may be a cache. Its `layer` is then read as `cache_attention` reads it, so `causal`
-        defaults to True, and S is `cache_length`, with 0 past the end of a shorter row.
-
-        The options and errors are those of `attention`, or of `cache_attention` for a cache.
-
-        Raises:
-            ArgumentTypeError: `return_lse` is given.
-        """
         if isinstance(k, Cache):
-            options.setdefault("causal", True)
-            cache = own_cache(self._p, k, "k")
-            mass: Array = reads.attend(
-                self._dispatcher, self._checked, "attention_mass", q, cache, layer, options
-            )
-            return mass
+            options = {"causal": True, **options, "layer": layer}
+            return self._call("cache_mass", (q, own_cache(self._p, k, "k"), options))
         if values.integer("layer", layer):
             raise ArgumentError(f"layer is {layer}, but k is no cache; leave layer out")
         return self._call("attention_mass", (q, k, None, options))
@@ -252,31 +255,20 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
         return self._call("softmax_scaled_masked", (scores, mask), (scale,))
 
     def split_heads(self, x: Array, num_heads: int) -> Array:
-        return self._call_generic("split_heads", _split_heads, (x,), (num_heads,))
+        return self._call("split_heads", (x,), (num_heads,))
 
     def merge_heads(self, x: Array) -> Array:
-        return self._call_generic("merge_heads", _merge_heads, (x,))
+        return self._call("merge_heads", (x,))
 
     def attention_reshape(
         self, qkv: Array, past_key: Array, past_value: Array
     ) -> tuple[Array, Array, Array]:
-        call = self._record("attention_reshape", (qkv, past_key, past_value))
-        q, k, v = self._dispatcher.run("attention_reshape", call)
+        q, k, v = self._dispatcher.call("attention_reshape", (qkv, past_key, past_value))
         return q, k, v
-
-    def _resident_or_host(self, name: str, x: Any, dtype: str) -> tuple[int, ...]:
-        """The shape of K or V. One on the host isn't read."""
-        layout = "B", "Hkv", "S", "D"
-        if self._p.owns(x) or not isinstance(x, np.ndarray):
-            return arrays.matching(self._p, name, x, dtype, "q", layout)
-        if x.dtype.name != dtype:
-            raise ArgumentTypeError(f"{name} has dtype {x.dtype}, but q has {dtype}; cast q")
-        arrays.expect_layout(name, x.shape, layout)
-        return tuple(x.shape)
 
     def _expect_kv_heads(
         self, q: Array, k: Array, v: Array, options: dict[str, Any], count: int, asker: str
     ) -> None:
-        actual = checks.any_operands(self._p, q, k, v, options)[0].kv_heads
+        actual = checks.any_operands(self._p, *mapped(peeked, (q, k, v, options)))[0].kv_heads
         if actual != count:
             raise ArgumentError(f"k has {actual} heads, but {asker} calls for {count}")

@@ -1,7 +1,6 @@
 """`KVCacheOps`."""
 
 import math
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any
@@ -11,31 +10,33 @@ from ...backend_api.checks import arrays, values
 from ...backend_api.checks import cache as cache_checks
 from ...backend_api.checks.arrays import MAX_POSITION
 from ...backend_api.dtypes import FLOATS
-from ...backend_api.errors import ArgumentError, OutOfMemoryError
-from ...backend_api.primitives import Array
+from ...backend_api.errors import ArgumentError
+from ...backend_api.primitives import AllPrimitives, Array
 from ...backend_api.protocols import KVCache, KVCacheOps
 from ...backend_api.protocols.cache import CacheStep
 from ...fallback.expr import Expr
-from ..cache import appends, edits, eviction, pickling, reads
+from ..binders import Work, generic
+from ..cache import edits, eviction, lone_ops, pickling
 from ..cache import scores as policy
+from ..cache.ledger import LET_GO_AFTER, let_go
 from ..cache.pool import MAX_LAYERS, Form, Pool
 from ..cache.quantization import quantize
 from ..cache.sequence import empty_sequences
 from ..cache.state import Cache, own_cache
 from ..cache.step import Step
-from .base import Methods, Result
+from ..dispatch import Result
+from ..stand_ins import refuse_while_tracing
+from .base import Methods
 
 pickling.register()
 
 
-_RETRIED = OutOfMemoryError, KeyboardInterrupt
-
-
-def _let_go(error: BaseException) -> None:
-    """A traceback's variables hold pages. Its handler may want those, and a notebook keeps it."""
-    for each in (error, error.__cause__):
-        if each is not None:
-            traceback.clear_frames(each.__traceback__)
+@generic("token_entropy")
+def _token_entropy(p: AllPrimitives, logits: Any) -> Work:
+    shape, _ = arrays.array(p, "logits", logits)
+    if not shape or shape[-1] == 0:
+        raise ArgumentError(f"logits has shape {shape}; its last axis must not be empty")
+    return lambda logits: policy.token_entropy(Expr(p, logits))
 
 
 class CacheMethods(Methods[Array], KVCacheOps[Array]):
@@ -53,6 +54,7 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         codec: str | None = None,
         max_bytes: int | None = None,
     ) -> KVCache:
+        refuse_while_tracing("a cache")
         batch = values.integer("batch_size", batch_size, 0, 2**24)
         heads = values.integer("num_heads", num_heads, 1)
         limit = values.integer("max_seq_len", max_seq_len, 0)
@@ -69,7 +71,9 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         layers = values.integer("num_layers", num_layers, 1, MAX_LAYERS)
         if max_bytes is not None:
             max_bytes = values.integer("max_bytes", max_bytes, 0)
-        pool = self._run_other("create_cache", Pool, self._p, Form(*form, layers), max_bytes)
+        pool = self._dispatcher.execute(
+            "create_cache", Pool, self._p, Form(*form, layers), max_bytes
+        )
         return Cache(pool, empty_sequences(pool, batch), limit, window_size)
 
     def update_cache(
@@ -82,46 +86,18 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         lengths: Any = None,
         entropy: Any = None,
     ) -> None:
-        p, own = self._p, own_cache(self._p, cache)
-        pool, batch = own.pool, len(own.sequences)
-        if pool.num_layers > 1:
-            raise ArgumentError(
-                f"cache has {pool.num_layers} layers, and update_cache can fill only one; "
-                "use cache_step"
-            )
-        form = batch, pool.heads, *pool.dims, pool.dtype, pool.codec
-        call = self._checked(cache_checks.update, (key, value), form)(key, value, pool.layers[0])
-        tokens = p.shape(key)[2]
-        if position is not None:
-            position = self._positions(own, position)
-        if lengths is not None:
-            lengths = arrays.per_sequence(p, "lengths", lengths, batch, 0, tokens)
-        if entropy is not None:
-            entropy = cache_checks.entropy(p, entropy, batch, tokens)
         try:
-            arguments = self._dispatcher, own, tokens, position, lengths, entropy
-            self._dispatcher.run_within("update_cache", call, appends.update, *arguments)
-        except _RETRIED as error:
-            _let_go(error)
+            self._call("update_cache", (self._own(cache), key, value, (position, lengths, entropy)))
+        except LET_GO_AFTER as error:
+            let_go(error)
             raise
 
     def cache_step(self, caches: KVCache | Sequence[KVCache], counts: Any) -> CacheStep[Array]:
-        """Append tokens to several sequences and attend, in every layer, as a `with` block.
-
-        `caches` is a cache, or a list of different caches of one pool, whose rows are taken in
-        order. `counts` is how many new tokens each row takes: an int, or one for each row, which
-        may be 0. Inside the block, call `step.attention` once for each layer.
-
-        The caches change only when the block ends normally with every layer stored. Until then
-        they can be read and cloned, as they were, but not changed. A block that ends with a layer
-        missing raises `ArgumentError`, and so does a row that would pass `max_seq_len`. If the
-        tokens don't fit in the pool, this call raises `OutOfMemoryError`.
-        """
         try:
-            return self._run_other("cache_step", self._new_step, caches, counts)
-        except _RETRIED as error:
+            return self._dispatcher.execute("cache_step", self._new_step, caches, counts)
+        except LET_GO_AFTER as error:
             del caches
-            _let_go(error)
+            let_go(error)
             raise
 
     def _new_step(self, given: Any, counts: Any) -> Step[Array]:
@@ -131,12 +107,12 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
             caches = [own_cache(self._p, given, "caches")]
         rows = sum([len(cache.sequences) for cache in caches])
         counts = arrays.per_sequence(self._p, "counts", counts, rows, 0, MAX_POSITION)
-        return Step(self._dispatcher, self._checked, caches, counts)
+        return Step(self._dispatcher, caches, counts)
 
     def get_cache(self, cache: KVCache, *, layer: int = 0) -> tuple[Array, Array]:
         own = self._own(cache)
         layer = cache_checks.layer(layer, own.pool.num_layers)
-        return self._run_holding_pages("get_cache", reads.contents, own, layer)
+        return self._run_holding_pages("get_cache", lone_ops.contents, own, layer)
 
     def cache_length(self, cache: KVCache) -> int:
         return self._own(cache).longest
@@ -162,10 +138,8 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
     def cache_attention(
         self, q: Array, cache: KVCache, *, layer: int = 0, causal: bool = True, **options: Any
     ) -> Any:
-        own, options["causal"] = own_cache(self._p, cache), causal
-        out, lse = reads.attend(
-            self._dispatcher, self._checked, "cache_attention", q, own, layer, options
-        )
+        options["causal"], options["layer"] = causal, layer
+        out, lse = self._dispatcher.call("cache_attention", (q, own_cache(self._p, cache), options))
         return (out, lse) if options.get("return_lse") else out
 
     def quantize_cache_fp8(self, cache: KVCache) -> None:
@@ -226,10 +200,7 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         self._run_holding_pages("set_cache_entropy", own.edit, edits.set_entropy, given, positions)
 
     def token_entropy(self, logits: Array) -> Array:
-        shape, _ = arrays.array(self._p, "logits", logits)
-        if not shape or shape[-1] == 0:
-            raise ArgumentError(f"logits has shape {shape}; its last axis must not be empty")
-        return self._run_generic("token_entropy", policy.token_entropy, Expr(self._p, logits))
+        return self._call("token_entropy", (logits,))
 
     def save_cache(
         self,
@@ -246,6 +217,7 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
     def load_cache(self, path: str | PathLike[str], *, pool_of: KVCache | None = None) -> KVCache:
         from ..cache import files
 
+        refuse_while_tracing("a cache")
         pool = None if pool_of is None else own_cache(self._p, pool_of, "pool_of").pool
         return self._run_holding_pages(
             "load_cache", files.load, self._p, cache_checks.path(path), pool
@@ -253,9 +225,9 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
 
     def _run_holding_pages(self, op: str, work: Callable[..., Result], *args: Any) -> Result:
         try:
-            return self._run_other(op, work, *args)
-        except _RETRIED as error:
-            _let_go(error)
+            return self._dispatcher.execute(op, work, *args)
+        except LET_GO_AFTER as error:
+            let_go(error)
             raise
 
     def _own(self, cache: KVCache) -> Cache:

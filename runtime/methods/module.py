@@ -4,12 +4,34 @@ from typing import Any
 
 from ...backend_api.checks import arrays, values
 from ...backend_api.dtypes import FLOATS
-from ...backend_api.primitives import Array
+from ...backend_api.primitives import AllPrimitives, Array
 from ...backend_api.protocols import ModuleOps
 from ...backend_api.protocols.module import IntOrPair
 from ...fallback import layers
 from ...fallback.expr import Expr
+from ..binders import Work, generic
 from .base import Methods
+from .layout import take
+
+
+@generic("dropout")
+def _dropout(p: AllPrimitives, x: Any, seed: tuple[Any], prob: Any, training: Any) -> Work:
+    """The seed comes in a tuple, which keeps it out of the signature."""
+    arrays.array(p, "x", x)
+    prob = values.finite("prob", prob, 0, 1)
+    drops = values.flag("training", training) and prob > 0
+
+    def work(x: Any, seed: tuple[Any]) -> Any:
+        own = None if seed[0] is None else values.integer("seed", seed[0], 0, 2**64 - 1)
+        return layers.dropout(Expr(p, x), prob, own) if drops else x
+
+    return work
+
+
+@generic("embedding")
+def _embedding(p: AllPrimitives, indices: Any, weight: Any) -> Work:
+    arrays.array(p, "weight", weight, FLOATS, ("V", "E"))
+    return take(p, indices, weight, 0)
 
 
 class ModuleMethods(Methods[Array], ModuleOps[Array]):
@@ -59,32 +81,18 @@ class ModuleMethods(Methods[Array], ModuleOps[Array]):
         return_stats: bool = False,
     ) -> Any:
         wanted = values.flag("return_stats", return_stats)
-        call = self._record(
-            "batch_norm",
-            (x, running_mean, running_var, weight, bias),
-            (training, momentum, eps, wanted),
-        )
-        result = self._dispatcher.run("batch_norm", call)
+        operands = x, running_mean, running_var, weight, bias
+        result = self._dispatcher.call("batch_norm", operands, (training, momentum, eps, wanted))
         return result if wanted else result[0]
 
     def dropout(self, x: Array, prob: float, training: bool, *, seed: int | None = None) -> Array:
-        arrays.array(self._p, "x", x)
-        prob = values.finite("prob", prob, 0, 1)
-        seed = None if seed is None else values.integer("seed", seed, 0, 2**64 - 1)
-        if not values.flag("training", training) or prob == 0:
-            return x
-        return self._run_generic("dropout", layers.dropout, Expr(self._p, x), prob, seed)
+        return self._call("dropout", (x, (seed,)), (prob, training))
 
     def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
         return self._call("linear", (x, weight, bias))
 
     def embedding(self, indices: Any, weight: Array) -> Array:
-        (count, width), _ = arrays.array(self._p, "weight", weight, FLOATS, ("V", "E"))
-        rows = arrays.indices(self._p, "indices", indices, count)
-        table = Expr(self._p, weight)
-        return self._run_generic(
-            "embedding", lambda: table.take(rows.ravel(), 0).reshape(*rows.shape, width).data
-        )
+        return self._call("embedding", ((indices,), weight))
 
     def layer_norm(
         self, x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5

@@ -8,9 +8,11 @@ import pytest
 
 import anyattn
 from anyattn.backend_api import codes, kernels
-from anyattn.backend_api.calls import RECORDS, AttentionCall
+from anyattn.backend_api.calls import AttentionCall
 from anyattn.backend_api.checks.options import OPTIONS, AttentionOptions
+from anyattn.backend_api.ops import KERNEL_OPS
 from anyattn.backends.cpu import blas_attention
+from anyattn.runtime.cache.pool import Form
 
 X = np.ones((1, 2, 5, 8), np.float32)
 
@@ -27,7 +29,7 @@ def test_the_overloads_of_kernel_give_each_op_its_record():
         if isinstance(node, ast.FunctionDef) and node.name == "__init__" and node.decorator_list:
             ops = np.ravel(ast.literal_eval(node.args.kwonlyargs[0].annotation.slice)).tolist()
             declared |= dict.fromkeys(ops, node.args.kwarg.annotation.slice.slice.attr)
-    assert declared == {op: record.__name__ for op, record in RECORDS.items()}
+    assert declared == {name: op.record.__name__ for name, op in KERNEL_OPS.items()}
 
 
 @pytest.mark.parametrize("name", ["cpu", "webgpu", "metal-emulated", "cuda-emulated"])

@@ -77,7 +77,7 @@ def get_cache_without_a_copy(self, cache):
     copies = good.get_cache(cache)
     if len(cache.sequences) != 1 or cache.pool.codec or not cache.longest:
         return copies
-    slots = cache.tables().pages.slots(0, range(cache.longest))
+    slots = cache.batch().pages.slots(0, range(cache.longest))
     if (np.diff(slots) != 1).any():
         return copies
     return tuple(plane[None, :, slots[0] : slots[-1] + 1] for plane in cache.pool.planes)

@@ -3,6 +3,7 @@
 import contextlib
 import random
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 
 import anyattn
 from anyattn.backend_api import Kernel
-from anyattn.backend_api.plan import plan_of
+from anyattn.backend_api.ops import KERNEL_OPS
 
 LAYERS, DIM = 2, 4
 PAGE_BYTES = LAYERS * 64 * 2 * DIM * 4
@@ -151,7 +152,7 @@ def spying(be, op, watch):
         watch(call)
         return "only watches"
 
-    features = anyattn.backend_api.calls.RECORDS[op]._field_defaults
+    features = KERNEL_OPS[op].record._field_defaults
     return be.with_kernels(Kernel(name="spy", op=op, run=print, features=features, check=check))
 
 
@@ -163,7 +164,7 @@ def test_every_layer_of_a_step_is_given_the_same_tables(cpu):
     first, second = (call for call in reads if call.cu_seqlens_q is not None)
     for name in ("pages", "kv_lengths", "cu_seqlens_q"):
         assert getattr(first, name) is getattr(second, name)
-    assert plan_of(first) is plan_of(second) and writes[0].slots is writes[1].slots
+    assert writes[0].slots is writes[1].slots
 
 
 @pytest.mark.parametrize("in_steps", [False, True])
@@ -273,3 +274,36 @@ def test_a_last_page_whose_unused_slots_hold_the_first_tokens_serves_only_once(c
     without(cpu, cache, [1])
     take_step(cpu, cache, 30)
     assert_whole(cpu, cache)
+
+
+@pytest.mark.parametrize("windows", [((7, 0), None), (None, (7, 0))])
+def test_a_windowed_cache_refuses_a_layer_that_is_meant_to_have_no_window(cpu, windows):
+    cache = new_root(cpu, window_size=8)
+    with pytest.raises(anyattn.ArgumentError, match="create_model_cache"):  # noqa: SIM117
+        with cpu.cache_step(cache, 20) as step:
+            for layer, window in enumerate(windows):
+                step.attention(*[tokens(step, layer)] * 3, layer=layer, window=window)
+    assert cache.lengths == 0
+
+
+@pytest.mark.parametrize("place", [0, 100, 255])
+def test_a_steps_tables_follow_the_tokens_held_beside_one_long_request(cpu, place):
+    root, rng = cpu.create_cache(1, 1, 2**18, DIM), np.random.default_rng(0)
+    requests = [cpu.clone_cache(root) for _ in range(256)]
+    for index, cache in enumerate(requests):
+        x = rng.standard_normal((1, 1, 2**17 if index == place else 9, DIM), np.float32)
+        cpu.update_cache(cache, x, x)
+    without(cpu, requests[7], [2, 5])
+    alone = {index: cpu.clone_cache(requests[index]) for index in (7, place, 254)}
+    x, options = rng.standard_normal((1, 1, 256, DIM), np.float32), {"alibi_slopes": np.ones(1)}
+    with cpu.cache_step(requests, 1) as step:
+        tracemalloc.start()
+        out = step.attention(x, x, x, **options)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < root.reserved_bytes / 2
+    for index, cache in alone.items():
+        own = x[:, :, index : index + 1]
+        cpu.update_cache(cache, own, own)
+        right = cpu.cache_attention(own, cache, **options)
+        np.testing.assert_allclose(out[:, :, index : index + 1], right, atol=1e-6)

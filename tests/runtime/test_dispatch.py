@@ -84,6 +84,30 @@ def test_a_kernels_exception_is_never_covered_up():
         backend(causal_only(run=lambda call: 1 / 0)).attention(X, X, X)
 
 
+@pytest.mark.parametrize(
+    ("op", "run", "attempt"),
+    [
+        ("attention", lambda call: call.q, lambda be, x: be.attention(x, x, x)),
+        ("attention", lambda call: (call.q[0], None), lambda be, x: be.attention(x, x, x)),
+        (
+            "attention",
+            lambda call: (call.q, None),
+            lambda be, x: be.attention(x, x, x, return_lse=1),
+        ),
+        ("topk", lambda call: call.x, lambda be, x: be.topk(x, 8)),
+        ("relu", lambda call: call.x.astype(float), lambda be, x: be.relu(x)),
+        ("relu", lambda call: None, lambda be, x: be.relu(x)),
+        ("linear", lambda call: call.x, lambda be, x: be.linear(x, x[0, 0])),
+    ],
+)
+def test_a_kernel_that_returns_something_else_is_named(op, run, attempt):
+    features = {"return_lse"} if op == "attention" else ()
+    be = backend(anyattn.Kernel(name="mine", op=op, run=run, features=features))
+    for _ in range(2):
+        with pytest.raises(anyattn.AnyAttnError, match=f"kernel 'mine' returned .* for {op}"):
+            attempt(be, np.concatenate([X, X]))
+
+
 def test_each_dispatch_is_logged_and_a_cache_gains_from_an_attention_kernel(caplog):
     be = backend(causal_only())
     cache = be.create_cache(1, 2, 9, 8, dtype="float16")

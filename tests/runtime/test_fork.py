@@ -7,6 +7,7 @@ IN_A_CHILD = """
 import os, signal, sys, threading, traceback
 import numpy as np
 import anyattn
+from anyattn.backend_api.ops import KERNEL_OPS
 
 def in_a_child(work):
     if (child := os.fork()) == 0:
@@ -51,7 +52,7 @@ def append_and_attend():
 
 def pausing(op):
     run = lambda call: pause() and (call.planes if op == "update_cache" else (x, None))
-    features = anyattn.backend_api.calls.RECORDS[op]._field_defaults
+    features = KERNEL_OPS[op].record._field_defaults
     kernel = anyattn.backend_api.Kernel(name="pauses", op=op, run=run, features=features)
     return be.with_kernels(kernel)
 

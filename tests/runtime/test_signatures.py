@@ -1,4 +1,4 @@
-"""A remembered check never changes a result or hides an error."""
+"""A bound kernel never changes a result or hides an error."""
 
 import gc
 import weakref
@@ -8,7 +8,7 @@ import pytest
 
 import anyattn
 from anyattn.backends.cpu.primitives import NumpyPrimitives
-from anyattn.runtime import check_cache
+from anyattn.runtime import dispatch
 
 rng = np.random.default_rng(0)
 Q, K, V = rng.standard_normal((3, 2, 2, 5, 8), np.float32)
@@ -36,10 +36,11 @@ def test_a_second_call_with_other_arrays_is_not_checked_again():
         op="attention",
         run=lambda call: (call, None),
         features={"causal", "window", "kv_lengths", "mask"},
+        trusted=True,
     )
     be = anyattn.GenericBackend(p, name="counting", kernels=[kernel])
     options = {"causal": True, "window": (3, 0), "scale": np.float32(0.5)}
-    be.attention(Q, Q, Q, mask=np.ones(5, bool), kv_lengths=[1, 2], **options)
+    be.attention(Q, Q, Q, mask=np.ones(5, bool), kv_lengths=[3, 4], **options)
     asked, mask = p.asked, np.arange(5) < 2
     call = be.attention(Q.copy(), K, V, mask=mask, kv_lengths=[3, 4], **options)
     assert asked > 0 and p.asked == asked
@@ -59,6 +60,8 @@ GOOD_THEN_BAD = {
     "another option": (attend(scale=-1.0), attend(softcap=-1.0)),
     "lengths out of range": (attend(kv_lengths=[5, 5]), attend(kv_lengths=[5, 6])),
     "an array out of range": (attend(q_lengths=INTS[:2]), attend(q_lengths=INTS[:2] - 1)),
+    "a bad seed": (attend(seed=1), attend(seed=-1)),
+    "a pair of lengths": (attend(key_range=(0, 2)), attend(key_range=[[0, 2]])),
     "too few positions": (lambda be: be.rope(Q, [0] * 5), lambda be: be.rope(Q, [0] * 4)),
     "a number out of range": (lambda be: be.add(INTS, 1), lambda be: be.add(INTS, 2**40)),
     "a masked array": (lambda be: be.relu(X), lambda be: be.relu(np.ma.array(X))),
@@ -124,15 +127,50 @@ def test_no_array_is_kept_alive(cpu):
     assert [reference() for reference in references] == [None] * 5
 
 
-def test_the_oldest_signatures_are_forgotten(monkeypatch):
-    monkeypatch.setattr(check_cache, "MAX_SIGNATURES", 10)
-    checked = []
-    cache = check_cache.CheckCache(fresh()._p)
+def binding(op, features=()):
+    """A backend whose one kernel does the fallback's work, and the calls that it was bound to."""
+    calls, plain = [], fresh()._dispatcher
 
-    def check(p, setting):
-        checked.append(setting)
-        return print
+    def bind(call):
+        calls.append(call)
+        return lambda call: plain.run(op, call)
 
-    for setting in (0, 0, *range(1, 11), 10, 0):
-        cache.checked(check, (), (setting,))
-    assert checked == [*range(11), 0]
+    return fresh().with_kernels(
+        anyattn.Kernel(name="mine", op=op, bind=bind, features=features)
+    ), calls
+
+
+def test_a_kernel_is_bound_once_for_each_signature_and_old_ones_are_forgotten(monkeypatch):
+    monkeypatch.setattr(dispatch, "MAX_SIGNATURES", 10)
+    be, calls = binding("elu")
+    for alpha in (0, 0, *range(1, 11), 10, 0):
+        be.elu(X, alpha)
+    assert [call.parameter for call in calls] == [*range(11), 0]
+
+
+def test_layers_with_the_same_lengths_share_a_bound_kernel_whatever_their_seeds():
+    be, calls = binding("attention", {"kv_lengths", "dropout_p", "seed"})
+    for seed, lengths in enumerate(([1, 2], [1, 2], [1, 2], [2, 2])):
+        options = {"kv_lengths": lengths, "dropout_p": 0.5, "seed": seed}
+        assert np.array_equal(
+            be.attention(Q, K, V, **options), fresh().attention(Q, K, V, **options)
+        )
+    assert [call.kv_lengths.tolist() for call in calls] == [[1, 2], [2, 2]]
+
+
+def test_a_step_binds_once_for_all_its_layers_and_a_longer_context_adds_no_signature():
+    be, calls = binding("cache_attention", {"pages", "causal", "kv_lengths", "cu_seqlens_q"})
+    cache, x, counts = be.create_cache(1, 2, 99, 8, num_layers=3), Q[:1, :, :1], set()
+    for _ in range(70):
+        with be.cache_step(cache, 1) as step:
+            for layer in range(3):
+                step.attention(be.rope(x, step.positions), x, x, layer=layer)
+        counts.add(len(be._dispatcher.bound))
+    assert [call.sizes.keys for call in calls] == [*range(1, 71)] and counts == {2}
+
+
+def test_a_kernel_that_declines_when_it_is_bound_is_passed_over():
+    be = fresh().with_kernels(anyattn.Kernel(name="mine", op="relu", bind=lambda call: "too small"))
+    assert be.relu(X).min() == 0 and be.explain("relu", X) == ("fallback", {"mine": "too small"})
+    with pytest.raises(anyattn.KernelDeclinedError, match="too small"):
+        be.as_strict().relu(X)

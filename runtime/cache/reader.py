@@ -1,0 +1,132 @@
+"""Attention over a pool's pages: checked once for a signature, and bound once for a batch."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from ...backend_api.calls import AttentionCall, AttentionSizes, Codes, HostInts
+from ...backend_api.checks.attention import builder, checked_options
+from ..binders import MAX_TABLES, contents, table_names
+from ..dispatch import Dispatcher, Run
+from . import groups
+from .batch import Batch
+from .centers import Centers
+
+_MAX_LAUNCHES = 4 * MAX_TABLES
+
+
+class Queries(NamedTuple):
+    """What a cache or a step knows of the queries that it is given."""
+
+    window_size: int | None
+    bounds: HostInts | None = None
+    """A step's `cu_seqlens`."""
+    lengths: HostInts | None = None
+    """The default of `q_lengths`."""
+
+
+class _Group(NamedTuple):
+    sequences: range
+    batch: Batch
+    placement: dict[str, Any]
+    runs: dict[bool, Run]
+
+
+class _Launch(NamedTuple):
+    build: Callable[..., AttentionCall]
+    runs: dict[bool, Run]
+    """For layers without key centers, and for those with."""
+    groups: list[_Group] | None
+
+
+class Reader:
+    """Runs `cache_attention` or `attention_mass` for one signature, whatever the lengths."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        op: str,
+        sizes: AttentionSizes,
+        dtype: str,
+        options: dict[str, Any],
+    ) -> None:
+        self._dispatcher, self._op, self._sizes, self._dtype = dispatcher, op, sizes, dtype
+        self._table_names = table_names(options)
+
+    def __call__(
+        self,
+        batch: Batch,
+        queries: Queries,
+        q: Any,
+        planes: list[Any],
+        centers: list[Centers | None],
+        options: dict[str, Any],
+    ) -> Any:
+        """`planes` and `centers` are one layer's. It gives what the op's kernel gives."""
+        key: Hashable = self
+        if self._table_names:
+            tables = contents(batch.pool.p, options, self._table_names)
+            key = tables and (self, tables)
+        v = planes[1] if self._op == "cache_attention" else None
+        if (launch := batch.launches.get(key)) is None:
+            launch = self._launch(batch, queries, q, planes[0], v, options)
+            if key is not None:
+                if len(batch.launches) >= _MAX_LAUNCHES:
+                    batch.launches.clear()
+                batch.launches[key] = launch
+        call = launch.build(q, planes[0], v, options)
+        if launch.groups is None:
+            return self._run(launch.runs, batch, call, planes, centers)
+        p, results = batch.pool.p, []
+        for sequences, part, placement, runs in launch.groups:
+            own = groups.call_of_group(p, call, sequences, part.longest)._replace(**placement)
+            results.append(
+                self._run(runs, part, own, planes, centers[sequences.start : sequences.stop])
+            )
+        return groups.joined_results(p, call, results)
+
+    def _run(
+        self,
+        runs: dict[bool, Run],
+        batch: Batch,
+        call: AttentionCall,
+        planes: list[Any],
+        centers: list[Centers | None],
+    ) -> Any:
+        if codec := batch.pool.codec:
+            codes = Codes(codec, (planes[2], planes[3]))
+            call = call._replace(codes=codes, key_centers=batch.key_centers(centers, call))
+        has_centers = call.key_centers is not None
+        if (run := runs.get(has_centers)) is None:
+            run = runs[has_centers] = self._dispatcher.route(self._op, call)
+        return run(call)
+
+    def _launch(
+        self, batch: Batch, queries: Queries, q: Any, k: Any, v: Any, given: dict[str, Any]
+    ) -> _Launch:
+        p, (window_size, bounds, lengths) = batch.pool.p, queries
+        options = {name: x for name, x in given.items() if name != "layer"}
+        sizes = self._sizes._replace(keys=batch.longest)
+        call = checked_options(p, sizes, self._dtype, options, len(batch.sequences))
+        fields = {"q": q, "k": k, "v": v, "cu_seqlens_q": bounds}
+        if call.q_lengths is None:
+            fields["q_lengths"] = lengths
+        if window_size is not None and options.get("window") is None:
+            fields["window"] = window_size - 1, None
+        call = call._replace(**fields)
+        if window_size is not None:
+            batch.refuse_dropped(call, window_size)
+
+        if (
+            v is None
+            or not sizes.queries
+            or not (cut := groups.groups_of(call, batch.table_widths()))
+        ):
+            if not sizes.queries and bounds is not None:  # No score is left for them to change.
+                call, options = call._replace(mask=None, bias=None, extra_bias=None), {}
+            return _Launch(builder(p, call._replace(**batch.placement(call)), options), {}, None)
+        each = []
+        for sequences in cut:
+            part = batch.part(sequences)
+            own = groups.call_of_group(p, call, sequences, part.longest)
+            each.append(_Group(sequences, part, part.placement(own), {}))
+        return _Launch(builder(p, call, options), {}, each)
