@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .covering import Row
 from .inputs import Session
+from .narrowing import Family
 
 Program = Callable[[Session], Any]
 
@@ -39,6 +41,8 @@ class Case:
     """The program judges itself with `require`, and the oracle doesn't run it."""
     rule: str = ""
     """The promise that the case tests, as a sentence. A failure quotes it."""
+    origin: tuple[Family, Row] | None = None
+    """What a generated case was made from, so that it can be narrowed for a kernel."""
 
     def __str__(self) -> str:
         return f"{self.stage}/{self.op}/{self.label}"

@@ -26,7 +26,7 @@ class Coverage:
     def add(self, run: Run, trial: Trial) -> None:
         if trial.status == PASSED and trial.taken:
             self.passed += 1
-            self.dtypes.add(run.dtype)
+            self.dtypes.add(trial.dtype or run.dtype)
             self.sizes |= trial.sizes
 
     def facts(self) -> dict[str, list[Any]]:

@@ -25,15 +25,15 @@ class FunctionReport:
         self._declines: Counter[str] = Counter()
         self._covered = Coverage()
         for run, trial in trials.items():
-            column = trial.status
+            column, dtype = trial.status, trial.dtype or run.dtype
             if trial.status == FAILED:
                 column = "conventions" if run in by_convention else "numerics"
-                getattr(self, column).append(f"{run.case.label}[{run.dtype}]: {trial.message}")
+                getattr(self, column).append(f"{run.case.label}[{dtype}]: {trial.message}")
             elif trial.status == DECLINED:
                 reason = _REASON.search(trial.message)
                 self._declines[reason[1] if reason else trial.message] += 1
             self._covered.add(run, trial)
-            self._counts.setdefault(run.dtype, Counter())[column] += 1
+            self._counts.setdefault(dtype, Counter())[column] += 1
         if not (self.passed or self.numerics):
             self.numerics.append("no case passed, so nothing shows that the function is right")
 

@@ -118,6 +118,8 @@ class Session:
         self._name, self._seed = seed, zlib.crc32(seed.encode())
         self.made: list[tuple[Any, NDArray[Any]]] = []
         """Each array given to the backend, and what it must still hold at the end."""
+        self.layouts: dict[int, str] = {}
+        """The layout of each of those arrays that isn't packed, by its `id`."""
 
     @functools.cached_property
     def rng(self) -> np.random.Generator:
@@ -138,6 +140,8 @@ class Session:
             host = np.broadcast_to(host[:1], host.shape)
         array = self._laid_out(host, spec.layout if host.ndim else "packed")
         self.made.append((array, host.copy()))
+        if spec.layout != "packed":
+            self.layouts[id(array)] = spec.layout
         return array
 
     def beside(self, be: Any) -> "Session":

@@ -1,5 +1,6 @@
 """Runs cases in child processes, so that a crash or a hang fails one run and not the suite."""
 
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -17,16 +18,18 @@ from typing import Any
 
 from ..backend_api import AnyAttnError, Backend, BackendUnavailableError
 from ..backend_api.kernels import FALLBACK
-from .catalogue import cases
+from .catalogue import by_name, cases
 from .runner import CHECKS, FAILED, PASSED, Profile, Run, Trial, failure, trial
 
 Loader = Callable[[], Backend[Any]]
 _LOAD_SECONDS = 120
 _TICK_SECONDS = 0.2
+_CALL_BYTES = 4096
 _SURVIVAL_RULE = "A call returns or raises. It never hangs, and never ends the process."
 
 
-def _serve(load: Loader, parent: Connection) -> None:
+def _serve(load: Loader, parent: Connection, last_call: Any) -> None:
+    """`last_call` is shared memory, from which the parent reads the call that crashed or hung."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the parent ends this process.
     os.dup2(2, 1)  # What a backend prints must not land in the report.
     try:
@@ -34,12 +37,15 @@ def _serve(load: Loader, parent: Connection) -> None:
     except AnyAttnError as error:
         parent.send(str(error))
         return
-    by_name = {str(case): case for case in cases(full=True, large=True)}
+
+    def note(call: str) -> None:
+        last_call.value = call.encode()[: _CALL_BYTES - 1]
+
     with suppress(EOFError, ConnectionError):  # The parent has gone.
         parent.send(Profile.of(backend))
         while True:
-            name, dtype, kernel = parent.recv()
-            parent.send(trial(backend, Run(by_name[name], dtype, kernel)))
+            tier, name, dtype, kernel = parent.recv()
+            parent.send(trial(backend, Run(by_name(tier)[name], dtype, kernel), note))
 
 
 class _Worker:
@@ -50,6 +56,7 @@ class _Worker:
         self._process: BaseProcess | None = None
         self._lock, self._closed = threading.Lock(), False
         self._last_passed: dict[tuple[str, str], Run] = {}
+        self._last_call: Any = multiprocessing.RawArray(ctypes.c_char, _CALL_BYTES)
         self._never_pass: set[Run] = set()
         self._given_a_fresh_start = {FALLBACK, CHECKS}
         simplest = next(case for case in cases() if case.op == "add")
@@ -61,7 +68,8 @@ class _Worker:
             if self._closed:
                 raise BackendUnavailableError("the run has ended")
             self._pipe, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(self._load, theirs), daemon=True)
+            arguments = self._load, theirs, self._last_call
+            process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             self._process = process
         theirs.close()
@@ -106,12 +114,14 @@ class _Worker:
         self._kill()
 
     def _ask(self, run: Run) -> Trial:
+        self._last_call.value = b""
         try:
             with suppress(ConnectionError):  # If it has died, `_receive` says how.
-                self._pipe.send((str(run.case), run.dtype, run.kernel))
+                self._pipe.send((run.case.tier, str(run.case), run.dtype, run.kernel))
             result: Trial = self._receive(self._timeout)
         except ChildProcessError as error:
-            return failure(f"the backend {error}", _SURVIVAL_RULE)
+            calls = self._last_call.value.decode(errors="replace").splitlines()
+            return failure(f"the backend {error}", _SURVIVAL_RULE, calls)
         return result
 
     def _kill(self, grace_seconds: float = 0) -> int:

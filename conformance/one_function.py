@@ -17,7 +17,7 @@ from .case import require
 from .catalogue import cases
 from .frameworks import Framework, framework
 from .function_report import FunctionReport
-from .runner import FAILED, INPUTS_RULE, PASSED, Run, trial
+from .runner import FAILED, INPUTS_RULE, PASSED, Run, dtypes_of, trial
 
 _KERNEL = "fn"
 
@@ -46,7 +46,7 @@ def check_attention(
 
     takes_scale = _takes_scale(fn)
     run = partial(_run, fn, framework(arrays, device, names), takes_scale)
-    check = None if takes_scale else _declines_scale
+    check = partial(_declines, names, takes_scale)
     kernel = partial(Kernel, name=_KERNEL, op="attention", features=handled, check=check)
     strict, lenient = (cpu.with_kernels(kernel(run=x)) for x in (run, partial(_lenient, cpu, run)))
 
@@ -54,8 +54,8 @@ def check_attention(
         Run(case, dtype, _KERNEL)
         for case in cases()
         if (case.stage, case.op) == ("ops", "attention")
-        for dtype in names
-        if dtype in case.dtypes
+        for dtype in dtypes_of(case, names)
+        if dtype in names
     ]
     trials, by_convention = {}, set()
     for each in chosen:
@@ -88,9 +88,11 @@ def _takes_scale(fn: Callable[..., Any]) -> bool:
     return True
 
 
-def _declines_scale(call: AttentionCall) -> str | None:
+def _declines(dtypes: Collection[str], takes_scale: bool, call: AttentionCall) -> str | None:
+    if call.dtype not in dtypes:  # A generated case that is narrowed may try any.
+        return f"does not handle {call.dtype}"
     is_default = call.scale == (call.sizes.head_dim or 1) ** -0.5
-    return None if is_default else "does not handle scale"
+    return None if takes_scale or is_default else "does not handle scale"
 
 
 def _options(call: AttentionCall) -> dict[str, Any]:

@@ -33,8 +33,9 @@ class Pinned:
     protocol is used, so a backend need not be a `GenericBackend`.
     """
 
-    def __init__(self, be: Backend[Any], op: str, kernel: str) -> None:
+    def __init__(self, be: Backend[Any], op: str, kernel: str, may_fall_back: bool = True) -> None:
         self._be, self._view, self._op = be, be.using(kernel), op
+        self._is_scripted = may_fall_back and op in _SCRIPTED
         self._cache_heads = 0
         self.taken = False
         """Whether the kernel answered a call of the op under test."""
@@ -74,7 +75,7 @@ class Pinned:
             )
         except KernelDeclinedError as error:
             self.decline = self.decline or str(error)
-            if not self.taken and op not in _SCRIPTED:
+            if not self.taken and not self._is_scripted:
                 raise
             return on_fallback()
         except BaseException:

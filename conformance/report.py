@@ -25,8 +25,9 @@ def command(target: str, run: Run) -> str:
 
 def entry(target: str, run: Run, trial: Trial) -> dict[str, Any]:
     """One run's result, for JSON."""
-    facts = {"id": str(run), "stage": run.case.stage, "op": run.case.op, "dtype": run.dtype}
-    facts |= {"kernel": run.kernel, "status": trial.status, "message": trial.message}
+    facts = {"id": str(run), "stage": run.case.stage, "op": run.case.op}
+    facts |= {"dtype": trial.dtype or run.dtype, "kernel": run.kernel}
+    facts |= {"status": trial.status, "message": trial.message}
     return facts | ({"repeat": command(target, run)} if trial.status == FAILED else {})
 
 

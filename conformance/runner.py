@@ -2,7 +2,9 @@
 
 import traceback
 import unittest
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +13,13 @@ from ..backend_api import AnyAttnError, Backend, KernelDeclinedError
 from ..backend_api.kernels import FALLBACK
 from ..backend_api.ops import KERNEL_OPS
 from ..backend_api.protocols import OPS
-from .case import Case, require
+from .case import FLOAT_DTYPES, Case, require
+from .covering import Row
 from .inputs import Session
 from .judge import expectations, fault, flattened
+from .narrowing import narrowed
 from .pinning import CallSizes, Pinned
+from .watching import Watched
 
 PASSED, FAILED, DECLINED, UNSUPPORTED = STATUSES = "passed", "failed", "declined", "unsupported"
 CHECKS = "checks"
@@ -66,6 +71,19 @@ class Trial(NamedTuple):
     message: str = ""
     taken: bool = False
     sizes: frozenset[CallSizes] = frozenset()
+    dtype: str | None = None
+    """Set where a generated case was narrowed, which may have changed the run's dtype."""
+
+
+Listener = Callable[[str], None]
+"""Is told of each call of the op under test, before it is made."""
+
+
+def dtypes_of(case: Case, available: Collection[str]) -> tuple[str, ...]:
+    """A generated case moves to another dtype if it must, or its other levels would never meet."""
+    if case.origin is None or case.dtypes[0] in available:
+        return case.dtypes
+    return tuple(dtype for dtype in FLOAT_DTYPES if dtype in available)[:1]
 
 
 def runs(profile: Profile, case: Case) -> Iterator[Run]:
@@ -74,26 +92,57 @@ def runs(profile: Profile, case: Case) -> Iterator[Run]:
         kernels[-1:-1] = profile.kernels["attention"]
     if case.stage in ("signatures", "errors"):
         kernels = [CHECKS]
-    for dtype in case.dtypes:
+    for dtype in dtypes_of(case, profile.dtypes):
         # A dtype that the backend lacks is listed once.
         for kernel in dict.fromkeys(kernels if dtype in profile.dtypes else kernels[-1:]):
             yield Run(case, dtype, kernel)
 
 
-def failure(fault: str, rule: str) -> Trial:
-    return Trial(FAILED, f"{fault}\nrule: {rule}")
+def failure(fault: str, rule: str, calls: Sequence[str] = ()) -> Trial:
+    return Trial(FAILED, "\n".join([fault, *calls, f"rule: {rule}"]))
 
 
-def trial(be: Backend[Any], run: Run) -> Trial:
+def trial(be: Backend[Any], run: Run, listener: Listener | None = None) -> Trial:
+    """If the kernel declines a generated case, it is judged on the nearest one that it takes."""
+    result = _as_it_stands(be, run, listener)
+    case = run.case
+    if result.status != DECLINED or case.origin is None or run.kernel not in be.kernels(case.op):
+        return result
+    family, row = case.origin[0], case.origin[1] | {"dtype": run.dtype}
+
+    def run_of(other: Row) -> Run:
+        return Run(case.but(program=partial(family.run, other)), other["dtype"], run.kernel)
+
+    nearest = narrowed(family, row, lambda other: _is_taken(be, run_of(other), listener))
+    if nearest is None:
+        return result
+    result = _as_it_stands(be, run_of(nearest), listener)._replace(dtype=nearest["dtype"])
+    if result.status != PASSED:
+        return result
+    changes = ", ".join(f"{name}={x}" for name, x in nearest.items() if x != row[name])
+    return result._replace(message="; ".join(filter(None, [f"ran with {changes}", result.message])))
+
+
+def _is_taken(be: Backend[Any], run: Run, listener: Listener | None) -> bool:
+    """A kernel that raises anything but a decline has taken the call, and will fail on it."""
+    if run.dtype not in be.dtypes:
+        return False
+    pinned = Pinned(be, run.case.op, run.kernel, may_fall_back=False)
+    with suppress(Exception):
+        run.case.program(Session(Watched(pinned, run.case.op, listener), run.dtype, str(run.case)))
+    return pinned.taken or pinned.raised
+
+
+def _as_it_stands(be: Backend[Any], run: Run, listener: Listener | None) -> Trial:
     if run.dtype not in be.dtypes:
         return Trial(UNSUPPORTED, f"the backend has no {run.dtype}")
     if run.kernel == CHECKS:
-        return _judged(run, be)
+        return _judged(run, be, listener)
     try:
-        pinned = Pinned(be, run.case.op, run.kernel)
+        pinned = Pinned(be, run.case.op, run.kernel, may_fall_back=run.case.origin is None)
     except Exception as error:
         return failure(f"using() raised {error!r}", _USING_RULE)
-    result = _judged(run, pinned)
+    result = _judged(run, pinned, listener)
     if pinned.decline is not None and not (pinned.taken or pinned.raised):
         return Trial(DECLINED, pinned.decline)  # Whatever happened, it was the fallback's doing.
     if result.status != PASSED:
@@ -109,22 +158,26 @@ def outcome(be: Backend[Any], run: Run) -> Outcome:
     return Outcome(result.status, result.message)
 
 
-def _judged(run: Run, be: Any) -> Trial:
-    s, rule = Session(be, run.dtype, str(run.case)), run.case.promise
+def _judged(run: Run, be: Any, listener: Listener | None) -> Trial:
+    watched = Watched(be, run.case.op, listener)
+    s, rule = Session(watched, run.dtype, str(run.case)), run.case.promise
+    watched.layouts = s.layouts
     try:
         _verify(run.case, s)
         for index, (array, before) in enumerate(s.made):
             if be.to_numpy(array).tobytes() != before.tobytes():
-                return failure(f"input {index} was changed", INPUTS_RULE)
+                return failure(f"input {index} was changed", INPUTS_RULE, watched.calls_text())
     except KernelDeclinedError as error:
         return Trial(DECLINED, str(error))
     except AssertionError as error:
-        return failure(str(error) or traceback.format_exc(-3).strip(), rule)
+        problem = str(error) or traceback.format_exc(-3).strip()
     except AnyAttnError as error:
-        return failure(f"raised {error!r}", rule)
+        problem = f"raised {error!r}"
     except Exception:
-        return failure(traceback.format_exc(-3).strip(), rule)
-    return Trial(PASSED)
+        problem = traceback.format_exc(-3).strip()
+    else:
+        return Trial(PASSED)
+    return failure(problem, rule, watched.calls_text())
 
 
 def _verify(case: Case, s: Session) -> None:

@@ -1,14 +1,13 @@
-"""Attention on random inputs: each option, every two together, and sizes around tiles."""
+"""Attention on random inputs: each option alone, sizes around tiles, and broadcast masks."""
 
 from collections.abc import Iterator
-from itertools import combinations, product
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..case import Case, call, ruled
-from ..inputs import LAYOUTS, Given, Mask, Normal, Uniform
-from .pairwise import covering
+from ..inputs import Given, Mask, Normal, Uniform
 
 
 class Sizes(NamedTuple):
@@ -61,7 +60,7 @@ def option_values(sizes: Sizes) -> dict[str, list[Any]]:
     }
 
 
-@ruled("Each option of attention has its documented effect, alone and beside any other.")
+@ruled("Each option of attention has its documented effect.")
 def _options() -> Iterator[Case]:
     for kind, sizes in (("prefill", PREFILL), ("decode", DECODE)):
         values = option_values(sizes)
@@ -70,34 +69,8 @@ def _options() -> Iterator[Case]:
             for index, value in enumerate(choices):
                 # An offset means nothing until something looks at positions.
                 options = {"causal": name == "q_offset", name: value}
-                yield call("attention", f"{kind}-{name}-{index}", *sizes.inputs(), **options)
-        for a, b in combinations(values, 2):
-            pair = {a: values[a][0], b: values[b][0]}
-            yield call("attention", f"{kind}-{a}-with-{b}", *sizes.inputs(), **pair).but(
-                tier="full"
-            )
-
-
-def pairwise_rows(lengths: list[tuple[int, int]]) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """Inputs and options, among which every two choices meet."""
-    options = {name: [None, *range(len(x))] for name, x in option_values(PREFILL).items()}
-    factors: dict[str, Any] = {
-        "lengths": lengths,
-        "heads": [(2, 2), (6, 2), (5, 1)],
-        "dims": [(32, 32), (7, 24)],
-        "layout": LAYOUTS,
-        **options,
-    }
-    for row in covering(factors):
-        sizes = Sizes(*row["lengths"], *row["heads"], *row["dims"])
-        values = option_values(sizes)
-        chosen = {name: values[name][row[name]] for name in values if row[name] is not None}
-        yield sizes.inputs(row["layout"]), chosen
-
-
-def _pairwise(label: str, lengths: list[tuple[int, int]], tier: str) -> Iterator[Case]:
-    for index, (inputs, options) in enumerate(pairwise_rows(lengths)):
-        yield call("attention", f"{label}-{index}", *inputs, **options).but(tier=tier)
+                case = call("attention", f"{kind}-{name}-{index}", *sizes.inputs(), **options)
+                yield case.but(dtypes=("float32", "float64"))
 
 
 def around(*edges: int) -> list[int]:
@@ -148,13 +121,9 @@ def _broadcasts() -> Iterator[Case]:
     for kept in product((True, False), repeat=4):
         shape = tuple(n if keep else 1 for n, keep in zip(sizes.scores, kept, strict=True))
         label = "x".join(map(str, shape))
-        yield call(
-            "attention",
-            f"bias-and-mask-{label}",
-            *sizes.inputs(),
-            bias=Normal(shape),
-            mask=Mask(shape, 0.8),
-        )
+        options = {"bias": Normal(shape), "mask": Mask(shape, 0.8)}
+        case = call("attention", f"bias-and-mask-{label}", *sizes.inputs(), **options)
+        yield case.but(dtypes=("float32", "bfloat16"))
     i, j = np.ogrid[:200, :200]
     blocks = Given(i // 70 == j // 70, dtype="bool")
     yield call("attention", "block-diagonal-mask", *Sizes(200, 200, 1, 1).inputs(), mask=blocks)
@@ -169,12 +138,6 @@ def _broadcasts() -> Iterator[Case]:
     )
 
 
-@ruled(
-    "Each option of attention has its documented effect beside any other, on inputs of any layout."
-)
 def cases() -> Iterator[Case]:
-    yield from _options()
-    yield from _pairwise("pairwise", [(1, 130), (3, 65), (17, 63), (50, 20)], "quick")
-    yield from _pairwise("pairwise-long", [(1, 2500), (20, 1100), (300, 300), (530, 129)], "full")
-    yield from _sizes()
-    yield from _broadcasts()
+    for group in (_options, _sizes, _broadcasts):
+        yield from group()

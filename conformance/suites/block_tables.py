@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..case import Case, call
-from ..inputs import Input, Mask, Normal, Seed
-from .model_sizes import HEADS, KERNEL_DTYPES
+from ..inputs import Input, Normal, Seed
+from .model_sizes import KERNEL_DTYPES
 
 _RULE = "Key j is slot j % page_size of page table[j // page_size], and nothing else is read."
 _JUNK = -1, 2**31 - 1, 0
@@ -46,7 +46,7 @@ class Paged(NamedTuple):
         else:
             q_shape = 1, self.q_heads, sum(self.queries) + 2, self.head[0]
             options["cu_seqlens_q"] = [0, *accumulate(self.queries)]
-        pools = [_Pool(self, dim, layout=self.layout) for dim in self.head]
+        pools = [PagePool(self, dim, layout=self.layout) for dim in self.head]
         arrays = Normal(q_shape, layout="swapped"), *pools[: 1 if op == "attention_mass" else 2]
         options |= {"block_table": self.table(), "kv_lengths": list(self.keys)}
         case = call(op, f"table-{label}", *arrays, **options)
@@ -54,7 +54,7 @@ class Paged(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Pool(Input):
+class PagePool(Input):
     """Gaussian noise in the slots that hold a key, and NaN in all others."""
 
     paged: Paged
@@ -71,43 +71,24 @@ class _Pool(Input):
 
 def _sizes_and_layouts() -> Iterator[Case]:
     keys = 150, 0, 64, 17
-    layouts = "swapped", "packed", "transposed", "stepped", "swapped", "packed", "reversed"
-    for index, (size, layout) in enumerate(zip((1, 5, 16, 48, 64, 100, 256), layouts, strict=True)):
-        dtypes = "float32", KERNEL_DTYPES[1 + index % 2]
+    sizes = (5, "packed"), (48, "transposed"), (64, "swapped"), (100, "reversed")
+    for index, (size, layout) in enumerate(sizes):
+        dtypes = "float32", KERNEL_DTYPES[2 - index % 2]
         for kind, queries in (("decode", 1), ("prefill", 20), ("mixed", (1, 2, 40, 0))):
             paged = Paged(keys, size, queries, layout=layout)
             case = paged.case(f"{kind}-{size}-{layout}", causal=True, return_lse=index % 2 == 0)
             yield case.but(dtypes=dtypes)
+    llama = Paged((5000, 900), 16, 1, 32, 8, (128, 128))
+    yield llama.case("llama-3", causal=True).but(dtypes=("float32", "bfloat16"), tier="full")
 
 
-def _options() -> Iterator[Case]:
-    keys = 150, 3, 70
-    padded, packed = Paged(keys, 16, 9), Paged(keys, 16, (30, 1, 2))
-    scores = 3, 4, 9, 11 * 16
-    yield padded.case("mask", mask=Mask(scores), q_lengths=[9, 2, 0], return_lse=True)
-    yield padded.case("bias", bias=Normal(scores[1:]), causal=True, q_offset=[100, 0, 5])
-    for name, paged in (("padded", padded), ("packed", packed)):
-        yield paged.case(f"{name}-window", window=(37, 0), softcap=4, sinks=Normal((4,)))
-        yield paged.case(f"{name}-alibi", alibi_slopes=Normal((3, 4), 0.1), causal=True)
-        yield paged.case(name, "attention_mass", causal=True)
+def _special_tables() -> Iterator[Case]:
     yield Paged((0, 0), 16).case("no-keys", return_lse=True)
-    yield padded.case("variant", "grouped_query_attention", num_kv_groups=2)
+    yield Paged((150, 3, 70), 16, 9).case("variant", "grouped_query_attention", num_kv_groups=2)
     # Two sequences that share their first page, as after a common prompt.
     x, q = Normal((3, 2, 8, 16)), Normal((2, 4, 1, 16))
     shared = {"block_table": [[2, 0], [2, 1]], "kv_lengths": [16, 11]}
     yield call("attention", "table-shared", q, x, x, **shared).but(rule=_RULE)
-
-
-def _models() -> Iterator[Case]:
-    for index, (head, group) in enumerate(zip(HEADS, (7, 2, 1, 4, 3, 8), strict=True)):
-        for size, queries in ((16, 1), (256, (1, 70 // group))):
-            paged = Paged((700, 333), size, queries, group, 1, head)
-            for turn, dtype in enumerate(KERNEL_DTYPES):
-                label = f"head-{head[0]}-{head[1]}-group-{group}-{size}-{dtype}"
-                tier = "quick" if (index + turn) % 3 == 2 else "full"
-                yield paged.case(label, causal=True).but(dtypes=(dtype,), tier=tier)
-    llama = Paged((5000, 900), 16, 1, 32, 8, (128, 128))
-    yield llama.case("llama-3", causal=True).but(dtypes=("float32", "bfloat16"), tier="full")
 
 
 def _refusals() -> Iterator[Case]:
@@ -132,6 +113,6 @@ def _refusals() -> Iterator[Case]:
 
 
 def cases() -> Iterator[Case]:
-    for group in (_sizes_and_layouts, _options, _models):
+    for group in (_sizes_and_layouts, _special_tables):
         yield from group()
     yield from _refusals()

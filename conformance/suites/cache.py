@@ -9,7 +9,6 @@ import numpy as np
 
 from ..case import Case, ruled
 from ..inputs import Given, NearCodes, Normal, Session, Uniform
-from .attention import Sizes, option_values
 from .hard_attention import column
 
 Step = tuple[Any, ...]
@@ -264,15 +263,9 @@ def cases() -> Iterator[Case]:
     yield Case("cache_attention", "ragged-prefill", _ragged_prefill).gives(ragged)
 
     for queries in (1, 20):
-        values = {**option_values(Sizes(queries, 150)), "causal": [False]}
         filled = ("append", 150, {"lengths": [150, 140]})
-        for name, choices in values.items():
-            yield play(
-                "cache_attention",
-                f"{name}-for-{queries}",
-                filled,
-                ("attend", queries, {name: choices[0]}),
-            )
+        attend = ("attend", queries, {"kv_lengths": np.array([140, 75])})
+        yield play("cache_attention", f"kv_lengths-for-{queries}", filled, attend)
     after_drops: dict[str, dict[str, Any]] = {
         "narrower": {"window": (2, 0)},
         "offset": {"q_offset": 102},

@@ -12,7 +12,7 @@ from ...backend_api.dtypes import working_dtype
 from ..case import Case, require, ruled
 from ..inputs import Given, Input, Normal, Session, float_info
 from ..judge import MULTIPLE
-from .attention import DECODE, PREFILL, Sizes, around, option_values, pairwise_rows
+from .attention import DECODE, PREFILL, Sizes, around, option_values
 from .hard_attention import column, ramp
 
 _OPS = "attention_vjp", "attention_jvp"
@@ -55,20 +55,14 @@ def _options() -> Iterator[Case]:
     values = option_values(PREFILL)
     del values["return_lse"]
     for name, choices in values.items():
-        for index, value in enumerate(choices):
-            options = {"causal": name == "q_offset", name: value}
-            yield from _both(
-                f"{name}-{index}", PREFILL.inputs(), "full" if index else "quick", **options
-            )
+        options = {"causal": name == "q_offset", name: choices[0]}
+        for case in _both(f"{name}-0", PREFILL.inputs(), **options):
+            yield case.but(dtypes=("float32", "float64"))
     for name in ("bias", "sinks"):
         for index, value in enumerate(values[name]):
             options = {name: value, f"d{name}": _tangent(value), "softcap": 3}
-            yield Case(
-                "attention_jvp", f"d{name}-{index}", partial(jvp_program, PREFILL.inputs(), options)
-            )
-    # Every sixth row is in the quick tier, which must stay quick.
-    for index, (inputs, options) in enumerate(pairwise_rows([(1, 130), (17, 63), (70, 40)])):
-        yield from _both(f"pairwise-{index}", inputs, "full" if index % 6 else "quick", **options)
+            program = partial(jvp_program, PREFILL.inputs(), options)
+            yield Case("attention_jvp", f"d{name}-{index}", program, dtypes=("float32",))
     sizes = Sizes(7, 70)
     for index, kept in enumerate(product((True, False), repeat=4)):
         shape = tuple(n if keep else 1 for n, keep in zip(sizes.scores, kept, strict=True))
@@ -88,9 +82,8 @@ def _sizes() -> Iterator[Case]:
 
     for n in (3, *around(16, 32, 48, 64, 128, 256, 512)):
         yield from sized(f"causal-{n}", Sizes(n, n, 1, 1), n in (3, 129), causal=True)
-    for dims in ((1, 1), (7, 33), (64, 64), (80, 80), (128, 128), (192, 128), (256, 256), (300, 4)):
-        sizes = Sizes(19, 67, 2, 1, *dims)
-        yield from sized(f"head-{dims[0]}-{dims[1]}", sizes, dims[0] in (7, 128))
+    for dims in ((1, 1), (7, 33), (300, 4)):
+        yield from sized(f"head-{dims[0]}-{dims[1]}", Sizes(19, 67, 2, 1, *dims), False)
     yield from sized("group-13", Sizes(9, 70, 13, 1), True)
     yield from sized("long-window", Sizes(1100, 2300, 2, 1), False, window=(700, 300))
     yield from sized("many-keys", Sizes(20, 9001, 2, 1), False, causal=True, softcap=3)

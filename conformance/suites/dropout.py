@@ -8,7 +8,7 @@ import numpy as np
 from ..case import Case, call, require, ruled
 from ..inputs import Given, Normal, Session
 from .attention import DECODE, PREFILL, Sizes
-from .indexed import Options, at_model_sizes, beside_other_options, in_other_ops, with_derivatives
+from .indexed import Options, beside_every_option, in_other_ops, with_derivatives
 from .packed import MIXED, packed_case
 
 _SIGMAS = 5
@@ -77,8 +77,7 @@ def _masks() -> Iterator[Case]:
     long = Sizes(20, 5000, 1, 1, batch=1)
     for case in with_derivatives("dropout-split-keys", long.inputs(), _dropout(long)):
         yield case.but(dtypes=("float32",))
-    yield from beside_other_options("dropout", _dropout)
-    yield from at_model_sizes("dropout", _dropout, 2)
+    yield from beside_every_option("dropout", _dropout)
     yield from in_other_ops("dropout", _dropout)
     for op in ("attention", "attention_vjp", "attention_jvp"):
         case = packed_case(op, "dropout", MIXED, causal=True, **_dropout(PREFILL))

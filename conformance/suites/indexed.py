@@ -10,7 +10,6 @@ from ..case import Case, call
 from ..inputs import Normal, Session
 from .attention import DECODE, PREFILL, Sizes, option_values
 from .derivatives import jvp_program, vjp_program
-from .model_sizes import HEADS, KERNEL_DTYPES
 
 Options = dict[str, Any]
 OptionsFor = Callable[[Sizes], Options]
@@ -24,32 +23,12 @@ def with_derivatives(label: str, inputs: Any, options: Options) -> Iterator[Case
     yield Case("attention_jvp", label, partial(jvp_program, inputs, plain))
 
 
-def beside_other_options(label: str, options_for: OptionsFor) -> Iterator[Case]:
-    """Beside all the others at once, and in the full tier beside each."""
+def beside_every_option(label: str, options_for: OptionsFor) -> Iterator[Case]:
     for kind, sizes in (("prefill", PREFILL), ("decode", DECODE)):
-        others = {name: choices[0] for name, choices in option_values(sizes).items()}
-        name, own = f"{label}-{kind}", options_for(sizes)
-        for case in with_derivatives(f"{name}-every-option", sizes.inputs(), others | own):
-            yield case.but(dtypes=("float32", "bfloat16"))
-        for other, value in others.items():
-            for case in with_derivatives(f"{name}-{other}", sizes.inputs(), own | {other: value}):
-                yield case.but(dtypes=("float32",), tier="full")
-
-
-def at_model_sizes(label: str, options_for: OptionsFor, first_quick: int) -> Iterator[Case]:
-    """Every head size, over several tiles. Two of the six are in the quick tier."""
-    for index, (head, group) in enumerate(zip(HEADS, (3, 1, 7, 4, 2, 8), strict=True)):
-        tier = "quick" if index % 3 == first_quick else "full"
-        dtype = KERNEL_DTYPES[(index + index // 3) % 3]
-        name = f"{label}-head-{head[0]}-{head[1]}-group-{group}"
-        prefill = Sizes(140 + 160 // group, 333, group, 1, *head, batch=1)
-        decode = Sizes(1, 2500, 2 * group, 2, *head, batch=1)
-        options = {"causal": index % 2 == 0}
-        every = [
-            *with_derivatives(name, prefill.inputs("swapped"), options | options_for(prefill)),
-            call("attention", f"{name}-decode", *decode.inputs(), **options_for(decode)),
-        ]
-        yield from (case.but(dtypes=(dtype,), tier=tier) for case in every)
+        options = {name: choices[0] for name, choices in option_values(sizes).items()}
+        name = f"{label}-{kind}-every-option"
+        for case in with_derivatives(name, sizes.inputs(), options | options_for(sizes)):
+            yield case.but(dtypes=("float32", "float64"))
 
 
 def _on_a_cache(sizes: Sizes, options: Options, evicts: bool, s: Session) -> Any:

@@ -29,8 +29,6 @@ def cases() -> Iterator[Case]:
     for label, count in (("past-the-grid", 65_535 * 256 + 1), ("past-a-binding", 2**25 + 1)):
         yield Case("relu", label, partial(_ends_of_relu, count)).but(**big)
     yield call("bmm", "batch-65536", Normal((65_536, 2, 3)), Normal((65_536, 3, 2))).but(**big)
-    many_rows = (Normal((65_537, 1, n, 4)) for n in (1, 3, 3))
-    yield call("attention", "batch-65537", *many_rows).but(**big)
     yield Case(
         "attention",
         "past-32-bit-offsets",

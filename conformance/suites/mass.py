@@ -1,9 +1,9 @@
-"""`attention_mass`, with each of attention's options and at real models' sizes."""
+"""`attention_mass`, on plain calls and at real models' sizes."""
 
 from collections.abc import Iterator
 
 from ..case import Case, call
-from .attention import DECODE, PREFILL, Sizes, option_values
+from .attention import DECODE, PREFILL, Sizes
 from .model_sizes import HEADS, KERNEL_DTYPES
 
 _RULE = "The mass is attention_weights, summed over the queries and a KV head's query heads."
@@ -17,13 +17,6 @@ def _cases() -> Iterator[Case]:
         ("no-queries", Sizes(0, 5)),
     ):
         yield call("attention_mass", label, *sizes.inputs()[:2])
-    values = option_values(PREFILL)
-    del values["return_lse"]
-    for name, choices in values.items():
-        for index, value in enumerate(choices):
-            options = {"causal": name == "q_offset", name: value}
-            case = call("attention_mass", f"{name}-{index}", *PREFILL.inputs()[:2], **options)
-            yield case.but(tier="full" if index else "quick")
     # SnapKV scores a prompt by its last 32 queries.
     for index, (head, group) in enumerate(zip(HEADS, (3, 1, 7, 4, 2, 8), strict=True)):
         inputs = Sizes(32, 471, 2 * group, 2, *head, batch=1).inputs("swapped")[:2]

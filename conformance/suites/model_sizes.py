@@ -3,6 +3,8 @@
 Kernels are built for each head size and dtype. They stack a group's heads as the rows of a tile,
 pick a tile or a kernel by the count of those rows, and leave out the masks of whole tiles. So a
 fault may need one head size, one group, one masking and one kind of length, all at once.
+Few of the cases in `combinations.py` are as plain as a model's calls, which often have a path of
+their own.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,9 +12,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..case import FLOAT_DTYPES, Case, call
+from ..covering import Space, covering
 from ..inputs import Normal, Session
 from .attention import Sizes
-from .pairwise import covering
 
 HEADS = (64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256)
 """The sizes of a key and of a value."""
@@ -55,7 +57,7 @@ class Problem(NamedTuple):
 
 def crossed(factors: Mapping[str, Sequence[Any]], **fixed: Any) -> list[Problem]:
     """Problems among which every two values of the factors meet."""
-    rows = covering({"head": HEADS, "dtype": KERNEL_DTYPES, **factors})
+    rows = covering(Space({"head": HEADS, "dtype": KERNEL_DTYPES, **factors}))
     return [Problem(**row, **fixed) for row in rows]
 
 
@@ -103,8 +105,6 @@ def _derivative(op: str, kind: str, problem: Problem) -> Case:
 
 def _prefill() -> Iterator[Case]:
     both = {"masking": MASKINGS, "lse": (False, True)}
-    groups = crossed({"group": GROUPS, "lengths": [(17, 141), (16, 256)], **both})
-    yield from tiered(groups, "quick", partial(_forward, "groups"))
     lengths = crossed({"group": (1, 2), "lengths": [(128, 256), (141, 141), (33, 471)], **both})
     yield from tiered(lengths, "quick", partial(_forward, "lengths"))
     models = [
@@ -120,7 +120,7 @@ def _prefill() -> Iterator[Case]:
 
 def _decode() -> Iterator[Case]:
     factors: dict[str, Any] = {
-        "group": GROUPS,
+        "group": (4, 5, 6),
         "lengths": [(1, 256), (1, 333), (2, 150)],
         "masking": MASKINGS[:2],
         "lse": (False, True),
@@ -134,12 +134,11 @@ def _decode() -> Iterator[Case]:
 
 
 def _derivatives() -> Iterator[Case]:
-    groups = crossed({"group": GROUPS, "lengths": [(9, 141), (8, 128)], "masking": MASKINGS})
     lengths = crossed({"group": (1, 2), "lengths": [(128, 128), (141, 200)], "masking": MASKINGS})
     models = [Problem((128, 128), 4, (40, 70), dtype="bfloat16", kv_heads=2)]
     long = crossed({"group": GROUPS[:4], "lengths": [(128, 384), (199, 199)], "masking": MASKINGS})
     for op in ("attention_vjp", "attention_jvp"):
-        yield from tiered([*groups, *models], "quick", partial(_derivative, op, "groups"))
+        yield from tiered(models, "quick", partial(_derivative, op, "prefill"))
         yield from tiered(lengths, "quick", partial(_derivative, op, "lengths"))
         yield from tiered(long, "full", partial(_derivative, op, "long"))
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from ...backend_api.primitives import Shape
 from ..case import Case, call, require, ruled
+from ..covering import Space, covering
 from ..inputs import LAYOUTS, Given, Normal, Session, Uniform
 from ..oracle import Oracle
-from .pairwise import covering
 
 
 def _convolution() -> Iterator[Case]:
@@ -23,7 +23,7 @@ def _convolution() -> Iterator[Case]:
         "bias": [None, Normal((12,))],
         "layout": ["packed", "transposed"],
     }
-    for index, options in enumerate(covering(factors)):
+    for index, options in enumerate(covering(Space(factors))):
         x = Normal((2, 6, 9, 11), layout=options.pop("layout"))
         weight = Normal((12, 6 // options["groups"], *options.pop("kernel")))
         yield call("conv2d", f"pairwise-{index}", x, weight, **options)
@@ -226,7 +226,7 @@ def _rope() -> Iterator[Case]:
         "inv_freq": [False, True],
         "layout": ["packed", "swapped"],
     }
-    for index, options in enumerate(covering(factors)):
+    for index, options in enumerate(covering(Space(factors))):
         pairs = (options["rotary_dim"] or 16) // 2
         options["inv_freq"] = (
             Uniform((pairs,), 0, 1, dtype="float32") if options["inv_freq"] else None

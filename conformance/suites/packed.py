@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..case import Case, call
 from ..inputs import Input, Normal, Seed, Session
-from .model_sizes import HEADS, KERNEL_DTYPES
 
 _RULE = "Each packed sequence is computed as a row of a batch would be, and sees no other."
 
@@ -98,21 +97,11 @@ def packed_case(op: str, label: str, batch: Batch, **options: Any) -> Case:
     return Case(op, f"packed-{label}", program, rule=_RULE)
 
 
-def _options() -> Iterator[Case]:
-    count = len(MIXED.queries)
-    settings: dict[str, dict[str, Any]] = {
-        "full": {},
-        "causal": {"causal": True},
-        "window": {"window": (20, 3), "softcap": 4},
-        "offsets": {"causal": True, "q_offset": [0, 10, 0, 5, 0, -1, -4]},
-        "kv_lengths": {"causal": True, "kv_lengths": [65, 80, 0, 0, 0, 67, 3]},
-        "alibi": {"alibi_slopes": Normal((count, 4), 0.1), "sinks": Normal((4,), 1, 3)},
-    }
-    for index, (label, options) in enumerate(settings.items()):
-        yield packed_case("attention", label, MIXED, return_lse=index % 3 > 0, **options)
-        for op in ("attention_vjp", "attention_jvp", "attention_mass"):
-            case = packed_case(op, label, MIXED, **options)
-            yield case.but(dtypes=("float32", KERNEL_DTYPES[1 + index % 2]))
+def _mixed() -> Iterator[Case]:
+    offsets = {"causal": True, "q_offset": [0, 10, 0, 5, 0, -1, -4]}
+    settings: dict[str, dict[str, Any]] = {"causal": {"causal": True}, "offsets": offsets}
+    for (label, options), op in product(settings.items(), _PROGRAMS):
+        yield packed_case(op, label, MIXED, **options).but(dtypes=("float32", "float16"))
 
 
 def _lengths() -> Iterator[Case]:
@@ -130,19 +119,6 @@ def _lengths() -> Iterator[Case]:
         )
         for op in ("attention_vjp", "attention_jvp"):
             yield packed_case(op, label, batch, causal=True).but(dtypes=("float32",))
-
-
-def _models() -> Iterator[Case]:
-    """A prefill chunk beside decodes, as a server makes them."""
-    for index, (head, group) in enumerate(zip(HEADS, (3, 1, 7, 4, 2, 8), strict=True)):
-        batch = Batch((1, 150 // group, 1, 2), (333, 200, 64, 150), group, 1, head)
-        label = f"head-{head[0]}-{head[1]}-group-{group}"
-        for turn, dtype in enumerate(KERNEL_DTYPES):
-            tier = "quick" if (index + turn) % 3 == 2 else "full"
-            for op in _PROGRAMS:
-                yield packed_case(op, f"{label}-{dtype}", batch, causal=True).but(
-                    dtypes=(dtype,), tier=tier
-                )
     long = Batch((512, *(1,) * 7), (1500, 4100, 1, 700, 2048, 65, 1000, 3000), 8, 2, (128, 128))
     yield packed_case("attention", "llama-3-step", long, causal=True).but(
         dtypes=("float32", "bfloat16"), tier="full"
@@ -177,6 +153,6 @@ def _refusals() -> Iterator[Case]:
 
 
 def cases() -> Iterator[Case]:
-    for group in (_options, _lengths, _models):
+    for group in (_mixed, _lengths):
         yield from group()
     yield from _refusals()

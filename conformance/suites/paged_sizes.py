@@ -56,8 +56,8 @@ def _decode() -> Iterator[Case]:
         "masking": MASKINGS[:2],
         "lse": (False, True),
     }
-    problems = crossed({"lengths": [(1, 256), (1, 199), (2, 150)], **factors}, kv_heads=2)
-    yield from tiered(problems, "quick", partial(_case, "decode"))
+    short = factors | {"lengths": [(1, 256), (1, 199), (2, 150)], "group": (4, 5, 6)}
+    yield from tiered(crossed(short, kv_heads=2), "quick", partial(_case, "decode"))
     long = crossed({"lengths": [(1, 2048), (1, 1301), (4, 700)], **factors})
     yield from tiered(long, "full", partial(_case, "long-decode", shares=(0.3, 1), parts=5))
 

@@ -14,29 +14,22 @@ from ..case import Case
 from ..inputs import Given, Input, Normal, Session, Uniform
 from ..judge import flattened
 from .attention import Sizes
-from .typical_calls import (
-    Typical,
-    attention_calls,
-    call_with_array_options,
-    filled_cache,
-    layer_calls,
-    typical,
-)
+from .typical_calls import Typical, filled_cache, typical
 
 _DTYPES = "float32", "bfloat16"
-_FRESH = "A result comes from what the inputs hold at the call, and no later call changes it."
+FRESH = "A result comes from what the inputs hold at the call, and no later call changes it."
 _OWN_MEMORY = "A result shares no memory with an input, even where it equals one."
 _CACHE_COPIES = "A cache copies the tokens that it is given, and get_cache gives copies of them."
 
 
-def _editable(s: Session, spec: Input) -> Any:
+def editable(s: Session, spec: Input) -> Any:
     """The session's own arrays are read-only, and must stay as they are."""
     return s.be.asarray(np.array(s.be.to_numpy(s(spec))))
 
 
-def _edited(s: Session, x: Any, spec: Input) -> Any:
+def edited(s: Session, x: Any, spec: Input) -> Any:
     """`x` with new values: itself, or another array if the backend's are immutable."""
-    values = _editable(s, spec)
+    values = editable(s, spec)
     try:
         x[...] = values
     except (TypeError, ValueError, NotImplementedError):
@@ -44,24 +37,17 @@ def _edited(s: Session, x: Any, spec: Input) -> Any:
     return x
 
 
-def _finished(s: Session, result: Any) -> Any:
+def finished(s: Session, result: Any) -> Any:
     for array in flattened(result):
         s.be.synchronize(array)
     return result
 
 
-def _again_after_edits(call: Typical, s: Session) -> Any:
-    arrays = [_editable(s, spec) for spec in call.inputs]
-    first = _finished(s, call.run(s.be, *arrays))
-    arrays = [_edited(s, x, spec) for x, spec in zip(arrays, call.inputs, strict=True)]
-    return first, call.run(s.be, *arrays)
-
-
 def _result_after_edits(call: Typical, s: Session) -> Any:
-    arrays = [_editable(s, spec) for spec in call.inputs]
-    result = _finished(s, call.run(s.be, *arrays))
+    arrays = [editable(s, spec) for spec in call.inputs]
+    result = finished(s, call.run(s.be, *arrays))
     for x, spec in zip(arrays, call.inputs, strict=True):
-        _edited(s, x, Normal(s.be.shape(x), dtype=spec.dtype))
+        edited(s, x, Normal(s.be.shape(x), dtype=spec.dtype))
     return result
 
 
@@ -80,10 +66,10 @@ def _identities() -> list[Typical]:
 
 def _cache_after_edits(s: Session) -> Any:
     spec = Normal((1, 2, 64, 16))  # One whole page, which a backend might be tempted to adopt.
-    k, v = _editable(s, spec), _editable(s, spec)
+    k, v = editable(s, spec), editable(s, spec)
     cache = filled_cache(s.be, k, v)
-    _finished(s, s.be.get_cache(cache))
-    _edited(s, k, spec), _edited(s, v, spec)
+    finished(s, s.be.get_cache(cache))
+    edited(s, k, spec), edited(s, v, spec)
     return s.be.get_cache(cache)
 
 
@@ -91,9 +77,9 @@ def _copies_after_edits(s: Session) -> Any:
     """Neither an edit of a copy nor the reuse of the cache's pages may reach the other."""
     spec = Normal((1, 2, 40, 16))
     cache = filled_cache(s.be, s(spec), s(spec))
-    for copy in _finished(s, s.be.get_cache(cache)):
-        _edited(s, copy, spec)
-    copies = _finished(s, s.be.get_cache(cache))
+    for copy in finished(s, s.be.get_cache(cache)):
+        edited(s, copy, spec)
+    copies = finished(s, s.be.get_cache(cache))
     for position in (20, 0):
         s.be.update_cache(cache, s(spec), s(spec), position)
     return copies, s.be.get_cache(cache)
@@ -102,19 +88,14 @@ def _copies_after_edits(s: Session) -> Any:
 def _step_after_rollback(s: Session) -> Any:
     """The cache is the same object with the same length, as after a rejected draft."""
     q, cache = s.normal(1, 4, 1, 64), filled_cache(s.be, *(s.normal(1, 1, 70, 64) for _ in "kv"))
-    first = _finished(s, s.be.cache_attention(q, cache))
+    first = finished(s, s.be.cache_attention(q, cache))
     s.be.update_cache(cache, s.normal(1, 1, 30, 64), s.normal(1, 1, 30, 64), 40)
     return first, s.be.cache_attention(q, cache)
 
 
 def cases() -> Iterator[Case]:
     case = partial(Case, dtypes=_DTYPES)
-    for call in (*attention_calls(), *layer_calls()):
-        program = partial(_again_after_edits, call)
-        yield case(call.op, f"again-after-edits-{call.label}", program, rule=_FRESH)
-    program = partial(_again_after_edits, call_with_array_options())
-    yield Case("attention", "again-after-edits-options", program, dtypes=_DTYPES[:1], rule=_FRESH)
-    yield case("cache_attention", "again-after-rollback", _step_after_rollback, rule=_FRESH)
+    yield case("cache_attention", "again-after-rollback", _step_after_rollback, rule=FRESH)
     for call in _identities():
         program = partial(_result_after_edits, call)
         yield case(call.op, f"own-memory-{call.label}", program, rule=_OWN_MEMORY)

@@ -8,8 +8,9 @@ import numpy as np
 
 from ...backend_api.dtypes import numpy_dtype
 from ..case import Case, call, require, ruled
+from ..covering import Space, covering
 from ..inputs import Given, Normal, Session
-from .attention import PREFILL, Sizes, option_values, pairwise_rows
+from .attention import PREFILL, Sizes, option_values
 from .hard_attention import ramp
 
 
@@ -52,9 +53,11 @@ def cases() -> Iterator[Case]:
     yield ring("nothing-seen", *PREFILL.inputs(), causal=True, q_offset=-60, return_lse=True)
     every = {name: choices[0] for name, choices in option_values(PREFILL).items()}
     yield ring("every-option", *PREFILL.inputs(), chunk_size=24, **every)
-    for index, (arrays, options) in enumerate(pairwise_rows([(1, 130), (17, 63), (50, 40)])):
-        case = ring(f"pairwise-{index}", *arrays, chunk_size=33, **options)
-        yield case.but(tier="full" if index % 8 else "quick")
+    values = option_values(PREFILL)
+    for index, row in enumerate(covering(Space({x: [None, *values[x]] for x in values}))):
+        options = {name: x for name, x in row.items() if x is not None}
+        case = ring(f"pairwise-{index}", *PREFILL.inputs(), chunk_size=33, **options)
+        yield case.but(tier="full" if index % 4 else "quick")
     huge = {"bias": Given([-1], of_max=True, dtype="float32"), "causal": True}
     for label, options in (
         ("host-keys", {"window": (40, 3)}),

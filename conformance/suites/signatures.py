@@ -7,6 +7,7 @@ from typing import Any
 
 from ...backend_api import ActivationOps, AttentionOps, Backend, KVCacheOps, ModuleOps, TensorOps
 from ...backend_api.dtypes import REQUIRED
+from ...backend_api.protocols import OPS
 from ..case import Case, require
 from ..inputs import Session
 
@@ -24,6 +25,11 @@ def _matches(protocol: type, s: Session) -> None:
             require(own == wanted, f"{name} takes {own}, but must take {wanted}")
 
 
+def _has_every_op(s: Session) -> None:
+    missing = [op for op in OPS if not hasattr(s.be, op)]
+    require(not missing, f"the backend has no {', '.join(missing)}")
+
+
 def _has_required_dtypes(s: Session) -> None:
     require(set(s.be.dtypes) >= REQUIRED, f"dtypes must include {sorted(REQUIRED)}")
 
@@ -32,6 +38,7 @@ def cases() -> Iterator[Case]:
     case = partial(Case, stage="signatures", dtypes=("float32",), asserts=True)
     for protocol in (Backend, TensorOps, ModuleOps, ActivationOps, AttentionOps, KVCacheOps):
         yield case(protocol.__name__, "methods", partial(_matches, protocol))
+    yield case("Backend", "ops", _has_every_op, rule="A backend has every op.")
     yield case(
         "Backend", "dtypes", _has_required_dtypes, rule=f"Every backend has {sorted(REQUIRED)}."
     )

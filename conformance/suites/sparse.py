@@ -9,7 +9,7 @@ import numpy as np
 from ..case import Case, call, ruled
 from ..inputs import Given, Mask, Normal
 from .attention import DECODE, PREFILL, Sizes
-from .indexed import Options, at_model_sizes, beside_other_options, in_other_ops, with_derivatives
+from .indexed import Options, beside_every_option, in_other_ops, with_derivatives
 from .packed import MIXED, packed_case
 
 _LONG = Sizes(330, 330, 2, 1, batch=1)
@@ -70,8 +70,7 @@ def _key_ranges() -> Iterator[Case]:
     for sizes in (Sizes(0, 5), Sizes(3, 0)):
         name = f"key_range-{sizes.queries}-on-{sizes.keys}"
         yield call("attention", name, *sizes.inputs(), key_range=(1, 4)).but(dtypes=("float32",))
-    yield from beside_other_options("key_range", _scattered_ranges)
-    yield from at_model_sizes("key_range", _scattered_ranges, 0)
+    yield from beside_every_option("key_range", _scattered_ranges)
     yield from in_other_ops("key_range", _scattered_ranges)
     yield call("attention_mass", "key_range", *PREFILL.inputs()[:2], **_scattered_ranges(PREFILL))
     packed = _scattered_ranges(Sizes(sum(MIXED.queries) + MIXED.spare, 100, batch=1))
@@ -107,8 +106,7 @@ def _block_masks() -> Iterator[Case]:
     gaps["bias"] = Normal((_LONG.queries, _LONG.keys))
     for case in with_derivatives("block_mask-and-bias", _LONG.inputs(), gaps):
         yield case.but(dtypes=("float32",))
-    yield from beside_other_options("block_mask", _blocks)
-    yield from at_model_sizes("block_mask", lambda sizes: _blocks(sizes, (64, 128)), 1)
+    yield from beside_every_option("block_mask", _blocks)
     yield from in_other_ops("block_mask", _blocks)
     yield call("attention_mass", "block_mask", *PREFILL.inputs()[:2], **_blocks(PREFILL))
 

@@ -134,4 +134,6 @@ def test_a_failure_names_the_rule_that_was_broken():
     relu = anyattn.Kernel(name="mine", op="relu", run=lambda call: abs(call.x))
     assert tried(backend(relu), name).message.endswith(f"\nrule: {CASES[name].promise}")
     message = tried(backend(replace(relu, run=scribbles)), name).message
-    assert message == "input 0 was changed\nrule: No op changes its inputs."
+    fault, call, rule = message.split("\n")
+    assert (fault, rule) == ("input 0 was changed", "rule: No op changes its inputs.")
+    assert call.startswith("call: relu(float32[")

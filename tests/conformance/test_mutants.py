@@ -1,6 +1,9 @@
 """Tests of the tests: backends with one realistic fault each, which the quick tier must fail."""
 
+import functools
+
 import behaviour_mutants
+import combination_mutants
 import layer_mutants
 import meaning_mutants
 import numpy as np
@@ -8,12 +11,19 @@ import pytest
 import size_mutants
 from mutating import attend, generic, kernel, method, primitive, with_layouts
 
-from anyattn.conformance import cases
+from anyattn.conformance import cases, judge, runner
 from anyattn.conformance.runner import FAILED, Profile, outcome, runs
 
 EARLY = {**meaning_mutants.MUTANTS, **layer_mutants.MUTANTS}
-LATE = {**size_mutants.MUTANTS, **behaviour_mutants.MUTANTS}
+LATE = {**size_mutants.MUTANTS, **behaviour_mutants.MUTANTS, **combination_mutants.MUTANTS}
 """The cases for these come last in the tier, so going through it backward saves time."""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def truths_computed_once():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runner, "expectations", functools.cache(judge.expectations))
+        yield
 
 
 def failures(be, op=None, stage=None, order=iter):
