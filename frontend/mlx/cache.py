@@ -5,28 +5,28 @@ function is wrapped, and once a layer has been seen to pass them on unchanged, t
 stand-ins, for which the wrapper reads the pages in place.
 """
 
+import copy
 import functools
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
 import mlx.core as mx
 
-from ..backend_api import ArgumentError, ArgumentTypeError, Backend, KVCache
+from ..backend_api import ArgumentError, ArgumentTypeError, KVCache
 from ..backend_api.checks import cache as cache_checks
 from ..backend_api.checks import values as value_checks
 from .drop_in import options_for
 from .functional import backend_named
-
-_MOST_TOKENS = 2**30
+from .layers import Fetch, FirstTokens, Layers
+from .pages import Pages
 
 
 class PagedCache(list[Any]):
     """A `prompt_cache` for mlx-lm's generation. `codec` is "fp8" or "int8".
 
-    Layers with full attention get our pages, and all others keep mlx-lm's own caches.
-    `copy.deepcopy` gives a cache that shares those pages until it writes to them.
+    Layers with full attention share one of our caches, and all others keep mlx-lm's own.
+    `copy.deepcopy` gives a cache that shares the pages until it writes to them.
     """
 
     def __init__(self, model: Any, *, codec: str | None = None, backend: str = "metal") -> None:
@@ -36,10 +36,10 @@ class PagedCache(list[Any]):
             raise ArgumentTypeError(
                 f"model is {value_checks.describe(model)}; give one that mlx_lm.load returns"
             )
-        be, codec = backend_named(backend), cache_checks.codec(codec)
+        layers = Layers(backend_named(backend), cache_checks.codec(codec))
         super().__init__(
-            PagedLayer(be, codec) if type(layer) is cache.KVCache else layer
-            for layer in cache.make_prompt_cache(model)
+            PagedLayer(layers, index) if type(layer) is cache.KVCache else layer
+            for index, layer in enumerate(cache.make_prompt_cache(model))
         )
         if not any(isinstance(layer, PagedLayer) for layer in self):
             raise ArgumentError("model has no layer with a plain KV cache; use mlx-lm's own cache")
@@ -60,8 +60,7 @@ def _reading_pages(original: Callable[..., mx.array]) -> Callable[..., mx.array]
     ) -> mx.array:  # fmt: skip
         if isinstance(keys, _StandIn) and isinstance(values, _StandIn) and keys.pairs_with(values):
             return keys.layer.attention(queries, scale, mask, sinks)
-        if isinstance(cache, PagedLayer):
-            cache.notice(keys, values)
+        Fetch.notice(keys, values)
         keys, values = (x.__mlx_array__() if isinstance(x, _StandIn) else x for x in (keys, values))
         return original(queries, keys, values, cache, scale, mask, sinks)
 
@@ -71,16 +70,17 @@ def _reading_pages(original: Callable[..., mx.array]) -> Callable[..., mx.array]
 class _StandIn:
     """For a layer's K (side 0) or V (side 1). A model that looks into it gets a gathered copy."""
 
-    def __init__(self, layer: "PagedLayer", side: int) -> None:
-        self.layer, self._side, self._edits = layer, side, layer.edits
-        self.shape, self.dtype, self.ndim = layer.shape(side), layer.dtype, 4
+    def __init__(self, layer: "PagedLayer", side: int, pages: Pages) -> None:
+        self.layer, self._side, self._version = layer, side, layer.version
+        self.shape = *pages.form[:2], self._version[0], pages.form[2 + side]
+        self.dtype, self.ndim = pages.dtype, 4
 
     def pairs_with(self, values: "_StandIn") -> bool:
-        is_current = self._edits == values._edits == self.layer.edits
+        is_current = self._version == values._version == self.layer.version
         return is_current and self.layer is values.layer and (self._side, values._side) == (0, 1)
 
     def __mlx_array__(self) -> mx.array:
-        if self._edits != self.layer.edits:
+        if self._version != self.layer.version:
             raise ArgumentError("the cache has changed since these keys were fetched; fetch again")
         return self.layer.gathered()[self._side]
 
@@ -94,52 +94,58 @@ class _StandIn:
 
 
 class PagedLayer:
-    """Stands for mlx-lm's `KVCache`. `pages` is None until the first tokens come."""
+    """Stands for mlx-lm's `KVCache`."""
 
-    def __init__(self, be: Backend[mx.array], codec: str | None) -> None:
-        self._be, self._codec = be, codec
-        self.pages: KVCache | None = None
-        self.offset = self.edits = 0
-        self.dtype, self._sizes = mx.float32, (0, 0, 0, 0)
-        self._is_read_in_place = False
-        self._fetched: list[weakref.ref[mx.array]] = []
+    def __init__(self, layers: Layers, index: int) -> None:
+        self._layers, self._index, self._updates = layers, index, 0
+        self._fetch: Fetch | None = None
+
+    @property
+    def pages(self) -> KVCache | None:
+        """The cache that has this layer, and perhaps others. None until the first tokens come."""
+        place = self._layers.place(self._index)
+        return place[0].cache if place else None
+
+    @property
+    def offset(self) -> int:
+        if place := self._layers.places.get(self._index):
+            return place[0].offsets[place[1]]
+        first = self._layers.first.get(self._index)
+        return first.k.shape[2] if first else 0
+
+    @property
+    def version(self) -> tuple[int, int]:
+        return self.offset, self._updates
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
-        if self.pages is None:
-            (batch, heads, _, dim), value_dim = keys.shape, values.shape[3]
-            self.dtype, self._sizes = mx.result_type(keys, values), (batch, heads, dim, value_dim)
-            self.pages = self._be.create_cache(
-                batch, heads, _MOST_TOKENS, dim, dtype=self.dtype, value_dim=value_dim,
-                codec=self._codec,
-            )  # fmt: skip
-        self._be.update_cache(self.pages, keys, values)
-        self.offset += keys.shape[2]
-        self.edits += 1
-        return self.keys_and_values()
+        self._updates += 1
+        if place := self._layers.place(self._index):
+            place[0].add(place[1], keys, values)
+            return self.keys_and_values()
+        mx.async_eval(keys, values)  # Left lazy, they would belong to this thread or transform.
+        self._fetch = Fetch(keys, values)
+        first = FirstTokens(copy.copy(keys), copy.copy(values), self._fetch)
+        self._layers.first[self._index] = first
+        return keys, values
 
     def keys_and_values(self) -> tuple[Any, Any]:
-        if self._is_read_in_place:
-            return _StandIn(self, 0), _StandIn(self, 1)
+        if self._fetch and self._fetch.reads:
+            pages = self._filled()[0]
+            return _StandIn(self, 0, pages), _StandIn(self, 1, pages)
         arrays = self.gathered()
-        self._fetched = [weakref.ref(x) for x in arrays]
+        self._fetch = Fetch(*arrays)
         return arrays
 
-    def notice(self, keys: object, values: object) -> None:
-        """These have reached mlx-lm's attention function."""
-        if self._fetched and self._fetched[0]() is keys and self._fetched[1]() is values:
-            self._is_read_in_place = True
-
     def gathered(self) -> tuple[mx.array, mx.array]:
-        return self._be.get_cache(self._filled())
-
-    def shape(self, side: int) -> tuple[int, ...]:
-        return *self._sizes[:2], self.offset, self._sizes[2 + side]
+        pages, layer = self._filled()
+        return pages.gathered(layer)
 
     def attention(self, q: mx.array, scale: float, mask: Any, sinks: mx.array | None) -> mx.array:
-        if q.dtype != self.dtype:
-            q = q.astype(mx.result_type(q, self.dtype))
+        pages, layer = self._filled()
+        if q.dtype != pages.dtype:
+            q = q.astype(mx.result_type(q, pages.dtype))
         options = {"causal": False, "scale": scale, "sinks": sinks, **options_for(mask, q.dtype)}
-        out: mx.array = self._be.cache_attention(q, self._filled(), **options)
+        out: mx.array = pages.attention(layer, q, options)
         return out
 
     def make_mask(self, count: int, return_array: bool = False, window_size: Any = None) -> Any:
@@ -151,52 +157,61 @@ class PagedLayer:
         return True
 
     def trim(self, count: int) -> int:
-        count = min(self.offset, value_checks.integer("the number of tokens to trim", count, 0))
-        if count:
-            self._be.truncate_cache(self._filled(), self.offset - count)
-            self.offset -= count
-            self.edits += 1
-        return count
+        count = value_checks.integer("the number of tokens to trim", count, 0)
+        if place := self._layers.place(self._index):
+            place[0].end_call()
+            count = min(count, self.offset)
+            place[0].trim(place[1], count)
+        return count if place else 0
 
     def to_quantized(self, group_size: int = 64, bits: int = 4) -> Self:
         """For `kv_bits`. It is called at every step, and a scale always covers a whole head."""
         if bits != 8:
             raise ArgumentError(f"kv_bits is {bits}; a PagedCache has only 8-bit codecs")
-        if self._codec is None:
-            if self.pages is not None:
-                self._be.quantize_cache_int8(self.pages)
-            self._codec = "int8"
+        self._layers.quantize()
         return self
 
     def size(self) -> int:
         return self.offset
 
     def empty(self) -> bool:
-        return self.pages is None
+        return self._index not in self._layers.first and self._index not in self._layers.places
 
     @property
     def nbytes(self) -> int:
-        return 0 if self.pages is None else self.pages.nbytes
+        place = self._layers.place(self._index)
+        return place[0].cache.nbytes // len(place[0].offsets) if place else 0
 
     @property
     def state(self) -> Self:
         """mlx-lm evaluates this after each chunk of a prompt. Arrays would be a second copy of the
         cache, whose pages are being computed already. `save_prompt_cache` refuses it, by its repr.
         """
+        self._layers.place(self._index)
         return self
 
     def __repr__(self) -> str:
         return f"<a PagedCache's layer of {self.offset} tokens, which pickle can save>"
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PagedLayer":
+        other = PagedLayer(copy.deepcopy(self._layers, memo), self._index)
+        other._fetch = self._fetch
+        return other
+
     def __getstate__(self) -> dict[str, Any]:
-        """A copy may go to a process where the model's attention has not been wrapped."""
-        dtype = str(self.dtype).removeprefix("mlx.core.")
-        return vars(self) | {"dtype": dtype, "_fetched": [], "_is_read_in_place": False}
+        """A pickle may go to a process where the model's attention has not been wrapped."""
+        return vars(self) | {"_fetch": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, dtype=getattr(mx, state["dtype"]))
+        if "pages" in state:  # In the pickles of version 0.1, each layer has a cache of its own.
+            layers, form = Layers(state["_be"], state["_codec"]), (*state["_sizes"], state["dtype"])
+            if state["pages"] is not None:
+                layers.places[0] = Pages(layers.be, state["pages"], form, 1), 0
+            state = vars(PagedLayer(layers, 0))
+        vars(self).update(state)
 
-    def _filled(self) -> KVCache:
-        if self.pages is None:
+    def _filled(self) -> tuple[Pages, int]:
+        place = self._layers.place(self._index)
+        if place is None:
             raise ArgumentError("the cache holds no keys yet; call update_and_fetch first")
-        return self.pages
+        return place

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from importlib import import_module
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -69,8 +70,7 @@ def test_generation_matches_mlx_lms_own_cache(kind, monkeypatch):
     wanted = log_probabilities(model, make_prompt_cache(model))
     cache = PagedCache(model, backend=NAME)
     np.testing.assert_allclose(log_probabilities(model, cache), wanted, atol=1e-4)
-    if kind not in ("gemma2", "deepseek_v3"):  # Only the first chunk is ever gathered.
-        assert gathers == [layer for layer in cache if isinstance(layer, PagedLayer)]
+    assert bool(gathers) == (kind in ("gemma2", "deepseek_v3"))
     assert np.array_equal(log_probabilities(model, make_prompt_cache(model)), wanted)
 
 
@@ -110,9 +110,59 @@ def test_fetched_keys_can_be_looked_into_until_the_cache_changes(llama):
     (keys, values), wanted = cache[0].keys_and_values(), own[0].keys_and_values()
     assert keys.shape == wanted[0].shape and mx.array_equal(keys[:, 1], wanted[0][:, 1])
     assert mx.array_equal(values.astype(mx.float32), wanted[1])
-    cache[0].trim(1)
+    trim_prompt_cache(cache, 1)
     with pytest.raises(anyattn.ArgumentError, match="changed"):
         keys[0]
+
+
+def test_the_layers_share_one_cache_with_one_step_for_each_call(llama, monkeypatch):
+    be, counts = anyattn.get_backend(NAME), []
+    cache_step = be.cache_step
+    monkeypatch.setattr(be, "cache_step", lambda *x: counts.append(x[1]) or cache_step(*x))
+    cache = PagedCache(llama, backend=NAME)
+    for count in (9, 1, 3):
+        llama(PROMPT[None, :count], cache=cache)
+    assert counts == [9, 1, 3] and cache[0].pages is cache[1].pages
+    assert sum(layer.nbytes for layer in cache) == cache[0].pages.nbytes
+    other = copy.deepcopy(cache)
+    assert other[0].pages is other[1].pages is not cache[0].pages
+
+
+@pytest.mark.parametrize("mask", ["causal", "array"])
+def test_a_batch_gives_what_mlx_lms_own_cache_gives(llama, mask):
+    def outputs(cache):
+        for count in (5, 3, 1):
+            x = mx.random.normal((2, count, 32), key=mx.random.key(count))
+            given = cache[0].make_mask(count, return_array=mask == "array", window_size=None)
+            for block, layer in zip(llama.layers, cache, strict=True):
+                x = block(x, given, layer)
+            yield x
+
+    got, wanted = outputs(PagedCache(llama, backend=NAME)), outputs(make_prompt_cache(llama))
+    for a, b in zip(got, wanted, strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-4)
+
+
+def test_a_call_that_stops_halfway_is_dropped_whole(llama):
+    cache, own = PagedCache(llama, backend=NAME), make_prompt_cache(llama)
+    for each in (cache, own):
+        llama(PROMPT[None, :9], cache=each)
+    llama.layers[0](mx.ones((1, 2, 32)), "causal", cache[0])
+    with pytest.raises(anyattn.ArgumentError, match="previous call"):
+        llama(PROMPT[None, :2], cache=cache)
+    got, wanted = (llama(PROMPT[None, :2], cache=each) for each in (cache, own))
+    np.testing.assert_allclose(got, wanted, atol=1e-4)
+    cache[0].trim(1)
+    with pytest.raises(anyattn.ArgumentError, match="trim all"):
+        llama(PROMPT[None, :2], cache=cache)
+
+
+def test_a_pickle_with_a_cache_for_each_layer_still_opens(llama):
+    cache = pickle.loads(Path(__file__).with_name("version-0.1.pickle").read_bytes())
+    own = make_prompt_cache(llama)
+    llama(PROMPT[None, :3], cache=own)
+    got, wanted = (llama(PROMPT[None, 3:5], cache=each) for each in (cache, own))
+    np.testing.assert_allclose(got, wanted, atol=1e-4)
 
 
 def test_refusals_name_their_cause(llama, tmp_path):
