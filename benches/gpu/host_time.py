@@ -35,11 +35,15 @@ class Rig(NamedTuple):
 RigFor = Callable[[Backend[Any]], AbstractContextManager[Rig]]
 
 
-def _step(be: Backend[Any], caches: Any, count: int, layers: int, q: Any, k: Any, v: Any) -> Any:
-    with be.cache_step(caches, count) as step:
-        for layer in range(layers):
-            out = step.attention(q, k, v, layer=layer)
+def _model(step: Any, layers: int, q: Any, k: Any, v: Any) -> Any:
+    for layer in range(layers):
+        out = step.attention(q, k, v, layer=layer)
     return out
+
+
+def _step(be: Backend[Any], model: Any, caches: Any, count: int, *arguments: Any) -> Any:
+    with be.cache_step(caches, count) as step:
+        return model(step, *arguments)
 
 
 def _check(be: Backend[Any], work: Workload) -> None:
@@ -48,12 +52,16 @@ def _check(be: Backend[Any], work: Workload) -> None:
     q, k, v = work._replace(batch=2, keys=keys).inputs(_DTYPE)
     cache = be.create_cache(2, work.kv_heads, keys, work.head_dim, dtype=_DTYPE)
     be.update_cache(cache, be.asarray(k[:, :, :-1]), be.asarray(v[:, :, :-1]))
-    newest = (be.asarray(x[:, :, -1:].swapaxes(0, 2)) for x in (q, k, v))
-    Answer(q, k, v).check("anyattn", be.to_numpy(_step(be, cache, 1, 1, *newest)).swapaxes(0, 2))
+    newest = [be.asarray(x[:, :, -1:].swapaxes(0, 2)) for x in (q, k, v)]
+    compiled = be.compile(_model)
+    for name in ("traced", "replayed"):  # The trace runs each op as an eager call does.
+        out = _step(be, compiled, be.clone_cache(cache), 1, 1, *newest)
+        Answer(q, k, v).check(name, be.to_numpy(out).swapaxes(0, 2))
 
 
-def decoder(rig: Rig, work: Workload) -> Callable[[], Callable[[], None]]:
+def decoder(rig: Rig, work: Workload) -> Callable[..., Callable[[], None]]:
     """Calling the result starts a set of requests, and gives a function that takes one step.
+    With `is_replayed`, that runs the layers under `be.compile`.
 
     The requests share a prompt, of which each keeps a different length, from all of it to a few
     tokens. So in a large batch some request starts a page at every step.
@@ -65,15 +73,16 @@ def decoder(rig: Rig, work: Workload) -> Callable[[], Callable[[], None]]:
         1, heads, work.keys + _STEPS, dim, dtype=_DTYPE, num_layers=LAYERS, max_bytes=max_bytes
     )
     prompt = be.full((1, heads, work.keys, dim), 0, _DTYPE)
-    rig.send(_step(be, root, work.keys, LAYERS, prompt, prompt, prompt))
+    rig.send(_step(be, _model, root, work.keys, LAYERS, prompt, prompt, prompt))
     newest = work._replace(keys=1).inputs(_DTYPE)
     q, k, v = (be.asarray(np.ascontiguousarray(x.swapaxes(0, 2))) for x in newest)
     requests: list[Any] = []
+    compiled = be.compile(_model)
 
-    def step() -> None:
-        rig.send(_step(be, requests, 1, LAYERS, q, k, v))
+    def start(is_replayed: bool = False) -> Callable[[], None]:
+        def step() -> None:
+            rig.send(_step(be, compiled if is_replayed else _model, requests, 1, LAYERS, q, k, v))
 
-    def start() -> Callable[[], None]:
         requests[:] = [be.clone_cache(root) for _ in range(work.batch)]
         lengths = np.linspace(work.keys, 8, work.batch).astype(int).tolist()
         for request, length in zip(requests, lengths, strict=True):
@@ -87,16 +96,18 @@ def decoder(rig: Rig, work: Workload) -> Callable[[], Callable[[], None]]:
 def _measure(rig_for: RigFor, bench: Bench, work: Workload) -> Measurement:
     """The calling thread's CPU time. A layer's share of opening and closing the step counts."""
     _check(bench.backend, work)
-    rounds = []
+    rounds: dict[bool, list[float]] = {False: [], True: []}
     with rig_for(bench.backend) as rig:
         start = decoder(rig, work)
         for _ in range(bench.rounds + 1):
-            step, began = start(), time.thread_time()
-            for _ in range(_STEPS - 1):
-                step()
-            rounds.append((time.thread_time() - began) / (_STEPS - 1))
-    seconds = statistics.median(rounds[1:])
-    return Measurement({"a step": seconds, "a layer": seconds / LAYERS}, {})
+            for is_replayed, times in rounds.items():
+                step, began = start(is_replayed), time.thread_time()
+                for _ in range(_STEPS - 1):
+                    step()
+                times.append((time.thread_time() - began) / (_STEPS - 1))
+    eager, replayed = (statistics.median(times[1:]) for times in rounds.values())
+    seconds = {"a step": eager, "a layer": eager / LAYERS, "a layer, replayed": replayed / LAYERS}
+    return Measurement(seconds, {})
 
 
 def suite(rig_for: RigFor, stand_in: str) -> Suite:
