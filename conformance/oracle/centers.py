@@ -13,16 +13,21 @@ def _peak(keys: Any) -> Any:
     return _middle(np.abs(keys).max(1))
 
 
-def _of_head(center: Any, keys: Any) -> Any:
+def _of_head(center: Any, keys: Any, gain: float) -> Any:
     """`center` `[D]`, or a better one for `keys` `[n, D]`."""
-    if keys.size < 16:
-        return center
     best = _middle(keys, 0)
     typical = (len(keys) >= 4 and _middle(np.abs(keys - best))) or _middle(np.abs(keys))
-    best = best * (np.abs(best) > 6 * typical)
+    best = best * (np.abs(best) > 6 * typical) * (keys.size >= 16)
     if _peak(keys) <= 4 * _peak(keys - best):
         best = 0 * best
-    return best if _peak(keys - center) > 1.25 * _peak(keys - best) else center
+    return best if _peak(keys - center) > gain * _peak(keys - best) else center
+
+
+def _reviewed(center: Any, sample: list[Any], gain: float) -> Any:
+    if not (sample := [key.astype(np.float32) for key in sample if (np.abs(key) < 1e30).all()]):
+        return center
+    each = zip(center, np.stack(sample, 1), strict=True)
+    return np.array([_of_head(*head, gain) for head in each], np.float32)
 
 
 def centers_of_new_keys(known: list[Any], keys: list[Any], positions: list[int]) -> Any:
@@ -34,9 +39,13 @@ def centers_of_new_keys(known: list[Any], keys: list[Any], positions: list[int])
         passed = range(positions[index - 1] + 1 if index else 0, position + 1)
         if position - position % period in passed or any(4**n in passed for n in range(5)):
             chosen = range(index, -1, -min(max(position // 8, 1), 8))[:8]
-            sample = [keys[j].astype(np.float32) for j in chosen if positions[j] or j == index]
-            if sample := [key for key in sample if (np.abs(key) < 1e30).all()]:
-                center = np.array([*map(_of_head, center, np.stack(sample, 1))], np.float32)
-                has_any |= center.any()
+            center = _reviewed(
+                center, [keys[j] for j in chosen if positions[j] or j == index], 1.25
+            )
+        key = keys[index].astype(np.float32)
+        follows_change = has_any and (index < 2 or (centers[-1] != centers[-2]).any())
+        if follows_change or (np.abs(key - center).max(1) / 2 > np.abs(key).max(1)).any():
+            center = _reviewed(center, [key], 2)
+        has_any |= center.any()
         centers.append(center)
     return np.array(centers[len(known) :])

@@ -4,6 +4,9 @@ RoPE slowly turns the keys' shared part, so the center is reviewed at *checkpoin
 4, 16 and 64, and every 64th from there. A review reads a few keys up to the checkpoint, and none
 after it, so a truncated clone keeps no trace of the tokens that it dropped.
 
+The shared part may also change at once. So a key that its center would make twice as coarse gets
+a review of its own, and so does the key after any change, in case one key was just odd.
+
 Reading keys makes the host wait for a device. So a layer that has no center is reviewed only at
 positions 0, 1, 4, 16, 64, 256 and 1024, and every 1024th from there.
 """
@@ -30,7 +33,8 @@ _OUTLIER = 6
 """How many times the typical entry a channel's median must be, to count as shared."""
 _LEAST_GAIN = 4
 """A center goes stale, so one that gains less than two bits would do harm later."""
-_LEAST_GAIN_TO_REVISE = 1.25
+_GAIN_TO_REVISE, _GAIN_TO_REVISE_FOR_ONE = 1.25, 2
+_KEYS_AT_ONCE = 2**11
 _LARGEST_ENTRY = 1e30
 """Subtracting a center below this can't make a float32 overflow."""
 
@@ -40,8 +44,9 @@ def _checkpoints_before(positions: Any, period: int) -> Any:
     return _EARLY_CHECKPOINTS.searchsorted(positions) + (positions - 1) // period
 
 
-def has_checkpoint(start: int, stop: int, period: int) -> bool:
-    """Whether there is one among the positions from `start` up to `stop`."""
+def has_first_checkpoint(start: int, stop: int) -> bool:
+    """Whether a layer with no center is reviewed at a position from `start` up to `stop`."""
+    period = PERIOD_WITHOUT_CENTERS
     if start > _LAST_EARLY_CHECKPOINT:
         return (start - 1) // period < (stop - 1) // period
     return bool(_checkpoints_before(start, period) < _checkpoints_before(stop, period))
@@ -57,21 +62,29 @@ def _peak(keys: Floats) -> Floats:
     return _median(np.abs(keys).max(2, keepdims=True), 1)
 
 
-def _revised(center: Floats, keys: Floats) -> Floats:
+def _revised(center: Floats, keys: Floats, gain: float = _GAIN_TO_REVISE) -> Floats:
     """`center` `[H, 1, D]`, but for the heads where another suits `keys` `[H, n, D]` better."""
     keys = keys[:, (np.abs(keys) < _LARGEST_ENTRY).all((0, 2))].astype(np.float32)
-    if keys[0].size < _ENTRIES_FOR_A_TYPICAL_ONE:
+    if not keys.size:
         return center
     median = _median(keys, 1)
     size, spread = (_median(np.abs(x).reshape(len(x), 1, -1), 2) for x in (keys, keys - median))
     # A few keys, or copies of one, can't show how much keys vary.
     typical = np.where((spread > 0) & (keys.shape[1] >= _KEYS_FOR_A_SPREAD), spread, size)
-    shared = np.where(np.abs(median) > _OUTLIER * typical, median, 0)
+    is_shared = (np.abs(median) > _OUTLIER * typical) & (keys[0].size >= _ENTRIES_FOR_A_TYPICAL_ONE)
+    shared = np.where(is_shared, median, 0)
     if not (shared.any() or center.any()):
         return center
     best = np.where(_peak(keys) > _LEAST_GAIN * _peak(keys - shared), shared, 0)
-    is_better = _peak(keys - center) > _LEAST_GAIN_TO_REVISE * _peak(keys - best)
+    is_better = _peak(keys - center) > gain * _peak(keys - best)
     return np.where(is_better, best, center)
+
+
+def _is_harmed(center: Floats, keys: Floats) -> NDArray[np.bool_]:
+    """`[n]`: which of `keys` `[H, n, D]` would be far better off with no center, in some head."""
+    with_it, without = (np.abs(x).max(2) for x in (keys - center, keys))
+    harmed: NDArray[np.bool_] = (with_it / _GAIN_TO_REVISE_FOR_ONE > without).any(0)
+    return harmed
 
 
 def _reviews(
@@ -93,26 +106,54 @@ def _reviews(
             yield index, keys[:, wanted.searchsorted(sample)]
 
 
+@np.errstate(all="ignore")
 def extended(
     centers: Centers | None, positions: HostInts, first: int, read: ReadKeys
 ) -> Centers | None:
-    """`centers`, with any new ones for the tokens from index `first` of `positions` on."""
+    """`centers`, with any new ones for the tokens from index `first` of `positions` on.
+
+    Of the earlier tokens, only the last `PERIOD` need be given.
+    """
     if centers is None:
         for index, keys in _reviews(positions, first, PERIOD_WITHOUT_CENTERS, read):
             zeros = np.zeros((len(keys), 1, keys.shape[2]), np.float32)
-            if (center := _revised(zeros, keys)).any():
+            center = _revised(zeros, keys)
+            if _is_harmed(center, keys[:, :1]):  # A sample begins with its checkpoint's key.
+                center = _revised(center, keys[:, :1], _GAIN_TO_REVISE_FOR_ONE)
+            if center.any():
                 starts, vectors = [positions[0], positions[index]], [zeros, center]
                 own = slice(0 if index else 1, None)
                 centers = Centers(np.array(starts[own]), np.concatenate(vectors[own], 1))
                 return extended(centers, positions, index + 1, read)
         return None
-    starts, vectors, center = [], [], centers.vectors[:, -1:]
-    for index, keys in _reviews(positions, first, PERIOD, read):
-        if not np.array_equal(revised := _revised(center, keys), center):
-            starts.append(positions[index])
-            vectors.append(center := revised)
-    if not starts:
+    if not (changes := [*_changes(centers, positions, first, read)]):
         return centers
+    indices, vectors = zip(*changes, strict=True)
     return Centers(
-        np.concatenate([centers.positions, starts]), np.concatenate([centers.vectors, *vectors], 1)
+        np.concatenate([centers.positions, positions[[*indices]]]),
+        np.concatenate([centers.vectors, *vectors], 1),
     )
+
+
+def _changes(
+    centers: Centers, positions: HostInts, first: int, read: ReadKeys
+) -> Iterator[tuple[int, Floats]]:
+    """The index of each token that begins a run, and its center."""
+    samples, center = dict(_reviews(positions, first, PERIOD, read)), centers.vectors[:, -1:]
+    follows_change = first < 2 or centers.positions[-1] > positions[first - 2]
+    for start in range(first, len(positions), _KEYS_AT_ONCE):
+        indices = np.arange(start, min(start + _KEYS_AT_ONCE, len(positions)))
+        keys, index = read(indices), start
+        while (ahead := keys[:, index - start :][:, :PERIOD]).size:
+            if not (follows_change or index in samples):
+                is_due = _is_harmed(center, ahead).tolist()
+                due = (n for n, x in enumerate(is_due) if x or index + n in samples)
+                if skipped := next(due, len(is_due)):
+                    index += skipped
+                    continue
+            revised = _revised(center, samples[index]) if index in samples else center
+            if follows_change or _is_harmed(revised, ahead[:, :1]):
+                revised = _revised(revised, ahead[:, :1], _GAIN_TO_REVISE_FOR_ONE)
+            if follows_change := not np.array_equal(revised, center):
+                yield index, (center := revised)
+            index += 1

@@ -22,8 +22,7 @@ def less_centers(key: Expr, centers: Expr, dtype: str) -> Expr:
 def _reaches_checkpoint(sequence: Sequence, count: int) -> bool:
     held = sequence.length - count
     since = sequence.position_at(held - 1) + 1 if held else 0
-    period = centering.PERIOD if sequence.centers else centering.PERIOD_WITHOUT_CENTERS
-    return centering.has_checkpoint(since, sequence.next_position, period)
+    return centering.has_first_checkpoint(since, sequence.next_position)
 
 
 class NewKeys:
@@ -31,11 +30,11 @@ class NewKeys:
 
     def __init__(self, pool: Pool, sequences: list[Sequence], counts: list[int]) -> None:
         self._pool, self._sequences, self._counts = pool, sequences, counts
-        self._reviewed = [
-            index
-            for index, count in enumerate(counts)
-            if count and _reaches_checkpoint(sequences[index], count)
-        ]
+        self._reviewed: dict[int, bool] = {}
+        """The sequences whose centers may change, and whether they may in layers with none."""
+        for index, (sequence, count) in enumerate(zip(sequences, counts, strict=True)):
+            if count and ((in_all := _reaches_checkpoint(sequence, count)) or sequence.centers):
+                self._reviewed[index] = in_all
         self.may_have_centers = bool(self._reviewed) or any(x.centers for x in sequences)
         self.centers: dict[int, list[Centers | None]] = {}
         """For each layer that has been written: the centers of each sequence."""
@@ -45,12 +44,16 @@ class NewKeys:
         pool, key = self._pool, Expr(self._pool.p, call.key)
         places = np.flatnonzero(call.slots >= 0)
         each = [sequence.centers_in(layer) for sequence in self._sequences]
-        for index in self._reviewed:
-            sequence, count = self._sequences[index], self._counts[index]
-            place = divmod(places.item(sum(self._counts[:index])), call.slots.shape[1])
-            read = partial(self._read, layer, index, key, place)
-            first = sequence.length - count
-            each[index] = centering.extended(each[index], sequence.positions, first, read)
+        for index, in_all in self._reviewed.items():
+            if in_all or each[index]:
+                sequence, count = self._sequences[index], self._counts[index]
+                place = divmod(places.item(sum(self._counts[:index])), call.slots.shape[1])
+                skipped = max(sequence.length - count - centering.PERIOD, 0)
+                read = partial(self._read, layer, index, key, place, skipped)
+                positions = sequence.positions_from(skipped)
+                each[index] = centering.extended(
+                    each[index], positions, len(positions) - count, read
+                )
         self.centers[layer] = each
         if not any(each):
             return call
@@ -79,10 +82,19 @@ class NewKeys:
         return sequences
 
     def _read(
-        self, layer: int, index: int, key: Expr, place: tuple[int, int], indices: HostInts
+        self,
+        layer: int,
+        index: int,
+        key: Expr,
+        place: tuple[int, int],
+        skipped: int,
+        indices: HostInts,
     ) -> centering.Floats:
-        """Some of a sequence's keys. Its new ones begin at `place` along key's B and T."""
-        pool, sequence = self._pool, self._sequences[index]
+        """Keys of a sequence, counted after the `skipped` ones.
+
+        Its new ones begin at `place` along key's B and T.
+        """
+        pool, sequence, indices = self._pool, self._sequences[index], indices + skipped
         held, (line, first) = sequence.length - self._counts[index], place
         new = key.slice(0, range(line, line + 1)).take(indices[indices >= held] - held + first, 2)
         parts = [new.reshape(*new.shape[1:]).cast(pool.dtype).cast("float32")]

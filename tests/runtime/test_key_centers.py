@@ -30,6 +30,17 @@ def test_centers_follow_rope_to_128k(cpu, codec):
     assert (errors[1] < 2 * errors[0]).all()
 
 
+@pytest.mark.parametrize("chunk", [1, 256])
+@pytest.mark.parametrize("odd", [slice(80, 128), slice(64, 65), slice(0, 30)])
+def test_a_stretch_of_other_keys_costs_its_neighbours_no_precision(cpu, chunk, odd):
+    keys = keys_with_shared_part(256)
+    keys[:, :, odd, 7] += 1e6
+    cache = cpu.create_cache(1, 2, 999, 64, codec="int8")
+    for part in np.split(keys, 256 // chunk, 2):
+        cpu.update_cache(cache, part, part)
+    assert np.delete(error_of(cpu, cache, keys), odd).max() < 0.02
+
+
 def test_a_truncated_clone_keeps_no_trace_of_what_it_dropped(cpu, tmp_path):
     prefix, files = keys_with_shared_part(70), []
     for later in (keys_with_shared_part(200, -90), keys_with_shared_part(200, 1000)):
