@@ -90,7 +90,7 @@ def runs(profile: Profile, case: Case) -> Iterator[Run]:
     kernels = [*profile.kernels.get(case.op, ()), FALLBACK]
     if case.op in ("cache_attention", "flash_attention_fp8"):  # Their fallbacks run on these.
         kernels[-1:-1] = profile.kernels["attention"]
-    if case.stage in ("signatures", "errors"):
+    if case.stage in ("signatures", "errors") or case.op == "compile":  # These pin no kernel.
         kernels = [CHECKS]
     for dtype in dtypes_of(case, profile.dtypes):
         # A dtype that the backend lacks is listed once.

@@ -8,13 +8,13 @@ from importlib import import_module
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from ..backend_api.checks.results import checked_result
-from ..backend_api.errors import KernelDeclinedError, OutOfMemoryError
+from ..backend_api.errors import ArgumentTypeError, KernelDeclinedError, OutOfMemoryError
 from ..backend_api.kernels import FALLBACK, Explanation, Kernel
 from ..backend_api.ops import KERNEL_OPS
 from ..backend_api.primitives import AllPrimitives
 from ..fallback.context import Fallback
 from .signatures import OF_SETTING, UnsignedError, of_operands
-from .stand_ins import current_trace
+from .stand_ins import current_trace, mapped, real
 
 logger = logging.getLogger("anyattn")
 
@@ -88,6 +88,9 @@ class Dispatcher:
             return build(*arrays) if run is None else run(build(*arrays))
         except MemoryError as error:
             out_of_memory(op, error)
+        except ArgumentTypeError:
+            mapped(real, (arrays, settings))  # A stray stand-in has a better message.
+            raise
 
     def _bind(self, signature: Hashable, op: str, arrays: Arguments, settings: Arguments) -> Bound:
         bound = BINDERS[op](self, op, arrays, settings)
