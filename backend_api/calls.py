@@ -185,6 +185,104 @@ class CacheWriteCall(NamedTuple):
     codec: str | None = None
 
 
+class StateSlots(NamedTuple):
+    """Says that a call's `state` is a plane of a cache's pool, with a state in each slot.
+
+    Sequence n starts from slot `read[n]`, or from zeros if that is -1. Its last state goes to slot
+    `write[n]`, which no sequence reads. That is -1 for a sequence with no tokens, and nothing is
+    then written. The kernel consumes the plane as `put` does, and returns `(out, plane)`.
+    """
+
+    read: NDArray[np.int32]  # [sequences], on the host
+    write: NDArray[np.int32]
+
+
+class DeltaSizes(NamedTuple):
+    sequences: int  # B, or the number of packed sequences
+    key_heads: int
+    value_heads: int
+    tokens: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def state_shape(self) -> tuple[int, int, int, int]:
+        return self.sequences, self.value_heads, self.key_dim, self.value_dim
+
+
+class DeltaCall(NamedTuple):
+    """A kernel returns `(out, state)`. That state is float32, or float64 if q is.
+
+    With `cu_seqlens`, B is 1, and tokens past the last sequence give 0.
+    """
+
+    q: Any  # [B, Hk, T, Dk]
+    k: Any
+    v: Any  # [B, Hv, T, Dv]
+    g: Any  # [B, Hv, T], in q's dtype or float32, as beta is; it may hold -inf
+    beta: Any  # [B, Hv, T]
+    state: Any  # [sequences, Hv, Dk, Dv] in float32, or in float64 beside such a q; None is zeros
+    sizes: DeltaSizes
+    dtype: str  # of q, k, v and the output
+    scale: float
+    normalize: bool = False
+    per_channel: bool = False  # g is [B, Hv, T, Dk]
+    cu_seqlens: HostInts | None = None  # [sequences + 1]
+    slots: StateSlots | None = None  # `state` is then float32 [slots, Hv, Dk, Dv]
+
+
+class DeltaVjpCall(NamedTuple):
+    """A kernel returns `DeltaGradients`. Its features are this record's and `forward`'s."""
+
+    forward: DeltaCall  # never with `slots`
+    d_out: Any  # like v
+    d_state: Any = None  # like a state
+
+
+class DeltaGradients(NamedTuple):
+    """Each has the shape and dtype of what it belongs to. `dstate` is like the op's last state."""
+
+    dq: Any
+    dk: Any
+    dv: Any
+    dg: Any
+    dbeta: Any
+    dstate: Any
+
+
+class CausalConvCall(NamedTuple):
+    """A kernel returns `(out, state)`, in the dtype of x.
+
+    With `cu_seqlens`, B is 1, and tokens past the last sequence give 0. With `slots`, `state` is
+    `[slots, W - 1, C]` in any float dtype, and what is read from it is cast to that of x.
+    """
+
+    x: Any  # [B, T, C]
+    weight: Any  # [C, W], in the dtype of x or float32
+    bias: Any = None  # [C], in the weight's dtype
+    state: Any = None  # [sequences, W - 1, C], oldest token first; None is zeros
+    activation: str | None = None  # "silu"
+    cu_seqlens: HostInts | None = None  # [sequences + 1]
+    slots: StateSlots | None = None
+
+
+class CausalConvVjpCall(NamedTuple):
+    """A kernel returns `CausalConvGradients`. Its features are this record's and `forward`'s."""
+
+    forward: CausalConvCall  # never with `slots`
+    d_out: Any  # like x
+    d_state: Any = None  # like a state
+
+
+class CausalConvGradients(NamedTuple):
+    """Each has the shape and dtype of what it belongs to. `dbias` is None if there is no bias."""
+
+    dx: Any
+    dweight: Any
+    dbias: Any
+    dstate: Any
+
+
 class ElementwiseCall(NamedTuple):
     x: Any
 

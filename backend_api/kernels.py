@@ -171,6 +171,22 @@ class Kernel:
         def __init__(
             self, *, op: Literal["gelu"], **rest: Unpack[_For[calls.GeluCall]]
         ) -> None: ...
+        @overload
+        def __init__(
+            self, *, op: Literal["gated_delta_rule"], **rest: Unpack[_For[calls.DeltaCall]]
+        ) -> None: ...
+        @overload
+        def __init__(
+            self, *, op: Literal["gated_delta_rule_vjp"], **rest: Unpack[_For[calls.DeltaVjpCall]]
+        ) -> None: ...
+        @overload
+        def __init__(
+            self, *, op: Literal["causal_conv1d"], **rest: Unpack[_For[calls.CausalConvCall]]
+        ) -> None: ...
+        @overload
+        def __init__(
+            self, *, op: Literal["causal_conv1d_vjp"], **rest: Unpack[_For[calls.CausalConvVjpCall]]
+        ) -> None: ...
         def __init__(self, **fields: Any) -> None: ...
 
     def __post_init__(self) -> None:
@@ -181,7 +197,8 @@ class Kernel:
         if (self.run is None) == (self.bind is None):
             raise ArgumentError("a kernel takes either run or bind; give exactly one")
         record = KERNEL_OPS[self.op].record
-        inner = calls.AttentionCall._field_defaults if "forward" in record._fields else {}
+        forward = record.__annotations__.get("forward")
+        inner = {} if forward is None else forward._field_defaults
         defaults = {**inner, **record._field_defaults}
         if unknown := sorted(set(self.features) - set(defaults)):
             raise ArgumentError(f"features has {unknown}; those of {self.op} are {list(defaults)}")

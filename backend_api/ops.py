@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from . import calls
-from .checks import Builder, activations, attention, attention_helpers, modules, tensors
+from .checks import Builder, activations, attention, attention_helpers, modules, recurrent, tensors
 
 
 class Op(NamedTuple):
@@ -33,6 +33,15 @@ _ROWS: tuple[tuple[str, Any, Callable[..., Builder[Any]] | None, str], ...] = (
     ),
     ("merge_attention", calls.MergeCall, attention_helpers.merge, "attention.forward"),
     ("attention_reshape", calls.AttentionReshapeCall, attention_helpers.reshape, "attention.heads"),
+    ("gated_delta_rule", calls.DeltaCall, recurrent.delta, "recurrent.delta"),
+    ("gated_delta_rule_vjp", calls.DeltaVjpCall, recurrent.delta_vjp, "recurrent.delta"),
+    ("causal_conv1d", calls.CausalConvCall, recurrent.causal_conv, "recurrent.convolution"),
+    (
+        "causal_conv1d_vjp",
+        calls.CausalConvVjpCall,
+        recurrent.causal_conv_vjp,
+        "recurrent.convolution",
+    ),
     ("argmax", calls.AxisCall, tensors.argmax, "top_k"),
     ("topk", calls.TopkCall, tensors.topk, "top_k"),
     ("linear", calls.LinearCall, modules.linear, "layers"),

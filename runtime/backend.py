@@ -21,6 +21,7 @@ from .methods.attention import AttentionMethods
 from .methods.cache import CacheMethods
 from .methods.layout import LayoutMethods
 from .methods.module import ModuleMethods
+from .methods.recurrent import RecurrentMethods
 from .registry import get_backend, name_in_registry
 from .stand_ins import peeked
 
@@ -31,6 +32,7 @@ Result = TypeVar("Result")
 class GenericBackend(
     LayoutMethods[Array],
     ArithmeticMethods[Array],
+    RecurrentMethods[Array],
     ModuleMethods[Array],
     ActivationMethods[Array],
     AttentionMethods[Array],

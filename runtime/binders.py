@@ -21,6 +21,14 @@ Check = TypeVar("Check", bound=Callable[..., Work])
 MAX_TABLES = 16
 _MAX_TABLE_BYTES = 2**21
 """Larger lengths, positions and page tables would be slow to compare, and big to keep."""
+_TABLE_OPERANDS = {
+    "rope": 1,
+    "gated_delta_rule": -1,
+    "gated_delta_rule_vjp": -1,
+    "causal_conv1d": -1,
+    "causal_conv1d_vjp": -1,
+}
+"""Where these ops have their one table among their arrays. Attention's are among its options."""
 
 
 def generic(*ops: str) -> Callable[[Check], Check]:
@@ -78,14 +86,14 @@ def _bind_by_tables(
     dispatcher: Dispatcher, op: str, arrays: Arguments, settings: Arguments
 ) -> Bound:
     """For ops that take lengths or positions. A model gives all its layers the same ones."""
-    is_rope, p, kept = op == "rope", dispatcher.primitives, dispatcher.bound_to_tables
-    names: list[Any] = [1] if is_rope else table_names(arrays[3])
+    p, kept, at = dispatcher.primitives, dispatcher.bound_to_tables, _TABLE_OPERANDS.get(op)
+    names: list[Any] = table_names(arrays[3]) if at is None else [at] * (arrays[at] is not None)
     if not names:
         return _bind_kernel(dispatcher, op, arrays, settings)
     signature, bind = object(), partial(_bind_kernel, dispatcher, op)
 
     def work(*arrays: Any) -> Any:
-        tables = contents(p, arrays if is_rope else arrays[3], names)  # type: ignore[arg-type]
+        tables = contents(p, arrays[3] if at is None else arrays, names)  # type: ignore[arg-type]
         if (bound := kept.get((signature, tables))) is None:
             bound = bind(arrays, settings)
             if tables is not None:
@@ -99,7 +107,8 @@ def _bind_by_tables(
 
 def _binder_of(op: str) -> Binder:
     fields = KERNEL_OPS[op].record._fields
-    return _bind_by_tables if {"q_offset", "forward", "positions"} & {*fields} else _bind_kernel
+    has_tables = op in _TABLE_OPERANDS or {"q_offset", "forward"} & {*fields}
+    return _bind_by_tables if has_tables else _bind_kernel
 
 
 BINDERS.update({op: _binder_of(op) for op in KERNEL_OPS if KERNEL_OPS[op].check})

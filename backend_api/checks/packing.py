@@ -39,6 +39,11 @@ def table_width(p: AllPrimitives, block_table: Any) -> int:
 def _bounds(p: AllPrimitives, name: str, value: Any, sequences: int, tokens: int) -> HostInts:
     bounds = arrays.host_ints(p, name, value, 0, tokens)
     arrays.expect_shape(name, bounds.shape, (sequences + 1,), "like cu_seqlens_q")
+    expect_running_sum(name, bounds)
+    return bounds
+
+
+def expect_running_sum(name: str, bounds: HostInts) -> None:
     if bounds[0] != 0:
         raise ArgumentError(f"{name} starts at {bounds[0]}; it must start at 0")
     if (falls := bounds[1:] < bounds[:-1]).any():
@@ -46,7 +51,6 @@ def _bounds(p: AllPrimitives, name: str, value: Any, sequences: int, tokens: int
         raise ArgumentError(
             f"{name} falls from {bounds[n]} to {bounds[n + 1]}; give the running sum of the lengths"
         )
-    return bounds
 
 
 def query_bounds(p: AllPrimitives, name: str, value: Any, sizes: AttentionSizes) -> HostInts:

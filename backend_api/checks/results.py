@@ -7,6 +7,7 @@ from .. import calls
 from ..dtypes import working_dtype
 from ..errors import KernelResultError
 from ..primitives import AllPrimitives, Shape
+from .recurrent import conv_state_shape
 from .values import describe
 
 Wanted = tuple[Shape, str] | None
@@ -38,6 +39,16 @@ def _wanted(p: AllPrimitives, op: str, call: Any) -> Wanted | list[Wanted]:
         if op == "attention_jvp":
             return [out, out]
         return [out, ((batch, heads, queries), wide) if call.return_lse else None]
+    if isinstance(forward, calls.DeltaCall):
+        state: Wanted = forward.sizes.state_shape, working_dtype(forward.dtype)
+        if forward is not call:
+            return [*map(like, forward[:5]), state]
+        return [like(call.v), state if call.slots is None else like(call.state)]
+    if isinstance(forward, calls.CausalConvCall):
+        state = conv_state_shape(p, forward), p.dtype_of(forward.x)
+        if forward is not call:
+            return [*map(like, forward[:3]), state]
+        return [like(call.x), state if call.slots is None else like(call.state)]
     if op == "update_cache":
         return [*map(like, call.planes)]
     shape, dtype = p.shape(call[0]), p.dtype_of(call[0])

@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any, Literal, Protocol, Unpack, overload, runtime_checkable
 
-from ..calls import AttentionGradients
+from ..calls import AttentionGradients, DeltaGradients
 from ..checks.options import (
     AttentionOptions,
     VariantOptions,
@@ -329,6 +329,66 @@ class AttentionOps(Protocol[Array]):
 
         Raises:
             ArgumentTypeError: `return_lse` is given.
+        """
+
+    def gated_delta_rule(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        g: Array,
+        beta: Array,
+        *,
+        state: Array | None = None,
+        scale: float | None = None,
+        normalize: bool = False,
+        cu_seqlens: Any = None,
+    ) -> tuple[Array, Array]:
+        """The linear attention of Gated DeltaNet and of KDA. It returns `(out, state)`.
+
+        For each token in turn, in at least float32:
+
+            S = diag(exp(g)) S;  u = beta (v - Sᵀk);  S = S + k uᵀ;  out = scale Sᵀq
+
+        Args:
+            q: `[B, Hk, T, Dk]`, like k.
+            v: `[B, Hv, T, Dv]`, like the output. Value head h reads key head `h // (Hv / Hk)`.
+            g: the log of the decay, from -inf to 0. It is `[B, Hv, T]`, or `[B, Hv, T, Dk]` for a
+                gate on each channel. It may be float32 beside any q, and so may beta.
+            beta: `[B, Hv, T]`, from 0 to 2.
+            state: `[B, Hv, Dk, Dv]`, or zeros by default. A state is float32, but float64 q gives
+                one in float64, and takes either.
+            scale: `1 / sqrt(Dk)` by default.
+            normalize: first divide q and k by `sqrt(sum(x * x) + 1e-6)`.
+            cu_seqlens: the N + 1 bounds of N sequences that are packed in a batch of 1. The state
+                has an entry for each, and tokens past the last give 0.
+
+        Raises:
+            ArgumentTypeError: an array has a dtype other than these.
+            ArgumentError: the shapes disagree, `scale` isn't finite, or `cu_seqlens` doesn't rise
+                from 0 to at most T.
+        """
+
+    def gated_delta_rule_vjp(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        g: Array,
+        beta: Array,
+        d_out: Array,
+        *,
+        d_state: Array | None = None,
+        state: Array | None = None,
+        scale: float | None = None,
+        normalize: bool = False,
+        cu_seqlens: Any = None,
+    ) -> DeltaGradients:
+        """The gradients of `gated_delta_rule`: `dq`, `dk`, `dv`, `dg`, `dbeta` and `dstate`.
+
+        `d_out` and `d_state` are the gradients of its two results, and `d_state` is zeros by
+        default. q, k, v, g, beta, `state`, `scale`, `normalize`, `cu_seqlens` and the errors are
+        those of that op.
         """
 
     def softmax_scaled_masked(

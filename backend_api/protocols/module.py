@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
 
+from ..calls import CausalConvGradients
 from ..primitives import Array
 
 IntOrPair = int | Sequence[int]
@@ -36,6 +37,51 @@ class ModuleOps(Protocol[Array]):
             ArgumentTypeError: the arrays aren't floats of one dtype.
             ArgumentError: the shapes disagree, a setting is out of range, or the kernel doesn't
                 fit.
+        """
+
+    def causal_conv1d(
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array | None = None,
+        *,
+        state: Array | None = None,
+        activation: str | None = None,
+        cu_seqlens: Any = None,
+    ) -> tuple[Array, Array]:
+        """Convolve each channel of x `[B, T, C]` with its own past. It returns `(out, state)`.
+
+        Args:
+            weight: `[C, W]`, in the dtype of x or float32. Its last column meets the current token.
+            bias: `[C]`, in the weight's dtype.
+            state: `[B, W - 1, C]`, the tokens before x, oldest first. It is zeros by default.
+            activation: None or "silu".
+            cu_seqlens: the N + 1 bounds of N sequences that are packed in a batch of 1. The state
+                has an entry for each, and tokens past the last give 0.
+
+        Raises:
+            ArgumentTypeError: an array has a dtype other than these.
+            ArgumentError: the shapes disagree, `activation` is unknown, or `cu_seqlens` doesn't
+                rise from 0 to at most T.
+        """
+
+    def causal_conv1d_vjp(
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array | None,
+        d_out: Array,
+        *,
+        d_state: Array | None = None,
+        state: Array | None = None,
+        activation: str | None = None,
+        cu_seqlens: Any = None,
+    ) -> CausalConvGradients:
+        """The gradients of `causal_conv1d`: `dx`, `dweight`, `dbias` and `dstate`.
+
+        `d_out` and `d_state` are the gradients of its two results, and `d_state` is zeros by
+        default. x, `weight`, `bias`, `state`, `activation`, `cu_seqlens` and the errors are those
+        of that op.
         """
 
     def max_pool2d(

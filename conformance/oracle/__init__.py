@@ -9,10 +9,16 @@ from typing import Any
 import numpy as np
 
 from ...backend_api.dtypes import FLOATS, numpy_dtype
-from . import activations, attention, cache, derivatives, modules, tensors
+from . import activations, attention, cache, derivatives, modules, recurrent, tensors
 from .step import ListStep
 
 _GIVE_LSE = {*attention.VARIANTS, "merge_attention", "cache_attention", "flash_attention_fp8"}
+_ROUNDED_LIKE = {
+    "gated_delta_rule": (0, None),
+    "gated_delta_rule_vjp": (0, 1, 2, 3, 4, None),
+    "causal_conv1d_vjp": (0, 1, 2, 0),
+}
+"""For each result, the argument whose dtype it has, or None if it isn't rounded."""
 
 
 def is_float(x: object) -> bool:
@@ -37,7 +43,7 @@ class Oracle:
         return ListStep(self.cache_attention, caches, counts)
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
-        for module in (tensors, activations, modules, attention, derivatives, cache):
+        for module in (tensors, activations, modules, attention, derivatives, recurrent, cache):
             if op in vars(module):
                 function = np.errstate(all="ignore")(vars(module)[op])
                 if op in tensors.EXACT or (module is cache and op not in cache.COMPUTING):
@@ -67,6 +73,11 @@ class Oracle:
             return tuple(
                 None if like is None else convert(x, like.dtype)
                 for x, like in zip(result, likes, strict=True)
+            )
+        if op in _ROUNDED_LIKE and not self.exact:
+            return tuple(
+                x if at is None or x is None else convert(x, args[at].dtype)
+                for x, at in zip(result, _ROUNDED_LIKE[op], strict=True)
             )
         if op in _GIVE_LSE:
             return convert(result[0], rounded), result[1]

@@ -1,0 +1,1 @@
+"""The gated delta rule and the causal convolution, which carry a state from token to token."""
