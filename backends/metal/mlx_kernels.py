@@ -1,6 +1,8 @@
 """Ops that MLX does better than the fallback's composition of primitives."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import mlx.core as mx
 
@@ -11,40 +13,27 @@ from ...backend_api.calls import (
     LinearCall,
     TopkCall,
 )
-from . import norms
+from . import store
+from .norms import Norms
 from .primitives import MlxPrimitives
 from .rope import Rope
-from .store import Store
 
 
 def kernels(p: MlxPrimitives) -> list[Kernel]:
-    ops, norm = _Ops(p), norms.Norms(p)
+    ops, norms = _Ops(p), Norms(p)
+    kernel = partial(Kernel, name="mlx", trusted=True)
     conv_features = {"bias", "stride", "padding", "dilation", "groups"}
-    affine = {"weight", "bias"}
-    rope_features = {"interleaved", "rotary_dim", "inv_freq"}
     return [
-        Kernel(name="mlx", op="linear", run=ops.linear, features={"bias"}),
-        Kernel(
-            name="mlx", op="conv2d", run=ops.conv2d, features=conv_features, check=_conv_declines
-        ),
-        Kernel(
-            name="mlx", op="rms_norm", run=norm.rms_norm, features={"weight"}, check=norms.declines
-        ),
-        Kernel(
-            name="mlx", op="layer_norm", run=norm.layer_norm, features=affine, check=norms.declines
-        ),
-        Kernel(name="mlx", op="rope", run=Rope(p), features=rope_features),
-        Kernel(name="mlx", op="sigmoid", run=ops.sigmoid),
-        Kernel(name="mlx", op="silu", run=ops.silu),
-        Kernel(name="mlx", op="topk", run=ops.topk),
-        Kernel(name="mlx", op="update_cache", run=Store(p)),
+        kernel(op="linear", run=ops.linear, features={"bias"}),
+        kernel(op="conv2d", bind=ops.bind_conv2d, features=conv_features),
+        kernel(op="rms_norm", bind=norms.bind_rms_norm, features={"weight"}),
+        kernel(op="layer_norm", bind=norms.bind_layer_norm, features={"weight", "bias"}),
+        kernel(op="rope", bind=Rope(p).bind, features={"interleaved", "rotary_dim", "inv_freq"}),
+        kernel(op="sigmoid", run=ops.sigmoid),
+        kernel(op="silu", run=ops.silu),
+        kernel(op="topk", run=ops.topk),
+        kernel(op="update_cache", bind=partial(store.bind, p)),
     ]
-
-
-def _conv_declines(call: ConvCall) -> str | None:
-    if max(*call.stride, *call.padding, *call.dilation) >= 2**30:
-        return "counts in 32 bits"
-    return None
 
 
 class _Ops:
@@ -65,7 +54,11 @@ class _Ops:
             y = mx.addmm(call.bias, rows, weight, stream=self.device)
         return p.reshape(y, (*leading, weight.shape[1]))
 
-    def conv2d(self, call: ConvCall) -> mx.array:
+    def bind_conv2d(self, like: ConvCall) -> Callable[[ConvCall], mx.array] | str:
+        is_huge = max(*like.stride, *like.padding, *like.dilation) >= 2**30
+        return "counts in 32 bits" if is_huge else self._conv2d
+
+    def _conv2d(self, call: ConvCall) -> mx.array:
         p = self.p
         x, weight = (p.permute(each, (0, 2, 3, 1)) for each in (call.x, call.weight))
         if x.size == 0 or weight.size == 0:

@@ -1,5 +1,7 @@
 """MLX's fused norms, on rows that are first brought to where float32 sums are exact enough."""
 
+from collections.abc import Callable
+
 import mlx.core as mx
 
 from ...backend_api.calls import NormCall
@@ -9,7 +11,7 @@ _LARGEST = 2.0**40
 """A row is scaled down to this. Its squares then add up in float32, and still dwarf eps."""
 
 
-def declines(call: NormCall) -> str | None:
+def _refusal(call: NormCall) -> str | None:
     """Beside a smaller eps the squares that underflow would count, and a larger resists scaling."""
     return None if 1e-30 <= call.eps <= 1e9 else "takes an eps from 1e-30 to 1e9"
 
@@ -40,7 +42,13 @@ class Norms:
         self._p = p
         self._scaled, self._shifted_and_scaled = p.fused(_scaled), p.fused(_shifted_and_scaled)
 
-    def rms_norm(self, call: NormCall) -> mx.array:
+    def bind_rms_norm(self, like: NormCall) -> Callable[[NormCall], mx.array] | str:
+        return _refusal(like) or self._rms_norm
+
+    def bind_layer_norm(self, like: NormCall) -> Callable[[NormCall], mx.array] | str:
+        return _refusal(like) or self._layer_norm
+
+    def _rms_norm(self, call: NormCall) -> mx.array:
         x = self._p.fitting(call.x)
         if x.size == 0:
             return x
@@ -49,7 +57,7 @@ class Norms:
                 x = self._scaled(x, *_bounds(x))
             return mx.fast.rms_norm(x, call.weight, call.eps)
 
-    def layer_norm(self, call: NormCall) -> mx.array:
+    def _layer_norm(self, call: NormCall) -> mx.array:
         x = self._p.fitting(call.x)
         if x.size == 0:
             return x

@@ -3,22 +3,19 @@
 import builtins
 import math
 import operator
-import os
-import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeVar, cast
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ...backend_api import ArgumentError, BackendUnavailableError, OutOfMemoryError
+from ...backend_api import ArgumentError, OutOfMemoryError
 from ...backend_api.dropout import MIX_FACTORS
 from ...backend_api.dtypes import DTYPES, numpy_dtype
 from ...backend_api.primitives import Shape
-from .transforms import refuse_transform
+from ...fallback.defaults import host_memory
+from .lazy import Scheduler, compute
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,8 +25,6 @@ MLX_DTYPES: dict[str, mx.Dtype] = {
 _NAMES = {dtype: name for name, dtype in MLX_DTYPES.items()}
 _BFLOAT16 = numpy_dtype("bfloat16")
 _LONGEST_AXIS = 2**31 - 1
-_forks: list[None] = []  # It has an entry in a forked child.
-os.register_at_fork(after_in_child=partial(_forks.append, None))
 
 
 def _allocating(op: Callable[..., mx.array]) -> Callable[..., mx.array]:
@@ -45,24 +40,6 @@ def _holdable(shape: Shape) -> Shape:
     return shape
 
 
-def refuse_forked_child() -> None:
-    if _forks:  # It would wait for ever on MLX's threads, which a fork leaves behind.
-        raise BackendUnavailableError(
-            "MLX can't compute in a process that was forked after it started; "
-            "use multiprocessing's 'spawn' method"
-        )
-
-
-def _compute(evaluate: Callable[..., None], *arguments: object) -> None:
-    refuse_forked_child()
-    try:
-        evaluate(*arguments)
-    except RuntimeError as error:  # MLX has no class for these.
-        if not any(sign in str(error) for sign in ("malloc]", "Insufficient Memory")):
-            raise
-        raise OutOfMemoryError(f"MLX ran out of memory: {error}") from error
-
-
 def from_host(x: NDArray[Any]) -> mx.array:
     """A copy of `x`. Given NumPy's own array, MLX would swallow a Ctrl-C that came meanwhile."""
     is_bfloat16 = x.dtype == _BFLOAT16  # It has no buffer, and takes a safe path of its own.
@@ -73,7 +50,7 @@ def on_host(x: mx.array) -> NDArray[Any]:
     """A view of `x`, with its strides, once it is computed."""
     is_bfloat16 = x.dtype == mx.bfloat16  # The buffer protocol lacks it.
     bits = mx.view(x, mx.uint16, stream=mx.cpu) if is_bfloat16 else x
-    _compute(mx.eval, bits)  # Within the buffer protocol, an error would end the process.
+    compute(mx.eval, bits)  # Within the buffer protocol, an error would end the process.
     host = np.asarray(bits)
     return host.view(_BFLOAT16) if is_bfloat16 else host
 
@@ -85,28 +62,19 @@ def _stays(row_words: mx.array, key_words: mx.array, threshold: mx.array) -> mx.
     return (x ^ x >> 16) >> 8 >= threshold
 
 
-@dataclass
-class _Use:
-    """The latest work that was started on a plane of a cache."""
-
-    number: int
-    ended: mx.array  # It is computed after that work.
-    plane: object  # A weak reference, which removes this record when the plane goes.
-
-
 class MlxPrimitives:
     """Every op names its device, so MLX's default device is neither used nor changed."""
 
     array_type = mx.array
     dtypes = frozenset(MLX_DTYPES)
     shape = staticmethod(operator.attrgetter("shape"))
+    total_memory = staticmethod(host_memory)  # Apple's GPUs share the host's.
 
     def __init__(self, device: mx.DeviceType, largest_bytes: int) -> None:
         self.device = mx.Device(device)
         self._largest_bytes = largest_bytes
-        self._uses: dict[int, _Use] = {}  # by the plane's id
-        self._latest_use = self._latest_released_use = 0
-        self._marker = mx.array(0)
+        self.scheduler = Scheduler(self.device)
+        self.schedule, self.replaying = self.scheduler.schedule, self.scheduler.replaying
         self._stays = self.fused(_stays)
 
     def fused(self, steps: Function) -> Function:
@@ -151,21 +119,7 @@ class MlxPrimitives:
         return self.fitting(x.astype(MLX_DTYPES[dtype], stream=self.device))
 
     def synchronize(self, x: mx.array) -> None:
-        _compute(mx.eval, x)
-
-    def schedule(self, planes: Sequence[mx.array], readers: Sequence[mx.array]) -> None:
-        # Left lazy, a plane would belong to this thread and its graph would grow with each append,
-        # and a reader would keep the next append from reusing its memory.
-        arrays = [*planes, *readers]
-        ended = mx.depends(self._marker, arrays)
-        _compute(mx.async_eval, *arrays, ended)
-        number = self._latest_use = self._latest_use + 1
-        for plane in planes:
-            if use := self._uses.get(id(plane)):
-                use.number, use.ended = number, ended
-            else:
-                reference = weakref.ref(plane, partial(self._uses.pop, id(plane)))
-                self._uses[id(plane)] = _Use(number, ended, reference)
+        compute(mx.eval, x)
 
     def full(self, shape: Shape, value: float, dtype: str) -> mx.array:
         self.expect_room(shape, MLX_DTYPES[dtype])
@@ -209,22 +163,11 @@ class MlxPrimitives:
         if values.size == 0:
             return destination
         along = self.reshape(indices, tuple(-1 if i == axis else 1 for i in range(values.ndim)))
-        self.overwrite(destination, along, values, axis)
+        if self.scheduler.is_plane(destination):
+            self.scheduler.before_write([destination])
+        # `destination` takes the result's place, or it would keep MLX from writing in place.
+        destination[...] = mx.put_along_axis(destination, along, values, axis, stream=self.device)
         return destination
-
-    def overwrite(self, plane: mx.array, along: mx.array, values: mx.array, axis: int) -> None:
-        """MLX writes in place only if nothing else holds the memory."""
-        if use := self._uses.get(id(plane)):
-            refuse_transform()  # A step may have been opened outside one.
-            _compute(mx.eval, use.ended)
-            # Metal lets go of a kernel's inputs in a handler that runs after its results are ready.
-            # Only `mx.synchronize` waits for that, and one wait serves all of a step's layers.
-            if use.number > self._latest_released_use:
-                latest = self._latest_use
-                _compute(mx.synchronize, self.device)
-                self._latest_released_use = latest
-        # The caller's `plane` would hold the memory too, so it is made to stand for the result.
-        plane[...] = mx.put_along_axis(plane, along, values, axis, stream=self.device)
 
     add = _allocating(mx.add)
     sub = _allocating(mx.subtract)

@@ -5,6 +5,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import mlx.core as mx
 import numpy as np
@@ -59,7 +60,10 @@ class Rope:
         self._turned = p.fused(_turned)
         self._signs = [from_host(np.array(x, np.float32)) for x in ([[-1], [1]], [-1, 1])]
 
-    def __call__(self, call: RopeCall) -> mx.array:
+    def bind(self, like: RopeCall) -> Callable[[RopeCall], mx.array]:
+        return functools.partial(self._rope, from_host(like.positions[:, None, :, None, None]))
+
+    def _rope(self, positions: mx.array, call: RopeCall) -> mx.array:
         p, x = self._p, self._p.fitting(call.x)
         *leading, dim = x.shape
         rotated = dim if call.rotary_dim is None else call.rotary_dim
@@ -68,7 +72,6 @@ class Rope:
         pairs, frequencies = rotated // 2, call.inv_freq
         if frequencies is None:
             frequencies = _default_turns(call.base, pairs)
-        positions = from_host(call.positions[:, None, :, None, None])
         with mx.stream(p.device):
             paired = x if rotated == dim else x[..., :rotated]
             if call.interleaved:

@@ -4,20 +4,17 @@ Options are arguments at run time, so a kernel is compiled only for each dtype a
 """
 
 import math
-from collections.abc import Callable
 from functools import partial
-
-import mlx.core as mx
 
 from ....backend_api import Kernel
 from ....backend_api.calls import AttentionCall
-from ....backend_api.plan import AttentionPlan, plan_of
+from ....backend_api.plan import AttentionPlan
 from ..primitives import MLX_DTYPES, MlxPrimitives
 from ..programs import Launcher
 from . import probes, schedule
 from .launches import Launches, storage_of
 from .schedule import DECODE, MOST_DECODE_ROWS, PREFILL, Program
-from .self_check import SelfCheck
+from .self_check import Run, SelfCheck
 
 FEATURES = frozenset({
     "causal", "window", "mask", "bias", "extra_bias", "alibi_slopes", "softcap", "sinks",
@@ -28,8 +25,6 @@ FEATURES = frozenset({
 
 _MOST_INDICES = 2**30  # Kernels count rows, keys and columns in 32 bits, with room to spare.
 
-Attend = Callable[[AttentionCall], tuple[mx.array, mx.array]]
-
 
 def kernels(p: MlxPrimitives, launch: Launcher, self_check: SelfCheck) -> list[Kernel]:
     fused = FusedAttention(p, launch, self_check)
@@ -37,54 +32,32 @@ def kernels(p: MlxPrimitives, launch: Launcher, self_check: SelfCheck) -> list[K
         Kernel(
             name=_kernel_name(program),
             op=op,
-            run=partial(fused.run, program),
+            bind=partial(fused.bind, program),
             features=FEATURES,
-            check=partial(fused.declines, program),
+            trusted=True,
         )
         for op in ("attention", "cache_attention")
         for program in (DECODE, PREFILL)
     ]
 
 
-class _Verdict:
-    """On all the calls that share a plan, a dtype and a storage."""
-
-    def __init__(self, refusal: str | None, programs: tuple[Program, ...] = ()) -> None:
-        self.refusal, self.programs = refusal, programs
-        self.attend: Attend | None = None
-        """Prepared by the first call that runs."""
-
-
 class FusedAttention:
     def __init__(self, p: MlxPrimitives, launch: Launcher, self_check: SelfCheck) -> None:
         self._p, self._launch, self._self_check = p, launch, self_check
 
-    def declines(self, program: Program, call: AttentionCall) -> str | None:
-        return self._verdict(program, call).refusal
-
-    def run(self, program: Program, call: AttentionCall) -> tuple[mx.array, mx.array]:
-        verdict = self._verdict(program, call)
-        if verdict.attend is None:
-            verdict.attend = self._prepared(verdict.programs, call)
-        return verdict.attend(call)
-
-    def _verdict(self, program: Program, call: AttentionCall) -> _Verdict:
-        key = self, program.name, call.dtype, storage_of(call), len(self._self_check.failures)
-        return plan_of(call).derived(key, lambda plan: self._judged(program, call, plan))
-
-    def _judged(self, program: Program, call: AttentionCall, plan: AttentionPlan) -> _Verdict:
-        sizes = call.sizes
+    def bind(self, program: Program, call: AttentionCall) -> Run | str:
+        sizes, plan = call.sizes, AttentionPlan(call)
         queries = int(plan.queries.max(initial=0)) if plan.is_packed else sizes.queries
         if program is DECODE and sizes.q_heads // sizes.kv_heads * queries > MOST_DECODE_ROWS:
-            return _Verdict(f"is for at most {MOST_DECODE_ROWS} queries of each KV head's group")
+            return f"is for at most {MOST_DECODE_ROWS} queries of each KV head's group"
         if max(math.prod(call.q.shape[:3]), *sizes) > _MOST_INDICES:
-            return _Verdict("counts in 32 bits, so takes no more than 2**30 rows, keys or columns")
+            return "counts in 32 bits, so takes no more than 2**30 rows, keys or columns"
         # PREFILL leaves a call's short sequences to DECODE, if that passes its self-check.
         programs: tuple[Program, ...] = (program,)
         is_mixed = program is PREFILL and not plan.is_uniform and schedule.is_mixed(plan)
         if is_mixed and self._failure((DECODE,), call) is None:
             programs = DECODE, PREFILL
-        return _Verdict(self._failure(programs, call), programs)
+        return self._failure(programs, call) or self._bound(programs, call, plan)
 
     def _failure(self, programs: tuple[Program, ...], call: AttentionCall) -> str | None:
         """Checks each build once, and once more for each layout of sequences that it meets."""
@@ -92,26 +65,23 @@ class FusedAttention:
         widths = [program.width(call.sizes) for program in programs]
         build = call.dtype, storage_of(call), widths[-1]
         check = self._self_check.failure
-        failure = check(name, build, partial(self._attend, last), probes.for_msl, call)
+        failure = check(name, build, partial(self._bound, last), probes.for_msl, call)
         layout = [x for x in ("cu_seqlens_q", "block_table") if getattr(call, x) is not None]
         if failure or not (layout or len(programs) > 1):
             return failure
         variant = *build, *layout, *widths[:-1]
-        return check(name, variant, partial(self._attend, programs), probes.for_layout, call)
+        return check(name, variant, partial(self._bound, programs), probes.for_layout, call)
 
-    def _attend(
-        self, programs: tuple[Program, ...], call: AttentionCall
-    ) -> tuple[mx.array, mx.array]:
-        return self._prepared(programs, call)(call)
-
-    def _prepared(self, programs: tuple[Program, ...], like: AttentionCall) -> Attend:
+    def _bound(
+        self, programs: tuple[Program, ...], like: AttentionCall, plan: AttentionPlan | None = None
+    ) -> Run:
         p, sizes, dtype = self._p, like.sizes, like.dtype
         rows = sizes.batch, sizes.q_heads, sizes.queries
         out_shape = *rows, sizes.value_dim
         p.expect_room(out_shape, MLX_DTYPES[dtype])
         if 0 in rows:
             return lambda call: (p.full(out_shape, 0, dtype), p.full(rows, 0, "float32"))
-        launches = Launches(p, self._launch, programs, plan_of(like), dtype, storage_of(like))
+        launches = Launches(p, self._launch, programs, plan or AttentionPlan(like), like)
         if sizes.value_dim == 0:
             return lambda call: (p.full(out_shape, 0, dtype), launches(call)[1])
         return launches

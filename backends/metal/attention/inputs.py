@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ....backend_api import dropout
-from ....backend_api.calls import AttentionCall, HostInts, Pair
+from ....backend_api.calls import AttentionCall
 from ....backend_api.plan import AttentionPlan
 from ..primitives import MlxPrimitives, from_host
 from ..programs import DEVICE_ELEMENTS
@@ -18,7 +18,7 @@ ARRAYS = (
     "slopes", "sinks",
 )  # fmt: skip
 NAMES = *ARRAYS, "settings", "tables"
-"""Of what `inputs_of` gives. `Arrays` in common.metal has their shapes."""
+"""Of what `Inputs.of` gives. `Arrays` in common.metal has their shapes."""
 
 GIVEN = {
     "mask": 1, "own_bias": 2, "wide_bias": 4, "slopes": 8, "sinks": 16, "k_scales": 32,
@@ -26,9 +26,11 @@ GIVEN = {
 }  # fmt: skip
 """The GIVEN_ bits of plan.metal."""
 
+_SPARE = np.zeros(DEVICE_ELEMENTS, np.int32)
+
 
 class Settings(NamedTuple):
-    """What may differ between calls that share a plan: the SETTING_ entries of plan.metal."""
+    """The SETTING_ entries of plan.metal."""
 
     scale: int  # as a float's bits, like softcap and kept_scale
     softcap: int
@@ -43,40 +45,59 @@ class Settings(NamedTuple):
     key_counter: int
 
 
-class Tables(NamedTuple):
-    """A plan's pages, positions and key ranges, in one array on the device."""
+class Inputs:
+    """For calls that differ from `like` only in their arrays, their seed and their centers."""
 
-    array: mx.array
-    given: int
+    def __init__(self, p: MlxPrimitives, plan: AttentionPlan, like: AttentionCall) -> None:
+        optional, (tables, given) = _optional_arrays(p, like), _tables(plan)
+        for name in optional:
+            given |= GIVEN[name]
+        self._p, self._settings = p, _settings(like, given)
+        self._rest = [*_absent(like.q.dtype), _uploaded(self._settings), _uploaded(*tables)]
+        is_small = min(like.q.size, like.k.size, like.v.size) < DEVICE_ELEMENTS
+        self._are_plain = not (optional or is_small or like.seed is not None)
+
+    def of(self, call: AttentionCall) -> list[mx.array]:
+        inputs = [call.q, call.k, call.v, *self._rest]
+        if self._are_plain:
+            return inputs
+        named = {"q": call.q, "k": call.k, "v": call.v, **_optional_arrays(self._p, call)}
+        for name, x in named.items():
+            inputs[ARRAYS.index(name)] = _bindable(self._p, x)
+        if call.seed is not None or call.key_centers:
+            row_counter, key_counter = dropout.counters(call.seed or 0)
+            settings = self._settings._replace(row_counter=row_counter, key_counter=key_counter)
+            # The centers' tables follow the settings, since Metal has no buffer to spare.
+            centers = call.key_centers
+            tables = (centers.bounds, centers.first_keys) if centers else ()
+            inputs[len(ARRAYS)] = _uploaded(settings, *tables)
+        return inputs
 
 
-def tables_of(plan: AttentionPlan) -> Tables:
-    parts: list[Any] = [] if plan.page_table is None else [plan.page_table]
+def _tables(plan: AttentionPlan) -> tuple[list[NDArray[Any]], int]:
+    """A plan's pages, positions and key ranges, and the GIVEN_ bits for those."""
+    tables: list[NDArray[Any]] = [] if plan.page_table is None else [plan.page_table]
     given = 0
     if (positions := plan.key_positions) is not None:
-        parts.append(positions - positions[:, :1])
+        tables.append(positions - positions[:, :1])
         given |= GIVEN["positions"]
     if plan.key_range is not None:
-        parts.append(plan.key_range.transpose(1, 2, 0))
+        tables.append(plan.key_range.transpose(1, 2, 0))
         given |= GIVEN["ranges"]
-    return Tables(_uploaded(*parts), given)
+    return tables, given
 
 
-def inputs_of(p: MlxPrimitives, call: AttentionCall, tables: Tables) -> list[mx.array]:
-    q, k, v, given = call.q, call.k, call.v, tables.given
-    inputs = [_bindable(p, q), _bindable(p, k), _bindable(p, v), *_absent(q.dtype)]
-    for name, x in _optional_arrays(p, call).items():
-        inputs[ARRAYS.index(name)] = _bindable(p, x)
-        given |= GIVEN[name]
-    pages = call.pages
-    page_size = pages.size if pages else 0 if call.block_table is None else k.shape[2]
-    settings, uploaded = _settings(
-        call.scale, call.softcap, given, page_size, pages is not None, call.block_size,
-        call.dropout_p, call.seed,
+def _settings(call: AttentionCall, given: int) -> Settings:
+    """Dropout's counters are left at 0."""
+    pages, kept_scale = call.pages, dropout.kept_scale(call.dropout_p)
+    page_size = pages.size if pages else 0 if call.block_table is None else call.k.shape[2]
+    floats = np.array([call.scale, call.softcap or 0, kept_scale], np.float32)
+    scale_bits, softcap_bits, kept_bits = floats.view(np.int32).tolist()
+    given |= 0 if call.seed is None else GIVEN["dropout"]
+    return Settings(
+        scale_bits, softcap_bits, given, page_size, pages is not None,
+        *(call.block_size or (1, 1)), dropout.threshold(call.dropout_p), kept_bits, 0, 0,
     )  # fmt: skip
-    if centers := call.key_centers:  # They differ by layer, and Metal has no buffer to spare.
-        uploaded = _uploaded(settings, centers.bounds, centers.first_keys)
-    return [*inputs, uploaded, tables.array]
 
 
 @functools.cache
@@ -136,28 +157,6 @@ def _bindable(p: MlxPrimitives, x: mx.array) -> mx.array:
     return p.expand(x, (*x.shape[:axis], DEVICE_ELEMENTS, *x.shape[axis + 1 :]))
 
 
-def _uploaded(*tables: NDArray[Any]) -> mx.array:
-    flat = [table.ravel() for table in tables]
-    return from_host(np.concatenate([*flat, np.zeros(DEVICE_ELEMENTS, np.int32)], dtype=np.int32))
-
-
-@functools.lru_cache(maxsize=256)
-def _settings(
-    scale: float,
-    softcap: float | None,
-    given: int,
-    page_size: int,
-    is_pool: bool,
-    block_size: Pair | None,
-    dropout_p: float,
-    seed: int | None,
-) -> tuple[HostInts, mx.array]:
-    floats = np.array([scale, softcap or 0, dropout.kept_scale(dropout_p)], np.float32)
-    scale_bits, softcap_bits, kept_bits = floats.view(np.int32).tolist()
-    given |= 0 if seed is None else GIVEN["dropout"]
-    settings = Settings(
-        scale_bits, softcap_bits, given, page_size, is_pool, *(block_size or (1, 1)),
-        dropout.threshold(dropout_p), kept_bits, *dropout.counters(seed or 0),
-    )  # fmt: skip
-    host = np.array(settings, np.int64)
-    return host, _uploaded(host)
+def _uploaded(*tables: ArrayLike) -> mx.array:
+    """One after another, as int32. Dropout's counters keep their low 32 bits."""
+    return from_host(np.concatenate([*tables, _SPARE], None, dtype=np.int32))

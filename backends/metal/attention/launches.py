@@ -1,6 +1,4 @@
-"""The launches of an attention call, prepared once for all the layers that share its plan."""
-
-from functools import partial
+"""The launches of an attention call, bound once for all the layers of a step."""
 
 import mlx.core as mx
 
@@ -12,7 +10,7 @@ from ..programs import Launch, Launcher
 from . import inputs, schedule
 from .schedule import Program, Stage
 
-_CODE_TYPES = {"fp8": mx.uint8, "int8": mx.int8}  # Kernels tell the codec by the type.
+_STORED_TYPES = MLX_DTYPES | {"fp8": mx.uint8, "int8": mx.int8}  # The type tells the codec.
 _INPUTS = *inputs.NAMES, "plan", "earlier"
 
 Outputs = dict[str, tuple[Shape, mx.Dtype]]
@@ -24,9 +22,7 @@ def storage_of(call: AttentionCall) -> str:
 
 
 class Launches:
-    """For calls with this plan, dtype and storage, and at least one row. It keeps none of their
-    arrays.
-    """
+    """For calls that differ from `like` only in their arrays, and have at least one row."""
 
     def __init__(
         self,
@@ -34,26 +30,25 @@ class Launches:
         launcher: Launcher,
         programs: tuple[Program, ...],
         plan: AttentionPlan,
-        dtype: str,
-        storage: str,
+        like: AttentionCall,
     ) -> None:
         self._p, self._sizes = p, plan.sizes
-        self._types = MLX_DTYPES[dtype], (MLX_DTYPES | _CODE_TYPES)[storage]
-        self._tables = plan.derived("metal tables", inputs.tables_of)
+        self._types = MLX_DTYPES[like.dtype], _STORED_TYPES[storage_of(like)]
+        self._inputs = inputs.Inputs(p, plan, like)
         self._no_partials = inputs.unread(mx.float32)
-        *early, last = plan.derived(programs, partial(schedule.stages, programs=programs))
+        *early, last = schedule.stages(plan, programs)
         self._early = [(launcher(self._early_launch(stage)), stage.table) for stage in early]
         self._last, self._last_table = launcher(self._last_launch(last)), last.table
         self._only_merges = last.program is None
 
     def __call__(self, call: AttentionCall) -> tuple[mx.array, mx.array]:
-        arrays, earlier = inputs.inputs_of(self._p, call, self._tables), self._no_partials
-        if partials := [run([*arrays, table, earlier])[2] for run, table in self._early]:
+        arrays, earlier = self._inputs.of(call), self._no_partials
+        for run, table in self._early:
+            partials = run([*arrays, table, self._no_partials])[2]
             # Keys are split only where there are few rows, so these are small.
-            earlier = partials[0] if len(partials) == 1 else self._p.concat(partials, 0)
-        if self._only_merges:
-            arrays = []
-        outputs = self._last([*arrays, self._last_table, earlier])
+            is_first = earlier is self._no_partials
+            earlier = partials if is_first else self._p.concat([earlier, partials], 0)
+        outputs = self._last([*(() if self._only_merges else arrays), self._last_table, earlier])
         return outputs[0], outputs[1]
 
     def _early_launch(self, stage: Stage) -> Launch:

@@ -14,9 +14,11 @@ from ....fallback.attention.forward import attention
 from ....fallback.defaults import completed
 from ....runtime.dispatch import Dispatcher
 from ....runtime.self_check import Verdicts
-from ..primitives import CpuPrimitives, on_host, refuse_forked_child
+from ..lazy import refuse_forked_child
+from ..primitives import CpuPrimitives, on_host
 
 Run = Callable[[AttentionCall], tuple[Any, Any]]
+Bind = Callable[[AttentionCall], Run]
 Probes = Callable[[AttentionCall], Iterable[AttentionCall]]
 
 # Of a result's largest entry. This looks for faults, and leaves rounding to the conformance kit.
@@ -27,21 +29,20 @@ class SelfCheck:
     def __init__(self, reference: CpuPrimitives, machine: str) -> None:
         self._reference = Dispatcher("self-check", completed(reference), {})
         self._verdicts = Verdicts(machine)
-        self.failures = self._verdicts.failures
 
     def failure(
-        self, kernel: str, variant: Hashable, run: Run, probes: Probes, call: AttentionCall
+        self, kernel: str, variant: Hashable, bind: Bind, probes: Probes, call: AttentionCall
     ) -> str | None:
         """Why `kernel` must decline, if it must. `variant` names the build that `call` needs."""
         refuse_forked_child()  # Another thread may have held the lock at the fork.
-        return self._verdicts.of(kernel, variant, lambda: self._fault(run, probes(call)))
+        return self._verdicts.of(kernel, variant, lambda: self._fault(bind, probes(call)))
 
-    def _fault(self, run: Run, probes: Iterable[AttentionCall]) -> str | None:
+    def _fault(self, bind: Bind, probes: Iterable[AttentionCall]) -> str | None:
         for probe in probes:
             count = 2 if probe.return_lse else 1
             wanted = [on_host(x) for x in attention(self._reference, probe)[:count]]
             try:
-                results = [on_host(x) for x in run(probe)[:count]]
+                results = [on_host(x) for x in bind(probe)(probe)[:count]]
             except (RuntimeError, ValueError) as error:  # As MLX reports what Metal refuses.
                 return f"it can't be run ({error})"
             for name, got, right in zip(("output", "lse"), results, wanted, strict=False):

@@ -50,8 +50,6 @@ ADDRESSING = "|".join(
 
 
 class Unchecked:
-    failures = ()
-
     def failure(self, *args):
         return None
 
