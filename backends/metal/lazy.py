@@ -71,9 +71,10 @@ class Scheduler:
         return id(x) in self._uses
 
     def before_write(self, planes: Sequence[mx.array]) -> None:
-        refuse_transform()  # A step may have been opened outside one.
         put_off = self._replay.planes
-        if put_off and id(planes[0]) in put_off:  # Another step of this replay has read them.
+        if not put_off:  # A step may have been opened outside a transform. A replay asks once.
+            refuse_transform()
+        elif id(planes[0]) in put_off:  # Another step of this replay has read them.
             self._start_what_was_put_off(put_off)
         for plane in planes:
             if use := self._uses.get(id(plane)):
@@ -109,9 +110,19 @@ class Scheduler:
             self._start(planes, readers)
 
     def _start(self, planes: Sequence[mx.array], readers: Sequence[mx.array]) -> None:
-        uses = [*map(self._uses.get, map(id, planes))]
-        if written := [use for use in uses if use and use.is_written]:
-            self._wait_for(written)
+        uses, awaited, latest_awaited = [*map(self._uses.get, map(id, planes))], [], 0
+        for use in uses:
+            if use and use.is_written:
+                awaited.append(use.ended)
+                latest_awaited = max(latest_awaited, use.number)
+        if awaited:
+            compute(mx.eval, *awaited)
+        # Metal lets go of a kernel's inputs in a handler that runs after its results are ready.
+        # Only `mx.synchronize` waits for that, and one wait serves all of a step's layers.
+        if latest_awaited > self._latest_released_use:
+            latest = self._latest_use
+            compute(mx.synchronize, self._device)
+            self._latest_released_use = latest
         arrays = [*planes, *readers]
         ended = mx.depends(self._marker, arrays)
         compute(mx.async_eval, *arrays, ended)
@@ -122,12 +133,3 @@ class Scheduler:
             else:
                 reference = weakref.ref(plane, partial(self._uses.pop, id(plane)))
                 self._uses[id(plane)] = _Use(number, ended, reference)
-
-    def _wait_for(self, uses: list[_Use]) -> None:
-        compute(mx.eval, [use.ended for use in uses])
-        # Metal lets go of a kernel's inputs in a handler that runs after its results are ready.
-        # Only `mx.synchronize` waits for that, and one wait serves all of a step's layers.
-        if max([use.number for use in uses]) > self._latest_released_use:
-            latest = self._latest_use
-            compute(mx.synchronize, self._device)
-            self._latest_released_use = latest

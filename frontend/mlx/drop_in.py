@@ -1,5 +1,6 @@
 """A stand-in for `mx.fast.scaled_dot_product_attention`."""
 
+import functools
 import math
 import threading
 from collections.abc import Callable
@@ -88,8 +89,15 @@ def _suits_mlx(backend: str, arrays: list[mx.array], extras: list[mx.array]) -> 
     """The backend gives MLX's kernel no mask and no sinks. MLX's users keep that kernel wherever
     no derivative can be asked for.
     """
-    has_kernel = backend_named(backend).explain("attention", *arrays).kernel == "sdpa"
+    has_kernel = _has_mlx_kernel(backend, arrays[0].dtype, *(x.shape for x in arrays))
     return has_kernel and not tracing.are_traced([*arrays, *extras])
+
+
+@functools.lru_cache(maxsize=64)
+def _has_mlx_kernel(backend: str, dtype: mx.Dtype, *shapes: tuple[int, ...]) -> bool:
+    """`explain` checks and binds anew each time, and all of a model's layers ask the same."""
+    arrays = (mx.zeros(shape, dtype) for shape in shapes)
+    return backend_named(backend).explain("attention", *arrays).kernel == "sdpa"
 
 
 def _without_hidden_keys(

@@ -75,8 +75,9 @@ def test_metals_steps_are_right_when_compiled_as_on_a_gpu():
     kernel._turned = mx.compile(metal_rope._turned, shapeless=True)
     for x, positions in (X[:1, :1, :1], FAR[4:5]), (X, FAR):
         call = anyattn.backend_api.calls.RopeCall(mx.array(x), positions[None], 10000.0)
-        assert_turned(kernel(call), x, positions)
-    assert_turned(kernel(call._replace(inv_freq=mx.array(LLAMA))), x, positions, inv_freq=LLAMA)
+        assert_turned(kernel.bind(call)(call), x, positions)
+    call = call._replace(inv_freq=mx.array(LLAMA))
+    assert_turned(kernel.bind(call)(call), x, positions, inv_freq=LLAMA)
 
 
 def test_mlx_differentiates_in_x_and_in_the_frequencies():

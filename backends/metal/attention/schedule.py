@@ -5,7 +5,6 @@ partial sums. The last one merges those and zeroes the padding, in threadgroups 
 its own. So a long chunk beside some decodes is written once, straight into the output.
 """
 
-import math
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -125,27 +124,27 @@ def is_mixed(plan: AttentionPlan) -> bool:
 def stages(plan: AttentionPlan, programs: tuple[Program, ...]) -> list[Stage]:
     """`programs` is one for all the sequences, or `(DECODE, PREFILL)` for a mixed plan."""
     if len(programs) == 1:
-        shares: tuple[HostInts, ...] = (np.flatnonzero(plan.queries),)
+        shares: tuple[HostInts, ...] = plan.queries.nonzero()
     else:
         shares = plan.by_rows(MOST_DECODE_ROWS)
-    sizes, found, spans = plan.sizes, list[Stage](), [_lines(_padding(plan))]
+    sizes, found, spans = plan.sizes, list[Stage](), _padding(plan)
     for program, chosen in zip(programs, shares, strict=True):
         if len(chosen) == 0:
             continue
-        row_tiles = plan.row_tiles(chosen, program.rows)
-        splits = _splits(plan, program, chosen, row_tiles[:, 0])
-        partials = plan.queries * sizes.q_heads * splits
-        sequences = _sequences(plan, splits, np.cumsum(partials) - partials)
-        owners, split = _enumerated(splits[row_tiles[:, 0]])
-        tiles = Tiles(row_tiles[owners, 0], row_tiles[owners, 1] * program.rows, split)
+        owners, row_tiles = plan.row_tiles(chosen, program.rows).T
+        splits = _splits(plan, program, chosen, owners)
+        partials = plan.queries * splits * sizes.q_heads
+        ends = partials.cumsum()
+        sequences = _sequences(plan, splits, ends - partials)
+        each, split = _enumerated(splits[owners])
+        tiles = Tiles(owners[each], row_tiles[each] * program.rows, split)
         work = _lines(sequences), _lines(tiles)
-        if program is programs[-1] and splits.max() == 1:
-            return [*found, _stage(plan, program, *work, np.concatenate(spans))]
-        earlier = sum(stage.partials for stage in found)
+        if program is programs[-1] and len(each) == len(owners):  # No keys are split.
+            return [*found, _stage(plan, program, *work, spans)]
+        earlier = sum([stage.partials for stage in found])
         spans.append(_lines(_merges(sequences, sizes.q_heads, earlier)))
-        count = max(int(partials.sum()), DEVICE_ELEMENTS)
-        found.append(_stage(plan, program, *work, _NO_LINES, count))
-    return [*found, _stage(plan, None, _NO_LINES, _NO_LINES, np.concatenate(spans))]
+        found.append(_stage(plan, program, *work, [], max(ends.item(-1), DEVICE_ELEMENTS)))
+    return [*found, _stage(plan, None, _NO_LINES, _NO_LINES, spans)]
 
 
 _NO_LINES: HostInts = np.zeros((0, 0), np.int64)
@@ -161,8 +160,8 @@ def _lines(columns: tuple[HostInts, ...]) -> HostInts:
 
 def _enumerated(counts: HostInts) -> tuple[HostInts, HostInts]:
     """The pairs `(i, j)` with `j < counts[i]`, as two arrays."""
-    owners = np.repeat(np.arange(len(counts)), counts)
-    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+    owners = np.arange(len(counts)).repeat(counts)
+    return owners, np.arange(len(owners)) - owners.searchsorted(owners)
 
 
 def _splits(plan: AttentionPlan, program: Program, chosen: HostInts, owners: HostInts) -> HostInts:
@@ -170,15 +169,16 @@ def _splits(plan: AttentionPlan, program: Program, chosen: HostInts, owners: Hos
 
     `owners` has the sequence of each tile of rows.
     """
-    keys = np.clip(plan.keys, 1, max(plan.keys_in_sight(program.rows), 1))
-    longest = int(keys[chosen].max())
+    keys = np.maximum(np.minimum(plan.keys, plan.keys_in_sight(program.rows)), 1)
+    own = keys[chosen]
+    longest = own.item(own.argmax())
     # A short tile soon ends, so it counts for only a part of one that keeps the GPU busy.
-    tiles = math.ceil(keys[owners].sum() / longest)
+    tiles = _pieces(int(keys[owners].sum()), longest)
     tasks = tiles * plan.sizes.kv_heads * program.slices(plan.sizes)
     limits = program.ample_threadgroups, program.least_keys, _MOST_SPLITS
     most = 1 if longest <= _FEW_KEYS else key_splits(longest, tasks, *limits)
-    splits: HostInts = np.zeros_like(keys)
-    splits[chosen] = -(-keys[chosen] * most // longest)
+    splits: HostInts = np.zeros(len(keys), np.int64)
+    splits[chosen] = (own * most + (longest - 1)) // longest
     return splits
 
 
@@ -186,7 +186,7 @@ def _sequences(plan: AttentionPlan, splits: HostInts, first_partials: HostInts) 
     offsets, positions = plan.offsets, plan.key_positions
     if positions is not None and positions.size:  # On the device they count from the first key's.
         offsets = offsets - positions[:, 0]
-    batch = np.zeros_like(splits) if plan.is_packed else np.arange(len(splits))
+    batch = np.zeros(len(splits), np.int64) if plan.is_packed else np.arange(len(splits))
     first_slots = plan.first_slots + plan.key_starts
     return Sequences(
         plan.queries, plan.keys, offsets, batch, plan.query_starts, first_slots, splits,
@@ -196,20 +196,23 @@ def _sequences(plan: AttentionPlan, splits: HostInts, first_partials: HostInts) 
 
 def _merges(sequences: Sequences, q_heads: int, earlier_partials: int) -> Spans:
     """A span for each query of a stage."""
-    owners, query = _enumerated(np.where(sequences.splits > 0, sequences.queries, 0))
+    owners, query = _enumerated(sequences.queries * (sequences.splits > 0))
     splits = sequences.splits[owners]
-    first_partial = earlier_partials + sequences.first_partial[owners] + query * q_heads * splits
-    first_token = sequences.first_token[owners] + query
-    return Spans(sequences.batch[owners], first_token, np.ones_like(query), splits, first_partial)
+    first_partial = sequences.first_partial[owners] + (query * splits * q_heads + earlier_partials)
+    first_token, tokens = sequences.first_token[owners] + query, np.ones(len(query), np.int64)
+    return Spans(sequences.batch[owners], first_token, tokens, splits, first_partial)
 
 
-def _padding(plan: AttentionPlan) -> Spans:
-    """The tokens that follow the last query of each row of the batch."""
-    used = plan.queries.sum(keepdims=True) if plan.is_packed else plan.queries
-    batch, piece = _enumerated(-((used - plan.sizes.queries) // _PADDING_TOKENS))
+def _padding(plan: AttentionPlan) -> list[HostInts]:
+    """The lines of spans for the tokens that follow the last query of each row of the batch."""
+    sizes, total = plan.sizes, plan.queries.sum(keepdims=True)
+    if total.item() == sizes.batch * sizes.queries:
+        return []
+    used = total if plan.is_packed else plan.queries
+    batch, piece = _enumerated(-((used - sizes.queries) // _PADDING_TOKENS))
     first_token = used[batch] + piece * _PADDING_TOKENS
-    tokens = np.minimum(plan.sizes.queries - first_token, _PADDING_TOKENS)
-    return Spans(batch, first_token, tokens, np.zeros_like(batch), np.zeros_like(batch))
+    tokens, zeros = np.minimum(sizes.queries - first_token, _PADDING_TOKENS), np.zeros_like(batch)
+    return [_lines(Spans(batch, first_token, tokens, zeros, zeros))]
 
 
 def _stage(
@@ -217,7 +220,7 @@ def _stage(
     program: Program | None,
     sequences: HostInts,
     tiles: HostInts,
-    spans: HostInts,
+    spans: list[HostInts],
     partials: int = 0,
 ) -> Stage:
     sizes = plan.sizes
@@ -232,9 +235,7 @@ def _stage(
         sizes.value_dim, left, right, table_width, positions_width, positions_at, ranges_at,
         partials == 0, len(sequences), len(tiles),
     )  # fmt: skip
-    table = np.concatenate(
-        [header, sequences.ravel(), tiles.ravel(), spans.ravel()], dtype=np.int64
-    )
+    table = np.concatenate([header, sequences, tiles, *spans], None, dtype=np.int64)
     slices = program.slices(sizes) if program else _pieces(sizes.value_dim, _MERGE_COLUMNS)
-    threadgroups = 1, len(tiles) + len(spans), sizes.kv_heads * slices
+    threadgroups = 1, len(tiles) + sum(map(len, spans)), sizes.kv_heads * slices
     return Stage(program, from_host(table), threadgroups, partials)

@@ -16,6 +16,7 @@ from anyattn.benches.gpu.metal import SUITES
 from anyattn.benches.suites import Bench
 from anyattn.benches.workloads import Workload
 from anyattn.conformance.oracle import Oracle
+from anyattn.fallback.defaults import host_memory
 
 NAME = "metal" if mx.metal.is_available() else "metal-emulated"
 
@@ -249,3 +250,37 @@ def test_a_cache_works_while_compiling_is_off(be):
         assert be.cache_length(be.create_cache(1, 1, 9, 8)) == 0
     finally:
         mx.enable_compile()
+
+
+def test_a_replay_starts_all_its_layers_at_once_even_if_it_fails(be, monkeypatch):
+    def model(step, x, token):
+        for layer in range(3):
+            x = step.attention(x, x, x, layer=layer)
+        return x, be.embedding(token, be.reshape(x, (1, 8)))
+
+    def run(function, cache, token=0):
+        with be.cache_step(cache, 1) as step:
+            return function(step, x, np.array([token]))[0]
+
+    (x,), starts, async_eval = normal((1, 1, 1, 8)), [], mx.async_eval
+    caches, compiled = [be.create_cache(1, 1, 99, 8, num_layers=3) for _ in "ab"], be.compile(model)
+    for _ in range(2):
+        assert mx.array_equal(run(compiled, caches[0]), run(model, caches[1]))
+    monkeypatch.setattr(mx, "async_eval", lambda *x: (starts.append(x), async_eval(*x)))
+    out = run(compiled, caches[0])
+    assert len(starts) == 1
+    with pytest.raises(anyattn.OutOfRangeError):
+        run(compiled, caches[0], token=5)
+    # A plane that was left lazy would raise on another thread.
+    held = on_another_thread(lambda: be.to_numpy(be.get_cache(caches[0], layer=2)[0]))
+    assert mx.array_equal(out, run(model, caches[1]))
+    np.testing.assert_array_equal(held, be.get_cache(caches[1], layer=2)[0])
+    with pytest.raises(anyattn.ArgumentError, match="transform"):  # noqa: SIM117
+        with be.cache_step(caches[0], 1) as step:
+            mx.compile(lambda x: compiled(step, x, np.array([0]))[0])(x)
+    assert be.get_cache(caches[0])[0].shape[2] == 3
+
+
+def test_a_pool_beyond_the_machines_memory_is_refused(be):
+    with pytest.raises(anyattn.OutOfMemoryError):
+        be.create_cache(1, 64, 9, 128, num_layers=4096, max_bytes=10 * host_memory())

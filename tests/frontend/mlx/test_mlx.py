@@ -315,11 +315,11 @@ def test_vmap_makes_one_launch_of_the_real_kernel(monkeypatch):
     """MLX has no vmap of a custom kernel. It traces one call first, and never computes that."""
     shapes = []
 
-    def launcher(launch):
-        shapes.append(next(iter(launch.outputs.values()))[0])
-        return lambda inputs: [mx.zeros(*output) for output in launch.outputs.values()]
+    def watch(launch, inputs):
+        shapes.append(launch.outputs["out"][0])
 
-    be = load("tests/backends/metal/kernel_cases.py").backend(launcher)
+    kernel_cases = load("tests/backends/metal/kernel_cases.py")
+    be = kernel_cases.backend(kernel_cases.watched(watch))
     be.emulated = False
     monkeypatch.setattr("anyattn.mlx.functional.get_backend", lambda name: be)
     out = mx.vmap(anyattn.mlx.attention)(*[mx.ones((3, 1, 2, 5, 8))] * 3)
