@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from ...backend_api import Backend, Kernel
-from ...backend_api.calls import AxisCall, GeluCall, MaskedSoftmaxCall, NormCall
+from ...backend_api.calls import AxisCall, MaskedSoftmaxCall, NormCall
 from ...runtime.backend import GenericBackend
 from .attention import cache_write, forward
 from .device.array import Array
@@ -14,13 +14,14 @@ from .layers import images, products, rope, rows
 from .layers.elementwise import apply
 from .primitives import WebGpuPrimitives
 
+Run = Callable[[Any], Any]
+Check = Callable[[Any], str | None]
 
-def _activation(function: str, call: Any) -> Array:
-    return apply(function, call.x.dtype, call.x, parameter=float(getattr(call, "parameter", 0)))
 
-
-def _gelu(call: GeluCall) -> Array:
-    return _activation("gelu_tanh_of" if call.approximate else "gelu_of", call)
+def _activation(op: str, call: Any) -> Run:
+    function = "gelu_tanh_of" if getattr(call, "approximate", False) else f"{op}_of"
+    dtype, parameter = call.x.dtype, float(getattr(call, "parameter", 0))
+    return lambda call: apply(function, dtype, call.x, parameter=parameter)
 
 
 def _long_axis(call: AxisCall) -> str | None:
@@ -31,13 +32,13 @@ def _long_rows(call: NormCall | MaskedSoftmaxCall) -> str | None:
     return rows.too_long(call[0], call[0].shape[-1])
 
 
-def _fused(
-    op: Any,
-    run: Callable[[Any], Any],
-    features: str = "",
-    check: Callable[[Any], str | None] | None = None,
-) -> Kernel:
-    return Kernel(name="fused", op=op, run=run, features=features.split(), check=check)
+def _unless(declines: Check, run: Run) -> Callable[[Any], Run | str]:
+    """The `bind` of a kernel that has nothing to prepare, and declines by shape alone."""
+    return lambda call: declines(call) or run
+
+
+def _fused(op: Any, features: str = "", **how: Any) -> Kernel:
+    return Kernel(name="fused", op=op, features=features.split(), trusted=True, **how)
 
 
 KERNELS = (
@@ -45,37 +46,49 @@ KERNELS = (
         Kernel(
             name=name,
             op=op,
-            run=partial(forward.attention, name == "decode"),
+            bind=partial(forward.bind, name == "decode"),
             features=forward.FEATURES,
-            check=partial(forward.declines, name == "decode"),
+            check=forward.declines,
+            trusted=True,
         )
         for op in ("attention", "cache_attention")
         for name in ("decode", "flash")
     ),
     *(
-        _fused(op, partial(_activation, f"{op}_of"))
+        _fused(op, bind=partial(_activation, op))
         for op in ("relu", "leaky_relu", "sigmoid", "silu", "mish", "softplus", "elu")
     ),
-    _fused("gelu", _gelu, "approximate"),
-    _fused("softmax", partial(rows.softmax, is_log=False), check=_long_axis),
-    _fused("log_softmax", partial(rows.softmax, is_log=True), check=_long_axis),
-    _fused("softmax_scaled_masked", rows.softmax_scaled_masked, "mask bias", _long_rows),
-    _fused("layer_norm", partial(rows.norm, is_centred=True), "weight bias", _long_rows),
-    _fused("rms_norm", partial(rows.norm, is_centred=False), "weight bias", _long_rows),
-    _fused("batch_norm", images.batch_norm, "weight bias training", images.batch_norm_declines),
-    _fused("rope", rope.rope, "interleaved rotary_dim inv_freq"),
-    _fused("linear", products.linear, "bias weight_dtype"),
-    _fused("conv2d", images.conv2d, "bias stride padding dilation groups", images.conv_declines),
+    _fused("gelu", "approximate", bind=partial(_activation, "gelu")),
+    _fused("softmax", bind=_unless(_long_axis, partial(rows.softmax, False))),
+    _fused("log_softmax", bind=_unless(_long_axis, partial(rows.softmax, True))),
+    _fused(
+        "softmax_scaled_masked", "mask bias", bind=_unless(_long_rows, rows.softmax_scaled_masked)
+    ),
+    _fused("layer_norm", "weight bias", bind=_unless(_long_rows, partial(rows.norm, True))),
+    _fused("rms_norm", "weight bias", bind=_unless(_long_rows, partial(rows.norm, False))),
+    _fused(
+        "batch_norm",
+        "weight bias training",
+        bind=_unless(images.batch_norm_declines, images.batch_norm),
+    ),
+    _fused("rope", "interleaved rotary_dim inv_freq", bind=rope.bind),
+    _fused("linear", "bias weight_dtype", bind=products.bind_linear),
+    _fused(
+        "conv2d",
+        "bias stride padding dilation groups",
+        run=images.conv2d,
+        check=images.conv_declines,
+    ),
     *(
         _fused(
             op,
-            partial(images.pool2d, is_maximum=op == "max_pool2d"),
             "padding count_include_pad",
-            images.pool_declines,
+            run=partial(images.pool2d, is_maximum=op == "max_pool2d"),
+            check=images.pool_declines,
         )
         for op in ("max_pool2d", "avg_pool2d")
     ),
-    _fused("update_cache", cache_write.update_cache, "codec", cache_write.declines),
+    _fused("update_cache", "codec", bind=cache_write.bind),
 )
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ...backend_api.dtypes import FLOATS, HALVES, REQUIRED, numpy_dtype
 from ...backend_api.primitives import Shape
+from ...fallback.defaults import host_memory
 from .device.array import Array
 from .device.device import Device
 from .dispatch.layout import packed
@@ -46,6 +47,7 @@ class WebGpuPrimitives:
     # No Python frames: every check calls these.
     shape = staticmethod(operator.attrgetter("layout.shape"))
     dtype_of = staticmethod(operator.attrgetter("layout.dtype"))
+    array_signature = staticmethod(operator.attrgetter("layout.shape", "layout.dtype", "device"))
     strides = staticmethod(operator.attrgetter("layout.strides"))
 
     def __init__(self, device: Device) -> None:
@@ -55,6 +57,11 @@ class WebGpuPrimitives:
 
     def owns(self, x: object) -> bool:
         return type(x) is Array and x.device is self.device
+
+    def total_memory(self) -> int | None:
+        """WebGPU doesn't tell, but all adapters except a discrete GPU use the host's."""
+        is_discrete = self.device.adapter.info["adapter_type"] == "DiscreteGPU"
+        return None if is_discrete else host_memory()
 
     def from_numpy(self, x: NDArray[Any]) -> Array:
         return self.device.upload(x, x.dtype.name)

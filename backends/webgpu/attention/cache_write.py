@@ -1,10 +1,11 @@
 """The kernel of `update_cache`: one dispatch casts, quantises and stores both K and V."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 
 from ....backend_api.calls import CacheWriteCall
 from ....backend_api.codes import LARGEST
-from ..device.array import Array
+from ..device.array import Array, layout_of
 from ..dispatch.layout import Layout, packed
 from ..dispatch.pieces import MEMORY_WORK, Limits, at_most, pieces
 from ..dispatch.programs import Program, program_of
@@ -12,10 +13,7 @@ from ..layers.elementwise import with_rows_in_reach
 from ..layers.rows import PASSES, row_dispatch, too_long
 
 _PLANES = "k", "v", "k_scales", "v_scales"
-
-
-def declines(call: CacheWriteCall) -> str | None:
-    return too_long(call.key, max(call.key.shape[3], call.value.shape[3]))
+_OPERANDS = "key", "value", *_PLANES
 
 
 @lru_cache(maxsize=1024)
@@ -55,10 +53,18 @@ def _program(
     return program_of(limits, dispatches)
 
 
-def update_cache(call: CacheWriteCall) -> list[Array]:
-    key, value = with_rows_in_reach(call.key), with_rows_in_reach(call.value)
-    device, layouts = key.device, [x.layout for x in (key, value, *call.planes)]
-    operands = dict(zip(_PLANES, call.planes, strict=False))
-    operands.update(key=key, value=value, slots=device.table(call.slots))
-    device.run(_program(device.limits, call.dtype, call.codec, *layouts), operands)
-    return call.planes
+def bind(call: CacheWriteCall) -> Callable[[CacheWriteCall], list[Array]] | str:
+    if refusal := too_long(call.key, max(call.key.shape[3], call.value.shape[3])):
+        return refusal
+    device = call.key.device
+    slots = device.table(call.slots)
+    program_for = partial(_program, device.limits, call.dtype, call.codec)
+
+    def run(call: CacheWriteCall) -> list[Array]:
+        planes = call.planes
+        arrays = with_rows_in_reach(call.key), with_rows_in_reach(call.value), *planes
+        operands = dict(zip(_OPERANDS, arrays, strict=False), slots=slots)
+        device.run(program_for(*map(layout_of, arrays)), operands)
+        return planes
+
+    return run

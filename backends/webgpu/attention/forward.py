@@ -3,7 +3,6 @@
 In a packed call, `flash` hands the sequences that have few rows to the decode shader.
 """
 
-from collections.abc import Hashable
 from operator import attrgetter
 from typing import Any
 
@@ -11,8 +10,9 @@ import numpy as np
 
 from ....backend_api import dropout
 from ....backend_api.calls import AttentionCall
-from ....backend_api.plan import AttentionPlan, plan_of
-from ..device.array import Array, Owner, Table, layout_of
+from ....backend_api.plan import AttentionPlan
+from ..device.array import Array, Owner, layout_of
+from ..dispatch.layout import Layout
 from ..dispatch.pieces import ceil_div
 from ..layers.elementwise import with_rows_in_reach
 from . import centers, packed, padded
@@ -30,29 +30,17 @@ FEATURES = (
 LONGEST = 2**28
 """Of queries, keys and the span of their positions, so that differences fit int32."""
 
-_MOST_LAUNCHES = 256
-_arrays_of = attrgetter("mask", "extra_bias", "bias", "alibi_slopes", "sinks", "block_mask")
-_NO_ARRAYS = (None,) * 6
-_settings_of = attrgetter("scale", "softcap", "return_lse", "block_size", "dropout_p")
+_MOST_LAYOUTS = 128
+"""A model's layers may each have their pages at another offset in one array."""
+_OPERANDS = (
+    ("q", "q"), ("k", "k"), ("v", "v"), ("lines_or_mask", "extra_bias"), ("lines_or_mask", "mask"),
+    ("bias", "bias"), ("slopes", "alibi_slopes"), ("sinks", "sinks"), ("block_mask", "block_mask"),
+)  # fmt: skip
+"""The shaders' name for each array, and the record's."""
 _OPTION_OPERANDS = "lines_or_mask", "bias", "slopes", "block_mask", "ranges"
 
-Launch = list[tuple[Pass, dict[str, Any]]]
-"""A call's programs, each with the operands that every layer gives it."""
-
-
-class _Planned:
-    """What all the calls with one plan share on one device."""
-
-    def __init__(self, device: Owner, plan: AttentionPlan) -> None:
-        self.flash_refusal = _refusal(device, plan, FLASH_HEAD_DIM)
-        self.decode_refusal = _too_many_rows(plan) or _refusal(device, plan, DECODE_HEAD_DIM)
-        self.owned_queries = int(plan.queries.sum()) if plan.is_packed else plan.sizes.queries
-        self.sequences: Sequences | None = None
-        self.launches: dict[Hashable, Launch] = {}
-
-
-def _planned(device: Owner, plan: AttentionPlan) -> _Planned:
-    return plan.derived((device, device.limits), lambda plan: _Planned(device, plan))
+Launch = list[tuple[Pass, Array | None]]
+"""A call's passes, each with the lines of its schedule if the call is packed."""
 
 
 def _too_many_rows(plan: AttentionPlan) -> str | None:
@@ -63,7 +51,7 @@ def _too_many_rows(plan: AttentionPlan) -> str | None:
     return None
 
 
-def _refusal(device: Owner, plan: AttentionPlan, widest: int) -> str | None:
+def _refusal(device: Owner, plan: AttentionPlan, widest: int, key_blocks: int) -> str | None:
     sizes, positions = plan.sizes, plan.key_positions
     if sizes.head_dim > widest:
         return f"takes head sizes up to {widest}, not {sizes.head_dim}"
@@ -72,7 +60,7 @@ def _refusal(device: Owner, plan: AttentionPlan, widest: int) -> str | None:
         return f"takes up to {LONGEST} queries, keys and positions"
     if not device.limits.binds(4 * widest_line(plan)):
         return "a row's page table and positions don't fit one binding"
-    if not has_room_for_a_tile(device.limits, sizes, 0):
+    if not has_room_for_a_tile(device.limits, sizes, key_blocks):
         return "a tile of rows doesn't fit one binding"
     return None
 
@@ -81,19 +69,85 @@ def _key_blocks(call: AttentionCall) -> int:
     return ceil_div(call.sizes.keys, call.block_size[1]) if call.block_size else 0
 
 
-def declines(is_decode: bool, call: AttentionCall) -> str | None:
-    device = call.q.device
-    planned = _planned(device, plan_of(call))
-    refusal = planned.decode_refusal if is_decode else planned.flash_refusal
-    if call.key_centers and not refusal:
-        refusal = centers.declines(call.key_centers)
-    if refusal or call.block_mask is None:
-        return refusal
-    one_head = call.block_mask.layout.sliced(0, range(1)).sliced(1, range(1))
-    is_bound = device.limits.binds(one_head.reach)
-    if is_bound and has_room_for_a_tile(device.limits, call.sizes, _key_blocks(call)):
-        return None
-    return "one head's block mask doesn't fit one binding"
+def declines(call: AttentionCall) -> str | None:
+    """For what may differ between the calls of one bound kernel."""
+    if call.block_mask is not None:
+        one_head = call.block_mask.layout.sliced(0, range(1)).sliced(1, range(1))
+        if not call.q.device.limits.binds(one_head.reach):
+            return "one head's block mask doesn't fit one binding"
+    return centers.declines(call.key_centers) if call.key_centers else None
+
+
+def bind(is_decode: bool, call: AttentionCall) -> "_Attention | str":
+    device, plan = call.q.device, AttentionPlan(call)
+    refusal = _too_many_rows(plan) if is_decode else None
+    widest = DECODE_HEAD_DIM if is_decode else FLASH_HEAD_DIM
+    return (
+        refusal
+        or _refusal(device, plan, widest, _key_blocks(call))
+        or _Attention(is_decode, call, plan)
+    )
+
+
+class _Attention:
+    """A bound kernel. It has the plan's tables, and a launch for each layout that it has met."""
+
+    def __init__(self, is_decode: bool, call: AttentionCall, plan: AttentionPlan) -> None:
+        self._device: Owner = call.q.device
+        self._is_decode, self._sequences = is_decode, sequences_of(self._device, plan)
+        self._packed_plan = plan if plan.is_packed else None
+        batch, heads, _, queries, _, _, value_dim = call.sizes
+        self._shape = batch, heads, queries, value_dim
+        self._owned_queries = int(plan.queries.sum()) if plan.is_packed else queries
+        fields = {name: field for name, field in _OPERANDS if getattr(call, field) is not None}
+        self._names, self._arrays_of = tuple(fields), attrgetter(*fields.values())
+        self._launches: dict[tuple[Layout, ...], Launch] = {}
+
+    def __call__(self, call: AttentionCall) -> tuple[Array, Array | None]:
+        device, shape = self._device, self._shape
+        operands: dict[str, Any] = dict(zip(self._names, self._arrays_of(call), strict=False))
+        if call.codes:
+            operands["k_scales"], operands["v_scales"] = call.codes.scales
+        out = operands["out"] = device.empty(shape, call.dtype)
+        lse = None
+        if call.return_lse:
+            lse = operands["lse"] = device.empty(shape[:3], "float32")
+        launch = self._launches.get(tuple(map(layout_of, operands.values())))
+        if launch is None:
+            launch = self._launch(call, operands)
+
+        operands["sequences"], operands["ranges"] = self._sequences.table, self._sequences.ranges
+        if call.seed is not None:  # In a table, so that a new seed needs no new program.
+            counters = np.array(dropout.counters(call.seed), np.uint32)
+            operands["counters"] = device.table(counters.view(np.int32))
+        if call.key_centers:
+            operands |= centers.operands_of(call.key_centers)
+        for (program, scratch), lines in launch:
+            if lines is not None:
+                operands["lines_or_mask"] = lines
+            operands["scratch"] = device.scratch(scratch)
+            device.run(program, operands)
+        if self._owned_queries < shape[2]:
+            packed.fill_from(out, self._owned_queries, 0)
+            if lse is not None:
+                packed.fill_from(lse, self._owned_queries, -np.inf)
+        return out, lse
+
+    def _launch(self, call: AttentionCall, operands: dict[str, Array]) -> Launch:
+        """It also replaces the operands that the shaders can't read in place."""
+        if 0 in self._shape[:3]:
+            return []
+        operands.update({name: with_rows_in_reach(operands[name]) for name in "qkv"})
+        problem = _problem(call, self._is_decode, self._sequences, operands)
+        launch: Launch = (
+            [(padded.pass_of(problem), None)]
+            if self._packed_plan is None
+            else [*packed.passes(self._device, self._packed_plan, problem)]
+        )
+        if len(self._launches) >= _MOST_LAYOUTS:
+            self._launches.clear()
+        self._launches[tuple(map(layout_of, operands.values()))] = launch
+        return launch
 
 
 def _problem(
@@ -101,7 +155,7 @@ def _problem(
 ) -> Problem:
     device, sizes, k, v = call.q.device, sequences.sizes, operands["k"], operands["v"]
     arrays = {**operands, "ranges": sequences.ranges}
-    layouts = {name: x.layout for name, x in arrays.items() if type(x) is Array}
+    layouts = {name: x.layout for name, x in arrays.items() if x is not None}
     page_size = call.pages.size if call.pages else 0
     if page_size and "bias" not in layouts and "lines_or_mask" not in layouts:
         # So that a growing cache finds the same program until it takes another page.
@@ -128,72 +182,3 @@ def _problem(
         is_aligned,
         has_options or not is_aligned,  # Odd layouts are slow anyway, so they share one shader.
     )
-
-
-def _prepared(
-    call: AttentionCall, is_decode: bool, plan: AttentionPlan, operands: dict[str, Any]
-) -> Launch:
-    device = call.q.device
-    planned = _planned(device, plan)
-    sequences = planned.sequences = planned.sequences or sequences_of(device, plan)
-    problem = _problem(call, is_decode, sequences, operands)
-    tables = {"sequences": sequences.table, "ranges": sequences.ranges}
-    if not plan.is_packed:
-        return [(padded.program(problem), tables)]
-    programs = packed.programs(device, plan, problem)
-    return [(program, {**tables, "lines_or_mask": lines}) for program, lines in programs]
-
-
-def _counters(device: Owner, seed: int) -> Table:
-    return device.table(np.array(dropout.counters(seed), np.uint32).view(np.int32))
-
-
-def attention(is_decode: bool, call: AttentionCall) -> tuple[Array, Array | None]:
-    """A model calls this in every layer, so all that it can is prepared once for each plan."""
-    device, codes = call.q.device, call.codes
-    batch, heads, _, queries, _, _, value_dim = call.sizes
-    out = device.empty((batch, heads, queries, value_dim), call.dtype)
-    lse = device.empty((batch, heads, queries), "float32") if call.return_lse else None
-    if not (batch and heads and queries):
-        return out, lse
-    q, k, v = with_rows_in_reach(call.q), with_rows_in_reach(call.k), with_rows_in_reach(call.v)
-    k_scales, v_scales = codes.scales if codes else (None, None)
-    mask, extra_bias, bias, slopes, sinks, block_mask = arrays = _arrays_of(call)
-    operands = {
-        "out": out, "lse": lse, "q": q, "k": k, "v": v, "k_scales": k_scales, "v_scales": v_scales,
-        "lines_or_mask": extra_bias if mask is None else mask, "bias": bias, "slopes": slopes,
-        "sinks": sinks, "block_mask": block_mask,
-        # In a table, so that a new seed needs no new program.
-        "counters": None if call.seed is None else _counters(device, call.seed),
-    }  # fmt: skip
-
-    key: tuple[Hashable, ...] = (
-        is_decode,
-        device.has_teams,
-        q.layout,
-        k.layout,
-        v.layout,
-        _settings_of(call),
-    )
-    if codes:
-        key += codes.codec, codes.scales[0].layout, codes.scales[1].layout, not call.key_centers
-    if arrays != _NO_ARRAYS:
-        key += tuple(map(layout_of, arrays))
-    plan = plan_of(call)
-    planned = _planned(device, plan)
-    if (launch := planned.launches.get(key)) is None:
-        if len(planned.launches) >= _MOST_LAUNCHES:
-            planned.launches.clear()
-        launch = planned.launches[key] = _prepared(call, is_decode, plan, operands)
-
-    if call.key_centers:
-        operands |= centers.operands_of(call.key_centers)
-    for (program, scratch), tables in launch:
-        operands |= tables
-        operands["scratch"] = device.scratch(scratch)
-        device.run(program, operands)
-    if planned.owned_queries < queries:
-        packed.fill_from(out, planned.owned_queries, 0)
-        if lse is not None:
-            packed.fill_from(lse, planned.owned_queries, -np.inf)
-    return out, lse

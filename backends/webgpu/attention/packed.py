@@ -20,10 +20,12 @@ _MOST_SCHEDULES = 16
 _schedules: dict[Hashable, tuple[Array, tuple[Rounds, ...]]] = {}
 
 
-def _by_shader(plan: AttentionPlan) -> dict[bool, HostInts]:
-    """The sequences for the decode shader, under True, and for the flash shader, if it has any."""
+def _by_shader(plan: AttentionPlan, problem: Problem) -> list[tuple[Problem, HostInts]]:
+    """The sequences for the decode shader, and those for the flash shader."""
+    if problem.is_decode:
+        return [(problem, plan.queries.nonzero()[0])]
     few, many = plan.by_rows(DECODE_ROWS if plan.sizes.head_dim <= DECODE_HEAD_DIM else 0)
-    return {is_decode: each for is_decode, each in ((True, few), (False, many)) if each.size}
+    return [(problem._replace(is_decode=True), few), (problem, many)]
 
 
 def _budgets(problem: Problem, tiling: Tiling) -> list[Budget]:
@@ -59,7 +61,7 @@ def _tasks(region: Region, lines: range) -> Tasks:
 
 
 @lru_cache(maxsize=256)
-def _program(problem: Problem, rounds_by_region: tuple[Rounds, ...]) -> Pass:
+def _pass(problem: Problem, rounds_by_region: tuple[Rounds, ...]) -> Pass:
     builder = ProgramBuilder(problem)
     for region, parts, rounds in zip(*_regions(problem), rounds_by_region, strict=True):
         tiling, first = region.tiling, parts[0]
@@ -73,7 +75,7 @@ def _program(problem: Problem, rounds_by_region: tuple[Rounds, ...]) -> Pass:
     return builder.built()
 
 
-def _program_and_lines(
+def _pass_and_lines(
     device: Owner, plan: AttentionPlan, problem: Problem, sequences: HostInts
 ) -> tuple[Pass, Array]:
     # Regions don't depend on where arrays start, so a model's layers all find the same schedule.
@@ -85,14 +87,15 @@ def _program_and_lines(
             _schedules.clear()
         table, rounds = schedule_of(problem.limits, plan, sequences, regions, grows)
         found = _schedules[key] = device.upload(table, "int32"), rounds
-    return _program(problem, found[1]), found[0]
+    return _pass(problem, found[1]), found[0]
 
 
-def programs(device: Owner, plan: AttentionPlan, problem: Problem) -> list[tuple[Pass, Array]]:
+def passes(device: Owner, plan: AttentionPlan, problem: Problem) -> list[tuple[Pass, Array]]:
     """One for each shader that has sequences, with the lines of its schedule."""
     return [
-        _program_and_lines(device, plan, problem._replace(is_decode=is_decode), sequences)
-        for is_decode, sequences in plan.derived(_by_shader, _by_shader).items()
+        _pass_and_lines(device, plan, each, sequences)
+        for each, sequences in _by_shader(plan, problem)
+        if sequences.size
     ]
 
 

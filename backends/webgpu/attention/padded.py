@@ -58,7 +58,7 @@ def _add_rows(builder: ProgramBuilder, limits: Limits, tiling: Tiling, parts: li
 
 
 @lru_cache(maxsize=1024)
-def program(problem: Problem) -> Pass:
+def pass_of(problem: Problem) -> Pass:
     builder, limits = ProgramBuilder(problem), problem.limits
     for tiling in tilings(problem):
         operands = operands_of(problem, tiling)

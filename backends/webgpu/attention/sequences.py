@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 from ....backend_api.calls import AttentionSizes
 from ....backend_api.plan import AttentionPlan
 from ..device.array import Array, Owner, Table
-from ..dispatch.layout import Layout, packed
+from ..dispatch.layout import Layout
 from ..dispatch.pieces import ceil_div
 
 _FAR = 2**30
+_UNBOUNDED = 2**60
 _HEADER = 7  # The columns before the pages. `attention_rows.wgsl` names them.
 
 
@@ -36,12 +37,16 @@ def sequences_of(device: Owner, plan: AttentionPlan) -> Sequences:
         page_size = sizes.keys // pages.shape[1]
         pages = pages[:, : ceil_div(int(plan.keys.max()), page_size)]
         sizes = sizes._replace(keys=pages.shape[1] * page_size)
-    table = _table(plan, pages)
+    # Where all sequences are alike they share one line, so a bound kernel keeps little.
+    is_shared = plan.is_uniform and not pages.size and plan.key_positions is None
+    table = _table(plan, pages)[: 1 if is_shared else None]
+    width = table.shape[1]
+    layout = Layout((sizes.batch, width), (0 if is_shared else width, 1), 0, "int32")
     positions = 0 if plan.key_positions is None else _HEADER + pages.shape[1]
     ranges = None
     if plan.key_range is not None:
         ranges = device.upload(plan.key_range.transpose(1, 2, 0)[:, None].astype(np.int32), "int32")
-    return Sequences(device.table(table), packed(table.shape, "int32"), positions, sizes, ranges)
+    return Sequences(device.table(table), layout, positions, sizes, ranges)
 
 
 def _table(plan: AttentionPlan, pages: NDArray[np.int32]) -> NDArray[np.int32]:
@@ -53,11 +58,11 @@ def _table(plan: AttentionPlan, pages: NDArray[np.int32]) -> NDArray[np.int32]:
     if positions is not None and positions.size:
         origin = int(positions.min())
         table[:, pages_end:] = positions - origin
-    table[:, 0], table[:, 1] = plan.queries, plan.keys
-    table[:, 2], table[:, 3] = plan.diagonals(-_FAR, _FAR, origin)
-    offsets = plan.offsets - origin
-    table[:, 4] = near = np.minimum(np.maximum(offsets, -_FAR), _FAR)
-    table.view(np.float32)[:, 5] = offsets - near
+    left, right = (_UNBOUNDED if side is None else side for side in (plan.left, plan.right))
+    distances = plan.offsets[:, None] + (-left - origin, right - origin, -origin)
+    table[:, :2] = plan.sequences[:, :2]
+    table[:, 2:5] = np.minimum(np.maximum(distances, -_FAR), _FAR)
+    table.view(np.float32)[:, 5] = distances[:, 2] - table[:, 4]
     table[:, 6] = plan.key_starts if plan.page_table is None else plan.first_slots
     table[:, _HEADER:pages_end] = pages
     return table

@@ -1,6 +1,7 @@
 """The backend's array: a view of a buffer on a device."""
 
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any, NoReturn, Protocol
 
 from numpy.typing import NDArray
@@ -95,5 +96,4 @@ class Table:
         self.memory = memory
 
 
-def layout_of(x: Array | None) -> Layout | None:
-    return None if x is None else x.layout
+layout_of: Callable[[Array], Layout] = attrgetter("layout")

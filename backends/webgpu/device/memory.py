@@ -60,7 +60,8 @@ class BufferPool:
 
     def reused(self, size: int) -> Memory | None:
         """For a dispatch. They run in order, so earlier ones may still have it to read."""
-        self._collect()
+        if self._freed:
+            self._collect()
         recent, idle = self._recent[size], self._idle[size]
         spare = recent if recent and (not idle or recent[0] < idle[0]) else idle
         return self._lent(heappop(spare)[1]) if spare else None

@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from ....backend_api.primitives import Shape
-from ..device.array import Array
+from ..device.array import Array, layout_of
 from ..dispatch.layout import ITEM_BYTES, Layout, as_bits, as_words, merged, packed, reshaped
 from ..dispatch.pieces import MEMORY_WORK, Limits, at_most, ceil_div, in_five_axes, pieces
 from ..dispatch.programs import THREADS, Program, dispatch, dispatch_per_element, program_of
@@ -72,11 +72,9 @@ def _applied(
 def apply(function: str, dtype: str, *inputs: Array, parameter: float = 0.0) -> Array:
     """`function` is in `shaders/operators.wgsl`, or else is of one float and ends in `_of`."""
     device = inputs[0].device
-    shape, program = _applied(
-        device.limits, function, dtype, parameter, *[x.layout for x in inputs]
-    )
+    shape, program = _applied(device.limits, function, dtype, parameter, *map(layout_of, inputs))
     y = device.empty(shape, dtype)
-    device.run(program, {"y": y, **dict(zip("abc", inputs, strict=False))})
+    device.run(program, dict(zip("yabc", (y, *inputs), strict=False)))
     return y
 
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from ....backend_api.calls import BatchNormCall, ConvCall, Pair, PoolCall
-from ..device.array import Array, layout_of
+from ..device.array import Array
 from ..dispatch.layout import Layout, packed
 from ..dispatch.pieces import (
     MAX_ITERATIONS,
@@ -103,7 +103,7 @@ def _conv_program(
 def conv2d(call: ConvCall) -> Array:
     x, weight, device = call.x, call.weight, call.x.device
     y: Array = device.empty((x.shape[0], weight.shape[0], *call.out_size), x.dtype)
-    layouts = x.layout, weight.layout, layout_of(call.bias), y.layout
+    layouts = x.layout, weight.layout, None if call.bias is None else call.bias.layout, y.layout
     program = _conv_program(
         device.limits, *layouts, call.groups, call.stride, call.padding, call.dilation
     )
@@ -169,7 +169,8 @@ def _batch_statistics(call: BatchNormCall) -> list[Array]:
     columns = {name: v if v is None else v.view(v.layout.inserted(1, 1)) for name, v in vectors}
     params = {"momentum": float(call.momentum), "unbiasing": count / max(count - 1, 1)}
     params["eps"] = float(call.eps)
-    over_rows("batch_statistics", {"CENTRED": True}, params, x=with_rows_in_reach(rows), **columns)
+    arrays = {"x": with_rows_in_reach(rows), **columns}
+    over_rows("batch_statistics", (("CENTRED", True),), (*params.items(),), arrays)
     return results
 
 

@@ -1,13 +1,14 @@
 """Matrix products: a register-tiled kernel, and a matrix-vector one where a side is thin."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
 
 from ....backend_api.calls import LinearCall
 from ....backend_api.primitives import Shape
-from ..device.array import Array, layout_of
+from ..device.array import Array
 from ..dispatch.layout import ITEM_BYTES, Layout, merged, packed
 from ..dispatch.pieces import MEMORY_WORK, Limits, Piece, Sizes, ceil_div, leading_axes, pieces
 from ..dispatch.programs import Dispatch, Program, dispatch, program_of
@@ -99,14 +100,14 @@ def _swapped(x: Layout) -> Layout:
 
 def _multiply_into(y: Array, place: Layout, a: Array, b: Array, addend: Array | None) -> None:
     """`place`, a view of `y`, becomes a @ b.T + addend."""
-    device, depth = a.device, a.shape[-1]
+    device, depth = a.device, a.layout.shape[-1]
     if place.shape[-1] <= THIN < place.shape[-2]:
         if addend is not None:
             addend = addend.view(_swapped(addend.layout.expanded(place.shape)))
         a, b, place = b, a, _swapped(place)
-    stride_bytes = max(a.strides[-1], b.strides[-1], 1) * ITEM_BYTES[a.dtype]
-    each = max(1, min(DEEPEST, device.limits.binding // 2 // stride_bytes))
     left, right = a.layout, b.layout
+    stride_bytes = max(left.strides[-1], right.strides[-1], 1) * ITEM_BYTES[left.dtype]
+    each = max(1, min(DEEPEST, device.limits.binding // 2 // stride_bytes))
     for start in range(0, depth or 1, each):
         if depth > each:
             span, last = range(start, min(start + each, depth)), len(a.shape) - 1
@@ -114,7 +115,11 @@ def _multiply_into(y: Array, place: Layout, a: Array, b: Array, addend: Array | 
         is_last = start + each >= depth
         total = y if is_last else device.empty(place.shape, "float32")
         program = _program(
-            device.limits, left, right, layout_of(addend), place if is_last else total.layout
+            device.limits,
+            left,
+            right,
+            None if addend is None else addend.layout,
+            place if is_last else total.layout,
         )
         device.run(program, {"a": a, "b": b, "addend": addend, "y": total})
         addend = total
@@ -127,11 +132,15 @@ def matmul(a: Array, b: Array) -> Array:
     return y
 
 
-def linear(call: LinearCall) -> Array:
-    x, weight = call.x, call.weight
-    *leading, depth = x.shape
-    count, outputs = math.prod(leading), weight.shape[0]
-    rows = reshape(x, (count, depth))
-    y: Array = x.device.empty((*leading, outputs), x.dtype)
-    _multiply_into(y, packed((count, outputs), x.dtype), rows, weight, call.bias)
-    return y
+def bind_linear(call: LinearCall) -> Callable[[LinearCall], Array]:
+    device, dtype, outputs = call.x.device, call.x.dtype, call.weight.shape[0]
+    *leading, depth = call.x.shape
+    shape, rows = (*leading, outputs), (math.prod(leading), depth)
+    place = packed((rows[0], outputs), dtype)
+
+    def run(call: LinearCall) -> Array:
+        y: Array = device.empty(shape, dtype)
+        _multiply_into(y, place, reshape(call.x, rows), call.weight, call.bias)
+        return y
+
+    return run

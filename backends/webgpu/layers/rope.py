@@ -1,5 +1,6 @@
 """Rotary positions. The kernel works in whole-number fractions of a turn, so no angle is coarse."""
 
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
@@ -69,20 +70,19 @@ def _program(
     return program_of(limits, dispatches)
 
 
-def rope(call: RopeCall) -> Array:
-    x = with_rows_in_reach(call.x)
-    device, dim = x.device, x.shape[3]
-    rotated = dim if call.rotary_dim is None else call.rotary_dim
-    frequencies = (
-        _turns(device, call.base, rotated // 2) if call.inv_freq is None else call.inv_freq
-    )
-    y = device.empty(x.shape, x.dtype)
-    program = _program(
-        device.limits, x.layout, call.positions.shape, frequencies.layout, call.interleaved
-    )
-    positions = device.table(call.positions.astype(np.int32))
-    device.run(program, {"x": x, "positions": positions, "frequencies": frequencies, "y": y})
-    if rotated < dim:
-        rest = range(rotated, dim)
-        copy_into(y, y.layout.sliced(3, rest), x.view(x.layout.sliced(3, rest)))
-    return y
+def bind(call: RopeCall) -> Callable[[RopeCall], Array]:
+    device, (shape, _, _, dtype) = call.x.device, call.x.layout
+    rest = range(shape[3] if call.rotary_dim is None else call.rotary_dim, shape[3])
+    turns = _turns(device, call.base, rest.start // 2) if call.inv_freq is None else None
+    positions, rows = device.table(call.positions.astype(np.int32)), call.positions.shape
+
+    def run(call: RopeCall) -> Array:
+        x, frequencies = with_rows_in_reach(call.x), call.inv_freq if turns is None else turns
+        y: Array = device.empty(shape, dtype)
+        program = _program(device.limits, x.layout, rows, frequencies.layout, call.interleaved)
+        device.run(program, {"x": x, "positions": positions, "frequencies": frequencies, "y": y})
+        if rest:
+            copy_into(y, y.layout.sliced(3, rest), x.view(x.layout.sliced(3, rest)))
+        return y
+
+    return run

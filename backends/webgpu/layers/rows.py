@@ -7,7 +7,7 @@ from typing import Any
 
 from ....backend_api.calls import AxisCall, MaskedSoftmaxCall, NormCall
 from ....backend_api.dtypes import FLOATS
-from ..device.array import Array, layout_of
+from ..device.array import Array
 from ..dispatch.layout import Layout
 from ..dispatch.pieces import (
     MAX_ITERATIONS,
@@ -30,6 +30,8 @@ _LEAST_SHARE = 16
 """Elements that a thread has to itself, before the threads of a row must meet."""
 _CHUNK = 4096
 """A longer sum or maximum is taken in chunks, and then over the chunks."""
+
+Settings = tuple[tuple[str, Any], ...]
 
 
 def _power_of_two(count: int) -> int:
@@ -64,17 +66,14 @@ def row_dispatch(
 def _program(
     limits: Limits,
     name: str,
-    layouts: tuple[tuple[str, Layout | None], ...],
-    constants: tuple[tuple[str, Constant], ...],
-    params: tuple[tuple[str, Any], ...],
+    layouts: tuple[tuple[str, Layout], ...],
+    constants: Settings,
+    params: Settings,
 ) -> Program:
     x = dict(layouts)["x"]
-    assert x is not None
     if not x.size:
         return ()
-    operands, axes = in_five_axes(
-        {key: each.expanded(x.shape) for key, each in layouts if each is not None}
-    )
+    operands, axes = in_five_axes({key: each.expanded(x.shape) for key, each in layouts})
     length, dispatches = x.shape[-1], []
     budget = at_most(axes, limits.work // (PASSES * MEMORY_WORK * length))
     for piece in pieces(limits, operands, "z", [budget]):
@@ -90,14 +89,13 @@ def _program(
 
 
 def over_rows(
-    name: str, constants: Mapping[str, Constant], params: Mapping[str, Any], **arrays: Array | None
+    name: str, constants: Settings, params: Settings, arrays: Mapping[str, Array | None]
 ) -> None:
     """Runs a shader over the last axis of `x`, to whose shape the other arrays broadcast."""
     x = arrays["x"]
     assert x is not None
-    layouts = tuple([(key, layout_of(each)) for key, each in arrays.items()])
-    program = _program(x.device.limits, name, layouts, (*constants.items(),), (*params.items(),))
-    x.device.run(program, arrays)
+    layouts = tuple([(key, each.layout) for key, each in arrays.items() if each is not None])
+    x.device.run(_program(x.device.limits, name, layouts, constants, params), arrays)
 
 
 def too_long(x: Array, length: int) -> str | None:
@@ -125,7 +123,8 @@ def _reduce_into(y: Array, x: Array, op: str) -> None:
     is_float = x.dtype in FLOATS
     start = 0 if op == "add" else 0xFF800000 if is_float else 0x80000000  # -inf; the least int32
     function = f"{op}_{'floats' if is_float else 'integers'}"
-    over_rows("reduce", {"function": function}, {"start": start}, x=with_rows_in_reach(x), y=y)
+    arrays = {"x": with_rows_in_reach(x), "y": y}
+    over_rows("reduce", (("function", function),), (("start", start),), arrays)
 
 
 def reduce(x: Array, axis: int, op: str) -> Array:
@@ -135,14 +134,15 @@ def reduce(x: Array, axis: int, op: str) -> Array:
     return y
 
 
-def softmax(call: AxisCall, is_log: bool) -> Array:
+def softmax(is_log: bool, call: AxisCall) -> Array:
     x, axis = with_rows_in_reach(_along(call.x, call.axis)), call.axis
     y = x.device.empty(call.x.shape, x.dtype)
     rows, limits = _along(y, axis), x.device.limits
     if not limits.binds(4 * rows.shape[-1] * rows.strides[-1]):
         rows, last = x.device.empty(x.shape, x.dtype), len(x.shape) - 1
         y = rows.view(rows.layout.permuted([*range(axis), last, *range(axis, last)]))
-    over_rows("softmax", {"LOG": is_log, "MASKED": False}, {"scale": 1.0}, x=x, y=rows)
+    constants = ("LOG", is_log), ("MASKED", False)
+    over_rows("softmax", constants, (("scale", 1.0),), {"x": x, "y": rows})
     return y
 
 
@@ -153,14 +153,14 @@ def _in_reach(x: Array | None) -> Array | None:
 def softmax_scaled_masked(call: MaskedSoftmaxCall) -> Array:
     x, mask, bias = map(_in_reach, (call.scores, call.mask, call.bias))
     y: Array = call.scores.device.empty(call.scores.shape, call.scores.dtype)
-    constants, params = {"LOG": False, "MASKED": True}, {"scale": float(call.scale)}
-    over_rows("softmax", constants, params, x=x, mask=mask, bias=bias, y=y)
+    constants, params = (("LOG", False), ("MASKED", True)), (("scale", float(call.scale)),)
+    over_rows("softmax", constants, params, {"x": x, "mask": mask, "bias": bias, "y": y})
     return y
 
 
-def norm(call: NormCall, is_centred: bool) -> Array:
-    x, weight, bias = map(_in_reach, (call.x, call.weight, call.bias))
-    y: Array = call.x.device.empty(call.x.shape, call.x.dtype)
-    params = {"eps": float(call.eps)}
-    over_rows("norm", {"CENTRED": is_centred}, params, x=x, weight=weight, bias=bias, y=y)
+def norm(is_centred: bool, call: NormCall) -> Array:
+    x = with_rows_in_reach(call.x)
+    y = x.device.empty(x.layout.shape, x.layout.dtype)
+    arrays = {"x": x, "weight": _in_reach(call.weight), "bias": _in_reach(call.bias), "y": y}
+    over_rows("norm", (("CENTRED", is_centred),), (("eps", float(call.eps)),), arrays)
     return y

@@ -171,6 +171,50 @@ def test_ops_share_one_submission_and_reuse_their_bind_groups():
     assert groups < 10
 
 
+def test_a_replay_is_one_submission_with_eagers_bits():
+    """The second request crosses a page boundary on the way."""
+    (be, device), rng = private_backend(), np.random.default_rng(0)
+    weight, x = (be.asarray(rng.standard_normal(shape, np.float32)) for shape in [(8, 8), (2, 8)])
+
+    def model(x, step):
+        for layer in range(3):
+            q = be.rope(be.reshape(be.linear(be.rms_norm(x), weight), (1, 1, 2, 8)), step.positions)
+            x = be.add(x, be.reshape(step.attention(q, q, q, layer=layer), (2, 8)))
+        return x
+
+    def decoded(forward):
+        cache, outputs = be.create_cache(2, 1, 99, 8, num_layers=3), []
+        with be.cache_step(cache, [5, 62]) as step:
+            for layer in range(3):
+                step.attention(*[be.full((1, 1, 67, 8), 0.5)] * 3, layer=layer)
+        be.synchronize(x)
+        for _ in range(4):
+            with be.cache_step(cache, 1) as step:
+                before = device.submissions
+                outputs.append((be.to_numpy(forward(x, step)), device.submissions - before))
+        return [(out.tobytes(), submissions) for out, submissions in outputs]
+
+    replayed = decoded(be.compile(model))
+    assert replayed == decoded(model) and {submissions for _, submissions in replayed} == {1}
+
+
+def test_a_bound_kernel_takes_arrays_of_any_layout(cramped, cpu):
+    """The transposed array's rows lie past one binding, so it is copied on every call."""
+    host = np.random.default_rng(0).standard_normal((1, 1, 32, 700), np.float32)
+    wide, q = cramped.asarray(host), cramped.full((1, 1, 1, 32), 0.1)
+    packed, strided = cramped.asarray(host.mT), cramped.transpose(wide, 2, 3)
+    wanted = cpu.attention(cramped.to_numpy(q), host.mT, host.mT)
+    for k in (packed, strided, packed, strided):
+        out = cramped.as_strict().attention(q, k, k)
+        np.testing.assert_allclose(cramped.to_numpy(out), wanted, atol=1e-6)
+
+
+def test_a_cache_may_not_be_promised_more_than_a_software_adapters_memory(be):
+    if be.emulated:
+        with pytest.raises(anyattn.OutOfMemoryError, match="but the device has"):
+            be.create_cache(1, 1, 64, 8, num_layers=4096, max_bytes=4096 * 2**27)
+
+
 def test_an_upload_leaves_waiting_dispatches_their_inputs(be):
     sums = [be.add(be.asarray(np.float32([n])), 0.5) for n in range(50)]
     assert be.to_numpy(be.concat(sums)).tolist() == [n + 0.5 for n in range(50)]
