@@ -1,5 +1,8 @@
 """Importing this registers `attn_implementation="anyattn"` with transformers."""
 
+from . import versions  # noqa: F401 - The imports below would fail less clearly.
+
+# isort: split
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from .attention import attention_forward
