@@ -40,7 +40,7 @@ def allow_continuous_batching() -> None:
         if cache.config._attn_implementation != "anyattn":
             return their_update(cache, key_states, value_states, layer_idx, kwargs)
         allocator, reads = cache.layer_to_allocator[layer_idx], kwargs["read_index"]
-        kwargs["anyattn_window"] = getattr(allocator, "sliding_window", None)
+        requests = kwargs["anyattn_requests"] = _requests(cache, allocator, kwargs)
         slots = reads[allocator.index]
         if not allocator.supports_block_table or not slots.numel():
             return their_update(cache, key_states, value_states, layer_idx, kwargs)
@@ -48,31 +48,61 @@ def allow_continuous_batching() -> None:
         their_update(cache, key_states, value_states, layer_idx, kwargs)
         kwargs["read_index"] = reads
         keys, values = allocator.get_cache_for_block_table(layer_idx)
-        return _TheirPages(keys, values, slots).stand_ins()
+        return _TheirPages(keys, values, slots, requests).stand_ins()
 
     ContinuousBatchingManager.switch_to_cb_friendly_attn = switch
     PagedAttentionCache.update = update
 
 
+class _Requests:
+    """Where the requests of one call of the model lie, in all the layers of one kind.
+
+    A backend needs these on the host, and each copy from a GPU waits for the work before it.
+    """
+
+    def __init__(self, allocator: Any, batch: dict[str, Any]) -> None:
+        self.window: int | None = getattr(allocator, "sliding_window", None)
+        self.query_bounds: Tensor = batch["cu_seq_lens_q"].cpu()
+        self.key_bounds: Tensor = batch["cu_seq_lens_k"][allocator.layer_type].cpu()
+        self._pages: dict[str, Tensor] | None = None
+
+    def pages(self, slots: Tensor, page_size: int) -> dict[str, Tensor]:
+        """The options that say where each request's keys lie."""
+        if self._pages is None:
+            lengths = self.key_bounds.diff()
+            firsts = torch.arange(0, int(lengths.max()), page_size, device="cpu")
+            # Entries past a request's last page are never read, so any slot will do for them.
+            where = (self.key_bounds[:-1, None] + firsts).clamp(max=len(slots) - 1)
+            self._pages = {"block_table": slots[where].cpu() // page_size, "kv_lengths": lengths}
+        return self._pages
+
+
+def _requests(cache: Any, allocator: Any, batch: dict[str, Any]) -> _Requests:
+    # transformers refills its tensors in place, but makes this list anew for each call.
+    call = batch["read_index"]
+    latest_call, by_kind = getattr(cache, "_anyattn_requests", (None, {}))
+    if latest_call is not call:
+        cache._anyattn_requests = _, by_kind = call, {}
+    if allocator.index not in by_kind:
+        by_kind[allocator.index] = _Requests(allocator, batch)
+    requests: _Requests = by_kind[allocator.index]
+    return requests
+
+
 class _TheirPages(Held):
     """The pages are `[pages, page_size, H, D]`, and `slots` lists each request's in turn."""
 
-    def __init__(self, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-        self._pages, self._slots = (keys, values), slots
+    def __init__(self, keys: Tensor, values: Tensor, slots: Tensor, requests: _Requests) -> None:
+        self._pages, self._slots, self._requests = (keys, values), slots, requests
 
     def copied(self) -> tuple[Tensor, Tensor]:
         k, v = (x.flatten(0, 1)[self._slots].transpose(0, 1)[None] for x in self._pages)
         return k, v
 
     def attend(self, query: Tensor, options: dict[str, Any]) -> Tensor:
-        bounds, page_size = options.pop("cu_seqlens_k"), self._pages[0].shape[1]
-        lengths = bounds.diff()
-        firsts = torch.arange(0, int(lengths.max()), page_size, device=bounds.device)
-        # Entries past a request's last page are never read, so any slot will do for them.
-        where = (bounds[:-1, None] + firsts).clamp(max=len(self._slots) - 1)
         k, v = (x.transpose(1, 2) for x in self._pages)
-        table = self._slots[where] // page_size
-        return attention_by_token(query, k, v, block_table=table, kv_lengths=lengths, **options)
+        pages = self._requests.pages(self._slots, k.shape[2])
+        return attention_by_token(query, k, v, **pages, **options)
 
 
 def attend_to_requests(
@@ -83,18 +113,15 @@ def attend_to_requests(
     batch: dict[str, Any],
 ) -> Tensor:
     """`batch` has the keywords that the model passed on, as the cache's `update` left them."""
-    if "anyattn_window" not in batch:
+    if (requests := batch.get("anyattn_requests")) is None:
         raise ArgumentError(
             "a layer of the model doesn't store its keys in continuous batching's cache; "
             "use generate"
         )
-    if (window := batch["anyattn_window"]) is not None:
-        options["window"] = window - 1, 0
-    options |= {
-        "causal": True,
-        "cu_seqlens_q": batch["cu_seq_lens_q"],
-        "cu_seqlens_k": batch["cu_seq_lens_k"],
-    }
+    if requests.window is not None:
+        options["window"] = requests.window - 1, 0
+    options |= {"causal": True, "cu_seqlens_q": requests.query_bounds}
     if (held := untouched(key, value)) is not None:
         return held.attend(query, options)
-    return attention_by_token(query, as_tensor(key), as_tensor(value), **options)
+    k, v = as_tensor(key), as_tensor(value)
+    return attention_by_token(query, k, v, cu_seqlens_k=requests.key_bounds, **options)

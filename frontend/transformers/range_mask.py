@@ -17,7 +17,7 @@ class RangeMask(Tensor):  # type: ignore[misc]
 
     def __new__(cls, mask: Ranges | Tensor) -> Self:
         if isinstance(mask, Ranges):
-            (batch, queries), device = mask.starts.shape, mask.starts.device
+            (batch, queries), device = mask.starts.shape, mask.device
             shape = batch, 1, queries, mask.keys
         else:
             shape, device = mask.shape, mask.device

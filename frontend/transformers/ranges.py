@@ -26,18 +26,23 @@ _BY_DISTANCE = {
 
 
 class Ranges(NamedTuple):
-    """Query i of sequence b sees the real keys from `starts[b, i]` up to `stops[b, i]`."""
+    """Query i of sequence b sees the real keys from `starts[b, i]` up to `stops[b, i]`.
+
+    Those two are on the host, where a backend needs them, so that no layer waits for the device.
+    """
 
     starts: Tensor
     stops: Tensor
     keys: int
     is_real: Tensor | None
     """`[B, 1, 1, S]`, only if some padding lies between a sequence's tokens."""
+    device: torch.device
 
     def dense(self, first_query: int = 0) -> Tensor:
         """As a bool mask `[B, 1, L, S]`, from that query on."""
-        starts, stops = (x[:, None, first_query:, None] for x in (self.starts, self.stops))
-        keys = torch.arange(self.keys, device=starts.device)
+        sides = self.starts, self.stops
+        starts, stops = (x[:, None, first_query:, None].to(self.device) for x in sides)
+        keys = torch.arange(self.keys, device=self.device)
         mask = (starts <= keys) & (keys < stops)
         return mask if self.is_real is None else mask & self.is_real
 
@@ -64,7 +69,7 @@ def find_ranges(
     stop = torch.where(count > 0, keys - is_real.flip(1).byte().argmax(1, keepdim=True), 0)
     has_holes = not torch.equal(count, stop - first)
     holes = is_real[:, None, None].clone() if has_holes else None
-    return Ranges(starts.maximum(first), stops.minimum(stop), keys, holes)
+    return Ranges(starts.maximum(first).cpu(), stops.minimum(stop).cpu(), keys, holes, device)
 
 
 def _furthest(sees: Callable[[Tensor], Tensor], own: Tensor, end: int, step: int) -> Tensor:

@@ -8,6 +8,8 @@ import transformers as hf
 from small_models import TOKENS, close, pair, shrunk_pair
 
 import anyattn
+from anyattn.torch.functional import attention_by_token
+from anyattn.transformers import batching
 from anyattn.transformers.batching import _TheirPages
 
 PROMPTS = [TOKENS[0].tolist(), TOKENS[1, :3].tolist(), [*TOKENS[0, :9].tolist(), 7, 8]]
@@ -39,6 +41,16 @@ def test_requests_get_eagers_tokens_from_pages_that_are_read_in_place(name):
     with spy as attend:
         check(*pair(name))
     assert attend.called
+
+
+def test_a_calls_layers_share_one_copy_of_its_tables():
+    with mock.patch.object(batching, "attention_by_token", wraps=attention_by_token) as attend:
+        served(pair("llama")[0])
+    calls = [call.kwargs for call in attend.call_args_list]
+    assert any("block_table" in options for options in calls)
+    for first, second in zip(calls[::2], calls[1::2], strict=True):
+        for name in "cu_seqlens_q", "cu_seqlens_k", "block_table", "kv_lengths":
+            assert first.get(name) is second.get(name)
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "diffllama"])
