@@ -6,9 +6,11 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers as hf
 from helpers import load
 from small_models import CONFIGS, DOCUMENTS, TOKENS, close, pair
+from torch.distributed.fsdp import fully_shard
 
 from anyattn.transformers import PagedCache
 
@@ -27,6 +29,20 @@ def step(model, seed):
     logits = model(TOKENS, position_ids=DOCUMENTS, use_cache=False).logits
     logits.sin().mean().backward()
     return logits.detach(), [x.grad for x in model.parameters()]
+
+
+def test_a_model_with_sinks_trains_under_fsdp():
+    ours, eager = map(copy.deepcopy, pair("gpt-oss"))
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        mesh = dist.init_device_mesh("cpu", (1,))
+        for module in (*ours.model.layers, ours):
+            fully_shard(module, mesh=mesh)
+        for _ in range(2):
+            _, gradients = step(ours, 0)
+        close([x.full_tensor() for x in gradients], step(eager, 0)[1])
+    finally:
+        dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt-oss"])  # Softcap and sinks too.
