@@ -61,12 +61,12 @@ def attention_forward(
         causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
 
     held = None if dropout or (sinks is not None and sinks.ndim == 4) else untouched(key, value)
+    out = None
     if "write_index" in others:
         out = attend_to_requests(query, key, value, options, others)
     elif held is not None:
-        options["causal"] = causal and query.shape[2] > 1
-        out = held.attend(query, options)
-    else:
+        out = held.attend(query, {"causal": causal and query.shape[2] > 1, **options})
+    if out is None:
         out = _attend(query, as_tensor(key), as_tensor(value), options, causal, position_ids)
     return out.transpose(1, 2).contiguous(), None
 

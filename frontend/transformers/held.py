@@ -19,8 +19,8 @@ class Held(ABC):
         """K and V, as transformers' own cache would have returned them."""
 
     @abstractmethod
-    def attend(self, query: Tensor, options: dict[str, Any]) -> Tensor:
-        """query is `[B, Hq, L, D]`, and the result is `[B, Hq, L, Dv]`."""
+    def attend(self, query: Tensor, options: dict[str, Any]) -> Tensor | None:
+        """query is `[B, Hq, L, D]`. The result is `[B, Hq, L, Dv]`, or None if it takes copies."""
 
     def stand_ins(self) -> tuple["StandIn", "StandIn"]:
         return StandIn(self, 0), StandIn(self, 1)

@@ -68,7 +68,7 @@ def test_a_saved_cache_keeps_its_codec_and_its_budget_and_no_weights():
         fresh(tokens, cache=loaded)
     PagedCache(fresh, budget=16)
     assert torch.equal(fresh(tokens, cache=loaded).logits, ours(tokens, cache=cache).logits)
-    assert loaded.nbytes == cache.nbytes and loaded.layers[0].pages.lengths.max() <= 16
+    assert loaded.nbytes == cache.nbytes and loaded.layers[0].group.pages.lengths.max() <= 16
 
 
 @pytest.mark.parametrize("name", ["gemma2", "llama4_text", *UNUSUAL_DECODERS])
@@ -94,13 +94,47 @@ def test_a_filled_cache_rolls_back_several_calls_as_transformers_own_does(name):
 
 @torch.no_grad()
 def test_a_window_stays_small_while_each_call_is_cropped():
-    ours, _ = pair("mistral")
+    ours, eager = pair("mistral")
     cache = PagedCache(ours)
     cache.activate_past_recording()
-    for _ in range(4):
-        ours(TOKENS, cache=cache)
+    for _ in range(16):
+        logits = ours(TOKENS, cache=cache).logits
         cache.crop(-2)
-    assert cache.get_seq_length() == 48 and cache.layers[0].pages.lengths.max() == 4 + 12
+        assert cache.layers[0].group.pages.lengths.max() < 4 + 12 + 64  # Whole pages go.
+    close(logits, eager(torch.cat([TOKENS[:, :12].repeat(1, 15), TOKENS], 1)).logits[:, -14:])
+    assert cache.get_seq_length() == 192
+
+
+@pytest.mark.parametrize(("name", "steps"), [("llama", 1), ("gemma2", 2)])
+@torch.no_grad()
+def test_a_call_takes_one_step_for_each_kind_of_layer(cpu, name, steps):
+    config = small_config(f"{name}/causal", num_hidden_layers=4, layer_types=None)
+    model, method = build(f"{name}/causal", config, "anyattn"), type(cpu).cache_step
+    with mock.patch.object(type(cpu), "cache_step", autospec=True, side_effect=method) as spy:
+        filled(model)
+    assert spy.call_count == steps
+
+
+@torch.no_grad()
+def test_a_layer_that_the_model_never_runs_is_no_obstacle():
+    config = small_config("llama/causal", num_hidden_layers=3)
+    ours, eager = (build("llama/causal", config, kind) for kind in ("anyattn", "eager"))
+    cache = PagedCache(ours)
+    del ours.model.layers[1], eager.model.layers[1]
+    logits = [ours(tokens, cache=cache).logits for tokens in TOKENS.split(5, 1)]
+    close(torch.cat(logits, 1), eager(TOKENS).logits)
+
+
+@torch.no_grad()
+def test_after_a_call_that_failed_partway_a_cache_is_refused_until_it_is_cropped():
+    ours, eager = pair("llama")
+    cache, failing = filled(ours), mock.Mock(side_effect=KeyboardInterrupt)
+    with ours.model.layers[1].register_forward_pre_hook(failing), pytest.raises(KeyboardInterrupt):
+        ours(TOKENS[:, :3], cache=cache)
+    with pytest.raises(anyattn.ArgumentError, match="crop it to 8 tokens"):
+        ours(TOKENS[:, 8:], cache=cache)
+    cache.crop(8 - cache.get_seq_length())
+    close(ours(TOKENS[:, 8:], cache=cache).logits, eager(TOKENS).logits[:, 8:])
 
 
 @torch.no_grad()
@@ -150,6 +184,7 @@ def test_a_model_that_cannot_use_pages_is_told_why(name, words):
         (lambda ours, eager: PagedCache(ours, codec="int4"), "codec"),
         (lambda ours, eager: PagedCache(ours, budget=3), "budget"),
         (lambda ours, eager: PagedCache(pair("mistral")[0], budget=99), "full-attention"),
+        (lambda ours, eager: ours(TOKENS[:2], cache=filled(ours)), "batch has 2 rows"),
         (lambda ours, eager: PagedCache(ours).crop(3), "minus"),
         (
             lambda ours, eager: ours(TOKENS, cache=PagedCache(ours)).logits.sum().backward(),
