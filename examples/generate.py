@@ -77,6 +77,7 @@ class Llama:
         self.heads = config["num_attention_heads"]
         self.kv_heads = config.get("num_key_value_heads") or self.heads
         self.head_dim = config.get("head_dim") or config["hidden_size"] // self.heads
+        self.limit = config["max_position_embeddings"]
         self.window = config.get("sliding_window") if family == "mistral" else None
         self.inv_freq = be.asarray(rope_frequencies(config, self.head_dim), "float32")
         weights = read_weights(folder)
@@ -89,7 +90,7 @@ class Llama:
 
     def new_cache(self, codec: str | None = None, max_bytes: int | None = None) -> anyattn.KVCache:
         """One for all layers. Without `max_bytes`, it takes memory only as it fills."""
-        shape = 1, self.kv_heads, self.config["max_position_embeddings"], self.head_dim
+        shape = 1, self.kv_heads, self.limit, self.head_dim
         return self.be.create_cache(
             *shape,
             window_size=self.window,
@@ -167,12 +168,26 @@ class Llama:
         if (held := self.be.cache_length(cache)) > budget:
             self.be.evict_by_entropy(cache, np.inf, (budget - budget // 8) / held)
 
+    def close_gaps(self, cache: anyattn.KVCache) -> None:
+        """Renumber the held tokens from 0, so that none is further back than the model knows."""
+        be, old = self.be, self.be.clone_cache(cache)
+        be.clear_cache(cache)
+        with be.cache_step(cache, old.lengths) as step:
+            for index in range(self.layers):
+                k, v = be.get_cache(old, layer=index)
+                k = be.rope(k, step.positions - old.positions[0], inv_freq=self.inv_freq)
+                step.attention(k, k, v, layer=index, kv_lengths=0)  # This only stores them.
+        # The token to come takes the last one's entropy, as one with none is never evicted.
+        be.set_cache_entropy(cache, np.append(old.entropy, old.entropy[:, -1:], 1), 0)
+
     def generate(
         self, tokens: list[int], cache: anyattn.KVCache | None = None, budget: int | None = None
     ) -> Iterator[int]:
         """The likeliest next token, again and again. Between steps, at most `budget` are held."""
         be, cache = self.be, cache or self.new_cache()
         while True:
+            if budget and not self.window and cache.next_positions[0] + len(tokens) > self.limit:
+                self.close_gaps(cache)
             rounded = self.dtype == "bfloat16" and len(tokens) >= ROUNDED_TOKENS
             hidden = self.forward(tokens, cache, rounded)
             if budget is not None:

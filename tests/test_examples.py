@@ -109,6 +109,23 @@ def test_each_served_request_gets_the_tokens_that_it_gives_alone(serving, tiny, 
     assert server.root.free_tokens == free and server.root.reserved_bytes == pages * page_bytes
 
 
+def test_a_budget_keeps_a_long_chat_within_the_models_positions(cpu, tmp_path):
+    # One layer's keys depend only on their own tokens, so the kept text alone has the same ones.
+    random_model("llama", {"num_hidden_layers": 1}).save_pretrained(tmp_path)
+    model, rng = generate.Llama(cpu, tmp_path), np.random.default_rng(0)
+    cache, kept = model.new_cache(), np.zeros(0, int)
+    for turn in rng.integers(99, size=(6, 300)):  # From the second on, each would pass its 512.
+        text, alone = np.append(kept, turn), model.new_cache()
+        right = next(model.generate(text.tolist(), alone))
+        assert next(model.generate(turn.tolist(), cache, budget=32)) == right
+        held = cache.positions[0]
+        np.testing.assert_allclose(
+            cpu.get_cache(cache)[0], cpu.get_cache(alone)[0][:, :, held], atol=1e-3
+        )
+        assert np.isfinite(cache.entropy[0, 1:]).all()
+        kept = text[held]
+
+
 def test_the_serving_command():
     script = ROOT / "examples/continuous_batching.py"
     text = python(script, "--requests", 3, "--max-tokens", 10).stdout
@@ -128,8 +145,8 @@ def test_the_quality_benchmark_runs():
 def random_model(family, extra):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(
-        family, vocab_size=99, hidden_size=64, intermediate_size=32, num_hidden_layers=2,
-        num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=512, **extra,
+        family, vocab_size=99, hidden_size=64, intermediate_size=32, num_attention_heads=4,
+        num_key_value_heads=2, max_position_embeddings=512, **{"num_hidden_layers": 2} | extra,
     )  # fmt: skip
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for weight in model.parameters():
