@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,6 +88,19 @@ def make_trial(
     return Trial(context, text[length : length + CONTINUATION + 1], asked, quiz, answers)
 
 
+def read_with_queries(model: Llama, tokens: list[int], cache: anyattn.KVCache) -> tuple[Any, Any]:
+    """Add tokens to the cache, and give their hidden states and each layer's queries."""
+    queries = []
+    with model.be.cache_step(cache, len(tokens)) as step:
+
+        def attention(q: Any, k: Any, v: Any, layer: int) -> Any:
+            queries.append(q)
+            return step.attention(q, k, v, layer=layer)
+
+        watched = SimpleNamespace(positions=step.positions, attention=attention)
+        return model.hidden_states([tokens], watched), queries
+
+
 def mass_scores(model: Llama, queries: list[Any], cache: anyattn.KVCache) -> Any:
     """As in SnapKV: the attention that some last queries pay each token, spread to its neighbours.
 
@@ -126,12 +140,10 @@ def run_trial(model: Llama, trial: Trial) -> dict[str, dict[str, Any]]:
         return model.logits(model.forward(tokens[:-1], be.clone_cache(cache)))
 
     plain = model.new_cache()
-    last_queries: list[Any] = []
-    hidden = model.step([trial.context], [plain], last_queries)
+    hidden, last_queries = read_with_queries(model, trial.context, plain)
     with_entropy, asked = be.clone_cache(plain), be.clone_cache(plain)
     model.record_entropy(hidden, with_entropy)
-    question_queries: list[Any] = []
-    model.step([trial.questions], [asked], question_queries)
+    _, question_queries = read_with_queries(model, trial.questions, asked)
     scores = {
         "keep recent": np.arange(CONTEXT),
         "mass": mass_scores(model, [be.slice(q, 2, -OBSERVED) for q in last_queries], plain),

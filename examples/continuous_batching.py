@@ -107,10 +107,8 @@ class Server:
                 ready.append(request)
                 last_places.append(end - 1)
         if ready:
-            logits = self.model.logits(be.take(hidden, last_places, 1))
-            for request, token in zip(
-                ready, be.to_numpy(be.argmax(logits, -1))[0].tolist(), strict=True
-            ):
+            choices = be.to_numpy(self.model.likeliest(be.take(hidden, last_places, 1)))
+            for request, token in zip(ready, choices[0].tolist(), strict=True):
                 request.answer.append(token)
                 request.unread = [token]
                 if token in self.ends or len(request.answer) == request.max_tokens:

@@ -87,17 +87,15 @@ class Llama:
             for name, weight in weights.items()
         }
         self.weights.setdefault("lm_head.weight", self.weights["model.embed_tokens.weight"])
+        # These run their Python once for each shape, and then replay the ops that it made.
+        self.run_layers = be.compile(self.hidden_states)
+        self.likeliest = be.compile(lambda hidden: be.argmax(self.logits(hidden), -1))
 
-    def new_cache(self, codec: str | None = None, max_bytes: int | None = None) -> anyattn.KVCache:
-        """One for all layers. Without `max_bytes`, it takes memory only as it fills."""
-        shape = 1, self.kv_heads, self.limit, self.head_dim
-        return self.be.create_cache(
-            *shape,
-            window_size=self.window,
-            num_layers=self.layers,
-            codec=codec,
-            max_bytes=max_bytes,
-        )
+    def new_cache(self, kind: str | None = None, max_bytes: int | None = None) -> anyattn.KVCache:
+        """One for all layers, of a dtype or a codec. Without `max_bytes`, it grows as it fills."""
+        form: dict[str, Any] = {"codec" if kind in (None, "fp8", "int8") else "dtype": kind}
+        form |= {"window_size": self.window, "num_layers": self.layers, "max_bytes": max_bytes}
+        return self.be.create_cache(1, self.kv_heads, self.limit, self.head_dim, **form)
 
     def linear(self, x: Array, name: str) -> Array:
         return self.be.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
@@ -117,36 +115,24 @@ class Llama:
             self.be.mul(gate, self.linear(x, f"{name}.up_proj")), f"{name}.down_proj"
         )
 
-    def step(
-        self,
-        tokens: list[list[int]],
-        caches: list[anyattn.KVCache],
-        queries: list[Array] | None = None,
-        rounded: bool = False,
-    ) -> Array:
-        """Add each list of tokens to its cache, and give all their hidden states, `[1, T, width]`.
-
-        The caches must share a pool. If `queries` is given, each layer's are appended to it.
-        If `rounded`, the layers compute in the weights' dtype, and only their sum in float32.
-        """
-        be, packed = self.be, [token for each in tokens for token in each]
-
-        def cast(x: Array, dtype: str) -> Array:
-            return be.cast(x, dtype) if rounded else x
-
-        x = be.cast(be.embedding([packed], self.weights["model.embed_tokens.weight"]), "float32")
-        with be.cache_step(caches, [len(each) for each in tokens]) as step:
-            for index in range(self.layers):
-                layer = f"model.layers.{index}"
-                normed = cast(self.norm(x, f"{layer}.input_layernorm"), self.dtype)
-                q, k, v = self.project(normed, f"{layer}.self_attn", step.positions)
-                attended = be.merge_heads(step.attention(q, k, v, layer=index))
-                x = be.add(x, cast(self.linear(attended, f"{layer}.self_attn.o_proj"), "float32"))
-                normed = cast(self.norm(x, f"{layer}.post_attention_layernorm"), self.dtype)
-                x = be.add(x, cast(self.mlp(normed, f"{layer}.mlp"), "float32"))
-                if queries is not None:
-                    queries.append(q)
+    def hidden_states(self, tokens: Any, step: Any, rounded: bool = False) -> Array:
+        """`[1, T, width]`. If `rounded`, only the sum of the layers' results is in float32."""
+        be, cast = self.be, self.be.cast if rounded else lambda x, dtype: x
+        x = be.cast(be.embedding(tokens, self.weights["model.embed_tokens.weight"]), "float32")
+        for index in range(self.layers):
+            layer = f"model.layers.{index}"
+            normed = cast(self.norm(x, f"{layer}.input_layernorm"), self.dtype)
+            q, k, v = self.project(normed, f"{layer}.self_attn", step.positions)
+            attended = be.merge_heads(step.attention(q, k, v, layer=index))
+            x = be.add(x, cast(self.linear(attended, f"{layer}.self_attn.o_proj"), "float32"))
+            normed = cast(self.norm(x, f"{layer}.post_attention_layernorm"), self.dtype)
+            x = be.add(x, cast(self.mlp(normed, f"{layer}.mlp"), "float32"))
         return x
+
+    def step(self, tokens: list[list[int]], caches: list[Any], rounded: bool = False) -> Array:
+        """Add each list of tokens to its cache, and give all their hidden states, end to end."""
+        with self.be.cache_step(caches, [len(each) for each in tokens]) as step:
+            return self.run_layers(np.concatenate(tokens)[None], step, rounded)
 
     def forward(self, tokens: list[int], cache: anyattn.KVCache, rounded: bool = False) -> Array:
         """Add tokens to one cache, and give their hidden states, `[1, len(tokens), width]`."""
@@ -193,7 +179,7 @@ class Llama:
             if budget is not None:
                 self.record_entropy(hidden, cache)
                 self.evict(cache, budget)
-            tokens = [int(be.to_numpy(be.argmax(self.logits(be.slice(hidden, 1, -1)))))]
+            tokens = [be.to_numpy(self.likeliest(be.slice(hidden, 1, -1))).item()]
             yield tokens[0]
 
 
@@ -263,10 +249,8 @@ def plain_errors() -> Iterator[None]:
 @plain_errors()
 def main() -> None:
     parser = model_arguments("Continue a text with a Llama-family model.")
-    parser.add_argument("--kv-cache", choices=["fp8", "int8"], help="store the cache in one byte")
-    parser.add_argument(
-        "--kv-budget", type=int, metavar="N", help="evict by entropy beyond N tokens"
-    )
+    parser.add_argument("--kv-cache", choices=["float16", "fp8", "int8"], help="if none, float32")
+    parser.add_argument("--kv-budget", type=int, metavar="N", help="evict by entropy beyond N")
     args = parser.parse_args()
     if args.kv_budget is not None and args.kv_budget < 16:
         parser.error("--kv-budget must be at least 16: the first and latest tokens always stay")

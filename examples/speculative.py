@@ -37,7 +37,7 @@ class Speculator:
         model, be = self.model, self.model.be
         trial = be.clone_cache(cache)
         hidden = be.slice(model.forward(unseen + guess, trial), 1, len(unseen) - 1)
-        choices = be.to_numpy(be.argmax(model.logits(hidden), -1))[0].tolist()
+        choices = be.to_numpy(model.likeliest(hidden))[0].tolist()
         right = next((i for i, token in enumerate(guess) if token != choices[i]), len(guess))
         be.truncate_cache(trial, trial.next_positions - (len(guess) - right))
         self.passes, self.accepted = self.passes + 1, self.accepted + right
@@ -45,9 +45,8 @@ class Speculator:
 
     def generate(self, prompt: list[int]) -> Iterator[int]:
         cache, tokens, unseen = self.model.new_cache(), list(prompt), prompt
-        limit = self.model.config["max_position_embeddings"]
         while True:
-            guess = draft(tokens)[: max(limit - len(tokens), 0)]
+            guess = draft(tokens)[: max(self.model.limit - len(tokens), 0)]
             new, cache = self.step(unseen, guess, cache)
             tokens, unseen = tokens + new, new[-1:]
             yield from new
