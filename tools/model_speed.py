@@ -5,9 +5,10 @@ python tools/model_speed.py
 They are transformers with its own sdpa and cache, transformers with our attention and cache, and
 examples/generate.py. All are in float32, and must give the same tokens.
 
-With --llama-cpp, generate.py runs beside llama.cpp instead, with and without its flash attention.
-That needs `pip install gguf llama-cpp-python`. llama.cpp rounds its cache to float16, so there only
-the first tokens after a short prompt must be the same. `--dtype auto` keeps the weights' own dtype.
+With --llama-cpp, generate.py runs beside llama.cpp instead, on float32 weights and then on the
+model's own. That needs `pip install gguf llama-cpp-python`. llama.cpp keeps its cache in float16,
+so only the first tokens after a short prompt must be the same. At the long context, generate.py has
+a float16 cache too.
 """
 
 import argparse
@@ -16,9 +17,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -29,6 +30,7 @@ sys.path.append(str(ROOT / "examples"))
 import generate  # noqa: E402
 
 SHORT_CONTEXT = 128
+TURN_TOKENS = 8
 Generator = Callable[[list[int]], Iterator[int]]
 
 
@@ -79,51 +81,70 @@ def race(streams: dict[str, Iterator[int]], count: int, must_agree: bool) -> dic
 
 
 def line(work: str, rounds: list[dict[str, float]]) -> str:
-    medians = [statistics.median(each[name] for each in rounds) for name in rounds[0]]
-    cells = (f"{x * 1e3:.5g} ms, {medians[0] / x:.2f}x" for x in medians[1:])
-    return f"| {work} | {medians[0] * 1e3:.5g} ms | {' | '.join(cells)} |"
+    """The peer is the first contender, or the faster of llama.cpp's two. A speed is the median of
+    each round's ratio.
+    """
+    medians = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
+    peers = [name for name in medians if name.startswith(("sdpa", "llama.cpp"))]
+    peer = min(peers, key=medians.__getitem__)
+    cells = [work, f"{medians[peer] * 1e3:.5g} ms" + " (flash)" * peer.endswith("flash")]
+    for name in [name for name in medians if name not in peers]:
+        speed = statistics.median(each[peer] / each[name] for each in rounds)
+        cells.append(f"{medians[name] * 1e3:.5g} ms, {speed:.2f}x")
+    return f"| {' | '.join(cells)} |"
+
+
+def print_rows(
+    args: argparse.Namespace, folder: Path, model: generate.Llama, others: dict[str, Generator]
+) -> None:
+    text = "".join(path.read_text() for path in [ROOT / "LICENSE", *sorted(ROOT.glob("docs/*.md"))])
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    timed = partial(race, must_agree=not args.llama_cpp)
+
+    def started(length: int, kv_cache: str | None = None) -> dict[str, Iterator[int]]:
+        ours = model.generate(tokens[:length], model.new_cache(kv_cache))
+        return {**{name: start(tokens[:length]) for name, start in others.items()}, "ours": ours}
+
+    def time_decode(context: int, kv_cache: str | None = None) -> None:
+        # The timed tokens lie on both sides of the context, so that it is their mean.
+        streams = started(max(1, context - TURN_TOKENS * args.turns // 2), kv_cache)
+        timed(streams, 2)
+        rounds = [timed(streams, TURN_TOKENS) for _ in range(args.turns)]
+        work = f"a token at {context} of context" + (f", {kv_cache} cache" if kv_cache else "")
+        print(line(f"{model.dtype} | {work}", rounds), flush=True)
+
+    race(started(64), 4, must_agree=True)
+    if args.rounds:
+        rounds = [timed(started(args.prefill), 1) for _ in range(args.rounds)]
+        print(line(f"{model.dtype} | prefill of {args.prefill} tokens", rounds), flush=True)
+    time_decode(min(SHORT_CONTEXT, args.context))
+    if args.context > SHORT_CONTEXT:
+        time_decode(args.context, "float16" if args.llama_cpp else None)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time prefill and decode of a whole model.")
     parser.add_argument("--model", default=generate.DEFAULT_MODEL, metavar="ID_OR_FOLDER")
-    parser.add_argument("--prefill", type=int, default=4096, metavar="TOKENS")
-    parser.add_argument("--context", type=int, default=8192, metavar="TOKENS", help="at the end")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--prefill", type=int, default=1024, metavar="TOKENS")
+    parser.add_argument("--context", type=int, default=4096, metavar="TOKENS", help="the long one")
+    parser.add_argument("--rounds", type=int, default=3, help="of prefill")
+    parser.add_argument("--turns", type=int, default=11, help=f"of {TURN_TOKENS} decoded tokens")
     parser.add_argument("--llama-cpp", action="store_true", help="race it, and not transformers")
-    parser.add_argument("--dtype", choices=["auto", "float32"], default="float32")
+    parser.add_argument("--dtype", choices=["auto", "float32"], help="only these weights")
     args = parser.parse_args()
-    if args.dtype != "float32" and not args.llama_cpp:
+    if args.dtype == "auto" and not args.llama_cpp:
         parser.error("--dtype auto goes with --llama-cpp")
-    folder, steps, exact = generate.model_folder(args.model), 8, not args.llama_cpp
-    model = generate.Llama(anyattn.get_backend("cpu"), folder, args.dtype)
-    contenders: dict[str, Any] = (
-        with_llama_cpp(folder, model.dtype, max(args.prefill, args.context) + 256)
-        if args.llama_cpp
-        else {
-            "sdpa": with_transformers(folder, "sdpa"),
-            "anyattn in transformers": with_transformers(folder, "anyattn"),
-        }
-    )
-    contenders["generate.py"] = model.generate
-    text = "".join(path.read_text() for path in [ROOT / "LICENSE", *sorted(ROOT.glob("docs/*.md"))])
-    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
-
-    def started(length: int) -> dict[str, Iterator[int]]:
-        return {name: start(tokens[:length]) for name, start in contenders.items()}
-
-    def time_decode(context: int) -> None:
-        streams = started(max(1, context - steps * args.rounds))
-        race(streams, 1, exact)
-        rounds = [race(streams, steps, exact) for _ in range(args.rounds)]
-        print(line(f"a token at {context} of context", rounds), flush=True)
-
-    print(f"| work, {model.dtype} | {' | '.join(contenders)} |\n|---|---|---|---|")
-    race(started(64), 4, must_agree=True)
-    rounds = [race(started(args.prefill), 1, exact) for _ in range(args.rounds)]
-    print(line(f"prefill of {args.prefill} tokens", rounds), flush=True)
-    for context in dict.fromkeys((min(SHORT_CONTEXT, args.context), args.context)):
-        time_decode(context)
+    folder, be = generate.model_folder(args.model), anyattn.get_backend("cpu")
+    if args.llama_cpp:
+        print("| weights | work | llama.cpp | generate.py |\n|---|---|---|---|")
+        context = max(args.prefill, args.context) + TURN_TOKENS * args.turns + 64
+        for dtype in [args.dtype] if args.dtype else ["float32", "auto"]:
+            model = generate.Llama(be, folder, dtype)
+            print_rows(args, folder, model, with_llama_cpp(folder, model.dtype, context))
+    else:
+        print("| weights | work | sdpa | PagedCache | generate.py |\n|---|---|---|---|---|")
+        others = {name: with_transformers(folder, name) for name in ("sdpa", "anyattn")}
+        print_rows(args, folder, generate.Llama(be, folder, "float32"), others)
 
 
 if __name__ == "__main__":
