@@ -21,7 +21,7 @@ class Watched:
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._be, name)
-        if name == "cache_step":
+        if name == "cache_step" and self._op != "compile":  # A compiled function takes real steps.
             member = partial(self._step, member)
         elif name == self._op:
             member = partial(self.calling, name, member)
