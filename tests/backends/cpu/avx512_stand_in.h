@@ -8,7 +8,6 @@
 #include <cstdint>
 #include <cstring>
 
-#include "builds.h"
 #include "vectors/attention_build.h"
 
 #undef ANYATTN_BEGIN_TARGET
@@ -17,9 +16,11 @@
 #define ANYATTN_END_TARGET
 
 // In place of processor.cpp's, which would ask. It is weak, since every file includes this one.
-__attribute__((weak)) std::vector<std::string_view> anyattn::processor_sets() {
+namespace anyattn {
+__attribute__((weak)) std::vector<std::string_view> processor_sets() {
   return {"avx512_bf16", "avx512"};
 }
+}  // namespace anyattn
 
 namespace stand_in {
 
