@@ -1,13 +1,16 @@
 """How many threads the kernels of the cpu backend use, and on which cores."""
 
 import ctypes
+import functools
 import math
+import operator
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
+from typing import SupportsIndex
 
 from ..backend_api.checks import values
 from ..backend_api.errors import BackendUnavailableError
@@ -33,28 +36,33 @@ def set_num_threads(count: int | None) -> None:
     """
     global _chosen
     _chosen = None if count is None else values.integer("count", count, 1, MAX_THREADS)
+    _count.cache_clear()
 
 
 def get_num_threads() -> int:
     """How many threads the cpu backend's kernels may use."""
-    return int(ThreadCount())
+    return operator.index(thread_count())
 
 
-class ThreadCount:
-    """An integer that follows the settings. The extension reads it at each call."""
+def thread_count() -> SupportsIndex:
+    """An integer that follows `set_num_threads` and `framework_threads`."""
+    setting = _setting()
+    most = setting or min(_usable_cpus(), MAX_THREADS)
+    # torchrun and job schedulers set OpenMP's variable to share the cores between processes.
+    shared = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    default = setting or (min(int(shared), MAX_THREADS) if shared.isdecimal() else 0) or most
+    counts = map(functools.partial(_count, default, most), iter(framework_threads.get, -1))
 
-    def __init__(self) -> None:
-        setting = _setting()
-        self._most = setting or min(_usable_cpus(), MAX_THREADS)
-        # torchrun and job schedulers set OpenMP's variable to share the cores between processes.
-        shared = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-        share = min(int(shared), MAX_THREADS) if shared.isdecimal() else 0
-        self._default = setting or share or self._most
+    class Count:
+        # The extension reads it in every call, and this takes no Python frame.
+        __index__ = staticmethod(counts.__next__)
 
-    def __index__(self) -> int:
-        if asked := framework_threads.get():
-            return min(asked, _chosen or self._most)
-        return _chosen or self._default
+    return Count()
+
+
+@functools.cache
+def _count(default: int, most: int, asked: int | None) -> int:
+    return min(asked, _chosen or most) if asked else _chosen or default
 
 
 def _setting() -> int | None:

@@ -6,14 +6,14 @@ from numpy.typing import NDArray
 
 from ...backend_api import ArgumentError, Backend
 from ...runtime.backend import GenericBackend
-from ...runtime.threads import ThreadCount
+from ...runtime.threads import thread_count
 from . import blas_attention, extension, numpy_kernels
 
 
 def create(device: str | None = None) -> Backend[NDArray[Any]]:
     if device not in (None, "cpu", "0"):
         raise ArgumentError(f"device is {device!r}; the cpu backend has only one, so leave it out")
-    threads = ThreadCount()
+    threads = thread_count()
     primitives, simd_kernels, path = extension.load(threads)
     return GenericBackend(
         primitives,

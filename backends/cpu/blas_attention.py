@@ -12,7 +12,7 @@ from ...backend_api import Kernel, dropout
 from ...backend_api.calls import AttentionCall, Pair
 from ...backend_api.codes import code_values
 from ...backend_api.dtypes import working_dtype
-from ...backend_api.plan import plan_of
+from ...backend_api.plan import AttentionPlan
 from ...fallback.attention.tiling import Block, BlockMask, blocks
 from .primitives import Array, quietly
 
@@ -200,13 +200,13 @@ def attention(call: AttentionCall) -> tuple[Array, Array]:
     lse = np.full(shape, -np.inf, working_dtype(call.dtype))
     dtype = working_dtype(call.dtype, call.k.dtype.name)
     mask = call.block_size and BlockMask(call.block_mask, call.block_size)
-    for block in blocks(plan_of(call), TILE_ELEMENTS, mask):
+    for block in blocks(AttentionPlan(call), TILE_ELEMENTS, mask):
         for whole, result in zip((out, lse), _attend(call, block, dtype), strict=True):
             _part(whole, block.sequences, block.q_heads, block.queries)[...] = result
     return out, lse
 
 
 KERNELS = tuple(
-    Kernel(name="blas", op=op, run=attention, features=FEATURES)
+    Kernel(name="blas", op=op, run=attention, features=FEATURES, trusted=True)
     for op in ("attention", "cache_attention")
 )

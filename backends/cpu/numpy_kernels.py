@@ -62,13 +62,14 @@ def topk(call: TopkCall) -> tuple[Array, Array]:
 
 
 KERNELS = (
-    Kernel(name="blas", op="linear", run=linear, features={"bias"}),
+    Kernel(name="blas", op="linear", run=linear, features={"bias"}, trusted=True),
     Kernel(
         name="blas",
         op="conv2d",
         run=conv2d,
         features={"bias", "stride", "padding", "dilation", "groups"},
+        trusted=True,
     ),
-    Kernel(name="numpy", op="argmax", run=argmax),
-    Kernel(name="numpy", op="topk", run=topk),
+    Kernel(name="numpy", op="argmax", run=argmax, trusted=True),
+    Kernel(name="numpy", op="topk", run=topk, trusted=True),
 )

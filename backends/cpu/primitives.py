@@ -24,6 +24,7 @@ QUIET = contextvars.Context()
 QUIET.run(np.seterr, all="ignore")
 
 _ARRAY_TYPES = (np.ndarray, np.memmap)
+_ALL: tuple[Any, ...] = (slice(None),)
 
 name_of = functools.cache(str)
 """A dtype's name, which NumPy is slow to make. One that isn't in native byte order has none."""
@@ -46,9 +47,11 @@ def _binary(ufunc: np.ufunc) -> Callable[..., Array]:
 class NumpyPrimitives:
     array_type = np.ndarray
     dtypes = DTYPES
-    # These two need no Python frame, which a small call would notice.
+    # These need no Python frame, which a small call would notice.
     shape = staticmethod(operator.attrgetter("shape"))
     array_signature = staticmethod(operator.attrgetter("shape", "dtype"))
+    reshape: Callable[..., Array] = staticmethod(np.ndarray.reshape)
+    permute: Callable[..., Array] = staticmethod(np.ndarray.transpose)
 
     def owns(self, x: object) -> bool:
         # Other subclasses, such as matrices and masked arrays, change what NumPy's functions mean.
@@ -69,9 +72,8 @@ class NumpyPrimitives:
     def contiguous(self, x: Array) -> Array:
         return np.asarray(x, order="C")
 
-    @quietly
     def cast(self, x: Array, dtype: str) -> Array:
-        return x.astype(numpy_dtype(dtype))
+        return QUIET.copy().run(x.astype, numpy_dtype(dtype))
 
     def synchronize(self, x: Array) -> None:
         """NumPy is eager."""
@@ -89,17 +91,11 @@ class NumpyPrimitives:
     def arange(self, count: int) -> Array:
         return np.arange(count, dtype=np.int32)
 
-    def reshape(self, x: Array, shape: Shape) -> Array:
-        return x.reshape(shape)
-
-    def permute(self, x: Array, axes: Shape) -> Array:
-        return x.transpose(axes)
-
     def expand(self, x: Array, shape: Shape) -> Array:
         return np.broadcast_to(x, shape)
 
     def slice(self, x: Array, axis: int, start: int, stop: int, step: int) -> Array:
-        view: Array = x[_along(axis, builtins.slice(start, stop, step))]
+        view: Array = x[_ALL * axis + (builtins.slice(start, stop, step),)]
         return view
 
     def concat(self, arrays: Sequence[Array], axis: int) -> Array:
@@ -112,10 +108,10 @@ class NumpyPrimitives:
 
     def take(self, x: Array, indices: Array, axis: int) -> Array:
         # `take` is the faster, but first copies the whole of an array that isn't row-major.
-        return x.take(indices, axis) if x.flags.c_contiguous else x[_along(axis, indices)]
+        return x.take(indices, axis) if x.flags.c_contiguous else x[_ALL * axis + (indices,)]
 
     def put(self, destination: Array, indices: Array, values: Array, axis: int) -> Array:
-        destination[_along(axis, indices)] = values
+        destination[_ALL * axis + (indices,)] = values
         return destination
 
     add = _binary(np.add)
@@ -175,7 +171,3 @@ def _aligned(allocate: Callable[..., Array], shape: Sequence[int], dtype: np.dty
     memory = allocate(size + 64, np.uint8)
     start = -memory.ctypes.data % 64
     return memory[start : start + size].view(dtype).reshape(shape)
-
-
-def _along(axis: int, index: Any) -> tuple[Any, ...]:
-    return (slice(None),) * axis + (index,)

@@ -4,14 +4,16 @@ import importlib
 import os
 import sys
 import warnings
-from typing import Any, SupportsIndex
+from typing import SupportsIndex
 
 import numpy as np
 
 from ....backend_api import BackendUnavailableError, Kernel
 from ....runtime.threads import cores_before_pinning
 from ..primitives import NumpyPrimitives
-from . import attention, cache_write, elementwise, images, layers, reductions
+from . import activations, attention, cache_write, images, layers, reductions
+from .calls import Simd
+from .primitives import SimdPrimitives
 
 _ADVICE = {
     "darwin": "run `xcode-select --install`",
@@ -42,8 +44,8 @@ def load(threads: SupportsIndex) -> tuple[NumpyPrimitives, list[Kernel], str]:
             f"ANYATTN_SIMD is {build!r}; this processor can run {', '.join(builds)}{note}"
         )
     extension.set_worker_cores(cores=np.array(sorted(cores_before_pinning()), np.int32))
-    how = extension, builds.index(build), threads
-    return elementwise.SimdPrimitives(*how), kernels(*how), f"SIMD ({build}){note}"
+    simd = Simd(extension, builds.index(build), threads)
+    return SimdPrimitives(simd), kernels(simd), f"SIMD ({build}){note}"
 
 
 def _blas_only(reason: str) -> tuple[NumpyPrimitives, list[Kernel], str]:
@@ -52,6 +54,6 @@ def _blas_only(reason: str) -> tuple[NumpyPrimitives, list[Kernel], str]:
     return NumpyPrimitives(), [], f"BLAS only, as {reason}"
 
 
-def kernels(extension: Any, build: int, threads: SupportsIndex) -> list[Kernel]:
-    modules = attention, cache_write, layers, elementwise, reductions, images
-    return [kernel for module in modules for kernel in module.kernels(extension, build, threads)]
+def kernels(simd: Simd) -> list[Kernel]:
+    modules = attention, cache_write, layers, activations, reductions, images
+    return [kernel for module in modules for kernel in module.kernels(simd)]

@@ -2,106 +2,98 @@
 
 import math
 import sys
+from collections.abc import Callable
 from functools import partial
-from typing import Any, SupportsIndex
+from threading import get_ident
 
 import numpy as np
 
 from ....backend_api import Kernel
 from ....backend_api.calls import ConvCall, PoolCall
 from ..primitives import Array, name_of
-from .calls import Caller, declines_float64, on_main_thread
+from .calls import NO_FLOAT64, Run, Simd, main_thread
 
 _MAX_EXTENT = 2**20  # `Windows::kMaxExtent` in image_problems.h.
 _FEWEST_PIXELS = 16
 _SMALL_IMAGE = 1024
 
 
-def kernels(extension: Any, build: int, threads: SupportsIndex) -> list[Kernel]:
-    simd = _Images(extension, build, threads)
-    pool = partial(
-        Kernel, name="simd", features={"padding", "count_include_pad"}, check=_declines_pool
-    )
+def kernels(simd: Simd) -> list[Kernel]:
     return [
-        pool(op="max_pool2d", run=partial(simd.pool, True)),
-        pool(op="avg_pool2d", run=partial(simd.pool, False)),
-        Kernel(
-            name="simd",
-            op="conv2d",
-            run=simd.conv2d,
-            features={"bias", "stride", "padding", "dilation", "groups"},
-            check=_declines_conv,
-        ),
+        simd.kernel("max_pool2d", partial(_pool, True), {"padding", "count_include_pad"}),
+        simd.kernel("avg_pool2d", partial(_pool, False), {"padding", "count_include_pad"}),
+        simd.kernel("conv2d", _conv2d, {"bias", "stride", "padding", "dilation", "groups"}),
     ]
 
 
 def _declines_extents(call: PoolCall | ConvCall, *settings: int) -> str | None:
     if max(*call.x.shape[1:], *call.stride, *call.padding, *settings) > _MAX_EXTENT:
         return f"takes sizes and settings of up to {_MAX_EXTENT}"
-    return declines_float64(call)
-
-
-def _declines_pool(call: PoolCall) -> str | None:
-    return _declines_extents(call, *call.kernel_size)
-
-
-def _declines_conv(call: ConvCall) -> str | None:
-    _, inputs, *kernel = call.weight.shape
-    if inputs == 0:
-        return "needs an input channel"
-    if inputs > 1 and sys.platform == "darwin":
-        return "leaves all but depthwise convolution to Accelerate, which has the matrix units"
-    if inputs > 1 and math.prod(call.out_size) < _FEWEST_PIXELS:
-        return f"is slower than BLAS where an output has under {_FEWEST_PIXELS} pixels"
-    return _declines_extents(call, *kernel, *call.dilation)
+    return NO_FLOAT64 if call.x.itemsize == 8 else None
 
 
 def _with_packed_rows(x: Array) -> Array:
     return x if x.strides[3] == x.itemsize else np.ascontiguousarray(x)
 
 
-class _Images(Caller):
-    def pool(self, is_maximum: bool, call: PoolCall) -> Array:
-        x, window = _with_packed_rows(call.x), call.kernel_size
-        pixels = math.prod(window)
-        is_whole = x.shape[2:] == window and call.padding == (0, 0) and x.flags.c_contiguous
-        if is_whole and pixels <= _SMALL_IMAGE and x.shape[1] * pixels <= _MAX_EXTENT:
-            # A channel's pixels make one window in a row of all the channels' pixels.
-            rows, window = x.reshape(len(x), 1, 1, x.shape[1] * pixels), (1, pixels)
-            flat = PoolCall(rows, window, window, (1, x.shape[1]))
-            return self._pool(is_maximum, rows, flat).reshape(*x.shape[:2], 1, 1)
-        return self._pool(is_maximum, x, call)
+def _pool(is_maximum: bool, simd: Simd, call: PoolCall) -> Run | str:
+    if reason := _declines_extents(call, *call.kernel_size):
+        return reason
+    batch, channels, *image = call.x.shape
+    shape, dtype, window = (batch, channels, *call.out_size), call.x.dtype, call.kernel_size
 
-    def _pool(self, is_maximum: bool, x: Array, call: PoolCall) -> Array:
-        y = np.empty((*x.shape[:2], *call.out_size), x.dtype)
-        if y.size:
-            self._extension.pool(
-                build=self._build,
-                threads=self._threads,
-                interruptible=on_main_thread(),
-                dtype=name_of(x.dtype),
-                x=x,
-                y=y,
-                geometry=np.array([call.kernel_size, call.stride, call.padding, (1, 1)], np.int64),
-                is_maximum=is_maximum,
-                counts_padding=call.count_include_pad,
-            )
+    def bound(*geometry: tuple[int, int]) -> Callable[..., None]:
+        return simd.bound(
+            "pool",
+            dtype=name_of(dtype),
+            geometry=np.array([*geometry, (1, 1)], np.int64),
+            is_maximum=is_maximum,
+            counts_padding=call.count_include_pad,
+        )
+
+    # Where the window is a small image, it can be a part of one row of all the channels' pixels.
+    pixels, is_whole = math.prod(window), (*image,) == window and call.padding == (0, 0)
+    fits_a_row = is_whole and pixels <= _SMALL_IMAGE and channels * pixels <= _MAX_EXTENT
+    pool, pool_row = (
+        bound(window, call.stride, call.padding),
+        bound((1, pixels), (1, pixels), (0, 0)),
+    )
+
+    def run(call: PoolCall) -> Array:
+        x, y = _with_packed_rows(call.x), np.empty(shape, dtype)
+        if y.size and fits_a_row and x.flags.c_contiguous:
+            pool_row(x=x.reshape(batch, 1, 1, -1), y=y.reshape(batch, 1, 1, channels))
+        elif y.size:
+            pool(x=x, y=y, interruptible=get_ident() == main_thread.ident)
         return y
 
-    def conv2d(self, call: ConvCall) -> Array:
-        x, (outputs, _, *kernel) = _with_packed_rows(call.x), call.weight.shape
-        y = np.empty((len(x), outputs, *call.out_size), x.dtype)
+    return run
+
+
+def _conv2d(simd: Simd, call: ConvCall) -> Run | str:
+    outputs, inputs, *kernel = call.weight.shape
+    if inputs == 0:
+        return "needs an input channel"
+    if inputs > 1 and sys.platform == "darwin":
+        return "leaves all but depthwise convolution to Accelerate, which has the matrix units"
+    if inputs > 1 and math.prod(call.out_size) < _FEWEST_PIXELS:
+        return f"is slower than BLAS where an output has under {_FEWEST_PIXELS} pixels"
+    if reason := _declines_extents(call, *kernel, *call.dilation):
+        return reason
+    shape, dtype = (len(call.x), outputs, *call.out_size), call.x.dtype
+    geometry = np.array([kernel, call.stride, call.padding, call.dilation], np.int64)
+    convolve = simd.bound("convolve", dtype=name_of(dtype), geometry=geometry, groups=call.groups)
+
+    def run(call: ConvCall) -> Array:
+        y = np.empty(shape, dtype)
         if y.size:
-            self._extension.convolve(
-                build=self._build,
-                threads=self._threads,
-                interruptible=on_main_thread(),
-                dtype=name_of(x.dtype),
-                x=x,
+            convolve(
+                x=_with_packed_rows(call.x),
                 weight=np.ascontiguousarray(call.weight).reshape(outputs, -1),
                 bias=call.bias,
                 y=y,
-                geometry=np.array([kernel, call.stride, call.padding, call.dilation], np.int64),
-                groups=call.groups,
+                interruptible=get_ident() == main_thread.ident,
             )
         return y
+
+    return run

@@ -291,7 +291,7 @@ def test_openmps_thread_count_is_the_default():
 
 
 def with_threads(threads):
-    kernels = extension.kernels(_simd, 0, threads)
+    kernels = extension.kernels(extension.Simd(_simd, 0, threads))
     return anyattn.GenericBackend(NumpyPrimitives(), name="some", kernels=kernels).as_strict()
 
 
@@ -359,3 +359,40 @@ def test_extra_memory_of_serving(work):
         }[sys.argv[1]]
     """
     assert extra_mebibytes(setup, work) < 8
+
+
+def frames_of(op):
+    """The Python functions that a warm call of `op` enters, beside `op` itself."""
+    names = []
+    op()
+    sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
+    op()
+    sys.setprofile(None)
+    return names[1:]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_warm_op_takes_at_most_six_python_frames(cpu, dtype):
+    x, weight = cpu.full((1, 4, 8, 64), 1, dtype), cpu.full((64, 64), 1, dtype)
+    row, other = weight[0], "float16" if dtype == "float32" else "float32"
+    ops = {
+        "attention": lambda: cpu.attention(x, x, x, causal=True),
+        "linear": lambda: cpu.linear(x, weight, row),
+        "rms_norm": lambda: cpu.rms_norm(x, row),
+        "softmax": lambda: cpu.softmax(x),
+        "silu": lambda: cpu.silu(x),
+        "exp": lambda: cpu.exp(x),
+        "add": lambda: cpu.add(x, x),
+        "cast": lambda: cpu.cast(x, other),
+        "slice": lambda: cpu.slice(x, 1, 2),
+        "merge_heads": lambda: cpu.merge_heads(x),
+    }
+    frames = {name: frames_of(op) for name, op in ops.items()}
+    frames["linear"].remove("_declines_strided_weight")  # Strides are in no signature.
+    assert not {name: found for name, found in frames.items() if len(found) > 6}
+
+
+def test_a_steps_later_layer_takes_at_most_fifteen_python_frames(cpu):
+    x, layers = np.ones((1, 2, 1, 64), np.float32), iter(range(2))
+    with cpu.cache_step([cpu.create_cache(1, 2, 99, 64, num_layers=2)], [1]) as step:
+        assert len(frames_of(lambda: step.attention(x, x, x, layer=next(layers)))) <= 15

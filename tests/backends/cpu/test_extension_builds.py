@@ -17,7 +17,6 @@ from helpers import ROOT, asan_environment, need, python
 
 import anyattn
 from anyattn.backends.cpu import _simd, extension
-from anyattn.backends.cpu.extension.elementwise import SimdPrimitives
 from anyattn.conformance import cases
 from anyattn.conformance.runner import DECLINED, PASSED, Profile, outcome, runs
 
@@ -159,9 +158,9 @@ class Emulated:
 def passed_runs(*command, only=""):
     """Run the quick tier's SIMD cases whose names have `only` on the program, and count them."""
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        how = {"extension": Emulated(process), "build": 0, "threads": 2}
-        kernels = extension.kernels(**how)
-        be = anyattn.GenericBackend(SimdPrimitives(**how), name="emulated", kernels=kernels)
+        simd = extension.Simd(Emulated(process), build=0, threads=2)
+        primitives, kernels = extension.SimdPrimitives(simd), extension.kernels(simd)
+        be = anyattn.GenericBackend(primitives, name="emulated", kernels=kernels)
         profile = Profile.of(be)
         chosen = [run for case in cases() for run in runs(profile, case) if run.kernel == "simd"]
         chosen += [

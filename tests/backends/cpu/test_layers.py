@@ -8,7 +8,6 @@ import pytest
 import anyattn
 from anyattn.backend_api.dtypes import numpy_dtype
 from anyattn.backends.cpu import _simd, extension
-from anyattn.backends.cpu.extension.elementwise import SimdPrimitives
 from anyattn.conformance.oracle import Oracle
 
 ACTIVATIONS = "sigmoid", "silu", "mish", "softplus", "elu", "gelu", "tanh"
@@ -18,9 +17,9 @@ SWEEP = np.arange(0, 2**32, 40009).astype(np.uint32).view(np.float32)
 
 @pytest.fixture(params=_simd.builds().split())
 def be(request):
-    how = _simd, _simd.builds().split().index(request.param), 3
-    kernels = extension.kernels(*how)
-    return anyattn.GenericBackend(SimdPrimitives(*how), name="simd", kernels=kernels).as_strict()
+    simd = extension.Simd(_simd, _simd.builds().split().index(request.param), 3)
+    primitives, kernels = extension.SimdPrimitives(simd), extension.kernels(simd)
+    return anyattn.GenericBackend(primitives, name="simd", kernels=kernels).as_strict()
 
 
 @pytest.mark.parametrize("op", [*ACTIVATIONS, "exp", "expm1", "log", "log1p", "sqrt", "erfc"])

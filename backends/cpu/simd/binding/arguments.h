@@ -11,17 +11,17 @@ namespace anyattn {
 
 class Arguments {
  public:
-  // As METH_FASTCALL | METH_KEYWORDS gives them: keywords, or else one dictionary, which is quicker
-  // to pass than to unpack.
+  // As METH_FASTCALL | METH_KEYWORDS gives them: keywords, which may follow one dictionary of the
+  // arguments that a bound kernel always gives.
   Arguments(PyObject* const* values, Py_ssize_t positional, PyObject* names) {
-    if (positional == 1 && !names && PyDict_Check(values[0])) {
+    require(positional == 0 || (positional == 1 && PyDict_Check(values[0])), "every argument",
+            "must have a name");
+    if (positional) {
       PyObject *name, *value;
       for (Py_ssize_t place = 0; PyDict_Next(values[0], &place, &name, &value);) add(name, value);
-      return;
     }
-    require(positional == 0 && names, "every argument", "must have a name");
-    for (Py_ssize_t i = 0, count = PyTuple_Size(names); i < count; ++i)
-      add(PyTuple_GetItem(names, i), values[i]);
+    for (Py_ssize_t i = 0, count = names ? PyTuple_Size(names) : 0; i < count; ++i)
+      add(PyTuple_GetItem(names, i), values[positional + i]);
   }
 
   // None if it wasn't given.
