@@ -265,6 +265,11 @@ class CausalConvCall(NamedTuple):
     cu_seqlens: HostInts | None = None  # [sequences + 1]
     slots: StateSlots | None = None
 
+    def state_shape(self, x: tuple[int, ...], weight: tuple[int, ...]) -> tuple[int, int, int]:
+        """From the shapes of `x` and `weight`."""
+        count = x[0] if self.cu_seqlens is None else len(self.cu_seqlens) - 1
+        return count, weight[1] - 1, weight[0]
+
 
 class CausalConvVjpCall(NamedTuple):
     """A kernel returns `CausalConvGradients`. Its features are this record's and `forward`'s."""

@@ -124,11 +124,6 @@ def causal_conv_vjp(
     dtypes = {p.dtype_of(forward.x)}
     _expect(p, "d_out", d_out, dtypes, p.shape(forward.x), "like x")
     if d_state is not None:
-        _expect(p, "d_state", d_state, dtypes, conv_state_shape(p, forward), "like the state")
+        shape = forward.state_shape(p.shape(forward.x), p.shape(forward.weight))
+        _expect(p, "d_state", d_state, dtypes, shape, "like the state")
     return lambda d_out, d_state, *operands: CausalConvVjpCall(build(*operands), d_out, d_state)
-
-
-def conv_state_shape(p: AllPrimitives, call: CausalConvCall) -> Shape:
-    channels, width = p.shape(call.weight)
-    count = p.shape(call.x)[0] if call.cu_seqlens is None else len(call.cu_seqlens) - 1
-    return count, width - 1, channels

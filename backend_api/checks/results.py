@@ -7,7 +7,6 @@ from .. import calls
 from ..dtypes import working_dtype
 from ..errors import KernelResultError
 from ..primitives import AllPrimitives, Shape
-from .recurrent import conv_state_shape
 from .values import describe
 
 Wanted = tuple[Shape, str] | None
@@ -45,7 +44,10 @@ def _wanted(p: AllPrimitives, op: str, call: Any) -> Wanted | list[Wanted]:
             return [*map(like, forward[:5]), state]
         return [like(call.v), state if call.slots is None else like(call.state)]
     if isinstance(forward, calls.CausalConvCall):
-        state = conv_state_shape(p, forward), p.dtype_of(forward.x)
+        state = (
+            forward.state_shape(p.shape(forward.x), p.shape(forward.weight)),
+            p.dtype_of(forward.x),
+        )
         if forward is not call:
             return [*map(like, forward[:3]), state]
         return [like(call.x), state if call.slots is None else like(call.state)]

@@ -11,7 +11,7 @@ import numpy as np
 from ....backend_api import BackendUnavailableError, Kernel
 from ....runtime.threads import cores_before_pinning
 from ..primitives import NumpyPrimitives
-from . import activations, attention, cache_write, images, layers, reductions
+from . import activations, attention, cache_write, images, layers, recurrent, reductions
 from .calls import Simd
 from .primitives import SimdPrimitives
 
@@ -55,5 +55,5 @@ def _blas_only(reason: str) -> tuple[NumpyPrimitives, list[Kernel], str]:
 
 
 def kernels(simd: Simd) -> list[Kernel]:
-    modules = attention, cache_write, layers, activations, reductions, images
+    modules = attention, cache_write, layers, activations, reductions, images, recurrent
     return [kernel for module in modules for kernel in module.kernels(simd)]

@@ -8,8 +8,9 @@ void add_if_linked(std::string_view name, std::vector<UsableBuild>& builds) {
   const std::string_view general = name.substr(0, name.find("_bf16"));
   const Build* attention = Linked<Build>::find(name);
   const LayerBuild* layers = Linked<LayerBuild>::find(general);
-  if (!attention || !layers) return;
-  UsableBuild build{name, *attention, *layers};
+  const RecurrentBuild* recurrent = Linked<RecurrentBuild>::find(general);
+  if (!attention || !layers || !recurrent) return;
+  UsableBuild build{name, *attention, *layers, *recurrent};
   if (name != general) {
     build.attention.general = Linked<Build>::find(general);
     build.layers.pair_products = Linked<ProductBuild>::find(name);

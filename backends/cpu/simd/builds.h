@@ -3,6 +3,7 @@
 
 #include "layers/problems.h"
 #include "problem.h"
+#include "recurrent/problems.h"
 
 namespace anyattn {
 
@@ -10,6 +11,7 @@ struct UsableBuild {
   std::string_view name;
   Build attention;
   LayerBuild layers;
+  RecurrentBuild recurrent;
 };
 
 // The names of the instruction sets that this processor has, the default first.

@@ -7,6 +7,7 @@
 namespace anyattn {
 
 std::vector<PyMethodDef> layer_methods();
+std::vector<PyMethodDef> recurrent_methods();
 
 // Calls work(build, threads, interrupted), which returns false if it was interrupted.
 template <class AnyBuild, class Work>

@@ -47,6 +47,7 @@ std::vector<PyMethodDef> all_methods() {
       method<worker_cores>("set_worker_cores", "Says where the workers that start later may run."),
   };
   for (const PyMethodDef& layer : layer_methods()) methods.push_back(layer);
+  for (const PyMethodDef& each : recurrent_methods()) methods.push_back(each);
   methods.push_back({});
   return methods;
 }
