@@ -12,7 +12,7 @@ _OPS = """
     rms_norm/width-7 layer_norm/width-7 rope/pairwise-0
     attention/usual-causal-40
     attention_vjp/empty-row attention_jvp/empty-row
-    cache_attention/scale-for-1
+    cache_attention/plain-for-1
 """
 
 

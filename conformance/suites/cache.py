@@ -264,6 +264,7 @@ def cases() -> Iterator[Case]:
 
     for queries in (1, 20):
         filled = ("append", 150, {"lengths": [150, 140]})
+        yield play("cache_attention", f"plain-for-{queries}", filled, ("attend", queries))
         attend = ("attend", queries, {"kv_lengths": np.array([140, 75])})
         yield play("cache_attention", f"kv_lengths-for-{queries}", filled, attend)
     after_drops: dict[str, dict[str, Any]] = {

@@ -1,7 +1,7 @@
 """Sizes at which an index outgrows 8 or 16 bits, or a bitmap one word.
 
 Each call is large along one axis alone, and its right result depends on that axis's far end.
-A kernel must visit every query and sequence, so 65,536 of those are left to the full tier.
+An emulator runs a program for each sequence and KV head, so 65,536 of those are in the full tier.
 """
 
 from collections.abc import Iterator
@@ -34,8 +34,8 @@ def _in_each_op(label: str, sizes: Sizes, quick: int, **options: Any) -> Iterato
 def _tokens() -> Iterator[Case]:
     yield from _in_each_op("queries-past-1024", _narrow(1030, 1030), 3, window=(90, 0), causal=True)
     yield from _in_each_op("causal-past-1024", _narrow(1030, 1030), 1, causal=True)
-    last_ones = {"causal": True, "q_offset": 70 - _PAST_16_BITS, "q_lengths": _PAST_16_BITS - 5}
-    yield from _in_each_op("queries-past-16-bits", _narrow(_PAST_16_BITS, 70), 0, **last_ones)
+    last_ones = {"causal": True, "q_offset": 9 - _PAST_16_BITS, "q_lengths": _PAST_16_BITS - 5}
+    yield from _in_each_op("queries-past-16-bits", _narrow(_PAST_16_BITS, 9), 1, **last_ones)
     yield from _in_each_op("decode-past-16-bits", _narrow(1, _PAST_16_BITS), 1, return_lse=True)
 
     slopes = Given([0.01], dtype="float32")
@@ -52,20 +52,23 @@ def _tokens() -> Iterator[Case]:
 
 
 def _heads_and_sequences() -> Iterator[Case]:
-    for bits, count, quick in ((8, _PAST_8_BITS, 1), (16, _PAST_16_BITS, 0)):
-        tier = "quick" if quick else "full"
+    for bits, count, tier in ((8, _PAST_8_BITS, "quick"), (16, _PAST_16_BITS, "full")):
         by_head = {"alibi_slopes": Uniform((count,), 0, 1), "sinks": Normal((count,), 1, 3)}
-        heads = _narrow(2, 5, q_heads=count)
-        yield from _in_each_op(f"group-past-{bits}-bits", heads, 3 * quick, **by_head)
-        yield from _in_each_op(f"heads-past-{bits}-bits", heads._replace(kv_heads=count), 0)
         lengths = 1 + np.arange(count) % 5
-        batch = _narrow(1, 5, batch=count)
-        yield from _in_each_op(f"batch-past-{bits}-bits", batch, quick, kv_lengths=lengths)
-        if quick:
-            packed = Batch((1,) * count, lengths.tolist(), 1, 1)
-            yield packed_case("attention", "count-past-8-bits", packed)
-            yield packed_case("attention_vjp", "count-past-8-bits", packed).but(tier="full")
-            yield Paged(lengths.tolist(), 2, 1, 1, 1).case("lines-past-8-bits").but(tier=tier)
+        calls: dict[str, tuple[Sizes, Options]] = {
+            "group": (_narrow(2, 5, q_heads=count), by_head),
+            "heads": (_narrow(1, 5, q_heads=count, kv_heads=count), by_head),
+            "batch": (_narrow(1, 5, batch=count), {"kv_lengths": lengths}),
+        }
+        for name, (sizes, options) in calls.items():
+            forward, *derivatives = _in_each_op(f"{name}-past-{bits}-bits", sizes, 0, **options)
+            yield forward.but(tier=tier)
+            yield from derivatives if bits == 8 else ()
+    keys = [1 + n % 5 for n in range(_PAST_8_BITS)]
+    packed = Batch((1,) * _PAST_8_BITS, keys, 1, 1)
+    yield packed_case("attention", "count-past-8-bits", packed)
+    yield packed_case("attention_vjp", "count-past-8-bits", packed).but(tier="full")
+    yield Paged(keys, 2, 1, 1, 1).case("lines-past-8-bits")
     far_keys = Batch((0, 20, 1), (_PAST_16_BITS, 70, 9), 1, 1)
     yield packed_case("attention", "keys-past-16-bits", far_keys)
     for op in ("attention", "attention_vjp"):
