@@ -3,6 +3,8 @@
 import json
 import math
 import os
+import re
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -24,7 +26,9 @@ from ..benches.workloads import Workload
 from ..conformance import cases
 from ..conformance.case import Case
 from ..conformance.isolation import IsolatedBackend
+from ..conformance.last_failed import LastFailed
 from ..conformance.long_run import Stop, run_all
+from ..conformance.report import Report
 from ..conformance.runner import Profile, Run, runs
 from ..conformance.smoke import smoke_cases
 from ..runtime.registry import get_backend, list_backends
@@ -41,7 +45,27 @@ def _shape(text: str) -> Workload:
     batch, q_heads, kv_heads, queries, keys, dim = map(int, sizes)
     if q_heads % kv_heads:
         raise ValueError(f"Hkv is {kv_heads}; it must divide Hq, {q_heads}")
+    if batch * max(q_heads * queries, kv_heads * keys) * dim * 8 > sys.maxsize:
+        raise ValueError(f"{text!r} has an input that is too large for any machine to allocate")
     return Workload("heads", q_heads, kv_heads, dim, queries, keys, batch=batch)
+
+
+@contextmanager
+def _without_usage() -> Iterator[None]:
+    try:
+        yield
+    except click.UsageError as error:
+        raise click.UsageError(error.format_message()) from error
+
+
+class _OneLineErrors(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _without_usage():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _without_usage():
+            return super().invoke(ctx)
 
 
 class _Commands(click.Group):
@@ -102,7 +126,7 @@ def demo(backends: tuple[str, ...], as_json: bool) -> None:
         raise click.ClickException(f"{wrong[0].backend} gave a wrong {wrong[0].stage} result")
 
 
-@main.command()
+@main.command(cls=_OneLineErrors)
 @click.argument("suites", nargs=-1)
 @click.option("--backend", help="The backend to measure, which decides the suites and peers.")
 @click.option(
@@ -160,6 +184,11 @@ def bench(
         raise click.ClickException(f'{error}; in a checkout, pip install ".[bench]"') from error
     except (AssertionError, MemoryError, OSError) as error:
         raise click.ClickException(str(error) or "out of memory") from error
+    except RuntimeError as error:
+        # torch and MLX have no MemoryError, so only the text tells a shape that is too large.
+        if not re.search("out of memory|allocate", str(error)):
+            raise
+        raise click.ClickException(" ".join(str(error).split())) from error
     click.echo(json.dumps(report, indent=2) if as_json else bench_report.text(report))
 
 
@@ -169,24 +198,6 @@ class _Seconds(click.FloatRange):
         if math.isnan(seconds):  # It compares as within any range.
             self.fail("nan is not a number of seconds.", param, ctx)
         return seconds
-
-
-@contextmanager
-def _without_usage() -> Iterator[None]:
-    try:
-        yield
-    except click.UsageError as error:
-        raise click.UsageError(error.format_message()) from error
-
-
-class _OneLineErrors(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with _without_usage():
-            return super().parse_args(ctx, args)
-
-    def invoke(self, ctx: click.Context) -> Any:
-        with _without_usage():
-            return super().invoke(ctx)
 
 
 def _chosen_runs(profile: Profile, tier: list[Case], pattern: str, kernel: str | None) -> list[Run]:
@@ -201,6 +212,13 @@ def _chosen_runs(profile: Profile, tier: list[Case], pattern: str, kernel: str |
             f"-k {pattern!r} matches nothing{among}; runs have names like ops/relu/tails"
         )
     return chosen
+
+
+def _remember(record: LastFailed, report: Report) -> None:
+    try:
+        record.update(report.outcomes)
+    except OSError as error:  # A folder that can't be written must not cost the report.
+        click.echo(f"The failures were not saved for --last-failed: {error}", err=True)
 
 
 @main.command(cls=_OneLineErrors)
@@ -225,6 +243,7 @@ def _chosen_runs(profile: Profile, tier: list[Case], pattern: str, kernel: str |
 )
 @json_option
 @click.option("--smoke", is_flag=True, help="Only about one case for each op, in one dtype.")
+@click.option("--last-failed", is_flag=True, help="Only the runs that failed when they last ran.")
 @click.option("--kernel", metavar="NAME", help="Only the runs of this kernel.")
 @click.option("-x", "at_first_failure", is_flag=True, help="Stop at the first failure.")
 @click.option(
@@ -247,6 +266,7 @@ def conformance(
     junit: IO[bytes] | None,
     as_json: bool,
     smoke: bool,
+    last_failed: bool,
     kernel: str | None,
     at_first_failure: bool,
     max_seconds: float | None,
@@ -255,14 +275,24 @@ def conformance(
     """Prove a backend against float64. TARGET is its name, or module:factory."""
     if smoke and (full or large):
         raise click.UsageError("--smoke goes with neither --full nor --large")
+    if last_failed and (smoke or full or large):
+        raise click.UsageError("--last-failed goes with none of --smoke, --full and --large")
+    record = LastFailed(Path.cwd(), target)
+    if last_failed and not record.tiers:
+        raise click.UsageError(f"--last-failed found no failure of {target} in {record.path}")
     started = time.monotonic()
     stop = Stop(started + (max_seconds or math.inf), at_first_failure)
+    if last_failed:
+        full, large = "full" in record.tiers, "large" in record.tiers
     tier = smoke_cases() if smoke else cases(full=full, large=large)
     backend = IsolatedBackend(partial(load_target, target), timeout, jobs)
     with closing(backend), stop.on_signals():
         chosen = _chosen_runs(backend.profile, tier, pattern, kernel)
+        if last_failed and not (chosen := record.among(chosen)):
+            raise click.UsageError("--last-failed found no failure among the chosen runs")
         try:
             report = run_all(target, backend, chosen, stop, jsonl, started)
+            _remember(record, report)
             click.echo(json.dumps(report.data(), indent=2) if as_json else report.text())
             if junit is not None:
                 junit.write(report.junit())

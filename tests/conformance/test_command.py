@@ -49,6 +49,16 @@ def by_hand():
     assert isinstance(wrapped(inner), anyattn.Backend)
     return wrapped(inner)
 
+def mendable():
+    def run(call):
+        return np.abs(call.x) if os.path.exists("broken") else np.maximum(call.x, 0)
+    return backend(run)
+
+def without_steps():
+    be = by_hand()
+    del be.cache_step
+    return be
+
 def dying():
     os._exit(3)
 """
@@ -65,6 +75,7 @@ def test_a_failure_says_where_and_how_to_repeat_it(faulty):
     assert "a <fake> & slow one (emulated or software" in text
     assert "FAILED ops/relu/middle[float32-mine]" in text
     assert "at index (" in text and "but 0.0 is right" in text
+    assert "\n  call: relu(float32[" in text
     assert "\n  rule: An activation is right" in text
     assert "1 passed, 1 failed" in text
     command = shlex.split(text.partition("repeat: ")[2].partition("\n")[0])
@@ -78,8 +89,32 @@ def test_a_crash_or_hang_fails_that_run_alone(faulty, factory, cause):
     done = faulty(f"faulty:{factory}", "-k", "ops/relu/middle[float32", "--timeout", 15, "--json")
     mine, fallback = json.loads(done.stdout)["runs"]
     assert mine["status"] == "failed" and cause in mine["message"]
+    assert "\ncall: relu(float32[" in mine["message"]
     assert "rule: A call returns or raises" in mine["message"]
     assert fallback["status"] == "passed"
+
+
+def test_last_failed_repeats_the_failures_until_they_pass(faulty, tmp_path):
+    def made(*args, status):
+        done = faulty("faulty:mendable", *args, "--json", "--jobs", 1, status=status)
+        return {run["id"]: run["status"] for run in json.loads(done.stdout)["runs"]}
+
+    (tmp_path / "broken").touch()
+    (tmp_path / ".anyattn-failures.json").write_text("[half a file")
+    first = made("-k", "ops/relu/middle[float", status=1)
+    failed = {name: status for name, status in first.items() if status == "failed"}
+    assert 1 < len(failed) < len(first) and made("--last-failed", status=1) == failed
+    assert "no failure of cpu" in faulty("cpu", "--last-failed", status=2).stderr
+
+    (tmp_path / "broken").unlink()
+    mended = made("--last-failed", "-k", "float32", status=0)
+    assert set(made("--last-failed", status=0)) == set(failed) - set(mended)
+    assert not (tmp_path / ".anyattn-failures.json").exists()
+
+
+def test_a_backend_that_lacks_an_op_fails(faulty):
+    text = faulty("faulty:without_steps", "-k", "signatures/", "--jobs", 1).stdout
+    assert "the backend has no cache_step" in text
 
 
 def test_junit_keeps_a_backends_words_as_text(faulty, tmp_path):
@@ -118,10 +153,13 @@ def test_bad_arguments_get_a_plain_error(faulty, args, status, words):
         "--jsonl .",
         "--smoke --full",
         "--smoke --large",
+        "--last-failed",
+        "--last-failed --full",
         "--absent",
     ],
 )
-def test_a_bad_flag_gets_one_line_that_names_it(args):
+def test_a_bad_flag_gets_one_line_that_names_it(args, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     done = CliRunner().invoke(main, ["conformance", "cpu", *args.split()])
     (line,) = done.stderr.splitlines()
     assert done.exit_code == 2 and args.split()[0] in line
@@ -135,6 +173,8 @@ def test_a_kernel_that_passed_nothing_fails_in_every_report(faulty, tmp_path):
     assert report["counts"]["failed"] == 1 and "not today" in failed["message"]
     assert ElementTree.parse(tmp_path / "out.xml").find("testsuite").get("failures") == "1"
     again = faulty(*shlex.split(failed["repeat"])[2:]).stdout
+    assert "FAILED kernels/relu/passes-something[any-mine]" in again
+    again = faulty("faulty:idle", "--last-failed", "--jobs", 1).stdout
     assert "FAILED kernels/relu/passes-something[any-mine]" in again
 
 
