@@ -100,6 +100,7 @@ def test_packed_sequences_of_unlike_lengths(cpu):
         (["--shape", "1,4,3,8,8,8"], "must divide"),
         (["--shape", "1,4,2,8,9,8", "--causal"], "L equal to S"),
         (["--shape", "9999,999,999,99999,8,9999"], "allocate"),
+        (["--shape", "1,1,1,2000000000,2000000000,2000000000"], "too large"),
         (["ops", "--shape", "1,4,2,8,8,8"], "takes no --shape"),
         (["--causal"], "goes with --shape"),
         (["--plot", "no/such/folder.png"], "folder that exists"),
