@@ -94,10 +94,13 @@ class Dispatcher:
 
     def _bind(self, signature: Hashable, op: str, arrays: Arguments, settings: Arguments) -> Bound:
         bound = BINDERS[op](self, op, arrays, settings)
-        if signature:
-            if len(self.bound) >= MAX_SIGNATURES:
-                self.bound.clear()
-            self.bound[signature] = bound
+        return self.keep(signature, bound) if signature else bound
+
+    def keep(self, signature: Hashable, bound: Bound) -> Bound:
+        """A framework's bridge enters signatures of its own here too."""
+        if len(self.bound) >= MAX_SIGNATURES:
+            self.bound.clear()
+        self.bound[signature] = bound
         return bound
 
     def route(self, op: str, call: Any) -> Run:

@@ -3,51 +3,23 @@
 import os
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..backend_api import ArgumentError, ArgumentTypeError, Backend
-from ..runtime import prepared
 from ..runtime.backend import GenericBackend
 from ..runtime.outputs import output_allocator
 from ..runtime.registry import backend_instance, get_backend
 from ..runtime.threads import framework_threads
+from . import direct
+from .layouts import Layout, new_output
 from .memory import check_storage, on_host
 
-PLAIN_SETTINGS = frozenset({bool, int, float, type(None)})
-_MOST_SIGNATURES = 256
-_UNPREPARED = None, False
 # `os.environ.get` takes over a microsecond to find that a variable isn't set.
 _ENVIRONMENT, _VARIABLE = vars(os.environ)["_data"], os.environ.encodekey("ANYATTN_BACKEND")
-
-Layout = Literal["like_q", "by_token"] | None
-"""How an output `[B, H, L, Dv]` lies in memory: as q does, as `[B, L, H, Dv]`, or contiguously."""
-
-
-def new_output(q: Tensor, v: Tensor, layout: Layout) -> Tensor:
-    if layout == "like_q":
-        return torch.empty_like(q)
-    if layout is None or q.ndim != 4:
-        return q.new_empty((*q.shape[:3], v.shape[-1]))
-    (batch, heads, queries, width), dim = q.shape, v.shape[-1]
-    strides = queries * heads * dim, dim, heads * dim, 1
-    if type(q) is Tensor and width == dim and q.stride() == strides and q.numel():
-        return torch.empty_like(q)  # It is quicker.
-    return q.new_empty_strided((batch, heads, queries, dim), strides)
-
-
-def _signature(be: object, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> object:
-    """Of a call that the kernel may be handed directly, since NumPy's views take microseconds."""
-    if type(be) is not GenericBackend or q.is_neg() or k.is_neg() or v.is_neg():
-        return None
-    operands = be, q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype
-    if not options:
-        return operands
-    kinds = (*map(type, options.values()),)
-    return (operands, kinds, *options.items()) if PLAIN_SETTINGS.issuperset(kinds) else None
 
 
 def _is_built_in(setting: str) -> bool:
@@ -65,8 +37,6 @@ class Bridge:
             device.type,
             None if self._is_cpu or device.index is None else str(device.index),
         )
-        self._prepared: dict[object, tuple[prepared.Attend | None, bool]] = {}
-        """By signature: the kernel's function, and whether q and v have one head size."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return bridge_for, (self.device,)
@@ -121,38 +91,20 @@ class Bridge:
     ) -> Any:
         """The output, or `(out, lse)`. The options are already the backend's."""
         be = self.be
-        signature = _signature(be, q, k, v, options) if self._is_cpu else None
-        token = framework_threads.set(torch.get_num_threads())
-        try:
-            attend, has_one_width = self._prepared.get(signature, _UNPREPARED)
-            if attend:
-                for x in (q, k, v):
-                    check_storage(x)
-                # This takes half the time of any call that is given a shape.
-                is_like_q = has_one_width and layout is None and q.is_contiguous()
-                out = torch.empty_like(q) if is_like_q else new_output(q, v, layout)
-                try:
-                    return attend(q, k, v, out)
-                except ValueError:  # As for a tensor on another device. The checks will say so.
-                    pass
-            operands = self.array(q), self.array(k), self.array(v)
-            # An output that NumPy allocated could never be resized.
-            if (layout is not None or self._is_cpu) and q.ndim == v.ndim == 4:
-                result = self._into(new_output(q, v, layout), operands, options)
-            elif type(result := be.attention(*operands, **options)) is tuple:
-                result = tuple(map(self.tensor, result))
-            else:
-                result = self.tensor(result)
-        finally:
-            framework_threads.reset(token)
-        if signature is not None and signature not in self._prepared:
-            if len(self._prepared) >= _MOST_SIGNATURES:
-                self._prepared.clear()
-            attend = prepared.for_tensors(be, *operands, options)
-            self._prepared[signature] = attend, q.shape[3] == v.shape[3]
-        return result
+        if self._is_cpu and type(be) is GenericBackend:
+            out = direct.attention(be._dispatcher, q, k, v, options, layout)
+            if out is not None:
+                return out
+        operands = self.array(q), self.array(k), self.array(v)
+        # An output that NumPy allocated could never be resized.
+        if (layout is not None or self._is_cpu) and q.ndim == v.ndim == 4:
+            return self._into(new_output(q, v, layout), be, operands, options)
+        result = self.run(be.attention, *operands, **options)
+        return tuple(map(self.tensor, result)) if type(result) is tuple else self.tensor(result)
 
-    def _into(self, out: Tensor, operands: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def _into(
+        self, out: Tensor, be: Any, operands: tuple[Any, ...], options: dict[str, Any]
+    ) -> Any:
         target = self.array(out)
         unused = [target] if self._is_cpu and out.stride(-1) == 1 else []
 
@@ -162,7 +114,7 @@ class Bridge:
 
         token = output_allocator.set(allocate)
         try:
-            result = self.be.attention(*operands, **options)
+            result = self.run(be.attention, *operands, **options)
         finally:
             output_allocator.reset(token)
         found, lse = result if type(result) is tuple else (result, None)

@@ -15,8 +15,9 @@ from ..backend_api.checks import values
 from ..backend_api.dtypes import FLOAT32_MAX
 from . import eager
 from .arguments import checked_tensor
-from .bridge import Layout, bridge_for
+from .bridge import bridge_for
 from .functional import attend, autocast
+from .layouts import Layout
 from .memory import check_storage
 
 # Users may put our function in the place of the one in `torch.nn.functional`.

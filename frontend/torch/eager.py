@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ..backend_api.checks.options import ARRAY_OPTIONS, SETTINGS
 from .arguments import checked_tensor, seed_of
-from .bridge import Layout, bridge_for
+from .bridge import bridge_for
+from .layouts import Layout
 
 _PLAIN = Tensor, torch.nn.Parameter
 

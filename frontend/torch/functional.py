@@ -9,7 +9,9 @@ from ..backend_api.checks.options import AttentionOptions, check_names, spells_o
 from . import eager
 from .arguments import DIFFERENTIABLE, Arguments, checked_tensor, flattened
 from .autograd import Attention, EagerAttention
-from .bridge import PLAIN_SETTINGS, Layout, bridge_for
+from .bridge import bridge_for
+from .direct import PLAIN_SETTINGS
+from .layouts import Layout
 from .seeds import drawn_seed, saved_seed
 
 

@@ -13,14 +13,17 @@ from ..backend_api.dtypes import numpy_dtype
 _BFLOAT16 = numpy_dtype("bfloat16")
 
 
+def span(x: Tensor) -> int:
+    """How many items lie from the first entry of `x` to its last."""
+    if x.is_contiguous():
+        return int(x.numel())
+    strides = x.stride()
+    return int(sum(map(mul, x.shape, strides)) - sum(strides) + 1)
+
+
 def check_storage(x: Tensor) -> None:
     """Sharding and offloading shrink a tensor's storage, and leave its shape as it was."""
-    if x.is_contiguous():
-        span = x.numel()
-    else:
-        strides = x.stride()
-        span = sum(map(mul, x.shape, strides)) - sum(strides) + 1
-    needed, held = (x.storage_offset() + span) * x.itemsize, x.untyped_storage().nbytes()
+    needed, held = (x.storage_offset() + span(x)) * x.itemsize, x.untyped_storage().nbytes()
     if needed > held and x.numel():
         raise ArgumentError(
             f"a tensor of shape {tuple(x.shape)} needs {needed} bytes, but its storage has "

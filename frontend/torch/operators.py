@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .arguments import COUNT, DIFFERENTIABLE, SCHEMA, Arguments, for_backend
-from .bridge import bridge_for, new_output
+from .bridge import bridge_for
+from .layouts import new_output
 
 
 def run_attention(*args: Any) -> Any:

@@ -14,9 +14,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import anyattn
-from anyattn.torch import attention, patch
+from anyattn.torch import attention, direct, patch
 from anyattn.torch import scaled_dot_product_attention as ours
-from anyattn.torch.bridge import bridge_for
 
 LAYOUTS = {
     "contiguous": lambda: torch.randn(2, 3, 5, 8),
@@ -73,7 +72,6 @@ def test_the_output_lies_in_memory_as_torchs_does(layout, dtype):
 
 
 def test_the_kernel_writes_straight_into_that_layout(monkeypatch):
-    monkeypatch.setattr(bridge_for(torch.device("cpu")), "_prepared", {})
     q, results = LAYOUTS["by token"](), []
     run = anyattn.GenericBackend.attention
     monkeypatch.setattr(
@@ -81,7 +79,17 @@ def test_the_kernel_writes_straight_into_that_layout(monkeypatch):
         "attention",
         lambda *args, **options: results.append(run(*args, **options)) or results[-1],
     )
-    assert ours(q, q, q).data_ptr() == results[0].ctypes.data  # Nor is there an lse beside it.
+    out = ours(q, q, q, torch.ones(5, 5, dtype=torch.bool))
+    assert out.data_ptr() == results[0].ctypes.data  # Nor is there an lse beside it.
+
+
+def test_a_plain_call_is_bound_once_in_the_backends_table_and_makes_no_numpy_view(monkeypatch):
+    table, q = anyattn.get_backend("cpu")._dispatcher.bound, LAYOUTS["by token"]()
+    table.clear()
+    right = ours(q, q, q, is_causal=True)
+    monkeypatch.delattr("numpy.from_dlpack")
+    assert torch.equal(ours(q.clone(), q, q, is_causal=True), right)
+    assert len(table) == 1
 
 
 def test_it_can_take_the_place_of_torchs_function(monkeypatch):
@@ -196,7 +204,6 @@ def test_a_learned_slope_gets_its_gradient_beside_half_precision_operands(dtype)
 
 
 def test_it_uses_as_many_threads_as_torch(monkeypatch):
-    monkeypatch.setattr(bridge_for(torch.device("cpu")), "_prepared", {})
     counts, before, q = [], torch.get_num_threads(), torch.ones(1, 1, 2, 2, requires_grad=True)
     for op in ("attention", "attention_vjp"):
         run = getattr(anyattn.GenericBackend, op)
@@ -205,13 +212,21 @@ def test_it_uses_as_many_threads_as_torch(monkeypatch):
             op,
             lambda *a, run=run, **kw: counts.append(anyattn.get_num_threads()) or run(*a, **kw),
         )
+
+    def watch(call, out):
+        counts.append(anyattn.get_num_threads())
+
+    watch.takes_tensors = True
     torch.set_num_threads(1)
     try:
         ours(q, q, q).sum().backward()
-        ours(*[q.detach()] * 3)
+        ours(*[q.detach()] * 3, q.detach() > 0)
+        watcher = anyattn.Kernel(name="watcher", op="attention", bind=lambda _: watch, trusted=True)
+        watched = anyattn.get_backend("cpu").with_kernels(watcher)
+        direct.attention(watched._dispatcher, *[q.detach()] * 3, {}, None)
     finally:
         torch.set_num_threads(before)
-    assert counts == [1, 1, 1]
+    assert counts == [1, 1, 1, 1]
 
 
 def test_it_follows_a_backend_that_is_registered_anew(monkeypatch, cpu):
@@ -354,7 +369,7 @@ def test_under_the_patch_torchs_other_features_and_errors_are_as_before():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_repeated_call_reads_each_tensor_as_it_is_now(dtype, causal):
-    """From the second call of a signature on, the kernel is handed the tensors themselves."""
+    """The kernel is handed the tensors themselves."""
     x = torch.randn(2, 3, 5, 8).to(dtype)
     forms = [
         x,

@@ -69,8 +69,7 @@ def test_a_storage_that_is_too_small_is_refused(name):
         if is_strided:
             given[name] = given[name].repeat_interleave(2, -1)[..., 1::2]
         given["q"].requires_grad_(trains)
-        for _ in range(2):  # A later call of a signature takes a shorter path.
-            attention(**given)
+        attention(**given)  # The signature is then bound already.
         storage = given[name].untyped_storage()
         storage.resize_(max(0, storage.nbytes() - missing))
         with pytest.raises(anyattn.ArgumentError, match="freed or resized"):
