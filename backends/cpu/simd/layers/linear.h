@@ -6,7 +6,7 @@ constexpr int kLinearRows = kRegisters / 8;
 // A core reads memory fastest as several streams that lie far apart. So a range of outputs is cut
 // into this many parts, and the next output of each is computed at once.
 constexpr int kStreams = 4;
-constexpr int64_t kStreamOutputs = 16, kStreamBytesAhead = 512;
+constexpr int64_t kStreamOutputs = 16, kStreamBytesAhead = 256;
 
 // One output of each stream, for R rows. `y` is [row][output][stream].
 template <Dtype dtype, int R>
