@@ -9,19 +9,10 @@ TEST_THREADS := OMP_NUM_THREADS=1 ANYATTN_NUM_THREADS=2
 # tests/conftest.py puts the longest files first, and pytest-xdist must keep that order.
 PYTEST := $(TEST_THREADS) $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-# What a change usually needs. The tests left out of these folders take many seconds each.
-QUICK_TESTS := tests/conformance/test_cpu_passes.py::test_cpu_passes_the_quick_tier_on_all_three_paths \
-  tests/backend_api tests/fallback tests/runtime tests/frontend/tape tests/frontend/torch/test_torch.py \
-  tests/conformance/test_catalogue.py tests/conformance/test_oracle.py tests/test_public_surface.py \
-  tests/test_api_reference.py::test_a_docstring_names_each_argument \
-  --deselect tests/fallback/test_quantization.py::test_fp8_attention_errs_at_most_half \
-  --deselect tests/frontend/torch/test_torch.py::test_compile \
-  --deselect tests/runtime/test_cache_memory.py::test_100_000_steps \
-  --deselect 'tests/runtime/test_properties.py::test_cache_against_a_list[blas' \
-  --deselect 'tests/runtime/test_properties.py::test_cache_against_a_list[boxed' \
-  --ignore tests/runtime/test_cache_peaks.py --ignore tests/runtime/test_fork.py \
-  --deselect tests/runtime/test_interrupts.py::test_real_signals \
-  --deselect tests/runtime/test_selection.py::test_a_broken_plugin
+# What a change usually needs. `make quick` leaves out those of them that are marked slow.
+QUICK_TESTS := tests/backend_api tests/fallback tests/runtime tests/frontend/tape \
+  tests/frontend/torch/test_torch.py tests/test_api_reference.py tests/test_public_surface.py \
+  $(addprefix tests/conformance/,test_cpu_passes.py test_catalogue.py test_oracle.py)
 
 .PHONY: run quick test lint api bench support gpu-check
 
@@ -30,7 +21,7 @@ run: $(VENV)/.base
 
 quick: $(VENV)/.dev
 	$(BIN)/python -m compileall -q frontend $(PACKAGES)
-	$(PYTEST) -q $(QUICK_TESTS)
+	$(PYTEST) -q -m 'not slow' $(QUICK_TESTS)
 
 # Tests start hundreds of Pythons, which would each compile the source if told to keep no bytecode.
 test: $(VENV)/.dev

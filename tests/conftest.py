@@ -8,6 +8,7 @@ LONG_FILES = (
     "test_extension_builds.py",
     "test_cuda.py",
     "test_webgpu.py",
+    "test_full_tier.py",
     "test_metal_kernels.py",
     "test_every_architecture.py",
     "test_cpu_passes.py",

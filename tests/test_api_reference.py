@@ -16,6 +16,7 @@ def test_a_docstring_names_each_argument(cpu, op):
     assert {x.name for x in parameters if x.kind != x.VAR_KEYWORD} <= words
 
 
+@pytest.mark.slow
 def test_the_reference_has_every_method_of_a_backend(cpu, tmp_path):
     python(ROOT / "tools/api_reference.py", tmp_path)
     sections = (tmp_path / "anyattn.html").read_text("utf-8").split('<div id="')

@@ -8,11 +8,12 @@ from anyattn.backend_api.protocols import OPS
 from anyattn.conformance import cases, check, smoke
 
 QUICK = cases()
+EVERY = cases(full=True, large=True)
 
 
 def test_every_op_has_cases_and_every_case_a_name_of_its_own():
     assert {case.op for case in QUICK if case.stage in ("primitives", "ops")} >= set(OPS)
-    names = [str(case) for case in cases(full=True, large=True)]
+    names = [str(case) for case in EVERY]
     assert len(set(names)) == len(names)
 
 
@@ -23,13 +24,13 @@ def test_root_causes_come_first():
 
 
 def test_a_case_that_cant_run_is_a_skip_and_no_pass(boxed):
-    case = next(case for case in QUICK if case.dtypes == ("bfloat16",))
+    case = next(case for case in QUICK if case.dtypes == ("bfloat16",) and not case.origin)
     with pytest.raises(unittest.SkipTest, match="no bfloat16"):
         check(boxed, case)
 
 
 def test_every_case_has_a_rule_that_is_a_sentence():
-    assert all(case.promise.endswith(".") for case in cases(full=True, large=True))
+    assert all(case.promise.endswith(".") for case in EVERY)
     assert all(case.rule for case in QUICK if case.stage == "ops" and "attention" in case.op)
 
 

@@ -36,14 +36,13 @@ def raising():
     return backend(run)
 
 def idle():
-    kernel = anyattn.Kernel(name="mine", op="relu", run=None, check=lambda call: "not today")
+    kernel = anyattn.Kernel(name="mine", op="relu", run=abs, check=lambda call: "not today")
     return anyattn.get_backend("cpu").with_kernels(kernel)
 
 def by_hand():
-    # It has no with_kernels.
     inner = anyattn.get_backend("cpu")
     def wrapped(be):
-        members = {x: getattr(be, x) for x in dir(be) if x[0] != "_" and x != "with_kernels"}
+        members = {x: getattr(be, x) for x in dir(be) if x[0] != "_"}
         members["using"] = lambda kernel: wrapped(be.using(kernel))
         return types.SimpleNamespace(**members)
     assert isinstance(wrapped(inner), anyattn.Backend)

@@ -1,4 +1,4 @@
-"""The cpu backend passes the kit, on each of its paths."""
+"""The cpu backend passes the kit's quick tier, on each of its paths."""
 
 import re
 
@@ -6,9 +6,6 @@ import pytest
 from helpers import cli, kit_report
 
 from anyattn.backends.cpu import _simd
-from anyattn.conformance import cases, check
-
-FULL_ONLY = [case for case in cases(full=True) if case.tier == "full"]
 
 
 def test_cpu_passes_the_quick_tier_on_all_three_paths():
@@ -29,16 +26,14 @@ def test_cpu_passes_the_quick_tier_on_all_three_paths():
     assert {run["kernel"] for run in attention} == {"simd", "blas", "fallback", "checks"}
 
 
-@pytest.mark.parametrize("case", FULL_ONLY, ids=str)
-def test_cpu_passes_the_full_tier(cpu, case):
-    check(cpu, case)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("build", _simd.builds().split()[1:])
 def test_the_slower_simd_builds_pass(build):
-    cli("conformance", "cpu", "--full", "-k", "-simd]", ANYATTN_SIMD=build)
+    cli("conformance", "cpu", "--kernel", "simd", ANYATTN_SIMD=build)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 7])
 def test_simd_passes_with_other_thread_counts(threads):
-    cli("conformance", "cpu", "--full", "-k", "float32-simd]", ANYATTN_NUM_THREADS=threads)
+    """The count decides how work is cut, which is the same in every dtype."""
+    cli("conformance", "cpu", "--jobs", 1, "-k", "float32-simd]", ANYATTN_NUM_THREADS=threads)

@@ -81,7 +81,7 @@ def test_a_decode_kernel_is_judged_on_the_steps_after_a_prefill(off_by, status):
 
 @pytest.mark.parametrize("op", KERNEL_OPS)
 def test_a_kernel_that_declines_everything_fails(op):
-    never = anyattn.Kernel(name="mine", op=op, run=None, check=lambda call: "not today")
+    never = anyattn.Kernel(name="mine", op=op, run=pytest.fail, check=lambda call: "not today")
     be = backend(never)
     be.dtypes = frozenset({"float32", "int32", "bool", "uint8"})
     ((run, result),) = idle_kernels(*trials(be, op))
@@ -90,7 +90,7 @@ def test_a_kernel_that_declines_everything_fails(op):
 
 
 def test_an_idle_kernel_isnt_failed_on_part_of_its_runs_or_where_it_is_said_to_be_unusable():
-    never = anyattn.Kernel(name="mine", op="relu", run=None, check=lambda call: "not today")
+    never = anyattn.Kernel(name="mine", op="relu", run=pytest.fail, check=lambda call: "not today")
     profile, results = trials(backend(never), "relu")
     results.popitem()
     assert not list(idle_kernels(profile, results))

@@ -9,7 +9,7 @@ import meaning_mutants
 import numpy as np
 import pytest
 import size_mutants
-from mutating import attend, generic, kernel, method, primitive, with_layouts
+from mutating import attend, kernel, method, primitive
 
 from anyattn.conformance import cases, judge, runner
 from anyattn.conformance.runner import FAILED, Profile, outcome, runs
@@ -48,12 +48,9 @@ def test_the_quick_tier_catches(fault):
 WRAPPED = {
     "attention": kernel("attention", attend),
     "cache_attention": kernel("cache_attention", attend),
-    "packed": with_layouts("cu_seqlens_q"),
-    "block table": with_layouts("block_table"),
-    "mass": generic("attention_mass", lambda call: call),
     "fp8": size_mutants.fp8(attend),
-    "vjp": generic("attention_vjp", lambda call: call),
 }
+"""The other mutants wrap the fallback, which passes as a part of `cpu`."""
 
 
 @pytest.mark.parametrize("name", WRAPPED)

@@ -42,6 +42,7 @@ def test_int8_rounds_to_nearest_even_and_saturates(codec):
 
 
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.slow
 def test_fp8_attention_errs_at_most_half_as_much_as_per_tensor_scaling(cpu, seed):
     rng, shape = np.random.default_rng(seed), (3, 1, 2, 4096, 128)
     x = np.float32(rng.normal(size=shape) + rng.normal(0, 10, shape) * (rng.random(shape) < 0.001))

@@ -263,6 +263,7 @@ def test_a_pool_asks_for_less_before_it_gives_up():
     np.testing.assert_array_equal(be.get_cache(cache), tokens(768))
 
 
+@pytest.mark.slow
 def test_100_000_steps_leak_no_page(cpu):
     rng, caches = random.Random(0), [filled(cpu, 1)]
     for step in range(100_000):

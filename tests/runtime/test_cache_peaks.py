@@ -9,6 +9,8 @@ from helpers import script
 
 from anyattn.backend_api import Kernel
 
+pytestmark = pytest.mark.slow
+
 HEADS, DIM, TOKENS = 8, 128, 2**16
 SIZE = 2**29
 

@@ -3,6 +3,8 @@
 import pytest
 from helpers import script
 
+pytestmark = pytest.mark.slow
+
 IN_A_CHILD = """
 import os, signal, sys, threading, traceback
 import numpy as np

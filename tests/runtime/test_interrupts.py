@@ -91,6 +91,7 @@ def test_an_interrupt_that_a_notebook_keeps_holds_no_page(cpu, tmp_path):
 @pytest.mark.parametrize(
     ("name", "count"), [("cpu", 200), ("webgpu", 15), ("metal-emulated", 15), ("cuda-emulated", 10)]
 )
+@pytest.mark.slow
 def test_real_signals(name, count):
     interrupted.fire(name, count)
 

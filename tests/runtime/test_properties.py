@@ -275,7 +275,11 @@ _BLAS_KERNELS = [x for each in CPU._dispatcher.kernels.values() for x in each if
 BLAS = anyattn.GenericBackend(CPU._p, name="blas", kernels=_BLAS_KERNELS)
 
 
-@pytest.mark.parametrize("be", [CPU, BLAS, BOXED], ids=["simd", "blas", "boxed"])
+@pytest.mark.parametrize(
+    "be",
+    [CPU, *(pytest.param(be, marks=pytest.mark.slow) for be in (BLAS, BOXED))],
+    ids=["simd", "blas", "boxed"],
+)
 def test_cache_against_a_list(be):
     run_state_machine_as_test(
         lambda: CacheMachine(be), settings=settings(max_examples=150, stateful_step_count=50)

@@ -70,6 +70,7 @@ def test_unknown_and_unusable_backends_say_why():
     assert statuses["cpu"].usable and anyattn.get_backend().name == "cpu"
 
 
+@pytest.mark.slow
 def test_a_broken_plugin_shows_in_info_and_harms_no_other(tmp_path):
     (tmp_path / "broken.py").write_text("import not_installed")
     metadata = tmp_path / "broken-1.dist-info"

@@ -144,6 +144,7 @@ def test_opcheck():
     torch.library.opcheck(operators.attention_weights, common)
 
 
+@pytest.mark.slow
 def test_compile_takes_the_whole_graph_at_changing_sizes():
     def block(q, k, v):
         out = scaled_dot_product_attention(q.transpose(1, 2), k, v, is_causal=True, enable_gqa=True)
@@ -157,6 +158,7 @@ def test_compile_takes_the_whole_graph_at_changing_sizes():
         assert_close(*(torch.autograd.grad(x.sum(), inputs) for x in (ours, right)))
 
 
+@pytest.mark.slow
 def test_compile_takes_every_option_and_forward_mode():
     def tangent(*inputs):
         return torch.func.jvp(with_every_option, inputs, tuple(x.cos() for x in inputs))
