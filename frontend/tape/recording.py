@@ -11,7 +11,9 @@ from ..backend_api import AnyAttnError, ArgumentError, ArgumentTypeError, Backen
 from ..backend_api.checks.values import describe
 from ..backend_api.dtypes import FLOATS, HALVES
 from ..backend_api.primitives import Array
-from . import attention_rules, layer_rules, tensor_rules  # noqa: F401  (They fill RULES.)
+
+# These fill RULES.
+from . import attention_rules, layer_rules, recurrent_rules, tensor_rules  # noqa: F401
 from .copies import copied_array, copied_option
 from .rule import RULES, Step
 
@@ -48,7 +50,7 @@ class _Node(NamedTuple):
 
 
 class Tape(Generic[Array]):
-    """Has the backend's differentiable ops as methods, which take handles and return one.
+    """Has the backend's differentiable ops as methods, which take handles and return handles.
 
     A plain array or number in place of a handle is a constant. An op copies the caller's arrays as
     they are when it is called, so they may be overwritten before `gradient`.
@@ -129,7 +131,7 @@ class Tape(Generic[Array]):
             lines += [f'  n{i} -> n{index} [label="{name}"];' for name, i in node.inputs.items()]
         return "\n".join([*lines, "}", ""])
 
-    def __getattr__(self, op: str) -> Callable[..., Handle]:
+    def __getattr__(self, op: str) -> Callable[..., Any]:
         if op not in RULES:
             raise _NoRuleError(f"the tape has no rule for {op}; it has {', '.join(sorted(RULES))}")
         return functools.partial(self._record, op)
@@ -137,7 +139,7 @@ class Tape(Generic[Array]):
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *RULES]
 
-    def _record(self, op: str, /, *args: Any, **kwargs: Any) -> Handle:
+    def _record(self, op: str, /, *args: Any, **kwargs: Any) -> Handle | tuple[Handle, ...]:
         be, rule = self._be, RULES[op]
         try:
             bound = inspect.signature(getattr(be, op)).bind(*args, **kwargs)
@@ -162,11 +164,18 @@ class Tape(Generic[Array]):
             value = getattr(be, op)(**arguments)
         else:
             value, saved = rule.forward(be, op, arguments)
-        if be.dtype_of(value) not in FLOATS:
+        if not isinstance(value, tuple) and be.dtype_of(value) not in FLOATS:
             raise ArgumentTypeError(f"{op} gives {be.dtype_of(value)}, which has no gradient")
         arguments |= {n: copied_option(be, x) for n, x in arguments.items() if n not in arrays}
         options = tuple(name for name in given if name not in inputs)
-        return self._added(_Node(op, value, inputs, arguments | saved, options))
+        if not isinstance(value, tuple):
+            return self._added(_Node(op, value, inputs, arguments | saved, options))
+        return tuple(
+            self._added(
+                _Node(op, x, inputs, arguments | {"result": i, "arguments": arguments}, options)
+            )
+            for i, x in enumerate(value)
+        )
 
     def _backward(self, node: _Node, g: Array, needed: set[int]) -> Iterable[tuple[int, Array]]:
         be = self._be

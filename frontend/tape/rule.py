@@ -12,7 +12,8 @@ Be: TypeAlias = Backend[Any]
 class Step(SimpleNamespace):
     """A recorded call: its arguments by name, `op`, the result `y`, and y's gradient `g`.
 
-    `watched` names the arguments whose gradients are wanted.
+    `watched` names the arguments whose gradients are wanted. If the op gives several results, `y`
+    is number `result` of them, and `arguments` has all the arguments, even one called `g`.
     """
 
 

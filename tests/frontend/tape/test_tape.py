@@ -17,6 +17,7 @@ QKV = (2, 4, 5, 6), (2, 2, 7, 6), (2, 2, 7, 3)
 HIDDEN = RNG.random((5, 7)) < 0.7
 IDS = RNG.integers(6, size=(3, 700))
 INV_FREQ = np.array([1.0, 0.3])
+DELTA_SHAPES = (2, 1, 5, 4), (2, 1, 5, 4), (2, 2, 5, 3), (2, 2, 5), (2, 2, 5), (2, 2, 4, 3)
 
 
 def gradients(be, program, arrays, dtype="float64"):
@@ -49,7 +50,23 @@ def positive(t, x):
     return t.add(t.mul(x, x), 1)
 
 
+def both_results(t, out, state):
+    return t.add(t.mul(out, out), t.sum(t.tanh(state)))
+
+
+def delta_rule(t, q, k, v, g, beta, state):
+    gates = t.mul(t.sigmoid(g), -1), t.sigmoid(beta)
+    return both_results(t, *t.gated_delta_rule(q, k, v, *gates, state=state, normalize=True))
+
+
+def causal_conv(t, *inputs):
+    options = {"state": inputs[3], "activation": "silu", "cu_seqlens": [0, 1, 6]}
+    return both_results(t, *t.causal_conv1d(*inputs[:3], **options))
+
+
 PROGRAMS = {
+    "gated_delta_rule": (delta_rule, *DELTA_SHAPES),
+    "causal_conv1d": (causal_conv, (1, 6, 5), (5, 3), (5,), (2, 2, 5)),
     **{
         op: (lambda t, x, op=op: getattr(t, op)(x), (3, 5))
         for op in "relu sigmoid tanh gelu silu mish exp contiguous softmax mean sum".split()  # noqa: SIM905
