@@ -91,6 +91,12 @@ def delta_vjp(p: AllPrimitives, d_out: Any, d_state: Any, *arguments: Any) -> Bu
     return lambda d_out, d_state, *operands: DeltaVjpCall(build(*operands), d_out, d_state)
 
 
+def activation_name(value: object) -> str | None:
+    if not (value is None or (isinstance(value, str) and value == "silu")):
+        raise ArgumentError(f"activation is {values.describe(value)}; it must be None or 'silu'")
+    return None if value is None else "silu"
+
+
 def causal_conv(
     p: AllPrimitives, x: Any, weight: Any, bias: Any, state: Any, cu_seqlens: Any, activation: Any
 ) -> Builder[CausalConvCall]:
@@ -105,11 +111,7 @@ def causal_conv(
     if state is not None:
         shape = arrays.matching(p, "state", state, dtype, "x")
         arrays.expect_shape("state", shape, (count, width - 1, channels), "[sequences, W - 1, C]")
-    if not (activation is None or (isinstance(activation, str) and activation == "silu")):
-        raise ArgumentError(
-            f"activation is {values.describe(activation)}; it must be None or 'silu'"
-        )
-    fixed = None if activation is None else "silu", bounds, None
+    fixed = activation_name(activation), bounds, None
     return lambda x, weight, bias, state, cu_seqlens: tuple.__new__(
         CausalConvCall, (x, weight, bias, state, *fixed)
     )

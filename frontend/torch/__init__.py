@@ -3,5 +3,12 @@
 from .drop_in import scaled_dot_product_attention
 from .functional import attention
 from .patching import patch
+from .recurrent import causal_conv1d, gated_delta_rule
 
-__all__ = ["attention", "patch", "scaled_dot_product_attention"]
+__all__ = [
+    "attention",
+    "causal_conv1d",
+    "gated_delta_rule",
+    "patch",
+    "scaled_dot_product_attention",
+]

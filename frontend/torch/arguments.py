@@ -69,13 +69,13 @@ def checked_tensor(name: str, x: Any, optional: bool = True) -> Any:
     return x
 
 
-def _integers(name: str, x: Any) -> Tensor | None:
+def integer_tensor(name: str, x: Any) -> Tensor | None:
     if x is None or isinstance(x, Tensor):
         return x
     try:
         if torch.jit.is_tracing() and isinstance(x, list | tuple) and x:
             # The tracer's sizes are tensors, which torch.tensor would freeze.
-            return torch.stack([_integers(name, item) for item in x])
+            return torch.stack([integer_tensor(name, item) for item in x])
         if type(x) is int:
             return torch.full((), x, dtype=torch.int64, device="cpu")
         return torch.tensor(x, device="cpu")
@@ -87,7 +87,7 @@ def _seed(value: Any) -> Tensor | None:
     """Its 64 bits, as int64."""
     if value is None or isinstance(value, Tensor):
         return value
-    return _integers("seed", (SETTINGS["seed"].check("seed", value) + 2**63) % 2**64 - 2**63)
+    return integer_tensor("seed", (SETTINGS["seed"].check("seed", value) + 2**63) % 2**64 - 2**63)
 
 
 def seed_of(options: Mapping[str, Any], device: torch.device) -> Any:
@@ -101,7 +101,7 @@ def seed_of(options: Mapping[str, Any], device: torch.device) -> Any:
 def _sides(name: str, value: Any) -> list[Tensor | None]:
     if value is not None and not (values.is_sequence(value) and len(value) == 2):
         raise ArgumentTypeError(f"{name} is {values.describe(value)}; it must be (start, stop)")
-    return [None, None] if value is None else [_integers(name, side) for side in value]
+    return [None, None] if value is None else [integer_tensor(name, side) for side in value]
 
 
 def _scalars(name: str, value: Any) -> tuple[Any, ...]:
@@ -133,7 +133,9 @@ def flattened(q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> li
         elif name in _SIDES:
             fields += _sides(name, options.get(name))
         else:
-            fields.append(arrays[name] if name in arrays else _integers(name, options.get(name)))
+            fields.append(
+                arrays[name] if name in arrays else integer_tensor(name, options.get(name))
+            )
     return fields
 
 

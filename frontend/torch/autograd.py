@@ -24,7 +24,7 @@ class Attention(torch.autograd.Function):  # type: ignore[misc]
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         ctx.set_materialize_grads(False)
         given = Arguments(*inputs)
-        tensors = [_savable(getattr(given, name)) for name in TENSORS]
+        tensors = [savable(getattr(given, name)) for name in TENSORS]
         ctx.save_for_backward(*tensors, *output)
         ctx.save_for_forward(*tensors, *output)
         ctx.scalars = given._replace(**dict.fromkeys(TENSORS))
@@ -83,7 +83,7 @@ def _is_plain_backward(*tensors: Tensor | None) -> bool:
     )
 
 
-def _savable(x: Tensor | None) -> Tensor | None:
+def savable(x: Tensor | None) -> Tensor | None:
     """autograd won't keep a tensor made under `inference_mode`, as a cached mask may be."""
     is_refused = x is not None and x.is_inference() and not torch.is_inference_mode_enabled()
     return x.clone() if is_refused else x  # type: ignore[union-attr]
