@@ -1,7 +1,7 @@
 """Notes the shapes and options of the calls that a run makes, so that a failure can show them."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ class Watched:
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._be, name)
         if name == "cache_step" and self._op != "compile":  # A compiled function takes real steps.
-            member = partial(self._step, member)
+            member = update_wrapper(partial(self._step, member), member)
         elif name == self._op:
             member = partial(self.calling, name, member)
         setattr(self, name, member)
