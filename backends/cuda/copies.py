@@ -1,4 +1,4 @@
-"""Launches the CUDA C++ kernels. Each list of words spells out a struct of `cpp/kernels.cu`."""
+"""Launches the CUDA C++ copies. Each list of words spells out a struct of `cpp/kernels.cu`."""
 
 from functools import lru_cache, partial
 from typing import Any
@@ -10,13 +10,11 @@ from torch import Tensor
 from ...backend_api import Kernel
 from ...backend_api.calls import AttentionReshapeCall, CacheWriteCall
 from .attention.operands import cdiv
-from .device import Device
+from .device import CPP_THREADS, MOST_CPP_BLOCKS, WARP, Device
 from .guard import guarded
 from .primitives import TORCH_DTYPES
 
-_TILE, _WARP, _THREADS = 32, 32, 256
-_MOST_BLOCKS = 2**20
-"""Beyond this many, each block loops."""
+_TILE = 32
 _DTYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
 _CODECS = {None: 0, "fp8": 1, "int8": 2}
 _NO_SCALES = ((0, 0, 0, 0),) * 2
@@ -47,7 +45,7 @@ def _reshape(device: Device, call: AttentionReshapeCall) -> tuple[Tensor, Tensor
         tiles += heads * cdiv(rows, _TILE) * cdiv(columns, _TILE)
         words += *_strided(source), *_strided(target), rows, columns, tiles
     if tiles:
-        device.run_cpp(f"reshape_{qkv.itemsize}", min(tiles, _MOST_BLOCKS), _THREADS, words)
+        device.run_cpp(f"reshape_{qkv.itemsize}", min(tiles, MOST_CPP_BLOCKS), CPP_THREADS, words)
     return q, k, v
 
 
@@ -70,8 +68,8 @@ def _write(device: Device, call: CacheWriteCall) -> list[Any]:
         *_strided(v), _DTYPES[v.dtype], v.shape[3], *_strided(planes[1]), *v_scales,
     )  # fmt: skip
     if warps := 2 * batch * heads * tokens:
-        blocks = min(cdiv(warps * _WARP, _THREADS), _MOST_BLOCKS)
-        device.run_cpp("write_cache", blocks, _THREADS, words)
+        blocks = min(cdiv(warps * WARP, CPP_THREADS), MOST_CPP_BLOCKS)
+        device.run_cpp("write_cache", blocks, CPP_THREADS, words)
     return call.planes
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 CPP_SOURCE = Path(__file__).parent / "cpp" / "kernels.cu"
+WARP, CPP_THREADS = 32, 256
+MOST_CPP_BLOCKS = 2**20
+"""Beyond this many, each block loops."""
 STALE_IN_A_GRAPH = (
     "a CUDA graph is being captured, and would replay {} as they are now; "
     "make this call outside the graph"
@@ -50,6 +53,11 @@ class Device(ABC):
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(size=shape, dtype=dtype, device=self.where)
+
+    @cache  # noqa: B019 - A process has only a few devices.
+    def null(self, dtype: torch.dtype) -> torch.Tensor:
+        """Stands for a tensor that a call lacks. A kernel sees a null pointer."""
+        return self.empty((0,), dtype)
 
     @abstractmethod
     def upload(self, host: NDArray[Any]) -> torch.Tensor:

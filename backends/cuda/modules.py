@@ -1,6 +1,7 @@
 """Module ops, activations and selection on torch's own kernels.
 
 gelu and log_softmax are left to the fallback: torch's lose their relative accuracy in the tails.
+So is batch_norm in training, where torch's variance can overflow.
 """
 
 from collections.abc import Callable
@@ -17,7 +18,6 @@ from ...backend_api.calls import (
     BatchNormCall,
     ConvCall,
     LinearCall,
-    NormCall,
     ParametricCall,
     PoolCall,
     TopkCall,
@@ -51,28 +51,14 @@ def _avg_pool2d(call: PoolCall) -> Tensor:
 
 
 def _batch_norm(call: BatchNormCall) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """On float32 copies of the statistics, which torch changes in place."""
     x = call.x
     dtype = torch.promote_types(x.dtype, torch.float32)
     mean, var, weight, bias = (
-        None if vector is None else vector.to(dtype, copy=True)
+        None if vector is None else vector.to(dtype)
         for vector in (call.running_mean, call.running_var, call.weight, call.bias)
     )
-    # torch's statistics of half precision are too coarse where the mean is far from 0.
-    given = x.to(dtype) if call.training else x
-    settings = call.training, call.momentum, call.eps
-    y = torch.native_batch_norm(given, weight, bias, mean, var, *settings)[0].to(x.dtype)
-    if mean is None or var is None or not call.training:
-        return y, call.running_mean, call.running_var
-    return y, mean.to(x.dtype), var.to(x.dtype)
-
-
-def _layer_norm(call: NormCall) -> Tensor:
-    return F.layer_norm(call.x, call.x.shape[-1:], call.weight, call.bias, call.eps)
-
-
-def _rms_norm(call: NormCall) -> Tensor:
-    return F.rms_norm(call.x, call.x.shape[-1:], call.weight, call.eps)
+    y = torch.native_batch_norm(x, weight, bias, mean, var, False, call.momentum, call.eps)[0]
+    return y, call.running_mean, call.running_var
 
 
 def _softplus(call: ParametricCall) -> Tensor:
@@ -99,20 +85,12 @@ def _declines(call: Any) -> str | None:
     return None
 
 
-def _layer_norm_declines(call: NormCall) -> str | None:
-    if isinstance(call.x, Tensor) and call.x.is_cpu and call.x.itemsize == 2:
-        return "on the CPU, torch's leaves noise in a constant row of half precision"
-    return _declines(call)
-
-
 _OPS: dict[Any, Callable[[Any], Any]] = {
     "linear": _linear,
     "conv2d": _conv2d,
     "max_pool2d": _max_pool2d,
     "avg_pool2d": _avg_pool2d,
     "batch_norm": _batch_norm,
-    "layer_norm": _layer_norm,
-    "rms_norm": _rms_norm,
     "relu": lambda call: F.relu(call.x),
     "leaky_relu": lambda call: F.leaky_relu(call.x, call.parameter),
     "sigmoid": lambda call: torch.sigmoid(call.x),
@@ -124,9 +102,7 @@ _OPS: dict[Any, Callable[[Any], Any]] = {
     "argmax": _argmax,
     "topk": _topk,
 }
-_FEATURES = {
-    "weight", "bias", "stride", "padding", "dilation", "groups", "count_include_pad", "training",
-}  # fmt: skip
+_FEATURES = {"weight", "bias", "stride", "padding", "dilation", "groups", "count_include_pad"}
 
 KERNELS = [
     Kernel(
@@ -134,7 +110,7 @@ KERNELS = [
         op=op,
         run=guarded(run),
         features=_FEATURES & set(RECORDS[op]._field_defaults),
-        check=_layer_norm_declines if op == "layer_norm" else _declines,
+        check=_declines,
     )
     for op, run in _OPS.items()
 ]

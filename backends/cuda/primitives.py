@@ -21,7 +21,7 @@ TORCH_DTYPES = {name: getattr(torch, name) for name in DTYPES - {"uint16", "uint
 
 
 @functools.cache
-def _name_of(dtype: object) -> str:
+def name_of(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
@@ -50,14 +50,14 @@ class TorchPrimitives:
         return tuple(x.shape)
 
     def dtype_of(self, x: Tensor) -> str:
-        return _name_of(x.dtype)
+        return name_of(x.dtype)
 
     @guarded
     def from_numpy(self, x: NDArray[Any]) -> Tensor:
         is_viewable = all(stride >= 0 and stride % x.itemsize == 0 for stride in x.strides)
         if not (is_viewable and x.flags.writeable and x.flags.aligned):
             x = x.copy()
-        if _name_of(x.dtype) == "bfloat16":
+        if name_of(x.dtype) == "bfloat16":
             return self._device.upload(x.view(np.int16)).view(torch.bfloat16)
         return self._device.upload(x)
 

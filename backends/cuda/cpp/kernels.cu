@@ -1,7 +1,7 @@
-// The kernels that only move data: attention_reshape, and the cache write with quantisation.
+// The kernels that memory bounds: attention_reshape, the cache write with quantisation, and norms.
 //
 // It includes nothing, so NVRTC needs no headers. Each kernel takes one struct of 64-bit words,
-// which copies.py fills in. Strides are in elements.
+// which copies.py or norms.py fills in. Strides are in elements.
 
 using Word = long long;
 
@@ -214,3 +214,122 @@ extern "C" __global__ void write_cache(const Write job) {
     }
   }
 }
+
+// layer_norm and rms_norm: a team of one warp, or of the whole block, takes each row.
+
+struct Norm {
+  const void *x, *weight, *bias;  // [rows, width], [width] and [width]; the last two may be null
+  void* out;
+  Word rows, width, stride;  // `stride` is that of x's rows
+  Word team;                 // in threads
+  Word is_centered;          // Whether the mean is taken out.
+  Word is_aligned;           // Whether every row can be read 16 bytes at a time.
+  double eps;
+};
+
+struct Float16 {
+  unsigned short bits;
+};
+struct Bfloat16 {
+  unsigned short bits;
+};
+
+__device__ float widened(Float16 x) { return float16_value(x.bits); }
+__device__ float widened(Bfloat16 x) { return bfloat16_value(x.bits); }
+__device__ float widened(float x) { return x; }
+__device__ double widened(double x) { return x; }
+__device__ void narrow(float x, Float16& to) { to.bits = float16_bits(x); }
+__device__ void narrow(float x, Bfloat16& to) { to.bits = bfloat16_bits(x); }
+__device__ void narrow(float x, float& to) { to = x; }
+__device__ void narrow(double x, double& to) { to = x; }
+
+template <typename Element, int kCount>
+struct alignas(sizeof(Element) * kCount) Pack {
+  Element entries[kCount];
+};
+
+template <typename Real>
+__device__ Real team_sum(Real x, int team) {
+  for (int gap = kWarp / 2; gap; gap /= 2) x += __shfl_xor_sync(~0u, x, gap);
+  if (team == kWarp) return x;
+  __shared__ Real sums[kWarps];
+  __syncthreads();
+  if (threadIdx.x % kWarp == 0) sums[threadIdx.x / kWarp] = x;
+  __syncthreads();
+  x = 0;
+  for (int warp = 0; warp < kWarps; ++warp) x += sums[warp];
+  return x;
+}
+
+template <typename Element, int kCount>
+__device__ void normalize_row(const Norm& job, Word row) {
+  using Real = decltype(widened(Element()));
+  using Entries = Pack<Element, kCount>;
+  constexpr bool kIsDouble = sizeof(Real) == sizeof(double);
+  constexpr Real kRescale = kIsDouble ? 0x1p600 : 0x1p80, kLeast = kIsDouble ? 0x1p-900 : 0x1p-100;
+  const Element* first = static_cast<const Element*>(job.x) + row * job.stride;
+  const Entries* x = reinterpret_cast<const Entries*>(first);
+  const int team = job.team, member = threadIdx.x % team;
+  const Word packs = job.width / kCount;
+
+  // Distances from the first entry are exactly 0 in a constant row, whatever its size.
+  const Real origin = job.is_centered ? widened(*first) : 0;
+  Real down = 1, up = 1, mean = 0, square;
+  const auto distance = [&](Element entry) { return (widened(entry) * down - origin * down) * up; };
+  const auto average = [&](auto term) {
+    Real sum = 0;
+    for (Word i = member; i < packs; i += team) {
+      const Entries pack = x[i];
+      for (int j = 0; j < kCount; ++j) sum += term(pack.entries[j]);
+    }
+    return team_sum(sum, team) / job.width;
+  };
+  // A row whose squares overflow or vanish is measured again, scaled by a power of two.
+  for (bool is_rescaled = false;; is_rescaled = true) {
+    if (job.is_centered) mean = average(distance);
+    square = average([&](Element entry) {
+      const Real centered = distance(entry) - mean;
+      return centered * centered;
+    });
+    square += static_cast<Real>(job.eps * (down * up) * (down * up));
+    if (is_rescaled || (square >= kLeast && square - square == 0)) break;
+    if (square < kLeast) {
+      up = kRescale;
+    } else {
+      down = 1 / kRescale;
+    }
+  }
+
+  const Real gain = 1 / sqrt(square);
+  const Entries* weights = static_cast<const Entries*>(job.weight);
+  const Entries* biases = static_cast<const Entries*>(job.bias);
+  for (Word i = member; i < packs; i += team) {
+    Entries pack = x[i];
+    const Entries weight = weights ? weights[i] : pack, bias = biases ? biases[i] : pack;
+    for (int j = 0; j < kCount; ++j) {
+      Real y = (distance(pack.entries[j]) - mean) * gain;
+      if (weights) y *= widened(weight.entries[j]);
+      if (biases) y += widened(bias.entries[j]);
+      narrow(y, pack.entries[j]);
+    }
+    static_cast<Entries*>(job.out)[row * packs + i] = pack;
+  }
+}
+
+template <typename Element>
+__device__ void normalize(const Norm& job) {
+  const int team = job.team;
+  const Word teams = kThreads / team;
+  for (Word row = blockIdx.x * teams + threadIdx.x / team; row < job.rows; row += gridDim.x * teams) {
+    if (job.is_aligned) {
+      normalize_row<Element, 16 / sizeof(Element)>(job, row);
+    } else {
+      normalize_row<Element, 1>(job, row);
+    }
+  }
+}
+
+extern "C" __global__ void norm_float16(const Norm job) { normalize<Float16>(job); }
+extern "C" __global__ void norm_bfloat16(const Norm job) { normalize<Bfloat16>(job); }
+extern "C" __global__ void norm_float32(const Norm job) { normalize<float>(job); }
+extern "C" __global__ void norm_float64(const Norm job) { normalize<double>(job); }

@@ -16,6 +16,8 @@ static struct {
 
 static void __syncthreads();
 static unsigned __reduce_max_sync(unsigned lanes, unsigned value);
+template <typename Real>
+static Real __shfl_xor_sync(unsigned lanes, Real value, int gap);
 
 template <typename To, typename From>
 static To bits_as(From x) {
@@ -144,6 +146,16 @@ static unsigned __reduce_max_sync(unsigned, unsigned value) {
   return fibers[threadIdx.x].value;
 }
 
+template <typename Real>
+static Real __shfl_xor_sync(unsigned, Real value, int gap) {
+  static Real offered[kThreads];
+  offered[threadIdx.x] = value;
+  wait(State::kAtWarpBarrier);
+  value = offered[threadIdx.x ^ gap];
+  wait(State::kAtWarpBarrier);
+  return value;
+}
+
 #define LAUNCHER(name, Job)                                                                    \
   extern "C" const char* launch_##name(int blocks, int threads, const Word* words, int count) { \
     return launch<Job, name>(blocks, threads, words, count);                                   \
@@ -153,3 +165,7 @@ LAUNCHER(reshape_2, Reshape)
 LAUNCHER(reshape_4, Reshape)
 LAUNCHER(reshape_8, Reshape)
 LAUNCHER(write_cache, Write)
+LAUNCHER(norm_float16, Norm)
+LAUNCHER(norm_bfloat16, Norm)
+LAUNCHER(norm_float32, Norm)
+LAUNCHER(norm_float64, Norm)

@@ -72,4 +72,6 @@ def test_nvrtc_compiles_the_cpp_kernels_with_no_local_memory(card, tmp_path):
     command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "cubin"]
     usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     stacks = dict(re.findall(r"Function (\w+):\s+REG:\d+ STACK:(\d+)", usage))
-    assert stacks == dict.fromkeys(("reshape_2", "reshape_4", "reshape_8", "write_cache"), "0")
+    assert stacks == dict.fromkeys(
+        re.findall(r"__global__ void (\w+)", CPP_SOURCE.read_text()), "0"
+    )
