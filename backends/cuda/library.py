@@ -1,4 +1,8 @@
-"""torch's cuDNN and flash attention, for the calls to which they give the contract's meaning."""
+"""torch's cuDNN and flash attention, for the calls to which they give the contract's meaning.
+
+They multiply a hidden key's V by a weight of 0, which doesn't cancel a NaN. So a causal call is
+followed by a kernel of ours that mends its results, and that ends at once if they need no mending.
+"""
 
 import math
 from collections.abc import Callable
@@ -12,13 +16,19 @@ from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_fla
 from ...backend_api import Kernel
 from ...backend_api.calls import COARSE_LSE, AttentionCall, AttentionGradients, AttentionVjpCall
 from ...backend_api.dtypes import HALVES
-from .device import Card
+from .attention import forward as ours
+from .attention.tuning import fitting
+from .device import Device
 from .guard import guarded
 
 _FEATURES = frozenset({"causal", "q_offset", "return_lse"})
 _MOST_GRID = 65_535
 _LEAST_CUDNN_QUERIES = 64
 _MOST_VJP_HEAD_DIM = 192
+_MOST_ENTRY = 1e17
+"""Below this, no product of two vectors can overflow float32."""
+
+Attend = Callable[[AttentionCall], tuple[Tensor, Tensor | None]]
 
 
 def _diagonal(call: AttentionCall) -> int | None:
@@ -33,6 +43,14 @@ def _is_plainly_laid_out(x: Tensor) -> bool:
     reach = sum(stride * size for stride, size in zip(outer, x.shape, strict=False) if size > 1)
     is_aligned = x.data_ptr() % 16 == 0 and all(stride and stride % 8 == 0 for stride in outer)
     return bool(inner == 1 and is_aligned and reach < 2**31)
+
+
+def _are_moderate(*arrays: Tensor) -> bool:
+    """This waits for the GPU, which a graph can't do."""
+    if torch.cuda.is_current_stream_capturing():
+        return False
+    peaks = torch.stack([torch.linalg.vector_norm(x, math.inf) for x in arrays])
+    return bool(peaks.max().float() < _MOST_ENTRY)
 
 
 def _neither_takes(call: AttentionCall) -> str | None:
@@ -89,6 +107,9 @@ def _flash_vjp_declines(call: AttentionVjpCall) -> str | None:
     # This waits for the GPU, which a graph can't do.
     if torch.cuda.is_current_stream_capturing() or not call.lse.abs().max() < COARSE_LSE:
         return f"trusts every lse, so each must be known to be under {COARSE_LSE:.0f} in size"
+    hides_keys = _diagonal(call.forward) is not None
+    if hides_keys and not _are_moderate(*call.forward[:3], call.d_out):
+        return "lets hidden keys into its gradients unless every entry is finite and moderate"
     return None
 
 
@@ -125,15 +146,52 @@ def _cudnn(call: AttentionCall) -> tuple[Tensor, Tensor | None]:
     return out, lse.reshape(out.shape[:3]) if call.return_lse else None
 
 
-def kernels(card: Card) -> list[Kernel]:
-    """In the order in which torch itself would try them."""
+def _seen_keys(call: AttentionCall, diagonal: int) -> AttentionCall:
+    """Without the keys that no query sees, so that the last query sees them all."""
+    keys = diagonal + call.sizes.queries
+    if keys >= call.sizes.keys:
+        return call
+    k, v = call.k[:, :, :keys], call.v[:, :, :keys]
+    return call._replace(k=k, v=v, sizes=call.sizes._replace(keys=keys))
+
+
+def kernels(device: Device, triton: Kernel) -> list[Kernel]:
+    """In the order in which torch itself would try them. `triton` is our kernel of `attention`."""
+    mend = fitting(partial(ours.mend, device))
+
+    def run(attend: Attend, call: AttentionCall) -> tuple[Tensor, Tensor | None]:
+        if (diagonal := _diagonal(call)) is None:
+            return attend(call)
+        call = _seen_keys(call, diagonal)
+        out, lse = attend(call)
+        if triton.declines(call) is None:
+            lse = None if lse is None else lse.contiguous()
+            mend(call, out, lse)
+        return out, lse
+
+    def check(declines: Callable[[AttentionCall], str | None], call: AttentionCall) -> str | None:
+        if (reason := declines(call)) or (diagonal := _diagonal(call)) is None:
+            return reason
+        if triton.declines(_seen_keys(call, diagonal)) and not _are_moderate(call.k, call.v):
+            return (
+                "lets hidden keys that aren't finite into its results, and Triton can't mend them"
+            )
+        return None
+
     kernel = partial(Kernel, op="attention", features=_FEATURES)
-    cudnn = kernel(name="cudnn", run=guarded(_cudnn), check=guarded(_cudnn_declines))
-    flash = kernel(name="flash", run=guarded(_flash), check=guarded(_flash_declines))
+    cudnn, flash = (
+        kernel(
+            name=name, run=guarded(partial(run, attend)), check=guarded(partial(check, declines))
+        )
+        for name, attend, declines in (
+            ("cudnn", _cudnn, _cudnn_declines),
+            ("flash", _flash, _flash_declines),
+        )
+    )
     vjp = kernel(
         name="flash",
         op="attention_vjp",
         run=guarded(_flash_vjp),
         check=guarded(_flash_vjp_declines),
     )
-    return [cudnn, flash, vjp] if 90 <= card.capability < 120 else [flash, cudnn, vjp]
+    return [cudnn, flash, vjp] if 90 <= device.card.capability < 120 else [flash, cudnn, vjp]

@@ -48,6 +48,7 @@ def has_fp8(device: Device) -> bool:
 
 
 def kernels(device: Device) -> list[Kernel]:
+    """The first is that of `attention`."""
     is_trusted = device.emulated or device.card.capability in self_check.PROVEN
     failure = self_check.SelfCheck(device).failure
 
@@ -77,7 +78,7 @@ def kernels(device: Device) -> list[Kernel]:
             _declines,
             "pages",
             "codes",
-            "key_center",
+            "key_centers",
             "key_positions",
             "cu_seqlens_q",
         ),

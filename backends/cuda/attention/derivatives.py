@@ -8,7 +8,7 @@ from ..device import Device
 from ..kernels import backward
 from ..kernels import jvp as tangents
 from . import tuning
-from .operands import cdiv, head_view, optional_view, streamed, view
+from .operands import cdiv, per_head, streamed, view
 from .problem import Problem
 from .schedule import Schedule
 
@@ -32,11 +32,12 @@ def vjp(device: Device, call: AttentionVjpCall) -> AttentionGradients:
     q, k, v, out, d_out = map(
         problem.vectors, (forward.q, forward.k, forward.v, call.out, call.d_out)
     )
-    lse, d_lse = call.lse.contiguous(), None if call.d_lse is None else call.d_lse.contiguous()
+    lse, null = call.lse.contiguous(), device.null(torch.float32)
+    d_lse = null if call.d_lse is None else call.d_lse.contiguous()
     dq = problem.per_query(dtype, sizes.head_dim)()
     dk, dv = (device.empty(x.data.shape, dtype) for x in (k, v))
     dbias = device.empty(forward.bias.shape, torch.float32).zero_() if call.wants_dbias else None
-    dsinks = None if forward.sinks is None else problem.per_query(torch.float32)()
+    sink_parts = null if forward.sinks is None else problem.per_query(torch.float32)()
 
     if problem.plan.is_packed:
         scratch = _scratch(problem, backward.SCRATCH_STEP.value)
@@ -56,7 +57,7 @@ def vjp(device: Device, call: AttentionVjpCall) -> AttentionGradients:
         q,
         streamed(k, tma, by_rows.keys, problem.width),
         streamed(v, tma, by_rows.keys, problem.value_width),
-        *(out, lse, d_out, d_lse, dq, optional_view(dbias), dsinks, scratch),
+        *(out, lse, d_out, d_lse, dq, problem.pairs_of(dbias), sink_parts, scratch),
     )
     kept_q, kept_d_out, bases, deltas = map(view, scratch)
     tma = not problem.plan.is_packed and problem.can_stream(kept_q, kept_d_out)
@@ -71,8 +72,7 @@ def vjp(device: Device, call: AttentionVjpCall) -> AttentionGradients:
     )
     if dbias is not None:
         dbias = dbias.to(forward.bias.dtype)
-    if dsinks is not None:
-        dsinks = dsinks.sum((0, 2)).to(forward.sinks.dtype)
+    dsinks = None if forward.sinks is None else sink_parts.sum((0, 2)).to(forward.sinks.dtype)
     return AttentionGradients(dq, dk, dv, dbias, dsinks)
 
 
@@ -87,8 +87,8 @@ def jvp(device: Device, call: AttentionJvpCall) -> tuple[Tensor, Tensor]:
         problem.vectors(call.dq),
         problem.vectors(call.dk),
         problem.vectors(call.dv),
-        optional_view(call.dbias),
-        head_view(call.dsinks),
+        problem.pairs_of(call.dbias),
+        per_head(device.null(forward.q.dtype) if call.dsinks is None else call.dsinks),
     )
     problem.run(
         tangents.jvp,

@@ -16,14 +16,16 @@ from ..kernels import forward as kernels
 from ..kernels.records import PART_TAIL, Constants, Scales, View
 from ..primitives import allows_tf32
 from . import schedule, tuning
-from .operands import cdiv, code_dtype, in_place, packed_vectors, streamed, vectors, width_of
+from .operands import cdiv, code_dtype, in_place, packed_vectors, streamed, vectors, view, width_of
 from .problem import Problem
 
 Attend = Callable[..., tuple[Tensor, Tensor]]
 """From the kernel's q, k, v and scales to the output and the lse."""
 
-_arrays_of = attrgetter("mask", "bias", "alibi_slopes", "sinks", "block_mask", "seed")
-_NO_ARRAYS = (None,) * 6
+_arrays_of = attrgetter(
+    "mask", "bias", "alibi_slopes", "sinks", "block_mask", "seed", "key_centers"
+)
+_NO_ARRAYS = (None,) * 7
 _NO_SCALES = Scales()
 
 
@@ -31,9 +33,8 @@ class _Stage(NamedTuple):
     """A launch, and the merging of the partial results that it leaves."""
 
     attend: Callable[..., None]
-    parts: int | None = None  # how many lines of partial results it needs room for
+    parts: int = 0  # how many lines of partial results it needs room for
     merge: Callable[[Tensor, Tensor, Tensor], object] | None = None
-    writes_results: bool = True
 
 
 def attend(device: Device, call: AttentionCall) -> tuple[Tensor, Tensor]:
@@ -57,6 +58,22 @@ def attend(device: Device, call: AttentionCall) -> tuple[Tensor, Tensor]:
     )
 
 
+def mend(device: Device, call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
+    """Takes hidden keys out of another library's results. The last query must see every key."""
+    problem = Problem(device, call, call.q.dtype)
+    tiles = tuning.tiles_for("forward", problem.demand()._replace(rows=16))
+    # Nearly always the programs end at once, so there are only enough to fill the card.
+    blocks = min(cdiv(problem.rows, tiles.rows), cdiv(device.card.processors, problem.pairs))
+    problem.run(
+        kernels.mend,
+        schedule.Schedule(blocks),
+        tiles,
+        problem.constants(tiles),
+        *map(view, (call.q, call.k, call.v, out)),
+        problem.per_query(torch.float32)() if lse is None else lse,
+    )
+
+
 def _attend_to_cache(device: Device, call: AttentionCall, q: Tensor) -> tuple[Tensor, Tensor]:
     """A step's layers differ only in addresses, so the first prepares the launches for all."""
     plan = plan_of(call)
@@ -66,7 +83,7 @@ def _attend_to_cache(device: Device, call: AttentionCall, q: Tensor) -> tuple[Te
     # With the plan, this fixes all that Triton compiles a kernel for. A pool is always aligned.
     key = (
         device, device.stream(), call.dtype, q.dtype, q.stride(), q.data_ptr() % 16,
-        k.data.dtype, k.head, call.scale, call.softcap, call.return_lse, call.key_center is None,
+        k.data.dtype, k.head, call.scale, call.softcap, call.return_lse,
         q.dtype is torch.float32 and allows_tf32(),
     )  # fmt: skip
     prepared = plan.derived(key, _nothing_yet)
@@ -113,8 +130,7 @@ def _pool(device: Device, call: AttentionCall) -> tuple[Any, Any, Scales]:
     if call.codes is None:
         return by_slot(call.k), by_slot(call.v), _NO_SCALES
     dtype = code_dtype(call.codes.codec, device.card.capability)
-    center = None if call.key_center is None else call.key_center.contiguous()
-    scales = Scales(None, by_slot(call.codes.scales[0]), by_slot(call.codes.scales[1]), center)
+    scales = Scales(None, by_slot(call.codes.scales[0]), by_slot(call.codes.scales[1]))
     return by_slot(call.k.view(dtype)), by_slot(call.v.view(dtype)), scales
 
 
@@ -127,7 +143,7 @@ def padded(problem: Problem, tiles: tuning.Tiles, constants: Constants) -> Atten
     stage = _Stage(problem.launcher(kernels.forward, work, tiles, constants, splits))
     if splits > 1:
         rows = problem.rows * problem.pairs
-        stage = _Stage(stage.attend, rows * splits, _merger(problem, rows, None, splits), False)
+        stage = _Stage(stage.attend, rows * splits, _merger(problem, rows, None, splits))
     return _in_turn(problem, [stage])
 
 
@@ -156,14 +172,15 @@ def _by_rows(plan: AttentionPlan) -> tuple[HostInts, HostInts]:
 def _in_turn(problem: Problem, stages: list[_Stage]) -> Attend:
     """The result may outlive the call, so it holds none of the call's arrays."""
     empty, dim = problem.device.empty, problem.call.sizes.value_dim
+    no_parts = problem.device.null(torch.float32)
     new_out = problem.per_query(problem.call.q.dtype, dim)
     new_lse = problem.per_query(torch.float32, filler=-math.inf)
 
     def run(*operands: Any) -> tuple[Tensor, Tensor]:
         results = new_out(), new_lse()
-        for attend, lines, merge, writes_results in stages:
-            parts = None if lines is None else empty((lines, dim + PART_TAIL), torch.float32)
-            attend(*operands, *(results if writes_results else (None, None)), parts)
+        for attend, lines, merge in stages:
+            parts = empty((lines, dim + PART_TAIL), torch.float32) if lines else no_parts
+            attend(*operands, *results, parts)
             if merge:
                 merge(parts, *results)
         return results
@@ -179,6 +196,8 @@ def _merger(
         problem.call.sizes,
         problem.device.launcher(kernels.merge_splits, Launch((rows,))),
     )
-    widths = tuning.MOST_SPLITS, sizes.value_dim, problem.value_width
+    merges = problem.device.null(torch.int32) if merges is None else merges
+    grain = math.gcd(sizes.value_dim, PART_TAIL)
+    widths = sizes.value_dim // grain, grain, width_of(sizes.value_dim, 64), tuning.MOST_SPLITS
     rest = splits, sizes.q_heads, sizes.queries, *widths
     return lambda parts, out, lse: launch(parts, merges, out, lse, *rest)

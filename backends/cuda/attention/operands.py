@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..kernels.records import View
+from ..kernels.records import Layout, Pairs, PerHead, View, opaque
 
 _MOST_TOKEN_STRIDE = 2**22
 """Offsets within a tile are int32."""
@@ -28,13 +28,28 @@ def view(x: Tensor) -> View:
     return View(x, *strides, *[0] * (4 - len(strides)))
 
 
-def optional_view(x: Tensor | None) -> View | None:
-    return None if x is None else view(x)
+def per_head(x: Tensor) -> PerHead:
+    """Of `[H]`, or `[1 or B, H]`."""
+    _, batch, head, *_ = view(x if x.ndim == 2 else x[None])
+    return PerHead(x, opaque(batch), opaque(head))
 
 
-def head_view(x: Tensor | None) -> View | None:
-    """Of a vector with an entry a head."""
-    return None if x is None else view(x[None])
+def pairs_layout(arrays: list[Tensor]) -> int:
+    """The `Layout` that suits all of a call's masks and biases."""
+    views = [view(x) for x in arrays]
+    if any(x.column != 1 for x in views):
+        return Layout.STRIDED
+    bits = [
+        data.data_ptr() | batch | head | query | data.shape[3]
+        for data, batch, head, query, _ in views
+    ]
+    return Layout.ADJACENT if any(x % 16 for x in bits) else Layout.WIDE
+
+
+def pairs(x: Tensor, wide: bool = False) -> Pairs:
+    data, *outer, key = view(x.view(torch.uint8) if x.dtype == torch.bool else x)
+    strides = (opaque(stride // 16 if wide else stride) for stride in outer)
+    return Pairs(data, *strides, key=opaque(key))
 
 
 def vectors(x: Tensor) -> View:

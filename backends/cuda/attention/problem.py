@@ -1,5 +1,6 @@
 """A call's options as the kernels take them."""
 
+import math
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
@@ -13,14 +14,27 @@ from ....backend_api import ArgumentError, dropout
 from ....backend_api.calls import AttentionCall
 from ....backend_api.plan import AttentionPlan, Derived, plan_of
 from ..device import STALE_IN_A_GRAPH, Device
-from ..kernels.records import BlockMask, Bounds, Column, Constants, Dropout, Terms, View, opaque
+from ..kernels.records import (
+    BlockMask,
+    Column,
+    Constants,
+    Dropout,
+    Layout,
+    Pairs,
+    Sizes,
+    Terms,
+    View,
+    opaque,
+    reciprocal,
+)
 from ..primitives import allows_tf32
-from . import schedule
+from . import centers, schedule
 from .operands import (
     cdiv,
-    head_view,
-    optional_view,
     packed_vectors,
+    pairs,
+    pairs_layout,
+    per_head,
     suits_tma,
     vectors,
     view,
@@ -30,9 +44,9 @@ from .schedule import Schedule
 from .tuning import MOST_ROWS, Demand, Tiles, shrink
 
 
-def _block_mask(call: AttentionCall) -> BlockMask | None:
+def _block_mask(device: Device, call: AttentionCall) -> BlockMask:
     if call.block_size is None:
-        return None
+        return BlockMask(device.null(torch.uint8), *map(opaque, (0, 0, 0, 0, 2**29, 2**29)))
     data, *strides = view(call.block_mask.view(torch.uint8))
     return BlockMask(data, *map(opaque, (*strides, *call.block_size)))
 
@@ -62,29 +76,51 @@ class Problem:
         least = 32 if dtype == torch.float8_e4m3fn else 16
         self.width = width_of(sizes.head_dim, least)
         self.value_width = width_of(sizes.value_dim, least)
+        self.dim = self.width if dtype == torch.float8_e4m3fn else sizes.head_dim
+        # The narrowest tiles are too small for wide loads to matter.
+        is_narrow = max(self.width, self.value_width) == 16
+        self.grain = 1 if is_narrow else math.gcd(16, self.dim, sizes.value_dim)
+        self._is_tf32 = dtype == torch.float32 and allows_tf32()
 
         dense = [x for x in (call.mask, call.bias, call.extra_bias) if x is not None]
         self._dense_bytes = sum(x.itemsize for x in dense)
+        # Beside float32 products a few masked loads cost little, so these options share a kernel.
+        self._is_bundled = dtype == torch.float32 and not self._is_tf32
+        self._is_bundled &= bool(dense) or call.alibi_slopes is not None
+        self._pairs = Layout.STRIDED if self._is_bundled else pairs_layout(dense)
+        wide = self._pairs == Layout.WIDE
         self._is_sparse = call.key_range is not None or call.block_size is not None
         adds = call.bias is not None or call.alibi_slopes is not None
         self._defers_scale = not adds and call.softcap is None and 1e-10 <= call.scale <= 1e10
         self._stream = device.stream()
-        table, positions, self.uniform = self.once("tables", self._tables)
+        table, positions, self._bounds = self.once("tables", self._tables)
+        slopes = self._optional(call.alibi_slopes, torch.float32)
         self.terms = Terms(
             scale=1.0 if self._defers_scale else call.scale,
             deferred=call.scale if self._defers_scale else 1.0,
             softcap=call.softcap,
-            slopes=optional_view(call.alibi_slopes),
-            sinks=head_view(call.sinks),
-            mask=None if call.mask is None else view(call.mask.view(torch.uint8)),
-            bias=optional_view(call.bias),
-            extra_bias=optional_view(call.extra_bias),
+            slopes=None if slopes is None else per_head(slopes),
+            sinks=per_head(device.null(call.q.dtype) if call.sinks is None else call.sinks),
+            mask=self.pairs_of(call.mask, wide, torch.uint8),
+            bias=self.pairs_of(call.bias, wide),
+            extra_bias=self.pairs_of(call.extra_bias, wide),
             positions=positions,
+            centers=call.key_centers and centers.on_device(device, call.key_centers, sizes.keys),
             table=table,
-            ranges=None if call.key_range is None else self.once("ranges", self._ranges),
-            blocks=_block_mask(call),
+            ranges=self.once("ranges", self._ranges) if self._is_sparse else None,
+            blocks=_block_mask(device, call) if self._is_sparse else None,
             dropout=_dropout(device, call),
         )
+
+    def _optional(self, x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+        return self.device.null(dtype) if x is None and self._is_bundled else x
+
+    def pairs_of(
+        self, x: Tensor | None, wide: bool = False, dtype: torch.dtype = torch.float32
+    ) -> Pairs | None:
+        """`dtype` is what a bundled kernel expects where there is no `x`."""
+        x = self._optional(x, dtype)
+        return None if x is None else pairs(x, wide)
 
     def once(self, key: Hashable, upload: Callable[[AttentionPlan], Derived]) -> Derived:
         """An upload is ordered only on its own stream, so each stream gets a copy of the plan's."""
@@ -92,7 +128,7 @@ class Problem:
 
     def row_schedule(self, tile_rows: int) -> Schedule:
         if not self.plan.is_packed:
-            return Schedule(cdiv(self.rows, tile_rows))
+            return Schedule(cdiv(self.rows, tile_rows), self.device.null(torch.int32))
         return self.once(("rows", tile_rows), partial(schedule.of_rows, self.device, tile_rows))
 
     def key_schedule(self, tile_keys: int) -> Schedule:
@@ -100,9 +136,9 @@ class Problem:
             return Schedule(cdiv(self.call.sizes.keys, tile_keys))
         return self.once(("keys", tile_keys), partial(schedule.of_keys, self.device, tile_keys))
 
-    def seen_by(self, tile_keys: int) -> Tensor | None:
+    def seen_by(self, tile_keys: int) -> Tensor:
         if self.plan.key_range is None:
-            return None
+            return self.device.null(torch.int32)
         return self.once(("seen by", tile_keys), partial(schedule.seen_by, self.device, tile_keys))
 
     def per_query(
@@ -126,7 +162,7 @@ class Problem:
 
     def demand(self, tma: bool = False, more_dense_bytes: int = 0) -> Demand:
         call = self.call
-        is_indexed = self._is_sparse or call.seed is not None
+        is_indexed = self._is_sparse or self.terms.dropout is not None
         adds_work = is_indexed or call.softcap is not None or call.alibi_slopes is not None
         return Demand(
             card=self.device.card,
@@ -158,25 +194,28 @@ class Problem:
         call, is_float32 = self.call, self.dtype == torch.float32
         is_fp8 = self.dtype == torch.float8_e4m3fn
         block_keys = call.block_size[1] if call.block_size else 0
+        # Beside float32 products a mask costs nothing, and one loop compiles in half the time.
+        # Centers make scores too large for the inner tiles' fused exponents.
+        all_edges = is_float32 or self._dense_bytes > 0 or call.key_centers is not None
+        all_edges |= call.key_positions is not None
+        wide_blocks = block_keys % tiles.keys == 0 or block_keys >= call.sizes.keys
         return Constants(
-            group=self.group,
-            dim=self.width if is_fp8 else call.sizes.head_dim,
-            value_dim=call.sizes.value_dim,
+            grain=self.grain,
             width=self.width,
             value_width=self.value_width,
             rows=tiles.rows,
             keys=tiles.keys,
-            precision="tf32" if is_float32 and allows_tf32() else "ieee",
-            defers_scale=self._defers_scale,
-            # Beside float32 products a mask costs nothing, and one loop compiles in half the time.
-            all_edges=is_float32 or self._dense_bytes > 0 or call.key_positions is not None,
+            precision="tf32" if self._is_tf32 else "ieee",
+            defers_scale=self._defers_scale and not self._is_bundled,
+            bundled=self._is_bundled,
+            all_edges=all_edges,
             tma=tma,
-            even_keys=self._dense_bytes > 0 and call.sizes.keys % 16 == 0,
+            pairs=self._pairs,
             overlaps=tiles.overlaps and self._defers_scale,
             sparse=self._is_sparse,
-            wide_blocks=block_keys % tiles.keys == 0 or block_keys >= call.sizes.keys,
-            page_size=self.page_size,
-            strided_pages=call.block_table is not None,
+            wide_blocks=wide_blocks and not is_float32,
+            paged=self.page_size > 0,
+            pool_page=call.pages.size if call.pages else 0,
             fp8=is_fp8,
             quick_tanh=quick_tanh and call.softcap is not None,
         )
@@ -188,7 +227,13 @@ class Problem:
         programs = work.blocks * self.pairs
         launch = self.device.launcher(kernel, tiles.launch(programs, splits))
         terms = self.terms._replace(tasks=work.tasks)
-        common = terms, self.call.sizes.kv_heads, work.blocks, *self.uniform, constants
+        page, value_dim = self.page_size or 1, self.call.sizes.value_dim
+        sizes = (
+            self.call.sizes.kv_heads, work.blocks, *self._bounds,
+            self.group, reciprocal(self.group), page, reciprocal(page),
+            self.dim // self.grain, value_dim // self.grain,
+        )  # fmt: skip
+        common = terms, Sizes._make(map(opaque, sizes)), constants
 
         def run(*operands: Any) -> None:
             try:
@@ -204,10 +249,10 @@ class Problem:
     ) -> None:
         self.launcher(kernel, work, tiles, constants)(*operands)
 
-    def _tables(self, plan: AttentionPlan) -> tuple[View | None, View | None, Bounds]:
+    def _tables(self, plan: AttentionPlan) -> tuple[Tensor, View | None, tuple[int, ...]]:
         """Each sequence's bounds and pages, and the keys' positions, if the kernels need them.
 
-        Last come the bounds that serve when there is no table.
+        Last come the fields of `Sizes` from `queries` to `line`.
         """
         queries, keys, pages = plan.sizes.queries, plan.sizes.keys, plan.page_table
         lowest, highest, positions = -queries, keys, None
@@ -216,11 +261,8 @@ class Problem:
             positions = self._uploaded(plan.key_positions)
         low, high = plan.diagonals(lowest, highest)
         if plan.is_uniform and pages is None and plan.sizes.batch:
-            return (
-                None,
-                positions,
-                Bounds(queries, keys, int(low[0]), int(high[0]), float(keys - queries)),
-            )
+            bounds = queries, keys, int(low[0]), int(high[0]), 0
+            return self.device.null(torch.int32), positions, bounds
 
         width = 0
         if pages is not None:  # A caller's table is often far wider than its longest sequence.
@@ -233,10 +275,11 @@ class Problem:
         table[:, Column.FIRST_KEY] = plan.key_starts if pages is None else plan.first_slots
         if pages is not None:
             table[:, Column.PAGES :] = pages[:, :width]
-        return self._uploaded(table), positions, Bounds(queries, keys, lowest, highest, 0.0)
+        return self.device.upload(table), positions, (queries, keys, 0, 0, table.shape[1])
 
     def _ranges(self, plan: AttentionPlan) -> View:
-        assert plan.key_range is not None
+        if plan.key_range is None:
+            return View(self.device.null(torch.int32), 0, 1, 0, 0)
         _, batch, queries = plan.key_range.shape
         return self._uploaded(plan.key_range.transpose(1, 2, 0).reshape(batch, 2 * queries))
 

@@ -95,7 +95,12 @@ TABLES: dict[str, Table] = {
         256: Tiles(32, 32, 8, 2),
     },
     "ampere dkv": {64: Tiles(32, 64, 4, 3), 128: Tiles(32, 64, 8, 3), 256: Tiles(32, 32, 8, 2)},
-    "decode": {64: Tiles(16, 128, 4, 3), 128: Tiles(16, 64, 4, 3), 256: Tiles(16, 64, 4, 3)},
+    # With 168 registers, three programs share a processor, as their shared memory allows.
+    "decode": {
+        64: Tiles(16, 128, 4, 3, 168),
+        128: Tiles(16, 64, 4, 3, 168),
+        256: Tiles(16, 64, 4, 3),
+    },
     "jvp": {64: Tiles(64, 64, 4, 2), 128: Tiles(128, 32, 8, 2), 256: Tiles(32, 32, 8, 1)},
     "float32": {32: Tiles(64, 64, 8, 2), 64: Tiles(64, 32, 8, 2), 256: Tiles(32, 32, 8, 2)},
 }

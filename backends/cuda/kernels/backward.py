@@ -7,14 +7,15 @@ import triton.language as tl
 
 from ....backend_api import calls
 from .dropout import stays
-from .records import SIZES, Bounds, Terms, View
+from .hidden import hides_keys, in_all_rows, only_finite, spoilt_vectors
+from .records import Bounds, Pairs, Sizes, Terms, View
 from .scores import (
     INF,
     LOG2_E,
+    STRIDED,
     adjusted,
     block_scores,
     block_stays,
-    only_finite,
     pairs,
     per_head,
     safe_max,
@@ -28,15 +29,19 @@ from .tiles import (
     clamp,
     entries,
     first_tokens,
+    is_given,
     load_rows,
     load_tokens,
     own_task,
     part_of,
     query_block,
+    quotient,
+    revealed_sizes,
     row_bounds,
     store_rows,
     tile_count,
     tiles_between,
+    where_given,
     within,
 )
 
@@ -50,6 +55,7 @@ class Scratch(NamedTuple):
 
     Rows that give no gradient hold zeros and a base of inf, so the second pass needn't mask them.
     Such rows fill a padded batch up to whole tiles. Packed sequences have none between them.
+    A q or `d_out` that isn't finite becomes zeros and a base of NaN, which a mask can hide.
     """
 
     q: Any
@@ -74,7 +80,15 @@ def _renormalised(
             inside = key < block.bounds.keys
             start += block.first_key
             keys = load_tokens(
-                k, block.batch, block.kv_head, start, inside, P.keys, P.dim, P.width, P.tma
+                k,
+                block.batch,
+                block.kv_head,
+                start,
+                inside,
+                P.keys,
+                block.sizes.dim,
+                P.width,
+                P.tma,
             )
             products = tl.dot(q, tl.trans(keys), input_precision=P.precision)
             scores, _ = block_scores(products, terms, block, tile, P, True)
@@ -83,22 +97,22 @@ def _renormalised(
             row_sum *= tl.exp((row_max - base) * terms.deferred)
             row_sum += tl.sum(tl.exp((scores - base[:, None]) * terms.deferred), 1)
             row_max = new_max
-    kept, sunk = 1.0, 0.0
-    if terms.sinks is not None:
+    kept, sunk = tl.full([P.rows], 1, tl.float32), tl.full([P.rows], 0, tl.float32)
+    if is_given(terms.sinks.data):
         sink = per_head(terms.sinks, block.batch, block.head)
-        _, row_sum, kept, sunk = with_sink(row_max * terms.deferred, row_sum, sink)
+        _top, row_sum, kept, sunk = with_sink(row_max * terms.deferred, row_sum, sink)
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)
     return safe_max(row_max), kept / row_sum, sunk / row_sum
 
 
 @triton.jit
-def _through_softcap(
+def _d_products(
     d_scores: tl.tensor, slope: tl.tensor, scores: tl.tensor, terms: Terms, EDGE: tl.constexpr
 ) -> tl.tensor:
     if terms.softcap is not None:
         d_scores *= slope
-        if EDGE:  # A hidden key's NaN is in the slope too.
-            d_scores = tl.where(scores == -INF, 0.0, d_scores)
+    if EDGE:  # A hidden pair's weight is 0, but its other factors may be NaN.
+        d_scores = tl.where(scores == -INF, 0.0, d_scores)
     return d_scores
 
 
@@ -111,7 +125,7 @@ def _add_dq(
     delta: tl.tensor,
     k: View,
     v: View,
-    dbias: View,
+    dbias: Pairs,
     terms: Terms,
     block: Block,
     span: Span,
@@ -119,16 +133,16 @@ def _add_dq(
     P: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tl.tensor:
-    batch, head, unit = block.batch, block.kv_head, terms.deferred * LOG2_E
+    batch, head, sizes, unit = block.batch, block.kv_head, block.sizes, terms.deferred * LOG2_E
     for step in range(tile_count(span, EDGE)):
         tile, word = next_tile(span, step, word, P, EDGE)
         start = tile * P.keys
         key = start + tl.arange(0, P.keys)
         inside = key < block.bounds.keys if EDGE else None
         start += block.first_key
-        keys = load_tokens(k, batch, head, start, inside, P.keys, P.dim, P.width, P.tma)
+        keys = load_tokens(k, batch, head, start, inside, P.keys, sizes.dim, P.width, P.tma)
         values = load_tokens(
-            v, batch, head, start, inside, P.keys, P.value_dim, P.value_width, P.tma
+            v, batch, head, start, inside, P.keys, sizes.value_dim, P.value_width, P.tma
         )
         products = tl.dot(q, tl.trans(keys), input_precision=P.precision)
         d_weights = tl.dot(d_out, tl.trans(values), input_precision=P.precision)
@@ -136,17 +150,22 @@ def _add_dq(
         if terms.dropout is not None:
             d_weights *= tl.where(block_stays(terms, block, key), terms.dropout.gain, 0.0)
         d_scores = tl.exp2((scores - base[:, None]) * unit) * (d_weights - delta[:, None])
-        if dbias is not None:  # Where the bias broadcasts, many scores share an entry.
-            places = pairs(dbias, batch, block.head[:, None], block.query[:, None], key[None, :])
-            tl.atomic_add(places, d_scores, scores != -INF, sem="relaxed")
-        d_products = _through_softcap(d_scores, slope, scores, terms, EDGE)
+        # Where the bias broadcasts, many scores share an entry.
+        if dbias is not None:
+            places = pairs(
+                dbias, batch, block.head[:, None], block.query[:, None], key[None, :], STRIDED
+            )
+            tl.atomic_add(
+                places, d_scores, where_given(dbias.data, scores != -INF, P), sem="relaxed"
+            )
+        d_products = _d_products(d_scores, slope, scores, terms, EDGE)
         if EDGE:
             keys = only_finite(keys)
         dq = tl.dot(d_products.to(q.dtype), keys, dq, input_precision=P.precision)
     return dq
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit
 def backward_rows(
     q: View,
     k: View,
@@ -156,69 +175,66 @@ def backward_rows(
     d_out: View,
     d_lse: tl.tensor,
     dq: tl.tensor,
-    dbias: View,
+    dbias: Pairs,
     dsinks: tl.tensor,
     scratch: Scratch,
     terms: Terms,
-    kv_heads: tl.tensor,
-    blocks: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
-    origin: tl.tensor,
+    opaque_sizes: Sizes,
     P: tl.constexpr,
 ) -> None:
     """Writes `dq`, `scratch` and each row's part of `dsinks` `[B, Hq, L]`, and adds to `dbias`."""
-    block = query_block(terms, kv_heads, blocks, Bounds(queries, keys, low, high, origin), P)
+    sizes = revealed_sizes(opaque_sizes, P)
+    task = own_task(terms, sizes, True)
+    block = query_block(terms, sizes, task, P)
     whole = visible_span(terms, block, P)
     # This equals `block.index`, which would hold registers through the loops if it were used here.
     row_of_batch = block.batch if terms.tasks is None else 0
-    lse_index = (row_of_batch * kv_heads * P.group + block.head) * queries
+    lse_index = (row_of_batch * sizes.kv_heads * sizes.group + block.head) * sizes.queries
     lse_index += block.first_query + block.query
     row_lse = tl.load(lse + lse_index, block.live, -INF)
     counts = row_lse != -INF
     block = Block(
         block.batch, block.kv_head, block.start, block.first_query, block.first_key, block.bounds,
-        block.head, block.query, block.index, block.exists, counts,
+        sizes, block.head, block.query, block.index, block.exists, counts,
     )  # fmt: skip
-    q_tile = load_rows(q, block, P.dim, P.width)
+    q_tile = load_rows(q, block, sizes.dim, P.width)
 
     # Rows with a coarse lse are normalised afresh. In nearly every block that loop is empty.
     is_coarse = (tl.abs(row_lse) >= COARSE_LSE) & (tl.abs(row_lse) < INF)
-    end = tl.where(tl.max(is_coarse.to(tl.int32), 0) > 0, whole.end, whole.begin)
+    end = tl.where(in_all_rows(~is_coarse), whole.begin, whole.end)
     again = as_edges(part_of(whole, whole.begin, end))
     row_max, factor, sunk = _renormalised(q_tile, k, terms, block, again, P)
     base = tl.where(counts, tl.where(is_coarse, row_max, row_lse / terms.deferred), INF)
 
-    d_out_tile = load_rows(d_out, block, P.value_dim, P.value_width)
-    out_tile = load_rows(out, block, P.value_dim, P.value_width).to(tl.float32)
-    lse_gradient = 0.0
-    if d_lse is not None:
-        lse_gradient = tl.load(d_lse + lse_index, counts, 0.0)
-    if dsinks is not None:
+    d_out_tile = load_rows(d_out, block, sizes.value_dim, P.value_width)
+    out_tile = load_rows(out, block, sizes.value_dim, P.value_width).to(tl.float32)
+    lse_gradient = tl.load(d_lse + lse_index, counts & is_given(d_lse), 0.0)
+    if is_given(dsinks):
         sink = per_head(terms.sinks, block.batch, block.head)
-        sunk = tl.where(is_coarse, sunk, tl.exp(sink - row_lse))
-        d_sink = -sunk * (tl.sum(out_tile * d_out_tile.to(tl.float32), 1) - lse_gradient)
+        share = tl.where(is_coarse, sunk, tl.exp(sink - row_lse))
+        d_sink = -share * (tl.sum(out_tile * d_out_tile.to(tl.float32), 1) - lse_gradient)
         tl.store(dsinks + block.index, tl.where(counts, d_sink, 0.0), block.exists)
     # Every gradient is linear in d_out, so that carries the new factor.
     d_out_tile = (d_out_tile * tl.where(is_coarse, factor, 1.0)[:, None]).to(q_tile.dtype)
     delta = tl.sum(out_tile * d_out_tile.to(tl.float32), 1)
-    if d_lse is not None:
-        delta -= lse_gradient * tl.where(is_coarse, factor, 1.0)
+    delta -= lse_gradient * tl.where(is_coarse, factor, 1.0)
 
     row = block.start + tl.arange(0, P.rows)
     if terms.tasks is None:
-        place = (block.batch * kv_heads + block.kv_head) * blocks * P.rows + row
+        place = (block.batch * sizes.kv_heads + block.kv_head) * sizes.blocks * P.rows + row
         owned = tl.full([P.rows], True, tl.int1)
     else:
-        head_rows = tl.cdiv(queries * P.group, SCRATCH_STEP) * SCRATCH_STEP
-        place = block.kv_head * head_rows + (block.first_query * P.group + row)
+        head_rows = tl.cdiv(sizes.queries * sizes.group, SCRATCH_STEP) * SCRATCH_STEP
+        place = block.kv_head * head_rows + (block.first_query * sizes.group + row)
         owned = block.exists
-    tl.store(scratch.base + place, base, owned)
+    hides = hides_keys(terms, block.bounds, P)
+    is_spoilt = spoilt_vectors(q_tile, hides) | spoilt_vectors(d_out_tile, hides)
+    store_rows(scratch.q, place, owned & ~is_spoilt, q_tile, P.width)
+    store_rows(scratch.d_out, place, owned & ~is_spoilt, d_out_tile, P.value_width)
+    store_rows(scratch.q, place, owned & is_spoilt, tl.zeros_like(q_tile), P.width)
+    store_rows(scratch.d_out, place, owned & is_spoilt, tl.zeros_like(d_out_tile), P.value_width)
+    tl.store(scratch.base + place, tl.where(is_spoilt, float("nan"), base), owned)
     tl.store(scratch.delta + place, -delta, owned)
-    store_rows(scratch.q, place, owned, q_tile, P.width)
-    store_rows(scratch.d_out, place, owned, d_out_tile, P.value_width)
 
     acc = tl.full([P.rows, P.width], 0, tl.float32)
     for nth in range(stretch_count(whole, P)):
@@ -232,21 +248,21 @@ def backward_rows(
             acc, q_tile, d_out_tile, base, delta, k, v, dbias, terms, block, span, edges, P, True
         )
     acc = tl.where(counts[:, None], acc * (terms.scale * terms.deferred), 0.0)
-    store_rows(dq, block.index, block.exists, acc, P.dim)
+    store_rows(dq, block.index, block.exists, acc, sizes.dim)
 
 
 @triton.jit
-def _row_span(bounds: Bounds, start: tl.tensor, P: tl.constexpr) -> Span:
+def _row_span(bounds: Bounds, sizes: Sizes, start: tl.tensor, P: tl.constexpr) -> Span:
     """The tiles of rows that see any of the keys from `start` on."""
     last = tl.minimum(start + P.keys, bounds.keys) - 1
     queries = tl.where(start <= last, bounds.queries, 0)
-    first = clamp(start - bounds.high, 0, queries) * P.group
-    stop = clamp(last - bounds.low + 1, 0, queries) * P.group
+    first = clamp(start - bounds.high, 0, queries) * sizes.group
+    stop = clamp(last - bounds.low + 1, 0, queries) * sizes.group
     if P.all_edges:
         full, full_stop = first, first
     else:
-        full = clamp(last - bounds.high, 0, queries) * P.group
-        full_stop = clamp(start - bounds.low + 1, 0, queries) * P.group
+        full = clamp(last - bounds.high, 0, queries) * sizes.group
+        full_stop = clamp(start - bounds.low + 1, 0, queries) * sizes.group
     return tiles_between(first, stop, full, full_stop, P.rows)
 
 
@@ -272,6 +288,7 @@ def _add_dk_dv(
     first_query: tl.tensor,
     left: tl.tensor,
     bounds: Bounds,
+    sizes: Sizes,
     span: Span,
     word: tl.tensor,
     P: tl.constexpr,
@@ -284,8 +301,8 @@ def _add_dk_dv(
         start = tile * P.rows
         row = start + tl.arange(0, P.rows)
         # What follows a packed sequence is its neighbour, which may hold NaN.
-        owned = row < bounds.queries * P.group if EDGE and terms.tasks is not None else None
-        start += first_query * P.group
+        owned = row < bounds.queries * sizes.group if EDGE and terms.tasks is not None else None
+        start += first_query * sizes.group
         q_tile = load_tokens(q, batch, kv_head, start, owned, P.rows, P.width, P.width, P.tma)
         d_out_tile = load_tokens(
             d_out, batch, kv_head, start, owned, P.rows, P.value_width, P.value_width, P.tma
@@ -293,11 +310,12 @@ def _add_dk_dv(
         base = _per_row(entries(bases, batch, kv_head, start), owned, P)
 
         row = row[None, :]
-        query, head = row // P.group, kv_head * P.group + row % P.group
+        query = quotient(row, sizes.by_group)
+        head = kv_head * sizes.group + (row - query * sizes.group)
         visible = None
         if EDGE:
-            first = clamp(key - bounds.high, 0, bounds.queries) * P.group
-            stop = clamp(key - bounds.low + 1, 0, bounds.queries) * P.group
+            first = clamp(key - bounds.high, 0, bounds.queries) * sizes.group
+            stop = clamp(key - bounds.low + 1, 0, bounds.queries) * sizes.group
             visible = within(row, first, tl.where(key < bounds.keys, stop, 0))
             if P.sparse:
                 visible = allowed(
@@ -306,10 +324,10 @@ def _add_dk_dv(
         products = tl.dot(keys, tl.trans(q_tile), input_precision=P.precision)
         scores, slope = adjusted(products, terms, batch, head, query, key, key, bounds, visible, P)
         weights = tl.exp2((scores - base) * unit)
-        kept = weights
+        kept = tl.where(scores == -INF, 0.0, weights) if EDGE else weights  # A base may be NaN.
         if terms.dropout is not None:
             staying = stays(terms.dropout, batch, head, query, key)
-            kept = tl.where(staying, weights, 0.0)
+            kept = tl.where(staying, kept, 0.0)
         dv = tl.dot(kept.to(keys.dtype), d_out_tile, dv, input_precision=P.precision)
         delta = _per_row(entries(deltas, batch, kv_head, start), owned, P)
         if terms.dropout is None:  # As the sum's starting value, delta takes no registers.
@@ -318,12 +336,12 @@ def _add_dk_dv(
         else:
             d_weights = tl.dot(values, tl.trans(d_out_tile), input_precision=P.precision)
             centred = d_weights * tl.where(staying, terms.dropout.gain, 0.0) + delta
-        d_products = _through_softcap(weights * centred, slope, scores, terms, EDGE)
+        d_products = _d_products(weights * centred, slope, scores, terms, EDGE)
         dk = tl.dot(d_products.to(keys.dtype), q_tile, dk, input_precision=P.precision)
     return dk, dv
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit
 def backward_keys(
     q: View,
     d_out: View,
@@ -335,56 +353,55 @@ def backward_keys(
     dv: tl.tensor,
     seen_by: tl.tensor,
     terms: Terms,
-    kv_heads: tl.tensor,
-    blocks: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
-    origin: tl.tensor,
+    opaque_sizes: Sizes,
     P: tl.constexpr,
 ) -> None:
     """One program a tile of keys. The first four arguments are `Scratch`'s.
 
     With key ranges, `seen_by` has two queries for each tile: no query outside them sees it.
     """
-    task = own_task(terms, kv_heads, blocks, False)
-    pair = (tl.program_id(0) // blocks).to(tl.int64)
-    batch, head, left = task.sequence, pair % kv_heads, task.tile * P.keys
-    first_query, first_key = first_tokens(terms, batch)
-    bounds = row_bounds(terms, batch, Bounds(queries, keys, low, high, origin))
-    whole = _row_span(bounds, left, P)
-    if seen_by is not None:
-        line = seen_by + 2 * (pair // kv_heads * blocks + tl.program_id(0) % blocks)
-        first_row, row_stop = tl.load(line) * P.group, tl.load(line + 1) * P.group
+    sizes = revealed_sizes(opaque_sizes, P)
+    task = own_task(terms, sizes, False)
+    pair = (tl.program_id(0) // sizes.blocks).to(tl.int64)
+    batch, head, left = task.sequence, pair % sizes.kv_heads, task.tile * P.keys
+    first_query, first_key = first_tokens(terms, sizes, batch)
+    bounds = row_bounds(terms, sizes, batch)
+    whole = _row_span(bounds, sizes, left, P)
+    if P.sparse and is_given(seen_by):
+        line = seen_by + 2 * (
+            pair // sizes.kv_heads * sizes.blocks + tl.program_id(0) % sizes.blocks
+        )
+        first_row, row_stop = tl.load(line) * sizes.group, tl.load(line + 1) * sizes.group
         whole = part_of(whole, first_row // P.rows, tl.cdiv(row_stop, P.rows))
     key = left + tl.arange(0, P.keys)
     inside = key < bounds.keys
     start = first_key + left
-    k_tile = load_tokens(k, batch, head, start, inside, P.keys, P.dim, P.width, False)
-    v_tile = load_tokens(v, batch, head, start, inside, P.keys, P.value_dim, P.value_width, False)
+    k_tile = load_tokens(k, batch, head, start, inside, P.keys, sizes.dim, P.width, False)
+    v_tile = load_tokens(
+        v, batch, head, start, inside, P.keys, sizes.value_dim, P.value_width, False
+    )
 
     dk_acc = tl.full([P.keys, P.width], 0, tl.float32)
     dv_acc = tl.full([P.keys, P.value_width], 0, tl.float32)
     for nth in range(stretch_count(whole, P)):
         span, inners, edges = row_stretch(
-            whole, nth, terms, batch, head, first_query, left, bounds, P
+            whole, nth, terms, batch, head, first_query, left, bounds, sizes, P
         )
         if not P.all_edges:
             dk_acc, dv_acc = _add_dk_dv(
                 dk_acc, dv_acc, k_tile, v_tile, q, d_out, bases, deltas,
-                terms, batch, head, first_query, left, bounds, span, inners, P, False,
+                terms, batch, head, first_query, left, bounds, sizes, span, inners, P, False,
             )  # fmt: skip
         dk_acc, dv_acc = _add_dk_dv(
             dk_acc, dv_acc, k_tile, v_tile, q, d_out, bases, deltas,
-            terms, batch, head, first_query, left, bounds, span, edges, P, True,
+            terms, batch, head, first_query, left, bounds, sizes, span, edges, P, True,
         )  # fmt: skip
     if terms.dropout is not None:
         dv_acc *= terms.dropout.gain
     # Keys past `kv_lengths` went unmasked through the inner tiles.
     dk_acc = tl.where(inside[:, None], dk_acc * (terms.scale * terms.deferred), 0.0)
     dv_acc = tl.where(inside[:, None], dv_acc, 0.0)
-    index = pair * keys + (first_key + key)
-    exists = key < keys if terms.tasks is None else inside
-    store_rows(dk, index, exists, dk_acc, P.dim)
-    store_rows(dv, index, exists, dv_acc, P.value_dim)
+    index = pair * sizes.keys + (first_key + key)
+    exists = key < sizes.keys if terms.tasks is None else inside
+    store_rows(dk, index, exists, dk_acc, sizes.dim)
+    store_rows(dv, index, exists, dv_acc, sizes.value_dim)

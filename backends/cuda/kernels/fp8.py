@@ -11,7 +11,7 @@ from .tiles import entries, load_tokens
 FP8_MAX = tl.constexpr(float(LARGEST["fp8"]))
 LEAST_PEAK = tl.constexpr(1e-20)
 """Keeps scales above 0, which would turn a hidden key's -inf into NaN."""
-_SIZES = ("heads", "blocks", "tokens")
+_SIZES = ("heads", "blocks", "tokens", "grains")
 
 
 @triton.jit
@@ -35,6 +35,21 @@ def _signs(rows: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     return tl.where((bits ^ flips[:, None]) & 1 == 0, 1.0, -1.0)
 
 
+@triton.jit
+def _peaks(tile: tl.tensor) -> tl.tensor:
+    """Each vector's largest size, which is inf if it holds a NaN."""
+    size = tl.abs(tile)
+    return tl.maximum(tl.max(tl.where(size < INF, size, INF), 1), LEAST_PEAK)
+
+
+@triton.jit
+def _rounded(tile: tl.tensor, peaks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each vector's codes and scale. One that isn't finite gets zeros and a scale of NaN."""
+    scale = tl.where(peaks < INF, peaks / FP8_MAX, float("nan"))
+    scaled = tl.where((peaks < INF)[:, None], tile * (1 / scale)[:, None], 0.0)
+    return scaled.to(tl.float8e4nv), scale
+
+
 @triton.jit(do_not_specialize=_SIZES)
 def round_rotated(
     x: View,
@@ -43,8 +58,9 @@ def round_rotated(
     heads: tl.tensor,
     blocks: tl.tensor,
     tokens: tl.tensor,
+    grains: tl.tensor,
+    GRAIN: tl.constexpr,
     COUNT: tl.constexpr,
-    DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     """Q or K into `codes` `[B, H, blocks * COUNT, WIDTH]`, with a scale a token.
@@ -55,53 +71,53 @@ def round_rotated(
     token = start + tl.arange(0, COUNT)
     vectors = entries(x, batch, head, token)[:, None]
     rotated = tl.full([COUNT, WIDTH], 0, tl.float32)
-    for first in range(0, DIM, 32):
+    for first in range(0, grains * GRAIN, 32):
         column = first + tl.arange(0, 32)
-        inside = (token < tokens)[:, None] & (column < DIM)[None, :]
+        inside = (token < tokens)[:, None] & (column < grains * GRAIN)[None, :]
         part = tl.load(vectors + column[None, :], inside, 0.0)
         signs = _signs(column, WIDTH).to(part.dtype)
         rotated = tl.dot(part, signs, rotated, input_precision="ieee")
     rotated *= WIDTH**-0.5
-
-    size = tl.abs(rotated)
-    amax = tl.maximum(tl.max(tl.where(size < INF, size, INF), 1), LEAST_PEAK)
-    scale = tl.where(amax < INF, amax / FP8_MAX, float("nan"))
-    scaled = tl.where((amax < INF)[:, None], rotated * (1 / scale)[:, None], 0.0)
+    rounded, scale = _rounded(rotated, _peaks(rotated))
     place = pair * blocks * COUNT + token
     tl.store(scales + place, scale)
     columns = tl.arange(0, WIDTH)[None, :]
-    tl.store(codes + (place * WIDTH)[:, None] + columns, scaled.to(tl.float8e4nv))
+    tl.store(codes + (place * WIDTH)[:, None] + columns, rounded)
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def round_values(
     v: View,
-    lengths: View,
     codes: tl.tensor,
     scales: tl.tensor,
+    tile_codes: tl.tensor,
+    tile_scales: tl.tensor,
     heads: tl.tensor,
     blocks: tl.tensor,
     tokens: tl.tensor,
+    grains: tl.tensor,
+    GRAIN: tl.constexpr,
     COUNT: tl.constexpr,
-    DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """V into `codes` `[B, H, WIDTH, blocks * COUNT]`, with `scales` `[B, H, WIDTH]`.
+    """V into `codes` `[B, H, WIDTH, blocks * COUNT]`, with a scale a token.
 
-    A first launch, with no `codes`, raises the scales to fit every finite value within `lengths`.
+    `tile_codes` gets V again, with one scale for the tile. Those serve only rows that see the whole
+    tile, since a hidden token would coarsen the others.
     """
     pair, batch, head, start = _tile_of(heads, blocks, COUNT)
-    if lengths is not None:
-        tokens = tl.load(lengths.data + batch * lengths.batch)
     token, column = start + tl.arange(0, COUNT), tl.arange(0, WIDTH)
-    tile = load_tokens(v, batch, head, start, token < tokens, COUNT, DIM, WIDTH, False)
+    tile = load_tokens(v, batch, head, start, token < tokens, COUNT, grains * GRAIN, WIDTH, False)
     tile = tile.to(tl.float32)
-    is_finite = tl.abs(tile) < INF
-    channels = scales + pair * WIDTH + column
-    if codes is None:
-        amax = tl.maximum(tl.max(tl.where(is_finite, tl.abs(tile), 0.0), 0), LEAST_PEAK)
-        tl.atomic_max(channels, amax / FP8_MAX, sem="relaxed")
-    else:
-        scaled = tl.where(is_finite, tile * (1 / tl.load(channels))[None, :], float("nan"))
-        lines = codes + (pair * WIDTH + column) * blocks * COUNT
-        tl.store(lines[None, :] + token[:, None], scaled.to(tl.float8e4nv))
+    peaks = _peaks(tile)
+    places = ((pair * WIDTH + column) * blocks * COUNT)[None, :] + token[:, None]
+    rounded, scale = _rounded(tile, peaks)
+    tl.store(codes + places, rounded)
+    tl.store(scales + pair * blocks * COUNT + token, scale)
+    rounded, scale = _rounded(tile, tl.zeros_like(peaks) + tl.max(peaks, 0))
+    tl.store(tile_codes + places, rounded)
+    tl.store(
+        tile_scales + pair * blocks * COUNT + tl.zeros_like(token) + start // COUNT,
+        scale,
+        token == start,
+    )

@@ -1,4 +1,8 @@
-"""What the host hands to the kernels. A field that is None removes its code at compile time.
+"""What the host hands to the kernels.
+
+Triton compiles a kernel anew for each set of constants, so only what a loop gains from is one.
+A field that is None removes its code at compile time. What is used outside the loops is data
+instead: a number is `opaque`, and a tensor that the call lacks is a null pointer.
 
 A record that holds views ends in a field that is always None. Without it, Triton 3.6 forgets the
 last view's constant strides on entering a loop.
@@ -6,9 +10,6 @@ last view's constant strides on entering a loop.
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-SIZES = ("kv_heads", "blocks", "queries", "keys", "low", "high")
-"""Arguments whose values must not cause a recompilation. Triton would specialise a tuple's."""
 
 OPAQUE_BIT = 2**62
 
@@ -19,7 +20,13 @@ def opaque(number: int) -> int:
     Triton compiles anew for an integer that is 1, a multiple of 16 or of another width. This is
     always odd and 64 bits wide.
     """
-    return OPAQUE_BIT | number << 1 | 1
+    return OPAQUE_BIT + 2 * number + 1
+
+
+def reciprocal(divisor: int) -> int:
+    """A 32-bit factor, and above it a shift, with which `tiles.quotient` divides by `divisor`."""
+    shift = (divisor - 1).bit_length()
+    return shift << 32 | -(-(2 ** (31 + shift)) // divisor)
 
 
 class View(NamedTuple):
@@ -30,6 +37,50 @@ class View(NamedTuple):
     head: int
     token: int
     column: int
+
+
+class PerHead(NamedTuple):
+    """A number for each head of each sequence. The strides are `opaque`."""
+
+    data: Any
+    batch: int
+    head: int
+
+
+class Layout:
+    """How a tensor shaped like the scores lies along the keys."""
+
+    STRIDED = 0
+    ADJACENT = 1
+    WIDE = 2  # Its rows are aligned too, so they can be read 16 keys at a time.
+
+
+class Pairs(NamedTuple):
+    """A tensor shaped like the scores. The strides are `opaque`.
+
+    Those of a mask or a bias count 16 elements at a time if `Constants.pairs` is `WIDE`.
+    """
+
+    data: Any
+    batch: int
+    head: int
+    query: int
+    key: int
+
+
+class Centers(NamedTuple):
+    """What is added to runs of keys. The numbers are `opaque`."""
+
+    vectors: Any  # float32 `[Hkv, C, D]`
+    head: int  # the strides of `vectors`
+    center: int
+    column: int
+    runs: Any  # `[C, 2]`: the first key of each center, and the end of its keys
+    marks: Any  # `[B, marks, 2]`: the first center of each `MARK_KEYS` keys, and the end of theirs
+    marks_each: int
+
+
+MARK_KEYS = 64
 
 
 class BlockMask(NamedTuple):
@@ -59,18 +110,37 @@ class Terms(NamedTuple):
     scale: float  # still to apply; 1 if the plan defers it
     deferred: float  # the scale that waits for the exponent, else 1
     softcap: float | None
-    slopes: View | None
-    sinks: View | None
-    mask: View | None
-    bias: View | None
-    extra_bias: View | None
+    slopes: PerHead | None
+    sinks: PerHead  # Its data may be null.
+    mask: Pairs | None
+    bias: Pairs | None
+    extra_bias: Pairs | None
     positions: View | None  # of keys, where eviction has left gaps
-    table: Any  # a view or None, with a line a sequence: `Bounds`, and then the `Column`s
-    ranges: Any  # a view or None, with a line for each row of q: every query's start and stop
-    blocks: Any  # a `BlockMask` or None
+    centers: Centers | None
+    table: Any  # null, or a line for each sequence: `Bounds`, and then the `Column`s
+    ranges: Any  # if sparse, a view with a line for each row of q: every query's start and stop
+    blocks: Any  # if sparse, a `BlockMask`
     dropout: Any  # a `Dropout` or None
-    tasks: Any = None  # of packed sequences: a `Task` for each program of a KV head
+    tasks: Any = None  # None, null, or for packed sequences a `Task` for each program of a KV head
     end: None = None
+
+
+class Sizes(NamedTuple):
+    """The host makes each of these `opaque`, and a kernel begins by revealing them."""
+
+    kv_heads: Any
+    blocks: Any  # programs for each KV head of each row of the batch
+    queries: Any  # These four are the bounds of every sequence, if there is no table.
+    keys: Any
+    low: Any
+    high: Any
+    line: Any  # the length of a line of the table
+    group: Any  # query heads for each KV head
+    by_group: Any  # its `reciprocal`
+    page: Any  # the size of the caller's pages
+    by_page: Any
+    dim: Any  # The host gives these two in units of `Constants.grain`.
+    value_dim: Any
 
 
 class Bounds(NamedTuple):
@@ -109,12 +179,13 @@ a real lse would be too coarse to merge, which is why its two terms are kept apa
 
 
 class Scales(NamedTuple):
-    """What codes must be multiplied by: one number a token, or for FP8's V one a channel."""
+    """What codes must be multiplied by: one number a token."""
 
     q: Any = None  # Each is a view or None.
     k: Any = None
     v: Any = None
-    center: Any = None  # float32 `[Hkv, D]`, packed, which is added to every key
+    tile_codes: Any = None  # FP8's V again, with one scale for each tile of keys
+    tile_scales: Any = None
     end: None = None
 
 
@@ -126,22 +197,21 @@ class Constants:
     query `r // group` of head `r % group`, so each tile of K and V is read once for all of them.
     """
 
-    group: int
-    dim: int
-    value_dim: int
-    width: int  # `dim` as a power of two
+    grain: int  # It divides both head sizes, and so says how wide a load may be.
+    width: int  # the head size as a power of two
     value_width: int
     rows: int  # in a tile
     keys: int
     precision: str  # of float32 products: "ieee" or "tf32"
     defers_scale: bool  # Nothing is added to scores, so the exponent's multiply applies the scale.
     all_edges: bool  # Every tile is masked.
+    bundled: bool  # ALiBi, a mask and both biases are all compiled in, and any may be null.
     tma: bool  # What the loop streams comes as tensor descriptors, not as views.
-    even_keys: bool  # A mask's or bias's rows may be read on to the next multiple of 16 keys.
+    pairs: int  # the `Layout` of the masks and biases
     overlaps: bool = False  # The softmax runs beside a product. Only for plain calls with TMA.
     sparse: bool = False  # There are key ranges or a block mask.
     wide_blocks: bool = False  # Each tile of keys lies within one block of the block mask.
-    page_size: int = 0
-    strided_pages: bool = False  # They are the caller's, and not the planes of a cache.
+    paged: bool = False
+    pool_page: int = 0  # The size of a cache's pages. It is 0 where they are the caller's.
     fp8: bool = False
     quick_tanh: bool = False

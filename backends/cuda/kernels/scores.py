@@ -6,12 +6,13 @@ from triton.language.extra import libdevice
 
 from ....backend_api import dtypes
 from .dropout import stays
-from .records import Bounds, Terms, View
+from .records import Bounds, Layout, Pairs, PerHead, Terms
 from .sparse import allowed
-from .tiles import Block, entries, within
+from .tiles import Block, is_given, revealed, where_given, within
 
 INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
+STRIDED, WIDE = tl.constexpr(Layout.STRIDED), tl.constexpr(Layout.WIDE)
 FLOAT32_MAX = tl.constexpr(dtypes.FLOAT32_MAX)
 
 
@@ -35,28 +36,46 @@ def saturated(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def only_finite(x: tl.tensor) -> tl.tensor:
-    """For a product in which a hidden key has weight 0, which would not cancel a NaN."""
-    return tl.where(tl.abs(x) < INF, x, tl.zeros_like(x))
-
-
-@triton.jit
 def safe_max(row_max: tl.tensor) -> tl.tensor:
     """What to take from scores before exp. In an empty row, -inf less -inf would be NaN."""
     return tl.where(row_max == -INF, 0.0, row_max)
 
 
 @triton.jit
-def per_head(x: View, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return saturated(tl.load(x.data + (batch * x.batch + head * x.head)))
+def per_head(x: PerHead, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """It is 0 if `x` is null."""
+    places = x.data + (batch * revealed(x.batch) + head * revealed(x.head))
+    return saturated(tl.load(places, is_given(x.data), 0.0))
 
 
 @triton.jit
 def pairs(
-    x: View, batch: tl.tensor, head: tl.tensor, query: tl.tensor, key: tl.tensor
+    x: Pairs,
+    batch: tl.tensor,
+    head: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    LAYOUT: tl.constexpr,
 ) -> tl.tensor:
     """Pointers into a tensor shaped like the scores."""
-    return entries(x, batch, head, query) + key.to(tl.int64) * x.column
+    line = batch * revealed(x.batch) + head * revealed(x.head) + query * revealed(x.query)
+    if LAYOUT == WIDE:
+        line *= 16
+    return x.data + line + (key * revealed(x.key) if LAYOUT == STRIDED else key)
+
+
+@triton.jit
+def _entries(
+    bias: Pairs,
+    batch: tl.tensor,
+    head: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    inside: tl.tensor,
+    P: tl.constexpr,
+) -> tl.tensor:
+    places = pairs(bias, batch, head, query, key, P.pairs)
+    return saturated(tl.load(places, where_given(bias.data, inside, P), 0.0))
 
 
 @triton.jit
@@ -92,17 +111,17 @@ def adjusted(
     if visible is not None:
         if terms.bias is not None or terms.mask is not None:
             # Loads are wide only if their mask is seen to change at most every 16 keys.
-            keys = (bounds.keys + 15) // 16 * 16 if P.even_keys else bounds.keys
+            keys = (bounds.keys + 15) // 16 * 16 if P.pairs == WIDE else bounds.keys
             inside = (query < bounds.queries) & (key < keys)
         if terms.bias is not None:
-            bias = saturated(tl.load(pairs(terms.bias, batch, head, query, key), inside, 0.0))
+            bias = _entries(terms.bias, batch, head, query, key, inside, P)
             if terms.extra_bias is not None:
-                extra = tl.load(pairs(terms.extra_bias, batch, head, query, key), inside, 0.0)
-                bias += saturated(extra)
+                bias += _entries(terms.extra_bias, batch, head, query, key, inside, P)
             scores += bias
             visible &= bias != -INF
         if terms.mask is not None:
-            visible &= tl.load(pairs(terms.mask, batch, head, query, key), inside, 0) != 0
+            places = pairs(terms.mask, batch, head, query, key, P.pairs)
+            visible &= tl.load(places, where_given(terms.mask.data, inside, P), 1) != 0
         scores = tl.where(visible, scores, -INF)
     return scores, slope
 

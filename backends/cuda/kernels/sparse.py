@@ -3,15 +3,17 @@
 A program takes its tiles in *stretches* of 64. It first looks at the whole of a stretch, and notes
 in one 64-bit word the tiles that are wholly visible, and in another the edges. Its loops then go
 from one set bit to the next. So a hidden tile costs no load and no product, and no list of tiles is
-stored. Without either option there is one stretch, and all of this compiles to nothing.
+stored. Without either option there is one stretch, and all of this compiles to nothing. With only
+one of them, the other is a null pointer, and hides nothing.
 """
 
 import triton
 import triton.language as tl
 
-from .records import BlockMask, Bounds, Terms
-from .tiles import Block, Span, key_span, nth_tile, part_of, revealed, within
+from .records import BlockMask, Bounds, Sizes, Terms
+from .tiles import Block, Span, is_given, key_span, nth_tile, part_of, quotient, revealed, within
 
+BEYOND_ALL_KEYS = tl.constexpr(2**30)
 WORD = tl.constexpr(64)
 LANES = tl.constexpr(16)
 """How many ranges, or entries of a block mask, are looked at at once for each tile."""
@@ -22,7 +24,8 @@ def _ranges(
     terms: Terms, batch: tl.tensor, first_query: tl.tensor, query: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     pair = terms.ranges.data + batch * terms.ranges.batch + 2 * (first_query + query)
-    return tl.load(pair), tl.load(pair + 1)
+    has_ranges = is_given(terms.ranges.data)
+    return tl.load(pair, has_ranges, 0), tl.load(pair + 1, has_ranges, BEYOND_ALL_KEYS)
 
 
 @triton.jit
@@ -35,7 +38,7 @@ def _attends(
     mask: BlockMask, batch: tl.tensor, head: tl.tensor, down: tl.tensor, across: tl.tensor
 ) -> tl.tensor:
     line = batch * revealed(mask.batch) + head * revealed(mask.head) + down * revealed(mask.down)
-    return tl.load(mask.data + line + across * revealed(mask.across)) != 0
+    return tl.load(mask.data + line + across * revealed(mask.across), is_given(mask.data), 1) != 0
 
 
 @triton.jit
@@ -52,14 +55,14 @@ def allowed(
     P: tl.constexpr,
 ) -> tl.tensor:
     """`visible`, less what the two options hide. `tile_start` is the tile's first key."""
-    if terms.ranges is not None:
-        start, stop = _ranges(terms, batch, first_query, tl.minimum(query, bounds.queries - 1))
-        visible &= within(key, start, stop)
-    if terms.blocks is not None:
-        block_queries, block_keys = _block_sizes(terms.blocks)
-        down = tl.minimum(query, bounds.queries - 1) // block_queries
-        across = (tile_start if P.wide_blocks else tl.minimum(key, bounds.keys - 1)) // block_keys
-        visible &= _attends(terms.blocks, batch, head, down, across)
+    start, stop = _ranges(terms, batch, first_query, tl.minimum(query, bounds.queries - 1))
+    visible &= within(key, start, stop)
+
+    block_queries, block_keys = _block_sizes(terms.blocks)
+    down = tl.minimum(query, bounds.queries - 1) // block_queries
+    across = (tile_start if P.wide_blocks else tl.minimum(key, bounds.keys - 1)) // block_keys
+    visible &= _attends(terms.blocks, batch, head, down, across)
+
     return visible
 
 
@@ -67,7 +70,7 @@ def allowed(
 def visible_span(terms: Terms, block: Block, P: tl.constexpr) -> Span:
     """`key_span`, cut down to the least start and the greatest stop of the block's ranges."""
     span = key_span(terms, block, P)
-    if terms.ranges is not None:
+    if P.sparse:
         query = tl.maximum(tl.minimum(block.query, block.bounds.queries - 1), 0)
         start, stop = _ranges(terms, block.batch, block.first_query, query)
         span = part_of(span, tl.min(start, 0) // P.keys, tl.cdiv(tl.max(stop, 0), P.keys))
@@ -88,43 +91,42 @@ def _sight(
     row: tl.tensor,
     left: tl.tensor,
     bounds: Bounds,
+    sizes: Sizes,
     P: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """For each tile of a stretch, whether the options leave any of its scores, and whether all.
 
     `row` and `left` are the tiles' first rows and first keys. One is `[1, WORD]` and one a scalar.
     """
-    top, bottom = row // P.group, tl.minimum((row + (P.rows - 1)) // P.group, bounds.queries - 1)
+    top = quotient(row, sizes.by_group)
+    bottom = tl.minimum(quotient(row + (P.rows - 1), sizes.by_group), bounds.queries - 1)
     right = tl.minimum(left + P.keys, bounds.keys) - 1
-    reach: tl.constexpr = (P.rows + P.group - 2) // P.group  # from `top` to `bottom`, at most
+    reach = (sizes.group + (P.rows - 2)) // sizes.group  # from `top` to `bottom`, at most
     lane = tl.arange(0, LANES)[:, None]
-    some = tl.full([WORD], True, tl.int1)
     hides = tl.full([LANES, WORD], False, tl.int1)
-    if terms.ranges is not None:
-        shows = tl.full([LANES, WORD], False, tl.int1)
-        for first in tl.range(0, reach + 1, LANES, num_stages=1):
-            start, stop = _ranges(terms, batch, first_query, tl.minimum(top + first + lane, bottom))
-            shows |= (start <= right) & (stop > left)
-            hides |= (start > left) | (stop <= right)
-        some &= _any(shows)
-    if terms.blocks is not None:
-        block_queries, block_keys = _block_sizes(terms.blocks)
-        top, bottom = top // block_queries, bottom // block_queries
-        left, right = left // block_keys, right // block_keys
-        height = (reach + block_queries - 1) // block_queries + 1
-        width = (P.keys - 2 + block_keys) // block_keys + 1
-        heads = tl.where(revealed(terms.blocks.head) == 0, 1, P.group)
-        shows = tl.full([LANES, WORD], False, tl.int1)
-        for first in tl.range(0, heads * height * width, LANES, num_stages=1):
-            nth = first + lane
-            head = kv_head * P.group + nth // (height * width) % heads
-            down = tl.minimum(top + nth // width % height, bottom)
-            attends = _attends(
-                terms.blocks, batch, head, down, tl.minimum(left + nth % width, right)
-            )
-            shows |= attends
-            hides |= ~attends
-        some &= _any(shows)
+    shows = tl.full([LANES, WORD], False, tl.int1)
+    for first in tl.range(0, reach + 1, LANES, num_stages=1):
+        start, stop = _ranges(terms, batch, first_query, tl.minimum(top + first + lane, bottom))
+        shows |= (start <= right) & (stop > left)
+        hides |= (start > left) | (stop <= right)
+    some = _any(shows)
+
+    block_queries, block_keys = _block_sizes(terms.blocks)
+    top, bottom = top // block_queries, bottom // block_queries
+    left, right = left // block_keys, right // block_keys
+    height = (reach + block_queries - 1) // block_queries + 1
+    width = (P.keys - 2 + block_keys) // block_keys + 1
+    heads = tl.where(revealed(terms.blocks.head) == 0, 1, sizes.group)
+    shows = tl.full([LANES, WORD], False, tl.int1)
+    for first in tl.range(0, heads * height * width, LANES, num_stages=1):
+        nth = first + lane
+        head = kv_head * sizes.group + nth // (height * width) % heads
+        down = tl.minimum(top + nth // width % height, bottom)
+        attends = _attends(terms.blocks, batch, head, down, tl.minimum(left + nth % width, right))
+        shows |= attends
+        hides |= ~attends
+    some &= _any(shows)
+
     return some, ~_any(hides)
 
 
@@ -157,7 +159,7 @@ def key_stretch(
         left = (first + tl.arange(0, WORD))[None, :] * P.keys
         some, every = _sight(
             terms, block.batch, block.kv_head, block.first_query,
-            block.start, tl.minimum(left, block.bounds.keys - 1), block.bounds, P,
+            block.start, tl.minimum(left, block.bounds.keys - 1), block.bounds, block.sizes, P,
         )  # fmt: skip
         span, inners, edges = _stretch(span, first, some, every)
     return span, inners, edges
@@ -173,6 +175,7 @@ def row_stretch(
     first_query: tl.tensor,
     left: tl.tensor,
     bounds: Bounds,
+    sizes: Sizes,
     P: tl.constexpr,
 ) -> tuple[Span, tl.tensor, tl.tensor]:
     """Like `key_stretch`, for the tiles of rows that see the keys from `left` on."""
@@ -180,7 +183,7 @@ def row_stretch(
     if P.sparse:
         first = span.begin + nth * WORD
         row = (first + tl.arange(0, WORD))[None, :] * P.rows
-        some, every = _sight(terms, batch, kv_head, first_query, row, left, bounds, P)
+        some, every = _sight(terms, batch, kv_head, first_query, row, left, bounds, sizes, P)
         span, inners, edges = _stretch(span, first, some, every)
     return span, inners, edges
 

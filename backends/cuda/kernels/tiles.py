@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from . import records
-from .records import Bounds, Column, Task, Terms, View
+from .records import Bounds, Column, Sizes, Task, Terms, View
 
 FIRST_QUERY = tl.constexpr(Column.FIRST_QUERY)
 FIRST_KEY = tl.constexpr(Column.FIRST_KEY)
@@ -24,6 +24,7 @@ class Block(NamedTuple):
     first_query: Any  # where the sequence begins along the token axes
     first_key: Any
     bounds: Bounds
+    sizes: Sizes
     head: Any
     query: Any  # within the sequence
     index: Any  # into a contiguous [B, Hq, L]
@@ -42,67 +43,108 @@ class Span(NamedTuple):
 
 @triton.jit
 def revealed(opaque: tl.tensor) -> tl.tensor:
-    return (opaque ^ OPAQUE_BIT) >> 1
+    return (opaque - OPAQUE_BIT) >> 1
 
 
 @triton.jit
-def row_bounds(terms: Terms, batch: tl.tensor, uniform: Bounds) -> Bounds:
-    bounds = uniform
-    if terms.table is not None:
-        line = terms.table.data + batch * terms.table.batch
-        origin = tl.load(line + 4).to(tl.float32, bitcast=True)
-        bounds = Bounds(
-            tl.load(line), tl.load(line + 1), tl.load(line + 2), tl.load(line + 3), origin
-        )
-    return bounds
+def _narrowed(opaque: tl.tensor) -> tl.tensor:
+    return (opaque >> 1).to(tl.int32)
 
 
 @triton.jit
-def first_tokens(terms: Terms, batch: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def revealed_sizes(x: Sizes, P: tl.constexpr) -> Sizes:
+    return Sizes(
+        _narrowed(x.kv_heads), _narrowed(x.blocks), _narrowed(x.queries), _narrowed(x.keys),
+        _narrowed(x.low), _narrowed(x.high), _narrowed(x.line),
+        _narrowed(x.group), revealed(x.by_group), _narrowed(x.page), revealed(x.by_page),
+        _narrowed(x.dim) * P.grain, _narrowed(x.value_dim) * P.grain,
+    )  # fmt: skip
+
+
+@triton.jit
+def quotient(x: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
+    """`x // divisor` for an x from 0 up, in three instructions where a division takes twenty."""
+    high = tl.umulhi((x + x).to(tl.uint32), reciprocal.to(tl.uint32))
+    return (high >> (reciprocal >> 32).to(tl.uint32)).to(tl.int32)
+
+
+@triton.jit
+def is_given(pointer: tl.tensor) -> tl.tensor:
+    return pointer.to(tl.int64) != 0
+
+
+@triton.jit
+def where_given(pointer: tl.tensor, inside: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """The mask of a load from an option that may be null if it is `bundled`."""
+    return inside & is_given(pointer) if P.bundled else inside
+
+
+@triton.jit
+def is_packed(terms: Terms) -> tl.tensor:
+    return False if terms.tasks is None else is_given(terms.tasks)
+
+
+@triton.jit
+def row_bounds(terms: Terms, sizes: Sizes, batch: tl.tensor) -> Bounds:
+    line, is_listed = terms.table + batch * sizes.line, is_given(terms.table)
+    origin = (sizes.keys - sizes.queries).to(tl.float32).to(tl.int32, bitcast=True)
+    return Bounds(
+        tl.load(line, is_listed, sizes.queries),
+        tl.load(line + 1, is_listed, sizes.keys),
+        tl.load(line + 2, is_listed, sizes.low),
+        tl.load(line + 3, is_listed, sizes.high),
+        tl.load(line + 4, is_listed, origin).to(tl.float32, bitcast=True),
+    )
+
+
+@triton.jit
+def first_tokens(terms: Terms, sizes: Sizes, batch: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Where a sequence's queries and keys begin."""
     first_query, first_key = 0, 0
     if terms.tasks is not None:
-        line = terms.table.data + batch * terms.table.batch
-        first_query, first_key = tl.load(line + FIRST_QUERY), tl.load(line + FIRST_KEY)
+        line = terms.table + batch * sizes.line
+        first_query = tl.load(line + FIRST_QUERY, is_packed(terms), 0)
+        first_key = tl.load(line + FIRST_KEY, is_packed(terms), 0)
     return first_query, first_key
 
 
 @triton.jit
-def own_task(terms: Terms, kv_heads: tl.tensor, blocks: tl.tensor, BACKWARDS: tl.constexpr) -> Task:
-    """Listed by the host for packed sequences, and otherwise given by the place in the grid."""
+def own_task(terms: Terms, sizes: Sizes, BACKWARDS: tl.constexpr) -> Task:
+    """Listed by the host for packed sequences, and otherwise given by the place in the grid.
+
+    Neighbouring programs share K and V in L2, and causal attention's longest ones start first.
+    """
     program = tl.program_id(0)
-    nth = program % blocks
+    nth = program % sizes.blocks
+    sequence = program // sizes.blocks // sizes.kv_heads
+    tile = sizes.blocks - 1 - nth if BACKWARDS else nth
+    split, splits, first_part = tl.program_id(1), tl.num_programs(1), 0
     if terms.tasks is not None:
-        line = terms.tasks + nth.to(tl.int64) * TASK_FIELDS
-        sequence, first_part = tl.load(line).to(tl.int64), tl.load(line + 4)
-        task = Task(sequence, tl.load(line + 1), tl.load(line + 2), tl.load(line + 3), first_part)
-    else:
-        sequence = (program // blocks // kv_heads).to(tl.int64)
-        tile = blocks - 1 - nth if BACKWARDS else nth
-        task = Task(sequence, tile, tl.program_id(1), tl.num_programs(1), 0)
-    return task
+        line, is_listed = terms.tasks + nth.to(tl.int64) * TASK_FIELDS, is_packed(terms)
+        sequence, tile = tl.load(line, is_listed, sequence), tl.load(line + 1, is_listed, tile)
+        split, splits = tl.load(line + 2, is_listed, split), tl.load(line + 3, is_listed, splits)
+        first_part = tl.load(line + 4, is_listed, 0)
+    return Task(sequence.to(tl.int64), tile, split, splits, first_part)
 
 
 @triton.jit
-def query_block(
-    terms: Terms, kv_heads: tl.tensor, blocks: tl.tensor, uniform: Bounds, P: tl.constexpr
-) -> Block:
-    # Neighbouring programs share K and V in L2, and causal attention's longest ones start first.
-    task = own_task(terms, kv_heads, blocks, True)
+def query_block(terms: Terms, sizes: Sizes, task: Task, P: tl.constexpr) -> Block:
     batch, start = task.sequence, task.tile * P.rows
-    pair = tl.program_id(0) // blocks
-    kv_head = (pair % kv_heads).to(tl.int64)
-    bounds = row_bounds(terms, batch, uniform)
-    first_query, first_key = first_tokens(terms, batch)
+    pair = tl.program_id(0) // sizes.blocks
+    kv_head = (pair % sizes.kv_heads).to(tl.int64)
+    bounds = row_bounds(terms, sizes, batch)
+    first_query, first_key = first_tokens(terms, sizes, batch)
     row = start + tl.arange(0, P.rows)
-    query, member = row // P.group, row % P.group
-    index = (pair.to(tl.int64) * P.group + member) * uniform.queries + (first_query + query)
-    head = kv_head * P.group + member
+    query = quotient(row, sizes.by_group)
+    member = row - query * sizes.group
+    index = (pair.to(tl.int64) * sizes.group + member) * sizes.queries + (first_query + query)
+    head = kv_head * sizes.group + member
     live = query < bounds.queries
-    exists = query < uniform.queries if terms.tasks is None else live
+    exists = query < tl.where(is_packed(terms), bounds.queries, sizes.queries)
     return Block(
-        batch, kv_head, start, first_query, first_key, bounds, head, query, index, exists, live
-    )
+        batch, kv_head, start, first_query, first_key, bounds, sizes,
+        head, query, index, exists, live,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -141,9 +183,9 @@ def tiles_between(
 
 @triton.jit
 def key_span(terms: Terms, block: Block, P: tl.constexpr) -> Span:
-    bounds = block.bounds
-    top = block.start // P.group
-    bottom = tl.minimum((block.start + (P.rows - 1)) // P.group, bounds.queries - 1)
+    bounds, by_group = block.bounds, block.sizes.by_group
+    top = quotient(block.start, by_group)
+    bottom = tl.minimum(quotient(block.start + (P.rows - 1), by_group), bounds.queries - 1)
     keys = tl.where(top <= bottom, bounds.keys, 0)
     if terms.positions is not None:
         first, stop = keys * 0, keys
@@ -182,21 +224,21 @@ def entries(x: View, batch: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.
 
 
 @triton.jit
-def load_rows(x: View, block: Block, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+def load_rows(x: View, block: Block, dim: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """`[rows, WIDTH]` of a tensor shaped like q, with zeros where there is nothing."""
     column = tl.arange(0, WIDTH)[None, :]
     pointers = entries(x, block.batch, block.head, block.first_query + block.query)
     pointers = pointers[:, None] + column
-    return tl.load(pointers, block.live[:, None] & (column < DIM), 0.0)
+    return tl.load(pointers, block.live[:, None] & (column < dim), 0.0)
 
 
 @triton.jit
 def store_rows(
-    data: tl.tensor, index: tl.tensor, exists: tl.tensor, tile: tl.tensor, DIM: tl.constexpr
+    data: tl.tensor, index: tl.tensor, exists: tl.tensor, tile: tl.tensor, dim: tl.tensor
 ) -> None:
-    """Into rows `index` of a contiguous `[..., DIM]`."""
+    """Into rows `index` of a contiguous `[..., dim]`."""
     column = tl.arange(0, tile.shape[1])[None, :]
-    tl.store(data + (index * DIM)[:, None] + column, tile, exists[:, None] & (column < DIM))
+    tl.store(data + (index * dim)[:, None] + column, tile, exists[:, None] & (column < dim))
 
 
 @triton.jit
@@ -215,7 +257,7 @@ def load_tokens(
     start: tl.tensor,
     inside: tl.tensor,
     COUNT: tl.constexpr,
-    DIM: tl.constexpr,
+    dim: tl.tensor,
     WIDTH: tl.constexpr,
     TMA: tl.constexpr,
 ) -> tl.tensor:
@@ -226,21 +268,17 @@ def load_tokens(
         # Only the tile's corner is found in 64 bits. The host sees to it that the rest fits 32.
         column = tl.arange(0, WIDTH)[None, :]
         within = tl.arange(0, COUNT)[:, None] * x.token + column * x.column
-        tile = load_masked(entries(x, batch, head, start) + within, inside, column, DIM)
+        tile = load_masked(entries(x, batch, head, start) + within, inside, column, dim)
     return tile
 
 
 @triton.jit
 def load_masked(
-    pointers: tl.tensor, inside: tl.tensor, column: tl.tensor, DIM: tl.constexpr
+    pointers: tl.tensor, inside: tl.tensor, column: tl.tensor, dim: tl.tensor
 ) -> tl.tensor:
-    if inside is not None:
-        tile = tl.load(pointers, inside[:, None] & (column < DIM), 0.0)
-    elif column.shape[1] != DIM:
-        tile = tl.load(pointers, column < DIM, 0.0)
-    else:
-        tile = tl.load(pointers)
-    return tile
+    return tl.load(
+        pointers, column < dim if inside is None else inside[:, None] & (column < dim), 0.0
+    )
 
 
 @triton.jit
@@ -248,10 +286,14 @@ def page_slots(
     terms: Terms, block: Block, key: tl.tensor, P: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each key's page, and its slot there. Those of a key past the sequence must not be read."""
-    line = terms.table.data + block.batch * terms.table.batch
+    line = terms.table + block.batch * block.sizes.line
     place = tl.load(line + FIRST_KEY) + key
-    page = tl.load(line + PAGES + place // P.page_size, key < block.bounds.keys, 0)
-    return page, place % P.page_size
+    if P.pool_page:
+        nth, slot = place // P.pool_page, place % P.pool_page
+    else:
+        nth = quotient(place, block.sizes.by_page)
+        slot = place - nth * block.sizes.page
+    return tl.load(line + PAGES + nth, key < block.bounds.keys, 0), slot
 
 
 @triton.jit
@@ -261,15 +303,15 @@ def load_slots(
     page: tl.tensor,
     slot: tl.tensor,
     inside: tl.tensor,
-    DIM: tl.constexpr,
+    dim: tl.tensor,
     WIDTH: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tensor:
     column = tl.arange(0, WIDTH)[None, :]
-    if P.strided_pages:
+    if P.pool_page:
+        tokens = (page * P.pool_page + slot).to(tl.int64) * dim
+        pointers = (pool.data + block.kv_head * pool.head + tokens)[:, None] + column
+    else:
         tokens = entries(pool, page.to(tl.int64), block.kv_head, slot)
         pointers = tokens[:, None] + column.to(tl.int64) * pool.column
-    else:
-        tokens = (page * P.page_size + slot).to(tl.int64) * DIM
-        pointers = (pool.data + block.kv_head * pool.head + tokens)[:, None] + column
-    return load_masked(pointers, inside, column, DIM)
+    return load_masked(pointers, inside, column, dim)

@@ -15,7 +15,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from anyattn.backend_api.calls import AttentionCall, AttentionSizes
 from anyattn.backends.cuda.assembly import assembled
+from anyattn.backends.cuda.attention import forward
 from anyattn.backends.cuda.emulator import Emulator
 
 INSTRUCTIONS = "HGMMA", "QGMMA", "HMMA", "QMMA", "UTMALDG", "LDGSTS", "MUFU.TANH", "UTCHMMA"
@@ -121,11 +123,16 @@ def launch(be, name):
         cache = be.create_cache(2, 2, 999, dim, dtype=dtype)
         for codec in {"fp8", "int8"} & {*words}:
             getattr(be, f"quantize_cache_{codec}")(cache)
+        if "centers" in words:
+            k += 100
         for _ in range(1 if options.keys() & {"bias", "mask"} else 2):
             be.as_strict().using("fallback").update_cache(cache, k, k)
-        be.cache_attention(q, cache, **options)
+        be.cache_attention(q, cache, return_lse="centers" in words, **options)
     elif op == "backward":
         be.attention_vjp(q, k, k, q, lse, q, **options)
+    elif op == "mend":
+        call = AttentionCall(q, k, k, AttentionSizes(2, heads, 2, 256, 256, dim, dim), dtype, 1.0)
+        forward.mend(triton.runtime.driver.active, call._replace(causal=True), q, lse)
     elif op == "jvp":
         be.attention_jvp(q, k, k, q, k, k, **options)
     else:

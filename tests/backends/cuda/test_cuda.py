@@ -16,6 +16,7 @@ import anyattn
 from anyattn.backend_api.dtypes import numpy_dtype
 from anyattn.backends.cuda import emulator
 from anyattn.backends.cuda.attention import tuning
+from anyattn.backends.cuda.kernels.records import reciprocal
 
 
 @pytest.fixture(scope="module")
@@ -70,13 +71,13 @@ def test_both_ways_of_loading_agree_with_float64_around_every_kind_of_tile(card,
     assert [each.args[-1].tma for each in device.launches] == [tma] * 3
 
 
-def test_hidden_tiles_are_never_read(be):
-    """NaN in the values of a tile that was read would reach the output, whatever its weight."""
-    q, k, v = qkv(64, 1024, heads=(1, 1))
-    options = {"window": (100, 0), "q_offset": 512}
-    truth = exact(q, k, v, **options)
-    v[:, :, :384] = v[:, :, 640:] = np.nan
-    assert_close(be.attention(q, k, v, **options), truth)
+def test_the_fast_quotient_is_exact():
+    rng = np.random.default_rng(0)
+    for divisor in (*range(1, 130), 2**29 - 1, 2**29, *rng.integers(1, 2**29, 99).tolist()):
+        shift, factor = divmod(reciprocal(divisor), 2**32)
+        last = (2**31 - 1) // divisor * divisor
+        for x in (0, divisor - 1, divisor, last - 1, last, 2**31 - 1):
+            assert 2 * x * factor >> 32 >> shift == x // divisor
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,10 @@
 
 import contextlib
 import re
+import subprocess
 import sys
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from helpers import ROOT, need, python
 
 import anyattn
 from anyattn.backends.cuda import assembly, attention, gpu, library
-from anyattn.backends.cuda.emulator import CARDS, Emulator, host_build, interpreter
+from anyattn.backends.cuda.emulator import Emulator, host_build, interpreter
 from anyattn.backends.cuda.primitives import TorchPrimitives
 from anyattn.conformance import cases
 from anyattn.conformance.runner import Run, outcome
@@ -47,8 +49,14 @@ def theirs(monkeypatch):
         op = f"_scaled_dot_product_{name}_attention"
         monkeypatch.setattr(torch.ops.aten, op, documented(getattr(torch.ops.aten, op), top_left))
         monkeypatch.setattr(library, f"can_use_{name}_attention", lambda params: True)
-    kernels = library.kernels(CARDS["sm_90"])
-    return anyattn.GenericBackend(TorchPrimitives(Emulator("sm_90")), name="x", kernels=kernels)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    return with_library()
+
+
+def with_library(triton=None):
+    device = Recorder()
+    kernels = library.kernels(device, triton or attention.kernels(device)[0])
+    return anyattn.GenericBackend(TorchPrimitives(device), name="x", kernels=kernels)
 
 
 @pytest.mark.parametrize("kernel", ["flash", "cudnn"])
@@ -68,6 +76,25 @@ def test_each_library_kernel_takes_its_own_alignment_of_causal(theirs):
     assert chosen() == chosen(causal=True, q_offset=0) == "cudnn"
     assert chosen(causal=True) == "flash"
     assert chosen(causal=True, q_offset=9) == chosen(scale=-1) == "fallback"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "keys", "offset"), [("flash", 90, 20), ("cudnn", 90, 0), ("cudnn", 60, 0)]
+)
+def test_a_hidden_key_is_taken_out_of_torchs_results(theirs, kernel, keys, offset):
+    (q, k, v), options = qkv(70, keys, 16, (4, 2)), {"causal": True, "q_offset": offset}
+    truth = exact(q, k, v, **options)
+    v[:, 1, 50, 3] = k[:, 1, 55] = v[:, :, 70 + offset :] = np.inf
+    unmended = with_library(
+        anyattn.Kernel(name="broken", op="attention", run=print, check=lambda call: "it is broken")
+    )
+    assert unmended.explain("attention", q, k, v, **options).kernel == "fallback"
+    assert unmended.using(kernel).attention(q, q[:, :2], q[:, :2], causal=True).isfinite().all()
+
+    out, first = theirs.using(kernel).attention(q, k, v, **options), 50 - offset
+    assert_close(out[:, :2], truth[:, :2])
+    assert_close(out[:, 2:, :first], truth[:, 2:, :first])
+    assert not out[:, 2:, first:].isfinite().all(3).any()
 
 
 @pytest.fixture
@@ -172,6 +199,30 @@ def test_each_kind_of_call_is_checked_once_on_an_unproven_gpu():
     assert "self-check" in device.be.explain("attention", q, k, v, causal=True).declined["triton"]
 
 
+@pytest.mark.parametrize(
+    "error", [RuntimeError("no C compiler"), subprocess.CalledProcessError(1, "cc")]
+)
+def test_a_kernel_that_cannot_be_built_warns_once_and_the_fallback_runs(error, monkeypatch):
+    device, (q, k, v) = Unproven(), qkv(4, 9, 16)
+    monkeypatch.setattr(device, "run_triton", mock.Mock(side_effect=error))
+    with pytest.warns(RuntimeWarning, match="can't be compiled") as warned:
+        for softcap in (None, 5):
+            out = device.be.attention(q, k, v, softcap=softcap)
+            assert_close(out, exact(q, k, v, softcap=softcap))
+    assert len(warned) == 1
+
+
+@pytest.mark.parametrize(("op", "size"), [("attention", 100), ("flash_attention_fp8", 30)])
+def test_large_key_channels_do_not_get_a_right_kernel_accused(op, size, request):
+    torch.backends.cuda.matmul.allow_tf32 = True
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
+    device, (q, k, v) = Unproven(), qkv(40, 70, dtype=torch.float32)
+    k[..., :4] += size
+    q[..., :4] *= 8
+    assert device.be.explain(op, q, k, v).kernel == "triton"
+    assert sum(each.name == "forward" for each in device.launches) == 2, "once more, on noise"
+
+
 def test_torchs_vjp_gets_only_calls_that_it_would_get_right(theirs, monkeypatch):
     name = "_scaled_dot_product_flash_attention_backward"
     real = getattr(torch.ops.aten, name)
@@ -188,7 +239,6 @@ def test_torchs_vjp_gets_only_calls_that_it_would_get_right(theirs, monkeypatch)
         return [x.to(args[1].dtype) for x in (d_scores @ k, dk, dv)]
 
     monkeypatch.setattr(torch.ops.aten, name, backward)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     runs = [Run(case, "float16", "flash") for case in cases() if case.op == "attention_vjp"]
     results = {str(run): outcome(theirs, run) for run in runs if run.case.stage == "ops"}
     assert not {name: text for name, (status, text) in results.items() if status == "failed"}

@@ -7,6 +7,7 @@ from cuda_helpers import Recorder, Variants, assert_close, exact, normal, qkv
 
 import anyattn
 from anyattn.backend_api import dropout
+from anyattn.backend_api.calls import AttentionCall, AttentionSizes, KeyCenters
 from anyattn.backends.cuda.emulator import arithmetic
 
 
@@ -74,6 +75,22 @@ def test_a_decode_skips_the_hidden_pages_between_two_visible_ones(products):
     assert len(products) == 2 * 2
 
 
+def test_tiles_outside_a_window_are_skipped(products):
+    q, k, v = qkv(64, 1024, heads=(1, 1))
+    options = {"window": (100, 0), "q_offset": 512}
+    assert_close(Recorder().be.attention(q, k, v, **options), exact(q, k, v, **options))
+    assert len(products) == 2 * 3
+
+
+def test_freed_pages_behind_a_window_are_not_read_and_cost_no_second_pass(products):
+    q, k, v = normal(1, 2, 1, 16), normal(8, 1, 16, 16, seed=1), normal(8, 1, 16, 16, seed=2)
+    options = {"block_table": [[7] * 5 + [5, 6]], "kv_lengths": [112], "window": (23, 0)}
+    truth = exact(q, k, v, **options)
+    k[7] = v[7] = np.nan
+    assert_close(Recorder().be.attention(q, k, v, **options), truth)
+    assert len(products) == 2
+
+
 def test_no_seed_rate_range_or_mask_compiles_anything():
     device = Variants()
 
@@ -105,24 +122,21 @@ def test_the_dropout_mask_is_numpys():
         np.testing.assert_array_equal(p.dropout_mask(*words, threshold), wanted)
 
 
-@pytest.mark.parametrize("options", [{"softcap": 20.0}, {"sinks": np.float32([3, -2])}])
-def test_the_keys_center_is_added_to_every_key(options):
-    be, (q, k, v) = Recorder().be, qkv(2, 70, 24, (2, 2), dtype=torch.float32)
-    center, kernel = (
-        normal(2, 24, dtype=torch.float32) * 3,
-        be._dispatcher.kernels["cache_attention"],
-    )
-    centred = anyattn.Kernel(
-        name="centred",
-        op="cache_attention",
-        run=lambda call: kernel[0].run(call._replace(key_center=center)),
-        features=kernel[0].features,
-    )
-    cache = be.create_cache(1, 2, 70, 24, codec="int8")
-    be.update_cache(cache, k, v)
-    k, v = be.get_cache(cache)
-    given = {name: x if name == "softcap" else torch.tensor(x) for name, x in options.items()}
-    results = be.with_kernels(centred).cache_attention(q, cache, return_lse=True, **given)
-    truths = exact(q, k + center[:, None], v, causal=True, return_lse=True, **options)
-    for got, truth in zip(results, truths, strict=True):
-        assert_close(got, truth, 64)
+@pytest.mark.parametrize("queries", [1, 20])
+def test_each_key_gets_the_center_of_its_run(queries):
+    """The runs are of one key, of part of a tile and of several, and one lies past the keys."""
+    be, (q, k, v) = Recorder().be, qkv(queries, 300, 24, (4, 2), 2, torch.bfloat16)
+    first_keys = np.array([0, 1, 2, 63, 64, 65, 250, 999, 0, 128])
+    vectors = (300 + normal(24, 2, 10, dtype=torch.float32)).permute(1, 2, 0)
+    centers = KeyCenters(vectors, first_keys, np.array([0, 8, 10]))
+    cache = be.create_cache(2, 2, 300, 24, codec="int8")
+    be.update_cache(cache, k, v, lengths=[300, 140])
+    planes, (k, v) = cache.pool.planes, be.get_cache(cache)
+    call = AttentionCall(
+        q, *planes[:2], AttentionSizes(2, 4, 2, queries, 300, 24, 24), "bfloat16", 24**-0.5,
+        causal=True, kv_lengths=np.array([300, 140]), pages=cache.tables().pages,
+        codes=cache.pool.codes(0), key_centers=centers,
+    )  # fmt: skip
+    out, _ = be._dispatcher.run("cache_attention", call)
+    k = k.double() + torch.stack([vectors[:, centers.of_keys(b, range(300))] for b in range(2)])
+    assert_close(out, exact(q, k, v, causal=True, kv_lengths=[300, 140]))
