@@ -35,6 +35,7 @@ class Pages(NamedTuple):
     starts: HostInts  # [B]; above 0 where a window has dropped part of the first page
     size: int
     dtype: str  # of the cache, which need not be q's
+    v_is_in_k: bool = False  # v is a view of k's first Dv columns, with k's scales, as in MLA
 
     def slots(self, row: int, keys: range) -> NDArray[np.int32]:
         """The pool slots of some of a row's keys."""

@@ -63,25 +63,31 @@ def gathered(
     return results
 
 
-def store(p: AllPrimitives, planes: list[Any], slots: NDArray[np.int32], tokens: list[Any]) -> None:
+def _store(p: AllPrimitives, planes: list[Any], indices: Any, tokens: list[Any]) -> None:
     """Changes `planes` itself, so that a failure halfway leaves none that `put` has consumed."""
-    indices = p.from_numpy(slots)
     for i, values in enumerate(tokens):
         planes[i] = p.put(planes[i], indices, values, 1)
 
 
-def encoded(key: Expr, value: Expr, dtype: str, codec: str | None) -> list[Any]:
-    """Tokens `[H, n, D]` as what each of a pool's planes holds of them."""
+def encoded(sides: list[Expr], dtype: str, codec: str | None) -> list[Any]:
+    """K and any V, each `[H, n, D]`, as what each of a layer's planes holds of them."""
     if codec is None:
-        return [key.cast(dtype).data, value.cast(dtype).data]
-    (k, k_scales), (v, v_scales) = (quantized(x.cast(dtype), codec) for x in (key, value))
-    return [k.data, v.data, k_scales.data, v_scales.data]
+        return [x.cast(dtype).data for x in sides]
+    codes, scales = zip(*(quantized(x.cast(dtype), codec) for x in sides), strict=True)
+    return [x.data for x in (*codes, *scales)]
 
 
 def _by_head(p: AllPrimitives, x: Any) -> Any:
     """`[B, H, T, D]` as `[H, B * T, D]`."""
     batch, heads, tokens, dim = p.shape(x)
     return p.reshape(x if batch == 1 else p.permute(x, (1, 0, 2, 3)), (heads, batch * tokens, dim))
+
+
+def store_keys(p: AllPrimitives, indices: Any, call: CacheWriteCall) -> list[Any]:
+    """For a layer that stores no V. `indices` has the call's slots, which have no padding."""
+    tokens = encoded([Expr(p, _by_head(p, call.key))], call.dtype, call.codec)
+    _store(p, call.planes, indices, tokens)
+    return call.planes
 
 
 def update_cache(context: Context, call: CacheWriteCall) -> list[Any]:
@@ -91,6 +97,6 @@ def update_cache(context: Context, call: CacheWriteCall) -> list[Any]:
         taken = np.flatnonzero(slots >= 0)
         tokens, slots = [Expr(p, x).take(taken, 1).data for x in tokens], slots[taken]
     if call.codec or p.dtype_of(call.key) != dtype or p.dtype_of(call.value) != dtype:
-        tokens = encoded(Expr(p, tokens[0]), Expr(p, tokens[1]), dtype, call.codec)
-    store(p, call.planes, slots, tokens)
+        tokens = encoded([Expr(p, x) for x in tokens], dtype, call.codec)
+    _store(p, call.planes, p.from_numpy(slots), tokens)
     return call.planes

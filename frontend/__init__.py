@@ -22,6 +22,7 @@ from .backend_api import (
     TensorOps,
 )
 from .backend_api.alibi import alibi_slopes
+from .backend_api.layers import ConvLayer, DeltaLayer, KVLayer, LatentLayer, TokenLayer
 from .runtime.registry import backend_of, get_backend, list_backends, register_backend
 from .runtime.threads import get_num_threads, set_num_threads
 
@@ -48,17 +49,22 @@ __all__ = [
     "AttentionOps",
     "Backend",
     "BackendUnavailableError",
+    "ConvLayer",
+    "DeltaLayer",
     "GenericBackend",
     "KVCache",
     "KVCacheOps",
+    "KVLayer",
     "Kernel",
     "KernelDeclinedError",
+    "LatentLayer",
     "ModuleOps",
     "OutOfMemoryError",
     "OutOfRangeError",
     "Primitives",
     "Tape",
     "TensorOps",
+    "TokenLayer",
     "alibi_slopes",
     "backend_of",
     "get_backend",

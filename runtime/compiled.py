@@ -18,6 +18,7 @@ from ..backend_api.errors import ArgumentError, ArgumentTypeError
 from ..backend_api.primitives import AllPrimitives
 from .cache.pool import Pool
 from .cache.step import Step
+from .cache.step_ops import StepMethods
 from .dispatch import out_of_memory
 from .stand_ins import StandIn, Stateful, current_trace, leaves, mapped, peeked, real
 from .tracing import Program, Trace
@@ -29,7 +30,7 @@ MAX_OWN_BYTES = 2**28
 _CONSTANTS = type(None), bool, int, float, str, np.number, np.bool_
 
 
-class _StepStandIn(StandIn):
+class _StepStandIn(StandIn, StepMethods):
     __slots__ = ()
 
     @property
@@ -45,17 +46,17 @@ class _StepStandIn(StandIn):
         return self.trace.derived(attrgetter(name), self)
 
     @property
-    def dispatcher(self) -> Any:
+    def dispatcher(self) -> Any:  # type: ignore[override]
         return self.peek().dispatcher
 
-    def attention(self, q: Any, k: Any, v: Any, **options: Any) -> Any:
+    def attention(self, q: Any, k: Any = None, v: Any = None, **options: Any) -> Any:
         for name in ("mask", "bias"):
             if options.get(name) is not None:
                 raise ArgumentError(
                     f"a compiled function can't give a step a {name}, whose shape follows the "
                     "cache's length; use key_range or a window, or leave the function uncompiled"
                 )
-        return Step.attention(self, q, k, v, **options)  # type: ignore[arg-type]
+        return super().attention(q, k, v, **options)
 
 
 @dataclass

@@ -200,20 +200,13 @@ def cached_operands(
     return sizes_of(q_shape, k_shape, v_shape, "cache"), dtype
 
 
-def step_operands(
-    p: AllPrimitives, q: Any, k: Any, v: Any, heads: int, tokens: int, dims: tuple[int, int]
+def step_queries(
+    p: AllPrimitives, q: Any, heads: int, tokens: int, dims: tuple[int, int]
 ) -> tuple[AttentionSizes, str]:
-    """k and v are a step's new tokens."""
-    q_shape, dtype = arrays.array(p, "q", q, FLOATS, Q_LAYOUT)
-    for name, x, count, dim in (
-        ("q", q, q_shape[1], dims[0]),
-        ("k", k, heads, dims[0]),
-        ("v", v, heads, dims[1]),
-    ):
-        shape, _ = arrays.array(p, name, x)
-        why = "to fit the cache and the step's counts"
-        arrays.expect_shape(name, shape, (1, count, tokens, dim), why)
-    return sizes_of(q_shape, p.shape(k), p.shape(v)), dtype
+    shape, dtype = arrays.array(p, "q", q, FLOATS, Q_LAYOUT)
+    why = "to fit the cache and the step's counts"
+    arrays.expect_shape("q", shape, (1, shape[1], tokens, dims[0]), why)
+    return sizes_of(shape, *((1, heads, tokens, dim) for dim in dims)), dtype
 
 
 def weights(p: AllPrimitives, q: Any, k: Any, options: Options) -> AttentionCall:

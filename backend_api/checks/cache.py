@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,11 @@ from ..calls import HostInts
 from ..codes import CODECS
 from ..dtypes import FLOAT32_MAX, FLOATS, NUMBERS
 from ..errors import ArgumentError, ArgumentTypeError
+from ..layers import KVLayer, LatentLayer, Layer
 from ..primitives import AllPrimitives
 from . import arrays, values
+
+MAX_LAYERS, MAX_ROLLBACK = 2**12, 2**20
 
 
 def new_tokens(
@@ -36,10 +39,42 @@ def codec(value: Any) -> str | None:
     raise kind(f"codec is {values.describe(value)}; it must be None, {names}")
 
 
-def layer(value: Any, num_layers: int) -> int:
-    if type(value) is int and 0 <= value < num_layers:
-        return value
-    return values.integer("layer", value, 0, num_layers - 1)
+def layers(value: Any) -> tuple[Layer, ...]:
+    """With plain integers, and each `value_dim` filled in."""
+    if not values.is_sequence(value):
+        raise ArgumentTypeError(f"layers is {values.describe(value)}; it must be a list of records")
+    if not 0 < len(value) <= MAX_LAYERS:
+        raise ArgumentError(f"layers has {len(value)} entries; it must have 1 to {MAX_LAYERS}")
+    return tuple(layer_record(x, f"layers[{index}].") for index, x in enumerate(value))
+
+
+def layer_record(record: Any, prefix: str = "") -> Layer:
+    if type(record) not in get_args(Layer):
+        kinds = ", ".join(kind.__name__ for kind in get_args(Layer))
+        raise ArgumentTypeError(f"{prefix[:-1]} is {values.describe(record)}; give one of {kinds}")
+    fields = dict(vars(record))
+    if isinstance(record, KVLayer) and record.value_dim is None:
+        fields["value_dim"] = record.head_dim
+    for name, size in fields.items():
+        if size is not None or name != "window_size":
+            most = arrays.MAX_POSITION if name == "window_size" else None
+            fields[name] = values.integer(prefix + name, size, 1, most)
+    if isinstance(record, LatentLayer):
+        values.integer(f"{prefix}value_dim", fields["value_dim"], 1, fields["head_dim"])
+    checked: Layer = type(record)(**fields)
+    return checked
+
+
+def step_tokens(
+    p: AllPrimitives, record: Layer, k: Any, v: Any, heads: int, tokens: int, dims: tuple[int, int]
+) -> None:
+    """What a step is to store in a layer."""
+    if (v is None) == isinstance(record, KVLayer):
+        advice = "give both k and v" if v is None else "it stores only k, so leave v out"
+        raise ArgumentError(f"the layer is a {type(record).__name__}; {advice}")
+    for name, x, dim in [*zip("kv", (k, v), dims, strict=True)][: 1 + (v is not None)]:
+        why = "to fit the cache and the step's counts"
+        arrays.expect_shape(name, arrays.array(p, name, x)[0], (1, heads, tokens, dim), why)
 
 
 def metadata(value: Any) -> dict[str, str] | None:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from ..calls import HostInts
 from ..checks.options import CacheOptions
+from ..layers import Layer
 from ..primitives import Array
 
 
@@ -41,8 +42,16 @@ class KVCache(Protocol):
         """The size of the pool, which clones share."""
 
     @property
+    def own_bytes(self) -> int:
+        """What dropping this cache would give back to the pool."""
+
+    @property
+    def free_bytes(self) -> int | None:
+        """What the pool has left, as of now; None without `max_bytes`."""
+
+    @property
     def free_tokens(self) -> int | None:
-        """The slots in the pool's free pages, as of now; None without `max_bytes`."""
+        """A number of tokens that one new row can surely take; None without `max_bytes`."""
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -64,8 +73,8 @@ class CacheStep(Protocol[Array]):
     def attention(
         self,
         q: Array,
-        k: Array,
-        v: Array,
+        k: Array | None = None,
+        v: Array | None = None,
         *,
         layer: int = 0,
         causal: bool = True,
@@ -76,8 +85,8 @@ class CacheStep(Protocol[Array]):
     def attention(
         self,
         q: Array,
-        k: Array,
-        v: Array,
+        k: Array | None = None,
+        v: Array | None = None,
         *,
         layer: int = 0,
         causal: bool = True,
@@ -88,8 +97,8 @@ class CacheStep(Protocol[Array]):
     def attention(
         self,
         q: Array,
-        k: Array,
-        v: Array,
+        k: Array | None = None,
+        v: Array | None = None,
         *,
         layer: int = 0,
         causal: bool = True,
@@ -97,7 +106,14 @@ class CacheStep(Protocol[Array]):
         **options: Unpack[CacheOptions[Array]],
     ) -> Any: ...
     def attention(
-        self, q: Array, k: Array, v: Array, *, layer: int = 0, causal: bool = True, **options: Any
+        self,
+        q: Array,
+        k: Array | None = None,
+        v: Array | None = None,
+        *,
+        layer: int = 0,
+        causal: bool = True,
+        **options: Any,
     ) -> Any:
         """Store a layer's k `[1, H, T, D]` and v `[1, H, T, Dv]`; attend with q `[1, Hq, T, D]`.
 
@@ -108,7 +124,41 @@ class CacheStep(Protocol[Array]):
 
         `mask` and `bias` broadcast to `[1, Hq, T, S]`, or to `[N, Hq, 1, S]`. Their last axis
         counts each row's own tokens, the new ones included, and S is the most that a row then has.
+
+        A `LatentLayer` takes no v, and needs `scale`. With neither k nor v, it attends to a layer
+        that this step has stored already, as layers that share their keys do.
         """
+
+    def store(self, k: Array, v: Array | None = None, *, layer: int = 0) -> None:
+        """Store a layer's k and any v, without attending. A `TokenLayer` has one head."""
+
+    def read(self, *, layer: int = 0) -> tuple[Array, Array]:
+        """As `get_cache`, of the step's N rows with their new tokens, once `layer` is stored."""
+
+    def gated_delta_rule(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        g: Array,
+        beta: Array,
+        *,
+        layer: int,
+        scale: float | None = None,
+        normalize: bool = False,
+    ) -> Array:
+        """The backend's op on the T packed tokens, from each row's state in a `DeltaLayer`."""
+
+    def causal_conv1d(
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array | None = None,
+        *,
+        layer: int,
+        activation: str | None = None,
+    ) -> Array:
+        """The backend's op on x `[1, T, C]`, from each row's state in a `ConvLayer`."""
 
     def __enter__(self) -> Self: ...
 
@@ -159,6 +209,35 @@ class KVCacheOps(Protocol[Array]):
             ArgumentError: a size is out of range, or the codec is unknown.
         """
 
+    def create_model_cache(
+        self,
+        layers: Sequence[Layer],
+        max_seq_len: int,
+        *,
+        batch_size: int = 1,
+        dtype: object = "float32",
+        codec: str | None = None,
+        max_bytes: int | None = None,
+        rollback: int = 0,
+    ) -> KVCache:
+        """An empty cache of `batch_size` rows, for a model whose layers differ.
+
+        Its lengths, positions, entropy and eviction concern the layers with no window, or else
+        those with the widest. `max_seq_len` and `dtype` are as in `create_cache`.
+
+        Args:
+            layers: a `KVLayer`, `LatentLayer`, `TokenLayer`, `DeltaLayer` or `ConvLayer` for each
+                thing that the model keeps. A step's `layer` is an index into them.
+            codec: "int8" or "fp8", for the `KVLayer` and `LatentLayer` records.
+            max_bytes: bounds the pool. What one kind of layer frees, any other can use.
+            rollback: `truncate_cache` can go back this far from the furthest position reached, in
+                windowed and recurrent layers too.
+
+        Raises:
+            ArgumentTypeError: an entry of `layers` is no such record.
+            ArgumentError: a size is out of range, or the codec is unknown.
+        """
+
     def update_cache(
         self,
         cache: KVCache,
@@ -199,10 +278,11 @@ class KVCacheOps(Protocol[Array]):
     def get_cache(self, cache: KVCache, *, layer: int = 0) -> tuple[Array, Array]:
         """Copies of the k and v in one `layer` of `cache`, each `[B, H, cache_length, D or Dv]`.
 
-        Shorter rows are padded with zeros.
+        Shorter rows are padded with zeros. A windowed layer gives the tokens that it holds, and a
+        `TokenLayer` a v of size 0.
 
         Raises:
-            ArgumentError: the cache has no such layer.
+            ArgumentError: the cache has no such layer, or it is recurrent.
         """
 
     def cache_length(self, cache: KVCache) -> int:
@@ -382,7 +462,8 @@ class KVCacheOps(Protocol[Array]):
     def load_cache(self, path: str | PathLike[str], *, pool_of: KVCache | None = None) -> KVCache:
         """Open the cache at `path`, which any backend may have saved.
 
-        With a cache as `pool_of`, load into its pool, so that both can share a step.
+        With a cache as `pool_of`, load into its pool, so that both can share a step. Pages that
+        equal those of `pool_of` are shared with it.
 
         Raises:
             ArgumentError: the file isn't a sound cache, or it differs from `pool_of` in layers,

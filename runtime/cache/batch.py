@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from ...backend_api.calls import AttentionCall, HostInts, KeyCenters, Pages
 from ...backend_api.errors import ArgumentError
 from ...backend_api.lazy import cached_property
+from ...fallback.pages import gathered
 from .centers import Centers, joined
+from .form import PAGE_SIZE
 from .ledger import PageIds
-from .pool import PAGE_SIZE, Pool
+from .section import Section
 from .sequence import Sequence
 
 
@@ -36,12 +38,12 @@ def _query_counts(call: AttentionCall) -> HostInts | int:
 
 
 class Batch:
-    """Made while the pool is locked. It is right for as long as the pool's `generation` lasts."""
+    """Made while the pool is locked. It is right while its section's `generation` lasts."""
 
     def __init__(
-        self, pool: Pool, sequences: tuple[Sequence, ...], ids: list[PageIds] | None = None
+        self, section: Section, sequences: tuple[Sequence, ...], ids: list[PageIds] | None = None
     ) -> None:
-        self.pool, self.sequences, self.generation = pool, sequences, pool.generation
+        self.section, self.sequences, self.generation = section, sequences, section.generation
         self._ids = ids or [sequence.pages.ids for sequence in sequences]
         self._lengths = [sequence.length for sequence in sequences]
         self._ends = [sequence.next_position for sequence in sequences]
@@ -51,12 +53,12 @@ class Batch:
 
     def part(self, sequences: range) -> "Batch":
         some = slice(sequences.start, sequences.stop)
-        return Batch(self.pool, self.sequences[some], self._ids[some])
+        return Batch(self.section, self.sequences[some], self._ids[some])
 
     @cached_property
     def pages(self) -> Pages:
         starts = np.array([sequence.start for sequence in self.sequences], np.int64)
-        return Pages(padded(self._ids, np.int32(0)), starts, PAGE_SIZE, self.pool.dtype)
+        return Pages(padded(self._ids, np.int32(0)), starts, PAGE_SIZE, self.section.dtype)
 
     @cached_property
     def lengths(self) -> HostInts:
@@ -98,7 +100,16 @@ class Batch:
             else (centers, sequence.first_keys(centers) - count)
             for sequence, centers, count in zip(self.sequences, each, skipped, strict=True)
         ]
-        return joined(self.pool.p, runs)
+        return joined(self.section.p, runs)
+
+    def gathered(self, layer: int, centers: list[Centers | None]) -> tuple[Any, Any]:
+        """Copies of a layer's K and V, `[B, H, longest, D]`. Call this with the pool locked."""
+        section = self.section
+        *sides, codes = section.keys_and_values(layer, planes := section.layer(layer))
+        layout = self.pages, self.lengths, self.longest
+        k, v = gathered(section.p, sides, codes, *layout, self.key_centers(centers))
+        section.p.schedule(planes, (k.data, v.data))
+        return k.cast(section.dtype).data, v.cast(section.dtype).data
 
     def placement(self, call: AttentionCall) -> dict[str, Any]:
         """The fields that tell a kernel where queries and keys stand, with as few features as will
@@ -146,7 +157,7 @@ class Batch:
             "sizes": call.sizes._replace(keys=max(lengths)),
             "q_offset": offsets,
             "kv_lengths": np.array(lengths, np.int64),
-            "pages": Pages(table, np.array(starts, np.int64), PAGE_SIZE, self.pool.dtype),
+            "pages": Pages(table, np.array(starts, np.int64), PAGE_SIZE, self.section.dtype),
             "key_positions": padded(positions, np.int64(-1)),
         }
 

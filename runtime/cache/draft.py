@@ -1,19 +1,81 @@
 """A draft: caches as they will be once some new tokens are stored in every layer."""
 
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ...backend_api.calls import CacheWriteCall, HostInts
+from ...fallback.pages import store_keys
 from ..dispatch import Dispatcher, Run
 from .appends import lengthened, new_slots
 from .batch import Batch
 from .centers import Centers
 from .new_keys import NewKeys
-from .pool import Slots
+from .section import Section, Slots
 from .sequence import Entropies, Sequence
-from .state import Cache
+from .state import Cache, Held
+from .states import NewStates
+
+
+class NewTokens:
+    """The part of a draft that lies in one section of tokens."""
+
+    def __init__(
+        self, section: Section, sequences: list[Sequence], counts: list[int], padded_to: int | None
+    ) -> None:
+        self._section, self._sequences = section, sequences
+        self._counts, self._padded_to = counts, padded_to
+        keys = NewKeys(section, sequences, counts) if any(section.codecs) else None
+        self._new_keys = keys if keys and keys.may_have_centers else None
+        self._lay_out()
+
+    def _lay_out(self) -> None:
+        self.batch = Batch(self._section, tuple(self._sequences))
+        self._writes: dict[Hashable, Run] = {}
+        self._slots: Slots | None = None
+        if any(counts := self._counts):
+            self._slots = taken = new_slots(self._section, self._sequences, counts)[None]
+            if (width := self._padded_to) and taken.size == len(counts) * width:
+                self._slots = taken.reshape(-1, width)
+            elif width:
+                self._slots = np.full((len(counts), width), -1, np.int32)
+                self._slots[np.arange(width) < np.array(counts)[:, None]] = taken[0]
+
+    def store(
+        self, dispatcher: Dispatcher, signature: Hashable, layer: int, key: Any, value: Any
+    ) -> tuple[list[Any], list[Centers | None]]:
+        """Gives the layer's planes, and each sequence's centers there if any may have some.
+
+        With no `key`, the layer has been stored already.
+        """
+        section = self._section
+        if section.unfinished:
+            section.finish()
+        planes = section.layers[layer]
+        if self.batch.generation != section.generation:
+            self._lay_out()
+        if key is not None and self._slots is not None:
+            fields = planes, key, value, section.dtype, self._slots, section.codecs[layer]
+            call = tuple.__new__(CacheWriteCall, fields)
+            if self._new_keys and value is not None:
+                call = self._new_keys.centered(layer, call)
+                signature = signature, call.key is key
+            if (write := self._writes.get(signature)) is None:
+                write = self._writes[signature] = self._bound_write(dispatcher, call)
+            planes[:] = write(call)
+        return planes.copy(), self._new_keys.centers_in(layer) if self._new_keys else []
+
+    def _bound_write(self, dispatcher: Dispatcher, call: CacheWriteCall) -> Run:
+        if call.value is not None:
+            return dispatcher.route("update_cache", call)
+        p = self._section.p
+        return partial(store_keys, p, p.from_numpy(call.slots.ravel()))
+
+    def sequences(self) -> list[Sequence]:
+        """Once every layer is stored."""
+        return self._new_keys.sequences() if self._new_keys else self._sequences
 
 
 class Draft:
@@ -30,50 +92,31 @@ class Draft:
         entropy: Entropies | None = None,
     ) -> None:
         """The tokens come packed, or else in a row of `padded_to` for each sequence."""
-        self.caches, self.counts, self._padded_to = caches, counts, padded_to
-        self.before = [cache.sequences for cache in caches]
-        self._pool = pool = caches[0].pool
+        self.caches, self.counts = caches, counts
+        self.before = [cache.held for cache in caches]
         for cache in caches:
             cache.begin_edit()
         culprit = "counts" if padded_to is None else "key"
-        self._sequences = lengthened(caches, counts, culprit, positions, entropy)
-        keys = NewKeys(pool, self._sequences, counts) if pool.codec else None
-        self._new_keys = keys if keys and keys.may_have_centers else None
-        self._lay_out()
+        each = lengthened(caches, counts, culprit, positions, entropy)
+        self.parts: list[Any] = [
+            NewStates(section, [x for held in self.before for x in held[number]], own, counts)
+            if section.holds_states
+            else NewTokens(section, own, counts, padded_to)
+            for number, (section, own) in enumerate(zip(caches[0].pool.sections, each, strict=True))
+        ]
 
-    def _lay_out(self) -> None:
-        self.batch = Batch(self._pool, tuple(self._sequences))
-        self._writes: dict[Hashable, Run] = {}
-        self._slots: Slots | None = None
-        if any(counts := self.counts):
-            self._slots = taken = new_slots(self._pool, self._sequences, counts)[None]
-            if (width := self._padded_to) and taken.size == len(counts) * width:
-                self._slots = taken.reshape(-1, width)
-            elif width:
-                self._slots = np.full((len(counts), width), -1, np.int32)
-                self._slots[np.arange(width) < np.array(counts)[:, None]] = taken[0]
-
-    def store(
-        self, dispatcher: Dispatcher, signature: Hashable, layer: int, key: Any, value: Any
-    ) -> tuple[list[Any], list[Centers | None]]:
-        """Gives the layer's planes, and each sequence's centers there if any may have some."""
-        pool, centers = self._pool, []
-        if pool.unfinished:
-            pool.finish()
-        planes = pool.layers[layer]
-        if self.batch.generation != pool.generation:
-            self._lay_out()
-        if self._slots is not None:
-            fields = planes, key, value, pool.dtype, self._slots, pool.codec
-            call = tuple.__new__(CacheWriteCall, fields)
-            if self._new_keys:
-                call, centers = self._new_keys.centered(layer, call), self._new_keys.centers[layer]
-                signature = signature, call.key is key
-            if (write := self._writes.get(signature)) is None:
-                write = self._writes[signature] = dispatcher.route("update_cache", call)
-            planes[:] = write(call)
-        return planes.copy(), centers
-
-    def sequences(self) -> list[Sequence]:
-        """Once every layer is stored."""
-        return self._new_keys.sequences() if self._new_keys else self._sequences
+    def held(self) -> list[Held]:
+        """What each cache is to hold, once every layer is stored."""
+        each, first, sections = [], 0, self.caches[0].pool.sections
+        by_section = [part.sequences() for part in self.parts]
+        for cache in self.caches:
+            rows, held = slice(first, first + len(cache.held[0])), []
+            for section, sequences in zip(sections, by_section, strict=True):
+                own = sequences[rows]
+                if section.window_size is not None:
+                    count = section.window_size - 1 + (cache.rollback or 0)
+                    own = [x.between(x.next_position - count, x.next_position) for x in own]
+                held.append(tuple(own))
+            each.append(tuple(held))
+            first = rows.stop
+        return each

@@ -5,36 +5,48 @@ import numpy as np
 from ...backend_api.calls import HostInts
 from ...backend_api.errors import ArgumentError
 from .appends import refuse_later, window_start
-from .sequence import Entropies, Sequence, empty_sequences
-from .state import Cache
+from .section import Section
+from .sequence import Entropies, Sequence
+from .state import Cache, nothing_held
 
 
-def _truncated_sequence(cache: Cache, index: int, position: int) -> Sequence:
-    sequence = cache.sequences[index]
+def _truncated(
+    cache: Cache, section: Section, sequence: Sequence, index: int, position: int
+) -> Sequence:
     refuse_later(sequence, index, position)
-    if window_start(cache, position) < min(sequence.window_floor, position):
-        raise ArgumentError(
-            f"position is {position}, whose window starts at {window_start(cache, position)}, "
-            f"but row {index} has dropped the tokens before {sequence.window_floor}; "
-            "go back less far, or clone the cache before the updates that you may undo"
+    start, floor = window_start(cache.window_in(section), position), sequence.window_floor
+    if start < min(floor, position):
+        lost = (
+            f"whose window starts at {start}, but row {index} has dropped the tokens before {floor}"
         )
-    return sequence.between(cache.pool, 0, position)
+        if section.holds_states:
+            lost = f"but row {index} has its recurrent states only from position {floor + 1} on"
+        remedy = "" if cache.rollback is None else "give create_model_cache a larger rollback, "
+        raise ArgumentError(
+            f"position is {position}, {lost}; go back less far, {remedy}"
+            "or clone the cache before the updates that you may undo"
+        )
+    return sequence.between(0, position)
 
 
 def truncate(cache: Cache, positions: HostInts) -> None:
     if not np.array_equal(positions, cache.next_positions):
-        each = enumerate(positions.tolist())
-        cache.commit(tuple(_truncated_sequence(cache, *row) for row in each))
+        rows = [*enumerate(positions.tolist())]
+        held = tuple(
+            tuple(_truncated(cache, section, x, *row) for x, row in zip(own, rows, strict=True))
+            for section, own in zip(cache.pool.sections, cache.held, strict=True)
+        )
+        cache.commit(held)
 
 
 def reorder(cache: Cache, order: HostInts) -> None:
     last = cache.ragged_update
-    sequences = tuple(cache.sequences[index].shared(cache.pool) for index in order.tolist())
-    cache.commit(sequences, last and last._replace(lengths=last.lengths[order]))
+    held = tuple(tuple(own[index].shared() for index in order.tolist()) for own in cache.held)
+    cache.commit(held, last and last._replace(lengths=last.lengths[order]))
 
 
 def clear(cache: Cache) -> None:
-    cache.commit(empty_sequences(cache.pool, len(cache.sequences)), was_given_entropy=False)
+    cache.commit(nothing_held(cache.pool, len(cache.sequences)), was_given_entropy=False)
 
 
 def set_entropy(cache: Cache, entropy: Entropies, positions: HostInts) -> None:
@@ -46,7 +58,7 @@ def set_entropy(cache: Cache, entropy: Entropies, positions: HostInts) -> None:
             f"{cache.next_positions}; it may reach at most one token beyond those held"
         )
     each = map(_with_entropy, cache.sequences, entropy, positions.tolist())
-    cache.commit(tuple(each), cache.ragged_update, was_given_entropy=True)
+    cache.commit((tuple(each), *cache.held[1:]), cache.ragged_update, was_given_entropy=True)
 
 
 def _with_entropy(sequence: Sequence, given: Entropies, position: int) -> Sequence:

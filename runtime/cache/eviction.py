@@ -12,10 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backend_api.calls import HostInts
+from ...backend_api.errors import ArgumentError
+from .form import PAGE_SIZE
 from .ledger import PageIds, assign_at_once
 from .moves import Moves
-from .pool import PAGE_SIZE, Pool, Slots, pages_for
+from .pool import Pool
 from .scores import Indices
+from .section import Section, Slots
 from .sequence import Sequence
 from .state import Cache
 
@@ -30,12 +33,16 @@ class _Layout(NamedTuple):
     sources: Slots  # [pages, PAGE_SIZE]: where each slot's token lies now
 
 
-def _ready_pages(pool: Pool, ids: HostInts) -> tuple[Indices, Indices]:
+def _pages_for(slots: int) -> int:
+    return -(-slots // PAGE_SIZE)
+
+
+def _ready_pages(section: Section, ids: HostInts) -> tuple[Indices, Indices]:
     """The pages in use that end with a stretch of these tokens, which fills the page or begins
     with the first of them; and the index among the tokens of each page's last.
     """
-    held = pool.token_ids().reshape(-1, PAGE_SIZE)
-    pages = np.flatnonzero((pool.references > 0) & (held[:, -1] > 0))
+    held = section.token_ids().reshape(-1, PAGE_SIZE)
+    pages = np.flatnonzero((section.references > 0) & (held[:, -1] > 0))
     if not len(pages):
         return pages, pages
     order = ids.argsort(stable=True)
@@ -56,23 +63,23 @@ def _best_start(
     if shared_before > 1 or not len(starts):  # The other holders must arrive at the same start.
         return 0
     votes = np.bincount(starts)
-    start, least = int(votes.argmax()), pages_for(length)
+    start, least = int(votes.argmax()), _pages_for(length)
     is_worth_a_page = 4 * votes[start] >= least
-    return start if is_worth_a_page or pages_for(start + length) == least else 0
+    return start if is_worth_a_page or _pages_for(start + length) == least else 0
 
 
-def _layout(pool: Pool, sequence: Sequence, kept: Indices) -> _Layout:
+def _layout(section: Section, sequence: Sequence, kept: Indices) -> _Layout:
     if not len(kept):
         return _Layout(0, np.zeros(0, np.int32), np.zeros((0, PAGE_SIZE), np.int32))
     slots, own = sequence.slots(0, sequence.length)[kept], sequence.pages.ids
-    ready, ends = _ready_pages(pool, pool.identify(slots))
+    ready, ends = _ready_pages(section, section.identify(slots))
     starts = (PAGE_SIZE - 1 - ends) % PAGE_SIZE
-    other_holders = pool.references.copy()
+    other_holders = section.references.copy()
     other_holders[own] -= 1
     is_shared, shared_before = other_holders[ready] > 0, int(np.count_nonzero(other_holders[own]))
     start = _best_start(starts, is_shared, shared_before, len(kept))
 
-    pages = np.full(pages_for(start + len(kept)), -1, np.int32)
+    pages = np.full(_pages_for(start + len(kept)), -1, np.int32)
     for chosen in (starts == start, (starts == start) & is_shared):
         pages[(start + ends[chosen]) // PAGE_SIZE] = ready[chosen]
     # The slots before the first token and after the last get copies of those two.
@@ -89,11 +96,12 @@ def _layout(pool: Pool, sequence: Sequence, kept: Indices) -> _Layout:
 
 def _moves(pool: Pool, old: list[Sequence], layouts: list[_Layout]) -> Moves:
     """Plans the gathering of the missing pages, and enters their numbers in the layouts."""
-    holders = pool.references.copy()
+    section = pool.sections[0]
+    holders = section.references.copy()
     for sequence, layout in zip(old, layouts, strict=True):
         holders[sequence.pages.ids] -= 1
         holders[layout.pages[layout.pages >= 0]] += 1
-    vacated = np.flatnonzero((holders == 0) & (pool.references > 0)).astype(np.int32)
+    vacated = np.flatnonzero((holders == 0) & (section.references > 0)).astype(np.int32)
 
     # Going through all the sequences side by side vacates their shared pages soonest.
     missing = sorted(
@@ -107,32 +115,42 @@ def _moves(pool: Pool, old: list[Sequence], layouts: list[_Layout]) -> Moves:
         for index, row in missing
     ]
     sources = np.frombuffer(bytearray().join(distinct), np.int32).reshape(-1, PAGE_SIZE)
-    at_hand = min(len(sources), int(np.count_nonzero(pool.references == 0)))
-    free = pool.free_pages(max(at_hand, len(sources) - len(vacated)))
-    moves = Moves(pool, sources, free, vacated)
+    at_hand = min(len(sources), int(np.count_nonzero(section.references == 0)))
+    free = pool.free_pages(section, max(at_hand, len(sources) - len(vacated)))
+    moves = Moves(section, sources, free, vacated)
     for (index, row), number in zip(missing, numbers, strict=True):
         layouts[row].pages[index] = moves.targets[number]
     return moves
 
 
 def _keep_only(cache: Cache, kept: dict[int, Indices]) -> None:
-    pool, sequences = cache.pool, list(cache.sequences)
-    pool.finish()
-    layouts = [_layout(pool, sequences[row], indices) for row, indices in kept.items()]
-    moves = _moves(pool, [sequences[row] for row in kept], layouts)
-    moves(pool, stop=1 if moves.overwrites else None)
+    section, sequences = cache.pool.sections[0], list(cache.sequences)
+    section.finish()
+    layouts = [_layout(section, sequences[row], indices) for row, indices in kept.items()]
+    moves = _moves(cache.pool, [sequences[row] for row in kept], layouts)
+    moves(section, stop=1 if moves.overwrites else None)
     for (row, indices), layout in zip(kept.items(), layouts, strict=True):
         old = sequences[row]
         entropy = old.entropy[indices] if old.entropy_pieces else None
-        pages = pool.lease(layout.pages)
+        pages = section.lease(layout.pages)
         sequences[row] = old.holding(pages, layout.start, old.positions[indices], entropy)
 
     # Overwritten tokens can't be brought back. So the eviction counts as done from here on, and
     # if its moves are cut short, whatever uses the pool next finishes them first.
     rest = {"unfinished": moves if moves.overwrites else None}
-    assign_at_once((pool, rest), cache.change(tuple(sequences), cache.ragged_update))
+    assign_at_once(
+        (section, rest), cache.change((tuple(sequences), *cache.held[1:]), cache.ragged_update)
+    )
     with contextlib.suppress(MemoryError):
-        pool.finish()
+        section.finish()
+
+
+def refuse_recurrent(cache: Cache) -> None:
+    if cache.pool.sections[-1].holds_states:
+        raise ArgumentError(
+            "cache has a DeltaLayer or a ConvLayer, whose state can't forget a token, "
+            "so nothing can be evicted from it"
+        )
 
 
 def evict(cache: Cache, kept: list[Indices]) -> int:

@@ -12,32 +12,32 @@ from ...backend_api.checks import cache as cache_checks
 from ...backend_api.checks.attention import cached_operands
 from ...backend_api.checks.options import DROPOUT, LAYOUTS, check_names
 from ...backend_api.errors import ArgumentError
-from ...fallback.pages import gathered
+from ...backend_api.layers import KVLayer, Layer
 from ..dispatch import BINDERS, Arguments, Bound, Dispatcher
+from .by_layer import ByLayer, expect_kind
 from .draft import Draft
-from .reader import Queries, Reader
+from .form import head_sizes
+from .reader import ATTENDED, HOLDING_TOKENS, Queries, Reader
 from .state import Cache, Update
 
 
 def contents(cache: Cache, layer: int) -> tuple[Any, Any]:
-    pool = cache.pool
-    with pool.lock:
-        batch, planes, codes = cache.batch(), pool.layer(layer), pool.codes(layer)
-        layout = batch.pages, batch.lengths, batch.longest
-        k, v = gathered(pool.p, planes, codes, *layout, batch.key_centers(batch.centers_in(layer)))
-        pool.p.schedule(planes, (k.data, v.data))
-    return k.cast(pool.dtype).data, v.cast(pool.dtype).data
+    expect_kind("get_cache", layer, cache.pool.form.layers[layer], HOLDING_TOKENS)
+    number, own = cache.pool.places[layer]
+    with cache.pool.lock:
+        batch = cache.batch(number)
+        return batch.gathered(own, batch.centers_in(own))
 
 
 def _bind_update(dispatcher: Dispatcher, op: str, operands: Arguments, _: Arguments) -> Bound:
     cache, key, value, placement = operands
-    p, pool, batch = dispatcher.primitives, cache.pool, len(cache.sequences)
-    if pool.num_layers > 1:
+    p, batch, (layers, dtype, codec) = dispatcher.primitives, len(cache.held[0]), cache.pool.form
+    if len(layers) > 1 or not isinstance(layers[0], KVLayer):
+        what = f"{len(layers)} layers" if len(layers) > 1 else f"a {type(layers[0]).__name__}"
         raise ArgumentError(
-            f"cache has {pool.num_layers} layers, and update_cache can fill only one; "
-            "use cache_step"
+            f"cache has {what}, and update_cache can fill only one of K and V; use cache_step"
         )
-    tokens = cache_checks.new_tokens(p, key, value, batch, pool.heads, pool.dims)
+    tokens = cache_checks.new_tokens(p, key, value, batch, *head_sizes(layers[0]))
 
     def checked(position: Any, lengths: Any, entropy: Any) -> tuple[Any, Any, Any]:
         if position is not None:
@@ -54,50 +54,54 @@ def _bind_update(dispatcher: Dispatcher, op: str, operands: Arguments, _: Argume
         with pool.lock:
             pool.tidy()
             draft = Draft([cache], counts, tokens, positions, entropy)
-            pool.p.schedule(draft.store(dispatcher, None, 0, key, value)[0], ())
+            p.schedule(draft.parts[0].store(dispatcher, None, 0, key, value)[0], ())
             last = None if lengths is None else Update(tokens, lengths)
             has_entropy = cache.was_given_entropy or entropy is not None
-            cache.commit(tuple(draft.sequences()), last, was_given_entropy=has_entropy)
+            cache.commit(draft.held()[0], last, was_given_entropy=has_entropy)
             del draft  # It holds the pages that the cache has just let go.
             pool.tidy()
 
     checked(*placement)
-    no_slots = np.zeros((0, 0), np.int32)
-    dispatcher.foresee(
-        op, CacheWriteCall(pool.layers[0], key, value, pool.dtype, no_slots, pool.codec)
-    )
+    planes, no_slots = cache.pool.sections[0].layers[0], np.zeros((0, 0), np.int32)
+    dispatcher.foresee(op, CacheWriteCall(planes, key, value, dtype, no_slots, codec))
     return Bound(update)
 
 
-def _bind_read(dispatcher: Dispatcher, op: str, operands: Arguments, _: Arguments) -> Bound:
-    q, cache, given = operands
-    pool, is_mass = cache.pool, op == "cache_mass"
+def _bind_read(dispatcher: Dispatcher, op: str, operands: Arguments, settings: Arguments) -> Bound:
+    is_mass, (_, cache, given) = op == "cache_mass", operands
     options = {name: x for name, x in given.items() if name != "layer"}
     if is_mass:
         check_names("attention_mass of a cache", options, ("return_lse", *LAYOUTS, *DROPOUT))
     else:
         check_names(op, options, LAYOUTS)
-    dims = pool.dims[0], 0 if is_mass else pool.dims[1]
-    shape = len(cache.sequences), pool.heads, cache.longest, dims
-    sizes, dtype = cached_operands(dispatcher.primitives, q, *shape)
-    reader = Reader(dispatcher, "attention_mass" if is_mass else op, sizes, dtype, options)
-    return Bound(partial(_read, reader, sizes.queries))
+    op = "attention_mass" if is_mass else op
+
+    def reader(record: Layer, q: Any, cache: Cache, options: dict[str, Any]) -> Reader:
+        heads, dims = head_sizes(record)
+        shape = len(cache.held[0]), heads, cache.longest, (dims[0], 0) if is_mass else dims
+        sizes, dtype = cached_operands(dispatcher.primitives, q, *shape)
+        return Reader(dispatcher, op, record, sizes, dtype, options)
+
+    return Bound(partial(_read, ByLayer(op, cache.pool.form.layers, ATTENDED, reader)))
 
 
-def _read(reader: Reader, tokens: int, q: Any, cache: Cache, options: dict[str, Any]) -> Any:
-    pool, reading = cache.pool, threading.Lock()
-    layer = cache_checks.layer(options["layer"], pool.num_layers)
+def _read(readers: ByLayer[Reader], q: Any, cache: Cache, options: dict[str, Any]) -> Any:
+    pool, reading, last = cache.pool, threading.Lock(), cache.ragged_update
+    layer, reader = readers.of(options["layer"], q, cache, options)
+    number, own = pool.places[layer]
+    queries = Queries(
+        cache.window_size, None, last.lengths if last and last.tokens == reader.queries else None
+    )
     try:
         with reading:
             with pool.lock:  # A clone's write may consume the planes, or renumber the pages.
-                batch, planes, last = cache.batch(), pool.layer(layer).copy(), cache.ragged_update
-                lengths = last.lengths if last and last.tokens == tokens else None
-                centers = batch.centers_in(layer) if pool.codec else []
-                arguments = batch, Queries(cache.window_size, None, lengths), q, planes, centers
+                batch, planes = cache.batch(number), pool.sections[number].layer(own).copy()
+                centers = batch.centers_in(own) if pool.form.codec else []
+                arguments = batch, own, queries, q, planes, centers, options
                 if not pool.is_in_host_memory:
-                    return pool.scheduled(planes, reader, *arguments, options)
+                    return pool.scheduled(planes, reader, *arguments)
                 pool.readers[reading] = id(cache)
-            return reader(*arguments, options)
+            return reader(*arguments)
     finally:
         pool.readers.pop(reading, None)
 

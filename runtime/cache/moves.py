@@ -1,9 +1,10 @@
-"""Gathers tokens into pages of the same pool, even into pages that it has yet to read from."""
+"""Gathers tokens into pages of the same section, even into pages that it has yet to read from."""
 
 import numpy as np
 
+from .form import PAGE_SIZE
 from .ledger import PageIds
-from .pool import PAGE_SIZE, Pool, Slots, slots_of
+from .section import Section, Slots
 
 
 class Moves:
@@ -13,9 +14,9 @@ class Moves:
     written only once it has been read for the last time. Each task can be run again if it fails.
     """
 
-    def __init__(self, pool: Pool, sources: Slots, free: PageIds, vacated: PageIds) -> None:
-        count, size = len(sources), pool.pages_at_once
-        last_read = np.full(pool.capacity, -1)
+    def __init__(self, section: Section, sources: Slots, free: PageIds, vacated: PageIds) -> None:
+        count, size = len(sources), section.pages_at_once
+        last_read = np.full(section.capacity, -1)
         for first in range(0, count, size):
             last_read[sources[first : first + size] // PAGE_SIZE] = first
         vacated = vacated[np.argsort(last_read[vacated], stable=True)]
@@ -33,27 +34,29 @@ class Moves:
                 unwritten += size
         self._done = 0
         self._in_transit: dict[int, object] = {}
-        self._token_ids = pool.token_ids()[sources.ravel()]
+        self._token_ids = section.token_ids()[sources.ravel()]
 
-    def __call__(self, pool: Pool, stop: int | None = None) -> None:
+    def __call__(self, section: Section, stop: int | None = None) -> None:
         """Run the tasks that remain, or only up to task `stop`."""
-        sides = len(pool.form.planes)
-        total = pool.num_layers * sides * len(self._tasks)
+        planes = [
+            (layer, side) for layer, xs in enumerate(section.layers) for side in range(len(xs))
+        ]
+        total = len(planes) * len(self._tasks)
         while self._done < (total if stop is None else stop):
             plane, task = divmod(self._done, len(self._tasks))
             first, writes = self._tasks[task]
-            self._run(pool, *divmod(plane, sides), first, writes)
+            self._run(section, *planes[plane], first, writes)
             self._done += 1
             if writes:
                 del self._in_transit[first]
         if stop is None:
-            pool.token_ids()[slots_of(self.targets)] = self._token_ids
+            section.token_ids()[section.slots_of(self.targets)] = self._token_ids
 
-    def _run(self, pool: Pool, layer: int, side: int, first: int, writes: bool) -> None:
-        p, planes, piece = pool.p, pool.layers[layer], slice(first, first + self._size)
+    def _run(self, section: Section, layer: int, side: int, first: int, writes: bool) -> None:
+        p, planes, piece = section.p, section.layers[layer], slice(first, first + self._size)
         if writes:
-            slots = slots_of(self.targets[piece])
-            pool.forget_token_ids(slots)
+            slots = section.slots_of(self.targets[piece])
+            section.forget_token_ids(slots)
             planes[side] = p.put(planes[side], p.from_numpy(slots), self._in_transit[first], 1)
             p.schedule(planes, ())
         else:

@@ -9,7 +9,7 @@ from ...backend_api.dtypes import working_dtype
 from ...fallback.expr import Expr, concat
 from . import centering
 from .centers import Centers, joined, layered
-from .pool import Pool
+from .section import Section
 from .sequence import Sequence
 
 
@@ -28,20 +28,20 @@ def _reaches_checkpoint(sequence: Sequence, count: int) -> bool:
 class NewKeys:
     """The last `counts` tokens of each of the `sequences`, which arrive a layer at a time."""
 
-    def __init__(self, pool: Pool, sequences: list[Sequence], counts: list[int]) -> None:
-        self._pool, self._sequences, self._counts = pool, sequences, counts
+    def __init__(self, section: Section, sequences: list[Sequence], counts: list[int]) -> None:
+        self._section, self._sequences, self._counts = section, sequences, counts
         self._reviewed: dict[int, bool] = {}
         """The sequences whose centers may change, and whether they may in layers with none."""
         for index, (sequence, count) in enumerate(zip(sequences, counts, strict=True)):
             if count and ((in_all := _reaches_checkpoint(sequence, count)) or sequence.centers):
                 self._reviewed[index] = in_all
         self.may_have_centers = bool(self._reviewed) or any(x.centers for x in sequences)
-        self.centers: dict[int, list[Centers | None]] = {}
+        self._centers: dict[int, list[Centers | None]] = {}
         """For each layer that has been written: the centers of each sequence."""
 
     def centered(self, layer: int, call: CacheWriteCall) -> CacheWriteCall:
         """A plain write of the keys less their centers, so that no kernel needs to know of them."""
-        pool, key = self._pool, Expr(self._pool.p, call.key)
+        section, key = self._section, Expr(self._section.p, call.key)
         places = np.flatnonzero(call.slots >= 0)
         each = [sequence.centers_in(layer) for sequence in self._sequences]
         for index, in_all in self._reviewed.items():
@@ -54,30 +54,34 @@ class NewKeys:
                 each[index] = centering.extended(
                     each[index], positions, len(positions) - count, read
                 )
-        self.centers[layer] = each
+        self._centers[layer] = each
         if not any(each):
             return call
 
         # The new tokens of all the sequences are given indices as if they were their only keys.
         starts = [x.next_position - n for x, n in zip(self._sequences, self._counts, strict=True)]
         runs = [x and (x, x.positions - start) for x, start in zip(each, starts, strict=True)]
-        table = joined(pool.p, runs)
+        table = joined(section.p, runs)
         assert table is not None
         chosen = np.zeros(call.slots.size, np.int32)
         chosen[places] = np.concatenate(
             [table.of_keys(index, range(count)) for index, count in enumerate(self._counts)]
         )
         centers = key.wrap(table.vectors).take(chosen, 1)
-        centers = centers.reshape(pool.heads, *call.slots.shape, pool.dims[0]).swap(0, 1)
-        key = less_centers(key, centers, pool.dtype)
-        value = key.wrap(call.value).cast(pool.dtype)
+        centers = centers.reshape(key.shape[1], *call.slots.shape, key.shape[3]).swap(0, 1)
+        key = less_centers(key, centers, section.dtype)
+        value = key.wrap(call.value).cast(section.dtype)
         return call._replace(key=key.data, value=value.data, dtype=key.dtype)
+
+    def centers_in(self, layer: int) -> list[Centers | None]:
+        """Those of each sequence, the new ones included."""
+        return self._centers.get(layer) or [x.centers_in(layer) for x in self._sequences]
 
     def sequences(self) -> list[Sequence]:
         """With their new centers, once every layer has been written."""
-        sequences = list(self._sequences)
+        sequences, layers = list(self._sequences), range(len(self._section.layers))
         for index in self._reviewed:
-            each = [self.centers[layer][index] for layer in range(self._pool.num_layers)]
+            each = [x[index] if (x := self._centers.get(layer)) else None for layer in layers]
             sequences[index] = sequences[index]._replace(centers=layered(each))
         return sequences
 
@@ -94,10 +98,10 @@ class NewKeys:
 
         Its new ones begin at `place` along key's B and T.
         """
-        pool, sequence, indices = self._pool, self._sequences[index], indices + skipped
+        section, sequence, indices = self._section, self._sequences[index], indices + skipped
         held, (line, first) = sequence.length - self._counts[index], place
         new = key.slice(0, range(line, line + 1)).take(indices[indices >= held] - held + first, 2)
-        parts = [new.reshape(*new.shape[1:]).cast(pool.dtype).cast("float32")]
+        parts = [new.reshape(*new.shape[1:]).cast(section.dtype).cast("float32")]
         if indices[0] < held:
-            parts.insert(0, sequence.keys(pool, layer, indices[indices < held]).cast("float32"))
-        return pool.p.to_numpy(concat(parts, 1).data)
+            parts.insert(0, sequence.keys(layer, indices[indices < held]).cast("float32"))
+        return section.p.to_numpy(concat(parts, 1).data)

@@ -13,26 +13,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backend_api.errors import OutOfMemoryError
+from ...backend_api.layers import KVLayer
 from ..registry import get_backend, name_in_registry
 from .contents import described, restored
 from .file_format import Contents
+from .form import Form
 from .ledger import Lease
-from .pool import PAGE_SIZE, Form, Pool, Slots
+from .pool import Pool
+from .section import Slots
 from .state import Cache
 
 
 def _slots(page: Lease, first: int, stop: int) -> Slots:
-    return np.arange(first, stop, dtype=np.int32) + page.ids[0] * PAGE_SIZE
+    slots: Slots = page.ledger.slots_of(page.ids)[first:stop]
+    return slots
 
 
 class _Page:
     """Stands for a page in a pickle, and keeps it from changing. It comes back as a `Lease`."""
 
-    def __init__(self, pool: Pool, page: int) -> None:
-        self.pool, self.lease = pool, pool.lease(np.array([page], np.int32))
+    def __init__(self, pool: Pool, section: int, page: int) -> None:
+        self.pool, self._section = pool, section
+        self.lease = pool.sections[section].lease(np.array([page], np.int32))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _new_page, (self.pool,)
+        return _new_page, (self.pool, self._section)
 
 
 class _Tokens:
@@ -42,12 +47,12 @@ class _Tokens:
         self._page, self._span = page, (first, stop)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        pool = self._page.pool
+        pool, lease = self._page.pool, self._page.lease
         with pool.lock:
-            slots = _slots(self._page.lease, *self._span)
-            layers = [pool.read(layer, slots) for layer in range(pool.num_layers)]
-        planes = [np.stack([*map(pool.p.to_numpy, side)]) for side in zip(*layers, strict=True)]
-        return _filled_page, (pool, self._page, *self._span, planes)
+            slots = _slots(lease, *self._span)
+            layers = [lease.ledger.read(layer, slots) for layer in range(len(lease.ledger.layers))]
+        on_host = [[*map(pool.p.to_numpy, planes)] for planes in layers]
+        return _filled_page, (pool, self._page, *self._span, on_host)
 
 
 _being_pickled: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
@@ -56,53 +61,60 @@ _being_pickled: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary(
 
 def _reduced_pool(pool: Pool) -> tuple[Any, ...]:
     name = name_in_registry(lambda backend: getattr(backend, "_p", None) is pool.p)
-    return _empty_pool, (name, *pool.form, pool.max_bytes)
+    return _new_pool, (name, pool.form, pool.max_bytes)
 
 
 def _reduced_cache(cache: Cache) -> tuple[Any, ...]:
     pool, pages = cache.pool, []
     with pool.lock:
         contents, ids = described(cache)
-        for number, span in zip(ids.tolist(), contents.spans.tolist(), strict=True):
-            place = id(pool), pool.generation, number
-            page = _being_pickled.setdefault(place, _Page(pool, number))
-            pages.append(_being_pickled.setdefault((*place, *span), _Tokens(page, *span)))
-    return _unpickled_cache, (pool, pages, *contents[1:])
+        for number, section in enumerate(pool.sections):
+            pages.append(own := list[_Tokens]())
+            spans = contents.section(number).spans().tolist()
+            for index, span in zip(ids[number].tolist(), spans, strict=True):
+                place = id(section), section.generation, index
+                page = _being_pickled.setdefault(place, _Page(pool, number, index))
+                own.append(_being_pickled.setdefault((*place, *span), _Tokens(page, *span)))
+    return _unpickled_cache, (pool, pages, contents.settings, contents.tensors)
 
 
-def _empty_pool(backend_name: str, *form_and_bound: Any) -> Pool:
+def _new_pool(backend_name: str, form: Form, max_bytes: int | None) -> Pool:
     backend: Any = get_backend(backend_name)
-    *form, max_bytes = form_and_bound
-    pool: Pool = backend._dispatcher.execute("unpickling", Pool, backend._p, Form(*form), max_bytes)
+    pool: Pool = backend._dispatcher.execute("unpickling", Pool, backend._p, form, max_bytes)
     return pool
 
 
-def _new_page(pool: Pool) -> Lease:
+def _new_page(pool: Pool, number: int) -> Lease:
+    section = pool.sections[number]
     with pool.lock:
-        return pool.lease(pool.free_pages(1))
+        return section.lease(pool.free_pages(section, 1))
 
 
 def _filled_page(
-    pool: Pool, page: Lease, first: int, stop: int, planes: list[NDArray[Any]]
+    pool: Pool, page: Lease, first: int, stop: int, layers: list[list[NDArray[Any]]]
 ) -> Lease:
-    """Each of the `planes` is `[layers, H, stop - first, D]`."""
     with pool.lock:
-        for layer in range(pool.num_layers):
-            tokens = [pool.p.from_numpy(plane[layer]) for plane in planes]
-            pool.write(layer, _slots(page, first, stop), tokens)
+        for layer, planes in enumerate(layers):
+            page.ledger.write(layer, _slots(page, first, stop), [*map(pool.p.from_numpy, planes)])
     return page
 
 
-def _unpickled_cache(pool: Pool, pages: list[Lease], *description: Any) -> Cache:
+def _unpickled_cache(pool: Pool, pages: list[list[Lease]], *description: Any) -> Cache:
     with pool.lock:
-        ids = np.array([page.ids[0] for page in pages], np.int32)
+        ids = [np.array([page.ids[0] for page in own], np.int32) for own in pages]
         return restored(pool, Contents(pool.form, *description), ids)
 
 
+def _empty_pool(backend_name: str, heads: int, dims: tuple[int, int], *rest: Any) -> Pool:
+    """This and `_unpickled` open a pickle of release 0.1, which has a saved file for each cache."""
+    dtype, codec, num_layers, max_bytes = rest
+    form = Form((KVLayer(heads, *dims),) * num_layers, dtype, codec)
+    return _new_pool(backend_name, form, max_bytes)
+
+
 def _unpickled(pool: Pool, data: bytes) -> Cache:
-    """Opens a pickle of release 0.1, which holds a saved file for each cache."""
     from .file_reader import SavedCache
-    from .files import read_into
+    from .loading import read_into
     from .safetensors_io import Reader
 
     saved = SavedCache(Reader(io.BytesIO(data)))

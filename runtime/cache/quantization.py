@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 
 from ...backend_api.calls import HostInts
 from ...backend_api.errors import ArgumentError
+from ...backend_api.layers import KVLayer
 from ...fallback.expr import Expr
 from ...fallback.pages import encoded
 from . import centering
 from .centers import Centers, layered
 from .ledger import PageIds
 from .new_keys import less_centers
-from .pool import PAGE_SIZE, Pool, pages_for, slots_of
+from .pool import Pool
+from .section import Section
 from .sequence import Sequence
 from .state import Cache
 
@@ -26,29 +28,37 @@ def quantize(cache: Cache, codec: str) -> None:
             "cache has max_bytes, so its pool can't be replaced; "
             f"give create_cache codec={codec!r} instead"
         )
-    if cache.pool.codec != codec:
+    if cache.pool.form != cache.pool.form.with_codec(codec):
         cache.edit(_move_to_new_pool, codec)
 
 
-def _with_new_centers(pool: Pool, sequence: Sequence) -> Sequence:
-    def read(layer: int, indices: HostInts) -> centering.Floats:
-        keys = sequence.keys(pool, layer, indices).cast(pool.dtype).cast("float32")
-        return pool.p.to_numpy(keys.data)
+def _move_to_new_pool(cache: Cache, codec: str) -> None:
+    pool = Pool(cache.pool.p, cache.pool.form.with_codec(codec))
+    held = tuple(map(partial(_moved, cache.max_seq_len), cache.held, pool.sections))
+    cache.commit(held, cache.ragged_update, pool=pool)
 
-    positions, layers = sequence.positions, range(pool.num_layers)
-    each = [centering.extended(None, positions, 0, partial(read, layer)) for layer in layers]
+
+def _with_new_centers(sequence: Sequence) -> Sequence:
+    section, positions = sequence.section, sequence.positions
+
+    def read(layer: int, indices: HostInts) -> centering.Floats:
+        keys = sequence.keys(layer, indices).cast(section.dtype).cast("float32")
+        return section.p.to_numpy(keys.data)
+
+    each = [
+        centering.extended(None, positions, 0, partial(read, layer))
+        if isinstance(record, KVLayer)
+        else None
+        for layer, record in enumerate(section.records)
+    ]
     return sequence._replace(centers=layered(each))
 
 
 def _positions_by_page(sequence: Sequence) -> HostInts:
-    """`[pages, PAGE_SIZE]`. A slot that the sequence doesn't use counts as its nearest token's."""
-    indices = np.arange(len(sequence.pages.ids) * PAGE_SIZE) - sequence.start
-    return sequence.positions.take(indices, mode="clip").reshape(-1, PAGE_SIZE)
-
-
-def _vectors(centers: Centers, positions: HostInts) -> NDArray[np.float32]:
-    """`[H, positions.size, D]`."""
-    return centers.vectors[:, centers.at(positions.ravel())]
+    """`[pages, page_size]`. A slot that the sequence doesn't use counts as its nearest token's."""
+    size = sequence.section.page_size
+    indices = np.arange(len(sequence.pages.ids) * size) - sequence.start
+    return sequence.positions.take(indices, mode="clip").reshape(-1, size)
 
 
 def _centers_of_page(sequence: Sequence, positions: HostInts) -> Hashable:
@@ -64,43 +74,47 @@ def _centers_of_page(sequence: Sequence, positions: HostInts) -> Hashable:
     )
 
 
-def _move_to_new_pool(cache: Cache, codec: str) -> None:
-    old = cache.pool
-    new = Pool(old.p, old.form._replace(codec=codec))
-    centered = [_with_new_centers(old, sequence) for sequence in cache.sequences]
-
-    # Sequences go on sharing a page wherever they agree on its centers.
+def _moved(max_seq_len: int, old: tuple[Sequence, ...], new: Section) -> tuple[Sequence, ...]:
+    """The sequences go on sharing a page wherever they agree on its centers."""
+    centered = [*map(_with_new_centers, old)]
     numbers: dict[Hashable, int] = {}
     tables, firsts = [], []
-    for pair in zip(cache.sequences, centered, strict=True):
+    for pair in zip(old, centered, strict=True):
         pages = zip(pair[0].pages.ids.tolist(), _positions_by_page(pair[0]), strict=True)
         keys = [(page, *(_centers_of_page(x, own) for x in pair)) for page, own in pages]
         firsts.append(np.flatnonzero([key not in numbers for key in keys]))
         tables.append([numbers.setdefault(key, len(numbers)) for key in keys])
-    targets = new.free_pages(len(numbers), len(tables) * pages_for(cache.max_seq_len))
+    targets = new.free_pages(len(numbers), len(tables) * new.pages_for(max_seq_len))
 
     sequences = []
-    for before, after, table, own in zip(cache.sequences, centered, tables, firsts, strict=True):
-        _convert(old, before, new, after, own, targets[table])
+    for before, after, table, own in zip(old, centered, tables, firsts, strict=True):
+        _convert(before, new, after, own, targets[table])
         sequences.append(after._replace(pages=new.lease(targets[table])))
-    cache.commit(tuple(sequences), cache.ragged_update, pool=new)
+    return tuple(sequences)
 
 
 def _convert(
-    old: Pool, before: Sequence, new: Pool, after: Sequence, pages: NDArray[np.intp], ids: PageIds
+    before: Sequence, new: Section, after: Sequence, pages: NDArray[np.intp], ids: PageIds
 ) -> None:
-    """Writes some of a sequence's `pages` into the new pool, where its page numbers are `ids`."""
-    p, positions = old.p, _positions_by_page(before)
+    """Writes some of a sequence's `pages` into the new section, where its pages are `ids`."""
+    old, p, positions = before.section, new.p, _positions_by_page(before)
+
+    def vectors(centers: Centers, some: NDArray[np.intp]) -> Expr:
+        return Expr(p, p.from_numpy(centers.vectors[:, centers.at(positions[some].ravel())]))
+
     for first in range(0, len(pages), old.pages_at_once):
         some = pages[first : first + old.pages_at_once]
-        slots = slots_of(before.pages.ids[some])
-        for layer in range(old.num_layers):
-            key, value = (old.tokens(layer, side, slots) for side in (0, 1))
+        slots, targets = old.slots_of(before.pages.ids[some]), new.slots_of(ids[some])
+        for layer, (record, codec) in enumerate(zip(new.records, new.codecs, strict=True)):
+            if codec is None:
+                new.write(layer, targets, old.read(layer, slots))
+                continue
+            key = old.tokens(layer, 0, slots)
             if centers := before.centers_in(layer):
-                key = key + Expr(p, p.from_numpy(_vectors(centers, positions[some])))
-            key = key.cast(new.dtype)
+                key = key + vectors(centers, some)
+            sides = [key.cast(new.dtype)]
             if centers := after.centers_in(layer):
-                vectors = Expr(p, p.from_numpy(_vectors(centers, positions[some])))
-                key = less_centers(key, vectors, new.dtype)
-            tokens = encoded(key, value.cast(new.dtype), key.dtype, new.codec)
-            new.write(layer, slots_of(ids[some]), tokens)
+                sides = [less_centers(key, vectors(centers, some), new.dtype)]
+            if isinstance(record, KVLayer):
+                sides.append(old.tokens(layer, 1, slots).cast(new.dtype))
+            new.write(layer, targets, encoded(sides, sides[0].dtype, codec))

@@ -5,12 +5,16 @@ from typing import Any, NamedTuple
 
 from ...backend_api.calls import AttentionCall, AttentionSizes, Codes, HostInts
 from ...backend_api.checks.attention import builder, checked_options
+from ...backend_api.errors import ArgumentError
+from ...backend_api.layers import KVLayer, LatentLayer, Layer, TokenLayer
 from ..binders import MAX_TABLES, contents, table_names
 from ..dispatch import Dispatcher, Run
 from . import groups
 from .batch import Batch
 from .centers import Centers
 
+ATTENDED = KVLayer, LatentLayer
+HOLDING_TOKENS = *ATTENDED, TokenLayer
 _MAX_LAUNCHES = 4 * MAX_TABLES
 
 
@@ -39,48 +43,57 @@ class _Launch(NamedTuple):
 
 
 class Reader:
-    """Runs `cache_attention` or `attention_mass` for one signature, whatever the lengths."""
+    """Runs `cache_attention` or `attention_mass` for one signature and one kind of layer."""
 
     def __init__(
         self,
         dispatcher: Dispatcher,
         op: str,
+        record: Layer,
         sizes: AttentionSizes,
         dtype: str,
         options: dict[str, Any],
     ) -> None:
         self._dispatcher, self._op, self._sizes, self._dtype = dispatcher, op, sizes, dtype
-        self._table_names = table_names(options)
+        self._table_names, self.queries = table_names(options), sizes.queries
+        self._is_latent = isinstance(record, LatentLayer)
+        if self._is_latent and options.get("scale") is None:
+            raise ArgumentError(
+                "scale is missing; a LatentLayer's keys are wider than the model's, so give the "
+                "model's own scale"
+            )
 
     def __call__(
         self,
         batch: Batch,
+        layer: int,
         queries: Queries,
         q: Any,
         planes: list[Any],
         centers: list[Centers | None],
         options: dict[str, Any],
     ) -> Any:
-        """`planes` and `centers` are one layer's. It gives what the op's kernel gives."""
+        """`planes` and `centers` are the `layer`'s. It gives what the op's kernel gives."""
         key: Hashable = self
         if self._table_names:
-            tables = contents(batch.pool.p, options, self._table_names)
+            tables = contents(batch.section.p, options, self._table_names)
             key = tables and (self, tables)
-        v = planes[1] if self._op == "cache_attention" else None
+        k, v, codes = batch.section.keys_and_values(layer, planes)
+        v = v if self._op == "cache_attention" else None
         if (launch := batch.launches.get(key)) is None:
-            launch = self._launch(batch, queries, q, planes[0], v, options)
+            launch = self._launch(batch, queries, q, k, v, options)
             if key is not None:
                 if len(batch.launches) >= _MAX_LAUNCHES:
                     batch.launches.clear()
                 batch.launches[key] = launch
-        call = launch.build(q, planes[0], v, options)
+        call = launch.build(q, k, v, options)
         if launch.groups is None:
-            return self._run(launch.runs, batch, call, planes, centers)
-        p, results = batch.pool.p, []
+            return self._run(launch.runs, batch, call, codes, centers)
+        p, results = batch.section.p, []
         for sequences, part, placement, runs in launch.groups:
             own = groups.call_of_group(p, call, sequences, part.longest)._replace(**placement)
             results.append(
-                self._run(runs, part, own, planes, centers[sequences.start : sequences.stop])
+                self._run(runs, part, own, codes, centers[sequences.start : sequences.stop])
             )
         return groups.joined_results(p, call, results)
 
@@ -89,21 +102,27 @@ class Reader:
         runs: dict[bool, Run],
         batch: Batch,
         call: AttentionCall,
-        planes: list[Any],
+        codes: Codes | None,
         centers: list[Centers | None],
     ) -> Any:
-        if codec := batch.pool.codec:
-            codes = Codes(codec, (planes[2], planes[3]))
+        if codes is not None:
             call = call._replace(codes=codes, key_centers=batch.key_centers(centers, call))
         has_centers = call.key_centers is not None
         if (run := runs.get(has_centers)) is None:
             run = runs[has_centers] = self._dispatcher.route(self._op, call)
         return run(call)
 
+    def _placement(self, batch: Batch, call: AttentionCall) -> dict[str, Any]:
+        fields = batch.placement(call)
+        if self._is_latent:
+            fields["pages"] = fields["pages"]._replace(v_is_in_k=True)
+        return fields
+
     def _launch(
         self, batch: Batch, queries: Queries, q: Any, k: Any, v: Any, given: dict[str, Any]
     ) -> _Launch:
-        p, (window_size, bounds, lengths) = batch.pool.p, queries
+        p, (window_size, bounds, lengths) = batch.section.p, queries
+        window_size = batch.section.window_size or window_size
         options = {name: x for name, x in given.items() if name != "layer"}
         sizes = self._sizes._replace(keys=batch.longest)
         call = checked_options(p, sizes, self._dtype, options, len(batch.sequences))
@@ -123,10 +142,12 @@ class Reader:
         ):
             if not sizes.queries and bounds is not None:  # No score is left for them to change.
                 call, options = call._replace(mask=None, bias=None, extra_bias=None), {}
-            return _Launch(builder(p, call._replace(**batch.placement(call)), options), {}, None)
+            return _Launch(
+                builder(p, call._replace(**self._placement(batch, call)), options), {}, None
+            )
         each = []
         for sequences in cut:
             part = batch.part(sequences)
             own = groups.call_of_group(p, call, sequences, part.longest)
-            each.append(_Group(sequences, part, part.placement(own), {}))
+            each.append(_Group(sequences, part, self._placement(part, own), {}))
         return _Launch(builder(p, call, options), {}, each)

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backend_api.dtypes import FLOAT32_MAX
+from ...backend_api.layers import TokenLayer
 from ...fallback.expr import Expr
-from .pool import PAGE_SIZE, Pool
+from .form import PAGE_SIZE
 from .sequence import Entropies, Sequence
 
 Indices = NDArray[np.intp]
@@ -27,24 +28,26 @@ def token_entropy(logits: Expr) -> Any:
 
 
 @np.errstate(all="ignore")
-def key_dissimilarity(pool: Pool, sequence: Sequence) -> Entropies:
+def key_dissimilarity(sequence: Sequence) -> Entropies:
     """`-ln((1 + cos(k, mean k)) / 2)`, averaged over heads and layers."""
-    if sequence.length == 0:
-        return np.zeros(0, np.float32)
-    size = pool.pages_at_once * PAGE_SIZE
+    records = sequence.section.records
+    layers = [layer for layer, x in enumerate(records) if not isinstance(x, TokenLayer)]
+    if sequence.length == 0 or not layers:
+        return np.full(sequence.length, np.nan, np.float32)
+    size = sequence.section.pages_at_once * PAGE_SIZE
     pieces = np.split(np.arange(sequence.length), range(size, sequence.length, size))
-    total = sum(_dissimilarity(pool, sequence, layer, pieces) for layer in range(pool.num_layers))
-    return np.asarray(total / pool.num_layers, np.float32)
+    total = sum(_dissimilarity(sequence, layer, pieces) for layer in layers)
+    return np.asarray(total / len(layers), np.float32)
 
 
-def _dissimilarity(pool: Pool, sequence: Sequence, layer: int, pieces: list[Indices]) -> Entropies:
+def _dissimilarity(sequence: Sequence, layer: int, pieces: list[Indices]) -> Entropies:
     """Of one layer's keys, which are read twice, a piece at a time. A zero vector is like none."""
-    p, count = pool.p, sum(map(len, pieces))
-    sums = (p.to_numpy(sequence.keys(pool, layer, x).widened().sum(1).data) for x in pieces)
+    p, count = sequence.section.p, sum(map(len, pieces))
+    sums = (p.to_numpy(sequence.keys(layer, x).widened().sum(1).data) for x in pieces)
     mean = Expr(p, p.from_numpy(reduce(np.add, sums) / count))
     mean_norm, scores = (mean * mean).sum(2).sqrt(), []
     for indices in pieces:
-        keys = sequence.keys(pool, layer, indices).widened()
+        keys = sequence.keys(layer, indices).widened()
         norms = (keys * keys).sum(2).sqrt() * mean_norm
         cosine = ((keys @ mean.swap()) / norms).fill(norms.equals(0), 0)
         unlikeness = -((cosine + 1) / 2).maximum(1e-7).log().mean(0)

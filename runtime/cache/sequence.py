@@ -1,4 +1,7 @@
-"""One sequence of a cache: which tokens, at which positions, in which pages. It never changes."""
+"""One sequence of a cache: which tokens, at which positions, in which pages. It never changes.
+
+In a section of states, its "tokens" are the states that its last few tokens left.
+"""
 
 import math
 from typing import NamedTuple
@@ -9,8 +12,9 @@ from numpy.typing import NDArray
 from ...backend_api.calls import HostInts
 from ...fallback.expr import Expr
 from .centers import Centers, Layered, layered
+from .form import PAGE_SIZE
 from .ledger import Lease
-from .pool import PAGE_SIZE, Pool, pages_for, slots_of
+from .section import Section, Slots
 
 Entropies = NDArray[np.float32]
 _MAX_ENTROPY_PIECES = 256
@@ -33,6 +37,11 @@ class Sequence(NamedTuple):
     """That of the token to come, which the last one's logits already give."""
     centers: Layered = ()
     """What a quantised sequence's keys lack. Each center serves at least one held token."""
+
+    @property
+    def section(self) -> Section:
+        section: Section = self.pages.ledger
+        return section
 
     @property
     def positions(self) -> HostInts:
@@ -58,13 +67,15 @@ class Sequence(NamedTuple):
         in_gaps = self.scattered.searchsorted(centers.positions)
         return np.where(in_run >= len(self.scattered), in_run, in_gaps)
 
-    def keys(self, pool: Pool, layer: int, indices: HostInts) -> Expr:
+    def keys(self, layer: int, indices: HostInts) -> Expr:
         """Those of the tokens at these indices, as floats, `[H, len(indices), D]`."""
         pages, within = np.divmod(self.start + indices, PAGE_SIZE)
-        keys = pool.tokens(layer, 0, (self.pages.ids[pages] * PAGE_SIZE + within).astype(np.int32))
+        keys = self.section.tokens(
+            layer, 0, (self.pages.ids[pages] * PAGE_SIZE + within).astype(np.int32)
+        )
         if centers := self.centers_in(layer):
             chosen = self.first_keys(centers)[1:].searchsorted(indices, "right")
-            keys = keys + keys.wrap(centers.on_device(pool.p)).take(chosen, 1)
+            keys = keys + keys.wrap(centers.on_device(keys.p)).take(chosen, 1)
         return keys
 
     @property
@@ -77,32 +88,31 @@ class Sequence(NamedTuple):
         index = self.length - (self.next_position - position)
         return index if index >= len(self.scattered) else int(self.scattered.searchsorted(position))
 
-    def slots(self, first: int, stop: int) -> NDArray[np.int32]:
-        """The pool slots of tokens `first` to `stop`."""
-        page, skipped = divmod(self.start + first, PAGE_SIZE)
-        if 0 < stop - first <= PAGE_SIZE - skipped:  # As in decoding: all in one page.
-            slot = self.pages.ids.item(page) * PAGE_SIZE + skipped
-            return np.arange(slot, slot + stop - first, dtype=np.int32)
-        slots = slots_of(self.pages.ids[page : pages_for(self.start + stop)])
+    def slots(self, first: int, stop: int) -> Slots:
+        """Those of tokens `first` to `stop`."""
+        section = self.section
+        page, skipped = divmod(self.start + first, section.page_size)
+        slots = section.slots_of(self.pages.ids[page : section.pages_for(self.start + stop)])
         return slots[skipped : skipped + stop - first]
 
     def last_slot(self) -> int:
-        page, within = divmod(self.start + self.length - 1, PAGE_SIZE)
-        return self.pages.ids.item(page) * PAGE_SIZE + within
+        size: int = self.pages.ledger.page_size
+        page, within = divmod(self.start + self.length - 1, size)
+        return self.pages.ids.item(page) * size + within
 
-    def between(self, pool: Pool, low: int, high: int) -> "Sequence":
+    def between(self, low: int, high: int) -> "Sequence":
         """Only the tokens at positions `low` to `high`, in only the pages that they need."""
         if low <= self.window_floor and high == self.next_position:
             return self
-        first, stop = self.index_of(low), self.index_of(high)
-        page, start = divmod(self.start + first, PAGE_SIZE) if stop > first else (0, 0)
-        ids = self.pages.ids[page : page + pages_for(start + stop - first)]
+        section, first, stop = self.section, self.index_of(low), self.index_of(high)
+        page, start = divmod(self.start + first, section.page_size) if stop > first else (0, 0)
+        ids = self.pages.ids[page : page + section.pages_for(start + stop - first)]
         centers: Layered = ()
         if self.centers and stop > first:
             ends = self.position_at(first), self.position_at(stop - 1)
             centers = layered([x and x.between(*ends) for x in self.centers])
         return Sequence(
-            self.pages if len(ids) == len(self.pages.ids) else pool.lease(ids),
+            self.pages if len(ids) == len(self.pages.ids) else section.lease(ids),
             start,
             stop - first,
             high,
@@ -139,10 +149,5 @@ class Sequence(NamedTuple):
             centers=layered([x and x.only_for(positions) for x in self.centers]),
         )
 
-    def shared(self, pool: Pool) -> "Sequence":
-        return self._replace(pages=pool.lease(self.pages.ids))
-
-
-def empty_sequences(pool: Pool, count: int) -> tuple[Sequence, ...]:
-    # A lease of no pages can be shared: nothing is ever written through it.
-    return (Sequence(pool.lease(np.zeros(0, np.int32))),) * count
+    def shared(self) -> "Sequence":
+        return self._replace(pages=self.section.lease(self.pages.ids))

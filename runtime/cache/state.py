@@ -12,12 +12,16 @@ from ...backend_api.errors import ArgumentError, ArgumentTypeError
 from ...backend_api.primitives import AllPrimitives
 from ..stand_ins import Stateful, refuse_while_tracing
 from .batch import Batch, padded
+from .form import PAGE_SIZE
 from .ledger import Change
-from .pool import PAGE_SIZE, Pool
+from .pool import Pool
 from .scores import key_dissimilarity
+from .section import Section
 from .sequence import Entropies, Sequence
 
 Result = TypeVar("Result")
+Held = tuple[tuple[Sequence, ...], ...]
+"""For each section of a pool, a sequence for each row."""
 
 
 class Update(NamedTuple):
@@ -25,6 +29,11 @@ class Update(NamedTuple):
 
     tokens: int
     lengths: HostInts
+
+
+def nothing_held(pool: Pool, rows: int) -> Held:
+    # A lease of no pages can be shared: nothing is ever written through it.
+    return tuple((Sequence(x.lease(np.zeros(0, np.int32))),) * rows for x in pool.sections)
 
 
 @dataclass(eq=False, repr=False)
@@ -36,16 +45,19 @@ class Cache(Stateful):
     """
 
     pool: Pool
-    sequences: tuple[Sequence, ...]
+    held: Held
     max_seq_len: int
-    window_size: int | None
+    window_size: int | None = None
+    """That of `create_cache`, which drops tokens only when the next ones come."""
+    rollback: int | None = None
+    """That of `create_model_cache`, and None for any other cache."""
     ragged_update: Update | None = None
     was_given_entropy: bool = False
     """It stays set when those tokens go, so that a threshold never changes scale unasked."""
     metadata: dict[str, str] = field(default_factory=dict)
     step_exit: Callable[[], Any] | None = field(init=False, default=None)
     """A weak reference to the `Exit` of the step that the cache is in."""
-    _batch: Batch | None = field(init=False, default=None)
+    _batches: dict[int, Batch] = field(init=False, default_factory=dict)
 
     def begin_edit(self) -> None:
         """Call this with the pool locked, before anything that changes the cache."""
@@ -64,83 +76,110 @@ class Cache(Stateful):
             pool.tidy()
         return result
 
-    def change(
-        self, sequences: tuple[Sequence, ...], ragged_update: Update | None = None, **others: Any
-    ) -> Change:
+    def change(self, held: Held, ragged_update: Update | None = None, **others: Any) -> Change:
         """What `commit` would assign, for an op that must change something else with it."""
-        others.update(sequences=sequences, ragged_update=ragged_update, _batch=None)
+        others.update(held=held, ragged_update=ragged_update, _batches={})
         return self, others
 
-    def commit(
-        self, sequences: tuple[Sequence, ...], ragged_update: Update | None = None, **others: Any
-    ) -> None:
-        vars(self).update(others, sequences=sequences, ragged_update=ragged_update, _batch=None)
+    def commit(self, held: Held, ragged_update: Update | None = None, **others: Any) -> None:
+        vars(self).update(others, held=held, ragged_update=ragged_update, _batches={})
 
-    def batch(self) -> Batch:
-        """Call this with the pool locked."""
-        batch = self._batch
-        if batch is None or batch.generation != self.pool.generation:
-            batch = self._batch = Batch(self.pool, self.sequences)
+    def batch(self, number: int) -> Batch:
+        """Of one section. Call this with the pool locked."""
+        batch, section = self._batches.get(number), self.pool.sections[number]
+        if batch is None or batch.generation != section.generation:
+            batch = self._batches[number] = Batch(section, self.held[number])
         return batch
+
+    def window_in(self, section: Section) -> int | None:
+        return section.window_size or self.window_size
 
     @property
     def signature(self) -> Hashable:  # type: ignore[override]
-        return self.pool.form, len(self.sequences)
+        return self.pool.signature, len(self.held[0])
 
     @property
-    def _now(self) -> tuple[Sequence, ...]:
-        """The sequences, for the attributes that users read."""
+    def sequences(self) -> tuple[Sequence, ...]:
+        """Those of the layers with no window, or else of those with the widest."""
         refuse_while_tracing("a cache")
-        return self.sequences
+        return self.held[0]
 
     @property
     def longest(self) -> int:
-        return max((sequence.length for sequence in self._now), default=0)
+        return max((sequence.length for sequence in self.sequences), default=0)
 
     @property
     def lengths(self) -> HostInts:
-        return np.array([sequence.length for sequence in self._now], np.int64)
+        return np.array([sequence.length for sequence in self.sequences], np.int64)
 
     @property
     def next_positions(self) -> HostInts:
-        return np.array([sequence.next_position for sequence in self._now], np.int64)
+        return np.array([sequence.next_position for sequence in self.sequences], np.int64)
 
     @property
     def positions(self) -> HostInts:
-        return padded([sequence.positions for sequence in self._now], np.int64(-1))
+        return padded([sequence.positions for sequence in self.sequences], np.int64(-1))
 
     @property
     def entropy(self) -> Entropies:
         if self.was_given_entropy:
-            scores = [sequence.entropy for sequence in self._now]
+            scores = [sequence.entropy for sequence in self.sequences]
         else:
             with self.pool.lock:
-                scores = [key_dissimilarity(self.pool, sequence) for sequence in self._now]
+                scores = [key_dissimilarity(sequence) for sequence in self.sequences]
         return padded(scores, np.float32(np.nan))
+
+    def _bytes(self, only_own: bool) -> int:
+        refuse_while_tracing("a cache")
+        total = 0
+        with self.pool.lock:
+            for section, sequences in zip(self.pool.sections, self.held, strict=True):
+                ids = [np.zeros(0, np.int32), *(x.pages.ids for x in sequences)]
+                pages, holders = np.unique(np.concatenate(ids), return_counts=True)
+                if only_own:
+                    pages = pages[section.references[pages] == holders]
+                total += len(pages) * section.page_bytes
+        return total
 
     @property
     def nbytes(self) -> int:
+        return self._bytes(only_own=False)
+
+    @property
+    def own_bytes(self) -> int:
         with self.pool.lock:
-            pages = {page for sequence in self._now for page in sequence.pages.ids.tolist()}
-        return len(pages) * self.pool.page_bytes
+            self.pool.tidy()
+            return self._bytes(only_own=True)
 
     @property
     def reserved_bytes(self) -> int:
         refuse_while_tracing("a cache")
-        return self.pool.capacity * self.pool.page_bytes
+        return self.pool.reserved_bytes
+
+    @property
+    def free_bytes(self) -> int | None:
+        refuse_while_tracing("a cache")
+        with self.pool.lock:
+            return None if self.pool.max_bytes is None else self.pool.free_bytes()
 
     @property
     def free_tokens(self) -> int | None:
-        refuse_while_tracing("a cache")
-        if self.pool.max_bytes is None:
+        """A step holds all its tokens in every layer, and its new states beside the old ones."""
+        if (free := self.free_bytes) is None:
             return None
-        with self.pool.lock:
-            return self.pool.count_free() * PAGE_SIZE
+        sections, states = self.pool.sections, 2 * (1 + (self.rollback or 0))
+        free -= states * sum(x.page_bytes for x in sections if x.holds_states)
+        page_bytes = sum(x.page_bytes for x in sections if not x.holds_states)
+        if free < 0 or not page_bytes:
+            return 0 if free < 0 else self.max_seq_len
+        tokens = free // page_bytes * PAGE_SIZE
+        return tokens if self.rollback is None else min(tokens, self.max_seq_len)
 
     def clone(self) -> "Cache":
+        refuse_while_tracing("a cache")
         with self.pool.lock:
-            sequences = tuple(sequence.shared(self.pool) for sequence in self._now)
-            return replace(self, sequences=sequences, metadata=dict(self.metadata))
+            held = tuple(tuple(sequence.shared() for sequence in own) for own in self.held)
+            return replace(self, held=held, metadata=dict(self.metadata))
 
     __copy__ = clone  # A plain copy would have two caches append into one page.
 
@@ -148,10 +187,9 @@ class Cache(Stateful):
         return self.clone()
 
     def __repr__(self) -> str:
-        pool = self.pool
-        layers = f"{pool.num_layers} layers of " if pool.num_layers > 1 else ""
-        form = f"{pool.codec or pool.dtype}, {layers}{pool.heads} heads"
-        return f"<KVCache {form}, lengths {np.array([x.length for x in self.sequences])}>"
+        layers, dtype, codec = self.pool.form
+        count = f"{len(layers)} layer" + "s" * (len(layers) > 1)
+        return f"<KVCache {codec or dtype}, {count}, lengths {[x.length for x in self.held[0]]}>"
 
 
 def own_cache(p: AllPrimitives, cache: object, name: str = "cache") -> Cache:
@@ -159,6 +197,7 @@ def own_cache(p: AllPrimitives, cache: object, name: str = "cache") -> Cache:
     refuse_while_tracing("a cache")
     if not isinstance(cache, Cache):
         raise ArgumentTypeError(f"{name} is {describe(cache)}; make one with create_cache")
-    if cache.pool.p is not p and not p.owns(cache.pool.layers[0][0]):
+    pool = cache.pool
+    if pool.p is not p and not p.owns(pool.sections[pool.places[0][0]].layers[0][0]):
         raise ArgumentTypeError(f"{name} belongs to another backend; use the one that created it")
     return cache

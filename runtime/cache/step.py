@@ -2,24 +2,22 @@
 
 import weakref
 from collections.abc import Callable
-from functools import partial
-from typing import Any, Generic, Self
+from typing import Any, Self
 
 import numpy as np
 
 from ...backend_api.calls import HostInts
-from ...backend_api.checks import cache as cache_checks
-from ...backend_api.checks.attention import step_operands
-from ...backend_api.checks.options import LAYOUTS, check_names
+from ...backend_api.checks import values
 from ...backend_api.errors import ArgumentError
-from ...backend_api.primitives import Array
-from ..dispatch import BINDERS, Arguments, Bound, Dispatcher
+from ..dispatch import Dispatcher
 from ..stand_ins import Stateful, refuse_while_tracing
+from .by_layer import expect_kind
 from .draft import Draft
 from .exits import Exit, NewExitEachTime, no_exit
-from .ledger import LET_GO_AFTER, assign_at_once, let_go
-from .reader import Queries, Reader
+from .ledger import assign_at_once
+from .reader import HOLDING_TOKENS, Queries
 from .state import Cache, Update
+from .step_ops import StepMethods
 
 
 def _refuse_strangers(caches: list[Cache]) -> None:
@@ -42,18 +40,17 @@ def _refuse_strangers(caches: list[Cache]) -> None:
 
 
 def _commit(draft: Draft) -> None:
-    sequences, first, changes = draft.sequences(), 0, []
-    for cache in draft.caches:
-        rows = slice(first, first + len(cache.sequences))
-        own, first = draft.counts[rows], rows.stop
+    first, changes = 0, []
+    for cache, held in zip(draft.caches, draft.held(), strict=True):
+        own, first = draft.counts[first : first + len(held[0])], first + len(held[0])
         if any(own):
             is_ragged = own.count(own[0]) < len(own)
             last = Update(max(own), np.array(own, np.int64)) if is_ragged else None
-            changes.append(cache.change(tuple(sequences[rows]), last))
+            changes.append(cache.change(held, last))
     assign_at_once(*changes)
 
 
-class Step(Stateful, Generic[Array]):
+class Step(Stateful, StepMethods):
     """Implements `CacheStep`."""
 
     def __init__(self, dispatcher: Dispatcher, caches: list[Cache], counts: HostInts) -> None:
@@ -68,16 +65,16 @@ class Step(Stateful, Generic[Array]):
         self.latest_exit: Callable[[], Exit | None] = no_exit
         self._own_exit = Exit(no_exit)
         """For a step that is entered by hand, or by an `ExitStack`."""
-        self._stored: set[int] = set()
+        self.stored: set[int] = set()
         self._windows_are_none: set[bool] = set()
 
         bounds = np.zeros(len(counts) + 1, np.int64)
         counts.cumsum(out=bounds[1:])
-        self._tokens, self._queries = bounds.item(-1), Queries(caches[0].window_size, bounds)
-        self.signature = self.pool.form, len(counts), self._tokens
+        self.tokens, self.queries = bounds.item(-1), Queries(caches[0].window_size, bounds)
+        self.signature = self.pool.signature, len(counts), self.tokens
         self._cu_seqlens = bounds.copy()
-        shifts = draft.batch.next_positions - bounds[1:]
-        self._positions = np.arange(self._tokens) + shifts.repeat(counts)
+        shifts = draft.parts[0].batch.next_positions - bounds[1:]
+        self._positions = np.arange(self.tokens) + shifts.repeat(counts)
 
     @property
     def positions(self) -> HostInts:
@@ -96,7 +93,7 @@ class Step(Stateful, Generic[Array]):
         with self.pool.lock:
             for cache, before in zip(draft.caches, draft.before, strict=True):
                 cache.begin_edit()
-                if cache.sequences is not before:
+                if cache.held is not before:
                     raise ArgumentError(
                         "a cache has changed since cache_step was called; "
                         "call it in the with statement"
@@ -120,78 +117,45 @@ class Step(Stateful, Generic[Array]):
 
     @NewExitEachTime
     def __exit__(self, kind: type[BaseException] | None, /, *rest: Any) -> None:
-        missing = sorted({*range(self.pool.num_layers)} - self._stored)
+        missing = sorted({*range(len(self.pool.places))} - self.stored)
         with self.pool.lock:
             self._close(commits=kind is None and not missing)
             self.pool.tidy()
         if kind is None and missing:
             raise ArgumentError(
                 f"the step ended without layer {', '.join(map(str, missing))}, so the caches are "
-                "unchanged; call step.attention once for each layer"
+                "unchanged; store each layer once"
             )
 
-    def attention(
-        self, q: Array, k: Array, v: Array, *, layer: int = 0, causal: bool = True, **options: Any
-    ) -> Any:
-        options["causal"], options["layer"] = causal, layer
-        result = self.dispatcher.call("step.attention", (self, q, k, v, options))
-        return (result[0], result[1]) if options.get("return_lse") else result[0]
+    def read(self, *, layer: int = 0) -> tuple[Any, Any]:
+        refuse_while_tracing("a step that isn't its argument")
+        layer = values.integer("layer", layer, 0, len(self.pool.places) - 1)
+        expect_kind("step.read", layer, self.pool.form.layers[layer], HOLDING_TOKENS)
+        return self.dispatcher.execute("step.read", self._gathered, layer)
 
-    def attend(self, q: Any, k: Any, v: Any, options: dict[str, Any], *, reader: Reader) -> Any:
-        """`attention`, once its signature has a `reader`."""
-        pool, layer = self.pool, options["layer"]
-        if type(layer) is not int or not 0 <= layer < pool.num_layers:
-            layer = cache_checks.layer(layer, pool.num_layers)
-        if "window" in options and self._queries.window_size is not None:
-            self._refuse_mixed_windows(options["window"])
-        try:
-            result = self._store_and_read(reader, layer, q, k, v, options)
-        except LET_GO_AFTER as error:
-            let_go(error)
-            raise
-        self._stored.add(layer)
-        return result
+    def _gathered(self, layer: int) -> tuple[Any, Any]:
+        with self.pool.lock:
+            part, own = self.part_for(layer, stores=False)
+            _, centers = part.store(self.dispatcher, None, own, None, None)
+            keys_and_values: tuple[Any, Any] = part.batch.gathered(own, centers)
+            return keys_and_values
 
-    def _store_and_read(
-        self, reader: Reader, layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]
-    ) -> Any:
-        pool = self.pool
-        with pool.lock:
-            draft: Draft | None = getattr(self._exit(), "draft", None)
-            if draft is None:
-                raise ArgumentError(
-                    "the step is not open; call step.attention inside its with block"
-                )
-            if layer in self._stored:
-                raise ArgumentError(
-                    f"layer {layer} is stored already; a step takes each layer once"
-                )
-            planes, centers = draft.store(self.dispatcher, reader, layer, k, v)
-            arguments = draft.batch, self._queries, q, planes, centers, options
-            if not pool.is_in_host_memory:
-                return pool.scheduled(planes, reader, *arguments)
-        return reader(*arguments)
+    def part_for(self, layer: int, stores: bool) -> tuple[Any, int]:
+        """The part of the draft that has this layer, and its index there. Lock the pool first."""
+        if not getattr(self._exit(), "draft", None):
+            raise ArgumentError("the step is not open; call its ops inside its with block")
+        if stores and layer in self.stored:
+            raise ArgumentError(f"layer {layer} is stored already; a step takes each layer once")
+        if not stores and layer not in self.stored:
+            raise ArgumentError(f"layer {layer} isn't stored yet in this step; give its keys first")
+        number, own = self.pool.places[layer]
+        return self._exit().draft.parts[number], own  # type: ignore[union-attr]
 
-    def _refuse_mixed_windows(self, window: Any) -> None:
+    def refuse_mixed_windows(self, window: Any) -> None:
         """Beside another layer's window, None can only be meant as no window."""
         if len(self._windows_are_none | {window is None}) > 1:
             raise ArgumentError(
                 "one layer gives a window and another window=None, but the cache's window_size "
-                "drops old tokens from every layer; leave window_size out of create_cache, since "
-                "only create_model_cache, which this release lacks, could drop them from some"
+                "drops old tokens from every layer; use create_model_cache for layers that differ"
             )
         self._windows_are_none.add(window is None)
-
-
-def _bind(dispatcher: Dispatcher, op: str, operands: Arguments, _: Arguments) -> Bound:
-    step, q, k, v, given = operands
-    options = {name: x for name, x in given.items() if name != "layer"}
-    refused = [name for name in ("block_mask", "q_lengths") if options.get(name) is not None]
-    check_names(op, options, without=(*LAYOUTS, *refused))
-    form, tokens = step.signature[0], step.signature[2]
-    sizes, dtype = step_operands(dispatcher.primitives, q, k, v, form.heads, tokens, form.dims)
-    reader = Reader(dispatcher, "cache_attention", sizes, dtype, options)
-    return Bound(partial(Step.attend, reader=reader))
-
-
-BINDERS["step.attention"] = _bind

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -11,6 +12,7 @@ from ...backend_api.checks import cache as cache_checks
 from ...backend_api.checks.arrays import MAX_POSITION
 from ...backend_api.dtypes import FLOATS
 from ...backend_api.errors import ArgumentError
+from ...backend_api.layers import KVLayer, Layer
 from ...backend_api.primitives import AllPrimitives, Array
 from ...backend_api.protocols import KVCache, KVCacheOps
 from ...backend_api.protocols.cache import CacheStep
@@ -18,11 +20,11 @@ from ...fallback.expr import Expr
 from ..binders import Work, generic
 from ..cache import edits, eviction, lone_ops, pickling
 from ..cache import scores as policy
+from ..cache.form import Form
 from ..cache.ledger import LET_GO_AFTER, let_go
-from ..cache.pool import MAX_LAYERS, Form, Pool
+from ..cache.pool import Pool
 from ..cache.quantization import quantize
-from ..cache.sequence import empty_sequences
-from ..cache.state import Cache, own_cache
+from ..cache.state import Cache, nothing_held, own_cache
 from ..cache.step import Step
 from ..dispatch import Result
 from ..stand_ins import refuse_while_tracing
@@ -54,27 +56,42 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         codec: str | None = None,
         max_bytes: int | None = None,
     ) -> KVCache:
+        layer = cache_checks.layer_record(KVLayer(num_heads, head_dim, value_dim, window_size))
+        count = values.integer("num_layers", num_layers, 1, cache_checks.MAX_LAYERS)
+        assert isinstance(layer, KVLayer)
+        layers = (replace(layer, window_size=None),) * count
+        cache = self._new_cache(layers, max_seq_len, batch_size, dtype, codec, max_bytes)
+        cache.window_size = layer.window_size
+        return cache
+
+    def create_model_cache(
+        self,
+        layers: Sequence[Layer],
+        max_seq_len: int,
+        *,
+        batch_size: int = 1,
+        dtype: object = "float32",
+        codec: str | None = None,
+        max_bytes: int | None = None,
+        rollback: int = 0,
+    ) -> KVCache:
+        records = cache_checks.layers(layers)
+        rollback = values.integer("rollback", rollback, 0, cache_checks.MAX_ROLLBACK)
+        cache = self._new_cache(records, max_seq_len, batch_size, dtype, codec, max_bytes)
+        cache.rollback = rollback
+        return cache
+
+    def _new_cache(
+        self, layers: tuple[Layer, ...], limit: Any, rows: Any, dtype: Any, codec: Any, bound: Any
+    ) -> Cache:
         refuse_while_tracing("a cache")
-        batch = values.integer("batch_size", batch_size, 0, 2**24)
-        heads = values.integer("num_heads", num_heads, 1)
-        limit = values.integer("max_seq_len", max_seq_len, 0)
-        key_dim = values.integer("head_dim", head_dim, 1)
-        dims = key_dim, key_dim if value_dim is None else values.integer("value_dim", value_dim, 1)
-        if window_size is not None:
-            window_size = values.integer("window_size", window_size, 1, MAX_POSITION)
-        form = (
-            heads,
-            dims,
-            arrays.supported_dtype(self._p, dtype, FLOATS),
-            cache_checks.codec(codec),
-        )
-        layers = values.integer("num_layers", num_layers, 1, MAX_LAYERS)
-        if max_bytes is not None:
-            max_bytes = values.integer("max_bytes", max_bytes, 0)
-        pool = self._dispatcher.execute(
-            "create_cache", Pool, self._p, Form(*form, layers), max_bytes
-        )
-        return Cache(pool, empty_sequences(pool, batch), limit, window_size)
+        rows = values.integer("batch_size", rows, 0, 2**24)
+        limit = values.integer("max_seq_len", limit, 0)
+        form = Form(layers, arrays.supported_dtype(self._p, dtype, FLOATS), None)
+        form = form.with_codec(cache_checks.codec(codec))
+        bound = None if bound is None else values.integer("max_bytes", bound, 0)
+        pool = self._dispatcher.execute("create_cache", Pool, self._p, form, bound)
+        return Cache(pool, nothing_held(pool, rows), limit)
 
     def update_cache(
         self,
@@ -100,18 +117,18 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
             let_go(error)
             raise
 
-    def _new_step(self, given: Any, counts: Any) -> Step[Array]:
+    def _new_step(self, given: Any, counts: Any) -> Step:
         if isinstance(given, list | tuple):
             caches = [own_cache(self._p, cache, "an entry of caches") for cache in given]
         else:
             caches = [own_cache(self._p, given, "caches")]
-        rows = sum([len(cache.sequences) for cache in caches])
+        rows = sum([len(cache.held[0]) for cache in caches])
         counts = arrays.per_sequence(self._p, "counts", counts, rows, 0, MAX_POSITION)
         return Step(self._dispatcher, caches, counts)
 
     def get_cache(self, cache: KVCache, *, layer: int = 0) -> tuple[Array, Array]:
         own = self._own(cache)
-        layer = cache_checks.layer(layer, own.pool.num_layers)
+        layer = values.integer("layer", layer, 0, len(own.pool.places) - 1)
         return self._run_holding_pages("get_cache", lone_ops.contents, own, layer)
 
     def cache_length(self, cache: KVCache) -> int:
@@ -159,6 +176,7 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         span: int = policy.SPAN,
     ) -> int:
         own = self._own(cache)
+        eviction.refuse_recurrent(own)
         threshold = values.number("entropy_threshold", entropy_threshold)
         if math.isnan(threshold):
             raise ArgumentError("entropy_threshold is nan; give a number, or inf for no threshold")
@@ -186,6 +204,7 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         keep_recent: int = 0,
     ) -> int:
         own = self._own(cache)
+        eviction.refuse_recurrent(own)
         rule = cache_checks.budget(budget, keep_first, keep_recent, own.longest)
         kept = [
             policy.kept_by_score(x, *rule)
@@ -209,18 +228,18 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         *,
         metadata: Mapping[str, str] | None = None,
     ) -> None:
-        from ..cache import files  # Its imports would slow down every `import anyattn`.
+        from ..cache import saving  # Its imports would slow down every `import anyattn`.
 
         arguments = self._own(cache), cache_checks.path(path), cache_checks.metadata(metadata)
-        self._run_holding_pages("save_cache", files.save, *arguments)
+        self._run_holding_pages("save_cache", saving.save, *arguments)
 
     def load_cache(self, path: str | PathLike[str], *, pool_of: KVCache | None = None) -> KVCache:
-        from ..cache import files
+        from ..cache import loading
 
         refuse_while_tracing("a cache")
-        pool = None if pool_of is None else own_cache(self._p, pool_of, "pool_of").pool
+        other = None if pool_of is None else own_cache(self._p, pool_of, "pool_of")
         return self._run_holding_pages(
-            "load_cache", files.load, self._p, cache_checks.path(path), pool
+            "load_cache", loading.load, self._p, cache_checks.path(path), other
         )
 
     def _run_holding_pages(self, op: str, work: Callable[..., Result], *args: Any) -> Result:

@@ -12,7 +12,6 @@ from anyattn.backend_api.calls import AttentionCall
 from anyattn.backend_api.checks.options import OPTIONS, AttentionOptions
 from anyattn.backend_api.ops import KERNEL_OPS
 from anyattn.backends.cpu import blas_attention
-from anyattn.runtime.cache.pool import Form
 
 X = np.ones((1, 2, 5, 8), np.float32)
 
@@ -38,7 +37,7 @@ def test_a_new_codec_is_declined_by_every_kernel_and_served_by_the_fallback(name
     monkeypatch.setitem(codes.CODECS, "int7", codes.CODECS["int8"]._replace(largest=63))
     be = anyattn.get_backend(name)
     x, cache = be.asarray(X), be.create_cache(1, 2, 9, 8)
-    cache.pool = type(cache.pool)(be._p, Form(2, (8, 8), "float32", "int7", 1))
+    cache.pool = type(cache.pool)(be._p, cache.pool.form._replace(codec="int7"))
     be.clear_cache(cache)
     for op, arguments in (("update_cache", (cache, x, x)), ("cache_attention", (x, cache))):
         kernel, declined = be.explain(op, *arguments)
@@ -46,7 +45,7 @@ def test_a_new_codec_is_declined_by_every_kernel_and_served_by_the_fallback(name
         assert tuple(declined) == be.kernels(op)
         assert {*declined.values()} <= {"does not handle the codec int7", "does not handle codec"}
     be.update_cache(cache, x, x)
-    assert be.to_numpy(cache.pool.planes[0]).max() == 63
+    assert be.to_numpy(cache.pool.sections[0].layer(0)[0]).max() == 63
     np.testing.assert_allclose(be.to_numpy(be.cache_attention(x, cache)), 1, 1e-6)
 
 

@@ -75,12 +75,14 @@ def one_key_gives_v_itself(call):
 
 def get_cache_without_a_copy(self, cache):
     copies = good.get_cache(cache)
-    if len(cache.sequences) != 1 or cache.pool.codec or not cache.longest:
+    if len(cache.sequences) != 1 or cache.pool.form.codec or not cache.longest:
         return copies
-    slots = cache.batch().pages.slots(0, range(cache.longest))
+    slots = cache.batch(0).pages.slots(0, range(cache.longest))
     if (np.diff(slots) != 1).any():
         return copies
-    return tuple(plane[None, :, slots[0] : slots[-1] + 1] for plane in cache.pool.planes)
+    return tuple(
+        plane[None, :, slots[0] : slots[-1] + 1] for plane in cache.pool.sections[0].layer(0)
+    )
 
 
 def cut(x, dtype):

@@ -103,14 +103,12 @@ def consecutive_pages(call):
 
 def aliased_clone(self, cache):
     clone = copy.copy(cache)
-    clone.sequences = cache.sequences
+    clone.held = cache.held
     return clone
 
 
 def clear_that_keeps_positions(self, cache):
-    cache.sequences = tuple(
-        row.between(cache.pool, *[row.next_position] * 2) for row in cache.sequences
-    )
+    cache.commit((tuple(row.between(*[row.next_position] * 2) for row in cache.sequences),))
 
 
 MUTANTS = {

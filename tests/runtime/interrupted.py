@@ -31,7 +31,7 @@ class Requests:
     def __init__(self, be, folder, **settings):
         self.be, self.path = be, os.path.join(folder, "cache")
         self.root = be.create_cache(1, 1, 2**20, DIM, **settings)
-        self.root.pool.pages_at_once = 2
+        self.root.pool.sections[0].pages_at_once = 2
         self.a, self.b = be.clone_cache(self.root), None
         self.update(130)
         self.b = be.clone_cache(self.a)
@@ -79,8 +79,8 @@ class Requests:
                 assert (self.be.to_numpy(held) == spelled(cache.positions[0])).all()
             self.be.truncate_cache(cache, cache.next_positions)  # It is in no step.
             pages = [x.sequences[0].pages.ids for x in self.caches() if x.pool is pool]
-            counts = np.bincount(np.concatenate(pages), minlength=pool.capacity)
-            assert (pool.references == counts).all()
+            counts = np.bincount(np.concatenate(pages), minlength=pool.sections[0].capacity)
+            assert (pool.sections[0].references == counts).all()
 
 
 OPS = "update", "attend", "step", "clone", "evict", "quantize", "save_and_load", "truncate"

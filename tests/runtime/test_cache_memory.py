@@ -154,7 +154,7 @@ def test_what_get_cache_returned_never_changes(cpu):
 def test_an_8_bit_cache_takes_little_over_half_of_bfloat16(cpu, codec, dim):
     cache = cpu.create_cache(1, 2, 4096, dim, dtype="bfloat16")
     cpu.update_cache(cache, *[np.ones((1, 2, 4096, dim), np.float32)] * 2)
-    before, old_pages = cache.reserved_bytes, weakref.ref(cache.pool.planes[0])
+    before, old_pages = cache.reserved_bytes, weakref.ref(cache.pool.sections[0].layer(0)[0])
     getattr(cpu, f"quantize_cache_{codec}")(cache)
     assert cache.nbytes == cache.reserved_bytes <= 0.55 * before
     assert old_pages() is None
@@ -173,7 +173,7 @@ def test_16_clones_of_32k_tokens_share_their_pages(watched):
 
 def pages_in_use(cache):
     cache.pool.tidy()
-    return np.count_nonzero(cache.pool.references)
+    return np.count_nonzero(cache.pool.sections[0].references)
 
 
 def test_eviction_returns_memory_and_beams_go_on_sharing(cpu):
@@ -216,7 +216,7 @@ def test_an_eviction_that_runs_out_of_memory_at_any_step_raises_unchanged_or_is_
     for steps in range(45):
         primitives.calls_left = float("inf")
         cache = numbered(be, 320, max_bytes=pages and pages * 64 * TOKEN_BYTES)
-        cache.pool.pages_at_once = 1
+        cache.pool.sections[0].pages_at_once = 1
         primitives.calls_left, kept = steps, np.flatnonzero(np.arange(320) % 4)
         try:
             be.evict_cache(cache, [np.arange(320) % 4], 240, keep_first=0)
@@ -285,7 +285,7 @@ def test_100_000_steps_leak_no_page(cpu):
                     page for other in sharers for page in other.sequences[0].pages.ids.tolist()
                 }
                 count = len(referred)
-                assert pages_in_use(each) == count and each.pool.capacity <= 3 * count
+                assert pages_in_use(each) == count and each.pool.sections[0].capacity <= 3 * count
 
 
 def test_a_bound_beyond_the_machines_memory_is_refused(cpu):

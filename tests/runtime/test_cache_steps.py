@@ -59,7 +59,7 @@ def without(be, cache, positions):
 
 def test_10_000_requests_through_a_small_pool_leak_no_page(cpu):
     rng, root = random.Random(0), new_root(cpu, pages=24)
-    planes = [plane for layer in root.pool.layers for plane in layer]
+    planes = [plane for layer in root.pool.sections[0].layers for plane in layer]
     take_step(cpu, root, 70)
     running, started, preempted = {}, 0, 0  # Each request's cache, and the steps left to it.
     while started < 10_000 or running:
@@ -76,7 +76,7 @@ def test_10_000_requests_through_a_small_pool_leak_no_page(cpu):
         running = {cache: left - 1 for cache, left in running.items() if left > 1}
         assert root.reserved_bytes == 24 * PAGE_BYTES
     assert preempted > 100 and root.free_tokens == 22 * 64
-    now = [plane for layer in root.pool.layers for plane in layer]
+    now = [plane for layer in root.pool.sections[0].layers for plane in layer]
     assert all(a is b for a, b in zip(planes, now, strict=True))
     assert sum(plane.nbytes for plane in now) == 24 * PAGE_BYTES
 
@@ -233,7 +233,7 @@ def test_requests_that_keep_the_same_tokens_of_a_prompt_go_on_sharing_them(cpu, 
 @pytest.mark.parametrize("evicted", [[0], [5, 1270], range(1, 1280, 3), range(600, 700)])
 def test_eviction_needs_no_free_page(cpu, rows, pages_at_once, evicted):
     cache = new_root(cpu, pages=20)
-    cache.pool.pages_at_once = pages_at_once
+    cache.pool.sections[0].pages_at_once = pages_at_once
     take_step(cpu, cache, 1280)
     cpu.reorder_cache(cache, [0] * rows)
     without(cpu, cache, evicted)

@@ -73,7 +73,7 @@ def test_a_view_leaves_its_backend_alone(cpu):
 
 def test_explain_checks_but_runs_nothing(cpu):
     cache = cpu.create_cache(1, 2, 9, 8)
-    assert cpu.explain("update_cache", cache, X, X).kernel == "fallback"
+    assert cpu.explain("update_cache", cache, X, X).kernel == "simd"
     assert cpu.cache_length(cache) == 0
     with pytest.raises(ValueError, match="softcap"):
         cpu.explain("attention", X, X, X, softcap=-1)

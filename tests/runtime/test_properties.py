@@ -74,7 +74,7 @@ class CacheMachine(RuleBasedStateMachine):
         self.pairs = [
             tuple(be.create_cache(batch, 2, self.LIMIT, 4, **settings) for be in (self.be, ORACLE))
         ]
-        self.pairs[0][0].pool.pages_at_once = 2
+        self.pairs[0][0].pool.sections[0].pages_at_once = 2
 
     @contextlib.contextmanager
     def unless_full(self):

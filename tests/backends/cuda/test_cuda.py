@@ -102,7 +102,7 @@ def test_decode_splits_the_keys_and_reads_pages_in_place(card, codec, dtype):
     assert_close(out, exact(q, *be.get_cache(cache), sinks=sinks, kv_lengths=[800, 70]))
     split, merge = device.launches
     assert split.how.grid == (2, 3), "one program for all heads of a row, and three splits"
-    assert split.args[1].data.data_ptr() == cache.pool.planes[0].data_ptr()
+    assert split.args[1].data.data_ptr() == cache.pool.sections[0].layer(0)[0].data_ptr()
     assert merge.name == "merge_splits"
 
 
@@ -182,7 +182,9 @@ def test_the_cache_write_gives_the_same_bits_as_the_fallback(be, codec, dtype):
         for x in (every_half, ties.astype(np.float32), wild):
             x = view.asarray(x.reshape(1, 2, 48, 96))
             view.update_cache(cache, x, x.flip(3))
-        planes.append([view.to_numpy(plane).astype(np.float64) for plane in cache.pool.planes])
+        planes.append(
+            [view.to_numpy(plane).astype(np.float64) for plane in cache.pool.sections[0].layer(0)]
+        )
     for ours, theirs in zip(*planes, strict=True):
         np.testing.assert_array_equal(ours, theirs)
 
