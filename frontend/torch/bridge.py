@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ..backend_api import ArgumentError, ArgumentTypeError, Backend
-from ..runtime.backend import GenericBackend
 from ..runtime.outputs import output_allocator
 from ..runtime.registry import backend_instance, get_backend
 from ..runtime.threads import framework_threads
@@ -91,10 +90,8 @@ class Bridge:
     ) -> Any:
         """The output, or `(out, lse)`. The options are already the backend's."""
         be = self.be
-        if self._is_cpu and type(be) is GenericBackend:
-            out = direct.attention(be._dispatcher, q, k, v, options, layout)
-            if out is not None:
-                return out
+        if self._is_cpu and (out := direct.with_options(be, q, k, v, options, layout)) is not None:
+            return out
         operands = self.array(q), self.array(k), self.array(v)
         # An output that NumPy allocated could never be resized.
         if (layout is not None or self._is_cpu) and q.ndim == v.ndim == 4:
@@ -128,6 +125,9 @@ class Bridge:
 @cache
 def bridge_for(device: torch.device) -> Bridge:
     return Bridge(device)
+
+
+CPU = bridge_for(torch.device("cpu"))
 
 
 class Underivable(torch.autograd.Function):  # type: ignore[misc]

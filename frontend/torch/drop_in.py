@@ -13,16 +13,15 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 from ..backend_api import ArgumentError
 from ..backend_api.checks import values
 from ..backend_api.dtypes import FLOAT32_MAX
-from . import eager
+from . import direct, eager
 from .arguments import checked_tensor
-from .bridge import bridge_for
+from .bridge import CPU, bridge_for
 from .functional import attend, autocast
 from .layouts import Layout
 from .memory import check_storage
 
 # Users may put our function in the place of the one in `torch.nn.functional`.
 _torchs_own = torch._C._nn.scaled_dot_product_attention
-_CPU = bridge_for(torch.device("cpu"))
 # The last two stand for plain tensors while a graph is made.
 _CLASSES = Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor
 
@@ -81,18 +80,19 @@ def served(
         type(dropout_p) is float
         and not dropout_p
         and (scale is None or (type(scale) is float and abs(scale) <= FLOAT32_MAX))
+        and type(causal) is type(enable_gqa) is bool
         and eager.is_simple_inference(q, k, v, mask)
-        and _fits(q, k, v, enable_gqa)
     ):
-        bridge, options = _CPU if q.is_cpu else bridge_for(q.device), {}
-        if causal is not False:
-            options = {"causal": causal, "q_offset": None if q.shape[2] == k.shape[2] else 0}
-        if scale is not None:
-            options["scale"] = scale
-        if mask is not None:
-            options["mask"] = bridge.array(mask)
-        layout = None if q.is_contiguous() else _layout(q, k, v, mask, 0.0)
-        return bridge.attention(q, k, v, options, layout)
+        settings = causal, scale, enable_gqa
+        if mask is None and q.is_cpu:
+            out = direct.attention(CPU.be, _simple_call, settings, q, k, v)
+            if out is not None:
+                return out
+        if asked := _simple_call(q, k, v, *settings, mask):
+            bridge, (options, layout) = bridge_for(q.device), asked
+            if mask is not None:
+                options["mask"] = bridge.array(mask)
+            return bridge.attention(q, k, v, options, layout)
 
     if any(_is_foreign(x) for x in (q, k, v, mask)):
         return None
@@ -108,8 +108,26 @@ def served(
         top_left, causal = top_left or mask.variant == CausalVariant.UPPER_LEFT, True
         mask = None
     run = _fitted_when_run if torch.jit.is_tracing() else _fitted
-    settings = _number("dropout_p", dropout_p), scale, causal, top_left, bool(enable_gqa)
-    return run(autocast(q), autocast(k), autocast(v), checked_tensor("attn_mask", mask), *settings)
+    given = _number("dropout_p", dropout_p), scale, causal, top_left, bool(enable_gqa)
+    return run(autocast(q), autocast(k), autocast(v), checked_tensor("attn_mask", mask), *given)
+
+
+def _simple_call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    mask: Tensor | None = None,
+) -> tuple[dict[str, Any], Layout] | None:
+    """The options, but for the mask, and the layout of a call with no dropout, if it `_fits`."""
+    if not _fits(q, k, v, enable_gqa):
+        return None
+    options: dict[str, Any] = {} if scale is None else {"scale": scale}
+    if causal:
+        options |= {"causal": True, "q_offset": None if q.shape[2] == k.shape[2] else 0}
+    return options, None if q.is_contiguous() else _layout(q, k, v, mask, 0.0)
 
 
 def _fits(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:

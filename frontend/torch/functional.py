@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from ..backend_api.checks.options import AttentionOptions, check_names, spells_out
-from . import eager
+from . import direct, eager
 from .arguments import DIFFERENTIABLE, Arguments, checked_tensor, flattened
 from .autograd import Attention, EagerAttention
-from .bridge import bridge_for
-from .direct import PLAIN_SETTINGS
+from .bridge import CPU
 from .layouts import Layout
 from .seeds import drawn_seed, saved_seed
 
@@ -116,7 +115,7 @@ def attention_by_token(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     """`attention`, with an output whose `transpose(1, 2)` is contiguous."""
     if not eager.is_simple_inference(q, k, v, None):
         return _checked(q, k, v, options, "by_token")
-    layout: Layout = None if q.shape[2:3] == (1,) else "by_token"
-    if "dropout_p" in options or not PLAIN_SETTINGS.issuperset(map(type, options.values())):
-        return _checked(q, k, v, options, layout)
-    return bridge_for(q.device).attention(q, k, v, options, layout)
+    if q.is_cpu and (out := direct.with_options(CPU.be, q, k, v, options, "by_token")) is not None:
+        return out
+    # One query lies alike in both layouts, and the backend's own needs no copy.
+    return _checked(q, k, v, options, None if q.shape[2:3] == (1,) else "by_token")

@@ -223,7 +223,7 @@ def test_it_uses_as_many_threads_as_torch(monkeypatch):
         ours(*[q.detach()] * 3, q.detach() > 0)
         watcher = anyattn.Kernel(name="watcher", op="attention", bind=lambda _: watch, trusted=True)
         watched = anyattn.get_backend("cpu").with_kernels(watcher)
-        direct.attention(watched._dispatcher, *[q.detach()] * 3, {}, None)
+        direct.with_options(watched, *[q.detach()] * 3, {}, None)
     finally:
         torch.set_num_threads(before)
     assert counts == [1, 1, 1, 1]
