@@ -113,7 +113,7 @@ class _PinnedStep:
         self._pinned, self._arguments = pinned, (caches, counts)
         self._step = pinned._view.cache_step(caches, counts)
         self._on_kernel = True
-        self._calls: list[tuple[tuple[Any, Any, Any], dict[str, Any]]] = []
+        self._calls: list[tuple[str, tuple[Any, ...], dict[str, Any]]] = []
         self.positions, self.cu_seqlens = self._step.positions, self._step.cu_seqlens
 
     def __enter__(self) -> "_PinnedStep":
@@ -123,29 +123,33 @@ class _PinnedStep:
     def __exit__(self, *error: Any) -> None:
         self._step.__exit__(*error)
 
-    def attention(self, q: Any, k: Any, v: Any, **options: Any) -> Any:
+    def __getattr__(self, name: str) -> Any:
+        return partial(self._call, name)
+
+    def _call(self, name: str, /, *operands: Any, **options: Any) -> Any:
+        pinned = self._pinned
+        is_tested = pinned._op in (_SCRIPTED if name == "attention" else (name,))
         try:
-            result = self._step.attention(q, k, v, **options)
+            result = getattr(self._step, name)(*operands, **options)
         except KernelDeclinedError as error:
+            if is_tested:
+                pinned.decline = pinned.decline or str(error)
             self._restart(error)
-            return self._step.attention(q, k, v, **options)
+            return getattr(self._step, name)(*operands, **options)
         except BaseException:
-            self._pinned.raised |= self._on_kernel
+            pinned.raised |= self._on_kernel
             raise
-        self._calls.append(((q, k, v), options))
-        if self._on_kernel and self._pinned._op in _SCRIPTED:
-            self._pinned.taken = True
+        self._calls.append((name, operands, options))
+        pinned.taken |= self._on_kernel and is_tested
         return result
 
     def _restart(self, error: KernelDeclinedError) -> None:
         pinned = self._pinned
-        if pinned._op in _SCRIPTED:
-            pinned.decline = pinned.decline or str(error)
         self._step.__exit__(type(error), error, None)
         self._step = pinned._be.using(FALLBACK).cache_step(*self._arguments).__enter__()
         self._on_kernel = False
-        for operands, options in self._calls:
-            self._step.attention(*operands, **options)
+        for name, operands, options in self._calls:
+            getattr(self._step, name)(*operands, **options)
 
 
 def _argument(args: tuple[Any, ...], kwargs: dict[str, Any], index: int, name: str) -> Any:

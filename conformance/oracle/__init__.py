@@ -4,12 +4,14 @@ The functions in these modules compute in the dtype of their inputs, and check n
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ...backend_api.dtypes import FLOATS, numpy_dtype
-from . import activations, attention, cache, derivatives, modules, recurrent, tensors
+from . import activations, attention, cache, derivatives, model_cache, modules, recurrent, tensors
+from .model_cache import ListModelCache, ListModelStep
 from .step import ListStep
 
 _GIVE_LSE = {*attention.VARIANTS, "merge_attention", "cache_attention", "flash_attention_fp8"}
@@ -25,6 +27,11 @@ def is_float(x: object) -> bool:
     return isinstance(x, np.ndarray) and x.dtype.type.__name__ in FLOATS
 
 
+def _on_either_cache(op: str, /, *args: Any, **kwargs: Any) -> Any:
+    is_of_a_model = any(isinstance(x, ListModelCache) for x in args[:2])
+    return getattr(model_cache if is_of_a_model else cache, op)(*args, **kwargs)
+
+
 class Oracle:
     """The ops as methods, like a backend's.
 
@@ -36,16 +43,22 @@ class Oracle:
         self.exact = exact
 
     def attention_mass(self, q: Any, k: Any, **options: Any) -> Any:
-        op = "cache_mass" if isinstance(k, cache.ListCache) else "attention_mass"
+        op = "cache_mass" if isinstance(k, cache.ListCache | ListModelCache) else "attention_mass"
         return self.__getattr__(op)(q, k, **options)
 
-    def cache_step(self, caches: Any, counts: Any) -> ListStep:
+    def cache_step(self, caches: Any, counts: Any) -> ListStep | ListModelStep:
+        listed = [*caches] if isinstance(caches, list | tuple) else [caches]
+        if isinstance(listed[0], ListModelCache):
+            return ListModelStep(self, listed, counts)
         return ListStep(self.cache_attention, caches, counts)
+
+    create_model_cache = staticmethod(model_cache.create_model_cache)
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
         for module in (tensors, activations, modules, attention, derivatives, recurrent, cache):
             if op in vars(module):
-                function = np.errstate(all="ignore")(vars(module)[op])
+                function = partial(_on_either_cache, op) if module is cache else vars(module)[op]
+                function = np.errstate(all="ignore")(function)
                 if op in tensors.EXACT or (module is cache and op not in cache.COMPUTING):
                     return function  # type: ignore[no-any-return]
                 return lambda *args, **kwargs: self._compute(op, function, args, kwargs)

@@ -39,6 +39,7 @@ class ListCache:
     has_entropy: bool = False
     next_entropy: dict[int, float] = field(default_factory=dict)  # by row
     num_layers: int = 1
+    has_centers: bool = True
     metadata: dict[str, str] = field(default_factory=dict)
 
     def stored(self, earlier: list[Token], new: list[Token]) -> list[Token]:
@@ -54,7 +55,7 @@ class ListCache:
             known = [x.center[heads] for x in earlier]
             keys, positions = [x.key[heads] for x in tokens], [x.position for x in tokens]
             each.append(centers_of_new_keys(known, keys, positions))
-        centers = np.concatenate(each, 1)
+        centers = np.concatenate(each, 1) * self.has_centers
         keys, values = (np.array(side) for side in zip(*(x[1:3] for x in new), strict=True))
         keys = keys.astype(np.result_type(keys, np.float32))
         keys, values = rounded(keys - centers, self.codec) + centers, rounded(values, self.codec)
@@ -282,11 +283,11 @@ def token_entropy(logits: Any) -> Any:
 
 def save_cache(cache: ListCache, path: Any, metadata: dict[str, str] | None = None) -> None:
     notes = cache.metadata if metadata is None else metadata
-    _saved[str(path)] = replace(clone_cache(cache), metadata=dict(notes))
+    SAVED[str(path)] = replace(clone_cache(cache), metadata=dict(notes))
 
 
-def load_cache(path: Any, pool_of: ListCache | None = None) -> ListCache:
-    return _saved.pop(str(path))
+def load_cache(path: Any, pool_of: ListCache | None = None) -> Any:
+    return SAVED.pop(str(path))
 
 
-_saved: dict[str, ListCache] = {}
+SAVED: dict[str, Any] = {}

@@ -1,12 +1,13 @@
 """`cache_step`, as an update and an attention call for each row on its own."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
 from .attention import options_of_sequence
-from .cache import ListCache, append, cache_length, clone_cache, reorder_cache
+from .cache import ListCache, append, cache_length, clone_cache, get_cache, reorder_cache
 
 
 class ListStep:
@@ -24,17 +25,36 @@ class ListStep:
     def __enter__(self) -> Self:
         return self
 
-    def attention(
-        self, q: Any, k: Any, v: Any, layer: int = 0, return_lse: bool = False, **options: Any
-    ) -> Any:
+    def store(self, k: Any, v: Any, layer: int = 0) -> None:
         self._tokens[layer] = k, v
+
+    def _alone(self, n: int, layer: int) -> ListCache:
+        """Row n with its new tokens. Those of this layer stand in for those of the others."""
+        (cache, b), own = self._rows[n], np.s_[:, :, slice(*self.cu_seqlens[n : n + 2])]
+        alone = clone_cache(cache)
+        reorder_cache(alone, [b])
+        key, value = (np.tile(x[own], (1, cache.num_layers, 1, 1)) for x in self._tokens[layer])
+        append(alone, key, value, self._counts[n : n + 1])
+        return alone
+
+    def read(self, layer: int = 0) -> tuple[Any, Any]:
+        rows = [self._alone(n, layer).rows[0] for n in range(len(self._rows))]
+        return get_cache(replace(self._caches[0], rows=rows), layer)
+
+    def attention(
+        self,
+        q: Any,
+        k: Any = None,
+        v: Any = None,
+        layer: int = 0,
+        return_lse: bool = False,
+        **options: Any,
+    ) -> Any:
+        if k is not None:
+            self.store(k, v, layer)
         results, given = [], {name: x for name, x in options.items() if x is not None}
-        for n, (cache, b) in enumerate(self._rows):
-            alone, own = clone_cache(cache), np.s_[:, :, slice(*self.cu_seqlens[n : n + 2])]
-            reorder_cache(alone, [b])
-            # Only this layer is read, so its tokens may stand in for those of the others.
-            key, value = (np.tile(x[own], (1, cache.num_layers, 1, 1)) for x in (k, v))
-            append(alone, key, value, self._counts[n : n + 1])
+        for n in range(len(self._rows)):
+            alone, own = self._alone(n, layer), np.s_[:, :, slice(*self.cu_seqlens[n : n + 2])]
             chosen = options_of_sequence(given, n, self.cu_seqlens)
             for name in chosen.keys() & {"mask", "bias"}:
                 chosen[name] = self._of_row(chosen[name], n, cache_length(alone))
