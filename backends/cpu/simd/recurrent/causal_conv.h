@@ -102,8 +102,8 @@ inline void run_conv(const CausalConv& p, int64_t first, const TokenRun* run, co
     for (int64_t token = run->first; token < run->stop; ++token) {
       strip.read(sequence, token + strip.held);
       strip.convolve(token, [=](int64_t, Vec x) { return silu ? functions::silu(x, x) : x; });
-      narrow(strip.sums, strip.count, p.out.dtype,
-             p.out.at(0, sequence.line, sequence.start + token, first));
+      write_row(strip.sums, strip.count, p.out,
+                p.out.at(0, sequence.line, sequence.start + token, first), 2);
     }
     if (run->stop < sequence.length || sequence.write < 0) continue;
     for (int64_t i = 0; i < strip.held; ++i)

@@ -22,8 +22,8 @@ class DeltaForward {
       chunk_.read_values(p_.v, p_.v.at(line, head, token, column), values_);
       chunk_.solve<true>(state, values_);
       for (int t = 0; t < count; ++t)
-        narrow(chunk_.read[count + t], task.columns, p_.out.dtype,
-               p_.out.at(line, head, token + t, column));
+        write_row(chunk_.read[count + t], task.columns, p_.out,
+                  p_.out.at(line, head, token + t, column), kChunk);
       const Matrix next = token + count == stop ? last : own_state_;
       chunk_.advance(std::exchange(state, next), next);
     }

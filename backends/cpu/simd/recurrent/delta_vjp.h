@@ -152,7 +152,8 @@ class DeltaBackward {
           store(d_updates[s] + at, d_update * beta), store(d_read_[s] + at, d_update * -beta);
         }
       }
-      narrow(d_updates[s], p_.value_dim, p_.dv.dtype, p_.dv.at(sequence_.line, head_, token + s));
+      write_row(d_updates[s], p_.value_dim, p_.dv, p_.dv.at(sequence_.line, head_, token + s),
+                -kChunk);
       write_sum(d_beta, p_.dbeta.dtype, p_.dbeta.at(sequence_.line, head_, token + s));
     }
   }
@@ -197,7 +198,7 @@ class DeltaBackward {
   }
 
   void write_gate(float* channels, char* to) const {
-    if (p_.per_channel) return narrow(channels, p_.key_dim, p_.dg.dtype, to);
+    if (p_.per_channel) return write_row(channels, p_.key_dim, p_.dg, to, -kChunk);
     Vec terms = {};
     for (int64_t d = 0; d < keys_; d += kLanes) terms += load(channels + d);
     write_sum(terms, p_.dg.dtype, to);
@@ -215,7 +216,7 @@ class DeltaBackward {
     }
     for (int64_t d = 0; d < keys_; d += kLanes)
       store(gradient + d, load(gradient + d) * (factor * scale));
-    narrow(gradient, p_.key_dim, to.dtype, to.at(sequence_.line, key_head, token));
+    write_row(gradient, p_.key_dim, to, to.at(sequence_.line, key_head, token), -kChunk);
   }
 
   const Delta& p_;

@@ -97,3 +97,9 @@ ANYATTN_INLINE void fetch_row(const View& view, const char* row, int64_t ahead, 
   const uintptr_t first = reinterpret_cast<uintptr_t>(row) + ahead * view.strides[2];
   for (int64_t i = 0, bytes = count * item_size(view.dtype); i < bytes; i += 64) fetch(first + i);
 }
+
+// Writes `count` packed items, and fetches their place in a later token's row.
+inline void write_row(float* from, int64_t count, const View& view, char* row, int64_t ahead) {
+  narrow(from, count, view.dtype, row);
+  fetch_row(view, row, ahead, count);
+}
