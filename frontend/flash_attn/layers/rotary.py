@@ -211,7 +211,7 @@ class RotaryEmbedding(torch.nn.Module):  # type: ignore[misc]
         for_q = self._cos_cached, self._sin_cached
         for_k = for_q if self.scale_base is None else (self._cos_k_cached, self._sin_k_cached)
         if kv is None:
-            options = self.interleaved, seqlen_offset, num_heads_q
-            return apply_rotary_emb_qkv_(qkv, *for_q, *for_k, *options)
+            arguments = *for_q, *for_k, self.interleaved, seqlen_offset, num_heads_q
+            return apply_rotary_emb_qkv_(qkv, *arguments)
         q = apply_rotary_emb(qkv, *for_q, self.interleaved, True, seqlen_offset)
         return q, apply_rotary_emb_kv_(kv, *for_k, self.interleaved, seqlen_offset)

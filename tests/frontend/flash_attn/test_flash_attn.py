@@ -235,6 +235,14 @@ def test_decoding_compiles_whole_and_takes_a_cache_made_in_inference_mode(backen
         run(q, new, own, int32([12, 0]), count)
 
 
+def test_packed_sequences_compile_whole():
+    qkv, bounds = normal(9, 3, 2, 8).requires_grad_(), int32([0, 4, 9])
+    attend = fa.flash_attn_varlen_qkvpacked_func
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
+    outs = (f(qkv, bounds, 5, causal=True, window_size=(2, 0)) for f in (compiled, attend))
+    assert_same_gradients(*outs, qkv)
+
+
 def test_deterministic_keeps_the_backward_pass_from_torchs_flash_kernel(monkeypatch, cpu):
     """The two kernels stand for those of the `cuda` backend, which have these names."""
     ran = []
