@@ -7,7 +7,7 @@ import triton
 
 from ...backend_api import Backend
 from ...runtime.backend import GenericBackend
-from . import attention, copies, library, modules, norms
+from . import attention, copies, library, modules, norms, recurrent
 from .device import Device
 from .primitives import TorchPrimitives
 
@@ -23,7 +23,14 @@ def assembled(name: str, device: Device) -> Backend[Any]:
         TorchPrimitives(device),
         name=name,
         device=device.description,
-        kernels=[*theirs, *ours, *copies.kernels(device), *norms.kernels(device), *modules.KERNELS],
+        kernels=[
+            *theirs,
+            *ours,
+            *copies.kernels(device),
+            *norms.kernels(device),
+            *recurrent.kernels(device),
+            *modules.KERNELS,
+        ],
         emulated=device.emulated,
         details=details,
     )

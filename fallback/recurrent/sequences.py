@@ -5,8 +5,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...backend_api.calls import HostInts, StateSlots
+from ...backend_api.calls import CausalConvCall, DeltaCall, HostInts, StateSlots
 from ..expr import Expr, concat
+
+
+def sequence_table(call: DeltaCall | CausalConvCall, lines: int, tokens: int) -> HostInts:
+    """For kernels: each sequence's line of the batch, first token and length, and then its entries
+    in the given state and in the returned one. These two may be -1, as in `StateSlots`.
+    """
+    bounds = call.cu_seqlens
+    table = np.zeros((lines if bounds is None else len(bounds) - 1, 5), np.int64)
+    numbers = np.arange(len(table))
+    if bounds is None:
+        table[:, 0], table[:, 2] = numbers, tokens
+    else:
+        table[:, 1], table[:, 2] = bounds[:-1], bounds[1:] - bounds[:-1]
+    table[:, 3], table[:, 4] = call.slots or (-1 if call.state is None else numbers, numbers)
+    return table
 
 
 def through_slots(

@@ -15,6 +15,7 @@ from ....backend_api.calls import (
     DeltaVjpCall,
     HostInts,
 )
+from ....fallback.recurrent.sequences import sequence_table
 from ..primitives import Array, name_of
 from .calls import NO_FLOAT64, Run, Simd, main_thread
 
@@ -30,19 +31,6 @@ def kernels(simd: Simd) -> list[Kernel]:
         simd.kernel("causal_conv1d", _conv, _CONV_FEATURES | {"slots"}),
         simd.kernel("causal_conv1d_vjp", _conv_vjp, _CONV_FEATURES | {"d_state"}),
     ]
-
-
-def _sequences(call: DeltaCall | CausalConvCall, lines: int, tokens: int) -> HostInts:
-    """A row for each, with the fields of `StatefulSequence`."""
-    bounds = call.cu_seqlens
-    table = np.zeros((lines if bounds is None else len(bounds) - 1, 5), np.int64)
-    numbers = np.arange(len(table))
-    if bounds is None:
-        table[:, 0], table[:, 2] = numbers, tokens
-    else:
-        table[:, 1], table[:, 2] = bounds[:-1], bounds[1:] - bounds[:-1]
-    table[:, 3], table[:, 4] = call.slots or (-1 if call.state is None else numbers, numbers)
-    return table
 
 
 def _allocator(cu_seqlens: HostInts | None, tokens: int) -> Callable[..., Array]:
@@ -71,7 +59,7 @@ def _bound_delta(simd: Simd, function: str, call: DeltaCall) -> Run | str:
         scale=call.scale,
         normalize=call.normalize,
         per_channel=call.per_channel,
-        sequences=_sequences(call, len(call.q), tokens),
+        sequences=sequence_table(call, len(call.q), tokens),
     )
 
 
@@ -131,7 +119,7 @@ def _bound_conv(simd: Simd, function: str, call: CausalConvCall) -> Run | str:
         weight_dtype=name_of(weight.dtype),
         state_dtype=name_of(state.dtype),
         silu=call.activation is not None,
-        sequences=_sequences(call, *x.shape[:2]),
+        sequences=sequence_table(call, *x.shape[:2]),
     )
 
 

@@ -133,6 +133,11 @@ def launch(be, name):
     elif op == "mend":
         call = AttentionCall(q, k, k, AttentionSizes(2, heads, 2, 256, 256, dim, dim), dtype, 1.0)
         forward.mend(triton.runtime.driver.active, call._replace(causal=True), q, lse)
+    elif op == "delta":
+        gates, state = torch.zeros(2, heads, 1), torch.zeros(2, heads, dim, dim)
+        be.gated_delta_rule(*(x[:, :, :1] for x in (k, k, q)), gates, gates, state=state)
+    elif op == "conv":
+        be.causal_conv1d(q[:1, 0], q[0, 0, :dim, :4], activation="silu", cu_seqlens=[0, 1, 256])
     elif op == "jvp":
         be.attention_jvp(q, k, k, q, k, k, **options)
     else:

@@ -23,6 +23,8 @@ CALLS = {
         "backward-128": TMA_AND_WGMMA,
         "jvp-64": {"LDGSTS", "HGMMA"},
         "forward-72-packed-table": {"LDGSTS"},
+        "delta-128": set(),
+        "conv-128": set(),
     },
     "sm_80": {
         "forward-128": PIPELINED_MMA,
@@ -36,7 +38,7 @@ CALLS = {
 }
 SPILLS = {("sm_90", "backward-128"): 128, ("sm_89", "forward-256"): 24}
 """These are at the limit of registers, and park so many bytes outside their loops."""
-MAIN_KERNELS = "forward", "backward_rows", "backward_keys", "jvp"
+MAIN_KERNELS = "forward", "backward_rows", "backward_keys", "jvp", "delta_rule", "causal_conv"
 
 
 def test_triton_kernels_use_the_tensor_cores_and_fit_the_card(tmp_path):
