@@ -10,7 +10,7 @@ from ...runtime.backend import GenericBackend
 from .attention import cache_write, forward
 from .device.array import Array
 from .device.device import Device
-from .layers import images, products, rope, rows
+from .layers import images, products, recurrent, rope, rows
 from .layers.elementwise import apply
 from .primitives import WebGpuPrimitives
 
@@ -88,6 +88,7 @@ KERNELS = (
         )
         for op in ("max_pool2d", "avg_pool2d")
     ),
+    *recurrent.KERNELS,
     _fused("update_cache", "codec", bind=cache_write.bind),
 )
 
