@@ -13,7 +13,7 @@ from ...backend_api.calls import (
     LinearCall,
     TopkCall,
 )
-from . import store
+from . import delta_rule, store
 from .norms import Norms
 from .primitives import MlxPrimitives
 from .rope import Rope
@@ -32,6 +32,9 @@ def kernels(p: MlxPrimitives) -> list[Kernel]:
         kernel(op="sigmoid", run=ops.sigmoid),
         kernel(op="silu", run=ops.silu),
         kernel(op="topk", run=ops.topk),
+        kernel(
+            op="gated_delta_rule", bind=partial(delta_rule.bind, p), features=delta_rule.FEATURES
+        ),
         kernel(op="update_cache", bind=partial(store.bind, p)),
     ]
 
