@@ -12,6 +12,12 @@ from numpy.typing import NDArray
 HostInts = NDArray[np.int64]
 Pair = tuple[int, int]
 Window = tuple[int | None, int | None]
+Keys = range | HostInts
+"""Some of a sequence's keys, by their rising indices."""
+
+
+def indices_of(keys: Keys) -> HostInts:
+    return np.arange(keys.start, keys.stop) if isinstance(keys, range) else keys
 
 
 class AttentionSizes(NamedTuple):
@@ -37,9 +43,9 @@ class Pages(NamedTuple):
     dtype: str  # of the cache, which need not be q's
     v_is_in_k: bool = False  # v is a view of k's first Dv columns, with k's scales, as in MLA
 
-    def slots(self, row: int, keys: range) -> NDArray[np.int32]:
+    def slots(self, row: int, keys: Keys) -> NDArray[np.int32]:
         """The pool slots of some of a row's keys."""
-        page, within = np.divmod(np.arange(keys.start, keys.stop) + self.starts[row], self.size)
+        page, within = np.divmod(indices_of(keys) + self.starts[row], self.size)
         slots: NDArray[np.int32] = (self.table[row, page] * self.size + within).astype(np.int32)
         return slots
 
@@ -63,12 +69,10 @@ class KeyCenters(NamedTuple):
     first_keys: HostInts  # [C]; within a sequence they start at 0 and rise
     bounds: HostInts  # [B + 1]; sequence b has the centers from bounds[b] up to bounds[b + 1]
 
-    def of_keys(self, sequence: int, keys: range) -> NDArray[np.int32]:
+    def of_keys(self, sequence: int, keys: Keys) -> NDArray[np.int32]:
         """The index into `vectors` of the center of each of these keys."""
         first, stop = self.bounds[sequence : sequence + 2]
-        own = self.first_keys[first + 1 : stop].searchsorted(
-            np.arange(keys.start, keys.stop), "right"
-        )
+        own = self.first_keys[first + 1 : stop].searchsorted(indices_of(keys), "right")
         chosen: NDArray[np.int32] = (first + own).astype(np.int32)
         return chosen
 
@@ -88,8 +92,12 @@ class AttentionCall(NamedTuple):
     With `key_range`, query i of row b sees only the keys from `key_range[0, b, i]` up to
     `key_range[1, b, i]`, which lie between 0 and S. An empty range is always `(S, 0)`, so it leaves
     a tile's least start and greatest stop as they are. Its axes are q's, also when q is packed.
-    Here, in `block_mask` and in dropout, a key is known by its index j within its sequence, and
-    never by its entry in `key_positions`.
+    Here, in `block_mask`, `key_indices` and dropout, a key is known by its index j within its
+    sequence, and never by its entry in `key_positions`.
+
+    With `key_indices`, a query sees only the keys that it lists. The entries are unchecked and in
+    any order: one outside the sequence's keys means none, and a repeated key counts once. Its B and
+    L are q's, also when q is packed.
 
     A quantised cache may store its keys less some centers. A sequence's only center moves all of a
     query's scores alike, so it is left out unless `softcap`, `sinks` or `return_lse` can tell.
@@ -122,6 +130,7 @@ class AttentionCall(NamedTuple):
     key_range: HostInts | None = None  # [2, B, L]
     block_mask: Any = None  # bool [B, Hq, query blocks, key blocks], each axis full or of size 1
     block_size: Pair | None = None  # of queries and of keys; set exactly when `block_mask` is
+    key_indices: Any = None  # int32 or int64 [B, Hkv, L, K]; the first three axes may have size 1
     dropout_p: float = 0.0
     seed: int | None = None  # set exactly when `dropout_p` is; see `backend_api/dropout.py`
     key_centers: KeyCenters | None = None  # only with `codes`

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .calls import Keys, indices_of
+
 Words = NDArray[np.uint32]
 
 MAX_SEED = 2**64 - 1
@@ -62,8 +64,8 @@ def mix(x: Words) -> Words:
     return x
 
 
-def _counted(first: int, indices: range, step: int = 1) -> Words:
-    words: NDArray[Any] = np.arange(indices.start, indices.stop, dtype=np.uint64) * step + first
+def _counted(first: int, indices: Keys, step: int = 1) -> Words:
+    words: NDArray[Any] = indices_of(indices).astype(np.uint64) * step + first
     return words.astype(np.uint32)
 
 
@@ -74,5 +76,5 @@ def row_words(seed: int, sequences: range, heads: range, queries: range) -> Word
     return mix(rows + _counted(0, heads)[:, None])[..., None]
 
 
-def key_words(seed: int, keys: range) -> Words:
+def key_words(seed: int, keys: Keys) -> Words:
     return mix(_counted(counters(seed)[1], keys))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backend_api.calls import CacheWriteCall, Codes, HostInts, KeyCenters, Pages
+from ..backend_api.calls import CacheWriteCall, Codes, HostInts, KeyCenters, Keys, Pages
 from ..backend_api.primitives import AllPrimitives
 from .context import Context
 from .expr import Expr
@@ -29,7 +29,7 @@ def pool_tokens(
 
 
 def key_centers(
-    p: AllPrimitives, centers: KeyCenters, sequences: range, keys: range, heads: range | None = None
+    p: AllPrimitives, centers: KeyCenters, sequences: range, keys: Keys, heads: range | None = None
 ) -> Expr:
     """The center of each of these keys, float32 `[heads, sequences * keys, D]`."""
     vectors = Expr(p, centers.vectors)

@@ -142,7 +142,9 @@ def checked_options(
                 p, name, value, sizes if option.is_per_query else by_sequence
             )
         else:
-            has_queries = "L" in option.axes and p.owns(value) and p.shape(value)[-2:-1] != (1,)
+            # A mask with one line for all its queries may have one for each packed sequence.
+            is_a_line = "S" in option.axes and p.owns(value) and p.shape(value)[-2:-1] == (1,)
+            has_queries = "L" in option.axes and not is_a_line
             option.check(p, name, value, sizes if has_queries else by_sequence)
             fields[_field_of(p, name, options)] = _to_rank(p, value, len(option.axes))(value)
     _settle_companions(p, fields, options.get("block_mask"), sizes)

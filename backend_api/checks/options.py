@@ -19,7 +19,7 @@ from . import arrays, packing, sparsity, values
 from .arrays import MAX_POSITION
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Axis = Literal["B", "Hq", "L", "S", "query blocks", "key blocks"]
+Axis = Literal["B", "Hq", "Hkv", "L", "S", "K", "query blocks", "key blocks"]
 SCORE_AXES: tuple[Axis, ...] = ("B", "Hq", "L", "S")
 
 
@@ -51,6 +51,7 @@ class SharedOptions(ScoreOptions[Array], IndexedOptions, total=False):
     block_table: Any
     block_mask: Array | None
     block_size: int | Sequence[int] | None
+    key_indices: Array | None
 
 
 class RingOptions(ScoreOptions[Array], IndexedOptions, total=False):
@@ -202,6 +203,7 @@ OPTIONS: dict[str, Option] = {
         IntegersOption("key_range", sparsity.key_range, is_per_query=True),
         ArrayOption("block_mask", sparsity.block_mask, ("B", "Hq", "query blocks", "key blocks")),
         Setting("block_size", partial(values.pair, low=1), "pair"),
+        ArrayOption("key_indices", sparsity.key_indices, ("B", "Hkv", "L", "K")),
         Setting("dropout_p", partial(values.finite, low=0, high=1), "float", default=0.0),
         Setting("seed", partial(values.integer, low=0, high=MAX_SEED), "seed"),
     )

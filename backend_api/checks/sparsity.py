@@ -1,4 +1,4 @@
-"""Checks of `key_range` and `block_mask`, which hide keys without an array of L by S."""
+"""Checks of the options that hide keys without an array of L by S."""
 
 from typing import Any
 
@@ -36,6 +36,13 @@ def key_range(p: AllPrimitives, name: str, value: Any, sizes: AttentionSizes) ->
         arrays.expect_broadcast(own_name, given.shape, ranges.shape[1:])
         ranges[side] = given
     return clipped(ranges, sizes.keys)
+
+
+def key_indices(p: AllPrimitives, name: str, value: Any, sizes: AttentionSizes) -> None:
+    shape, _ = arrays.array(p, name, value, ("int32", "int64"))
+    arrays.expect_broadcast(
+        name, shape, (sizes.batch, sizes.kv_heads, sizes.queries, *(shape[-1:] or (1,)))
+    )
 
 
 def block_mask(p: AllPrimitives, name: str, value: Any, sizes: AttentionSizes) -> None:

@@ -94,6 +94,8 @@ class AttentionOps(Protocol[Array]):
             block_mask: bool, with an entry for each block of queries and keys. True attends. It
                 broadcasts to `[B, Hq, ceil(L / bq), ceil(S / bk)]`.
             block_size: `(bq, bk)`, or one int for both. `block_mask` needs it.
+            key_indices: int32 or int64, which broadcast to `[B, Hkv, L, K]`. A query sees only the
+                keys that it lists. An entry outside the keys means none, and a repeat counts once.
             dropout_p: the probability that a weight is zeroed after the softmax.
             seed: from 0 to `2**64 - 1`. It fixes dropout's mask, and `dropout_p` needs it.
 

@@ -159,6 +159,7 @@ def _attend(call: AttentionCall, block: Block, dtype: Any) -> tuple[Array, Array
         row_sum = np.exp(sinks - row_max)
 
     for keys in block.key_tiles:
+        assert isinstance(keys, range)  # It takes no `key_indices`.
         bias, hidden = _bias_and_hidden(call, block, keys, dtype)
         if hidden is not None and hidden.all():
             continue

@@ -64,6 +64,12 @@ def _of_blocks(block_mask: Any, block_size: Any, i: Any, j: Any) -> Any:
     return mask[:, :, rows * (mask.shape[2] != 1), columns * (mask.shape[3] != 1)]
 
 
+def _listed(key_indices: Any, kv_heads: int, heads: int, j: Any) -> Any:
+    listed = (np.atleast_1d(key_indices)[..., None] == j).any(-2)
+    listed = listed.reshape((1,) * (4 - listed.ndim) + listed.shape)
+    return listed if listed.shape[1] == 1 else listed.repeat(heads // kv_heads, 1)
+
+
 def _both(size: Any) -> tuple[Any, Any]:
     return (size[0], size[-1]) if np.ndim(size) else (size, size)
 
@@ -98,6 +104,7 @@ def _scores(
     key_range: Any = None,
     block_mask: Any = None,
     block_size: Any = None,
+    key_indices: Any = None,
     dropout_p: Any = 0,
     seed: Any = None,
     first_sequence: int = 0,
@@ -134,6 +141,7 @@ def _scores(
         None if start is None else slot >= _per_query(start, batch, queries),
         None if stop is None else slot < _per_query(stop, batch, queries),
         _of_blocks(block_mask, block_size, i, slot),
+        None if key_indices is None else _listed(key_indices, k.shape[1], heads, slot),
     )
     sink = np.full((batch, heads, queries, 1), -np.inf if sinks is None else sinks[:, None, None])
     scores = np.concatenate([scores, sink.astype(q.dtype)], -1)
@@ -158,6 +166,8 @@ def options_of_sequence(options: dict[str, Any], n: int, q_bounds: Any) -> dict[
             own[name] = np.broadcast_to(own[name], count)[n]
     if (slopes := own.get("alibi_slopes")) is not None:
         own["alibi_slopes"] = np.broadcast_to(slopes, (count, slopes.shape[-1]))[n]
+    if (listed := own.get("key_indices")) is not None and listed.shape[-2:-1] > (1,):
+        own["key_indices"] = listed[..., q_bounds[n] : q_bounds[n + 1], :]
     if own.get("key_range") is not None:
         own["key_range"] = [
             x if np.size(x) == 1 else np.ravel(x)[q_bounds[n] : q_bounds[n + 1]]

@@ -5,7 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ...backend_api.calls import COARSE_LSE, AttentionGradients, AttentionJvpCall, AttentionVjpCall
+from ...backend_api.calls import (
+    COARSE_LSE,
+    AttentionGradients,
+    AttentionJvpCall,
+    AttentionVjpCall,
+    Keys,
+    indices_of,
+)
 from ...backend_api.dtypes import working_dtype
 from ...backend_api.primitives import AllPrimitives, Shape
 from ..context import Context
@@ -27,7 +34,7 @@ class TileSums:
                 tile = tile.sum(axis)
         return tile
 
-    def add(self, spans: tuple[range, range, range], tile: Expr) -> None:
+    def add(self, spans: tuple[range, range, Keys], tile: Expr) -> None:
         """`spans` place the tile on the first three axes; it is whole on the last."""
         leading = self._shape[:3]
         own = (range(1) if size == 1 else span for size, span in zip(leading, spans, strict=True))
@@ -85,9 +92,11 @@ class _Vjp:
         spans = block.sequences, block.q_heads, block.queries
         self.dq.add(spans, a.unstacked(dq * a.call.scale))
         if self.dbias is not None and d_biases:
-            if self.p.shape(a.call.bias)[3] != 1:
-                d_biases = _with_gaps(d_biases, block.key_tiles, sizes.keys)
-            self.dbias.add(spans, concat(d_biases, 3))
+            d_bias = concat(d_biases, 3)
+            if self.p.shape(a.call.bias)[3] != 1 and d_bias.shape[3] < sizes.keys:
+                seen = np.concatenate([*map(indices_of, block.key_tiles)])
+                d_bias = d_bias.full((*d_bias.shape[:3], sizes.keys), 0).put(seen, d_bias, 3)
+            self.dbias.add(spans, d_bias)
         if a.call.sinks is not None:
             self.dsinks.add(spans, -(a.sink().row_max - row_max).exp() / row_sum * expected)
 
@@ -100,15 +109,6 @@ class _Vjp:
             dsinks = self.dsinks.result(p.dtype_of(forward.sinks))
             dsinks = p.reshape(dsinks, p.shape(forward.sinks))
         return AttentionGradients(dq, dk, dv, dbias, dsinks)
-
-
-def _with_gaps(tiles: list[Expr], spans: list[range], keys: int) -> list[Expr]:
-    """The tiles, with zeros for the keys before, between and after their spans."""
-    filled, end = [], 0
-    for tile, span in zip(tiles, spans, strict=True):
-        filled += [tile.full((*tile.shape[:3], span.start - end), 0), tile]
-        end = span.stop
-    return [*filled, tiles[0].full((*tiles[0].shape[:3], keys - end), 0)]
 
 
 def _normaliser(a: BlockAttention, lse: Expr) -> tuple[Expr, Expr]:

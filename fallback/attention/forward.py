@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...backend_api import dropout
-from ...backend_api.calls import AttentionCall, MaskedSoftmaxCall, MergeCall
+from ...backend_api.calls import AttentionCall, Keys, MaskedSoftmaxCall, MergeCall, indices_of
 from ...backend_api.dtypes import working_dtype
 from ...backend_api.plan import plan_of
 from ...backend_api.primitives import AllPrimitives
 from ..context import Context
 from ..expr import Expr, concat
 from ..pages import key_centers, pool_tokens
-from . import packed
+from . import chosen, packed
 from .tiling import Block, BlockMask, blocks
 
 TILE_ELEMENTS = 2**19
@@ -76,16 +76,22 @@ def _biased(scores: Expr, bias: Expr) -> Expr:
     return (scores + bias).fill(bias.equals(-math.inf), -math.inf)
 
 
-def part(x: Expr, *spans: range) -> Expr:
+def part(x: Expr, *spans: Keys) -> Expr:
     """Slice the leading axes, except those of size 1, which broadcast."""
     for axis, span in enumerate(spans):
         if x.shape[axis] != 1:
-            x = x.slice(axis, span)
+            x = x.slice(axis, span) if isinstance(span, range) else x.take(span, axis)
     return x
 
 
+def _chosen_on_host(p: AllPrimitives, call: AttentionCall) -> Any:
+    return None if call.key_indices is None else p.to_numpy(call.key_indices)
+
+
 def blocks_of(p: AllPrimitives, call: AttentionCall) -> Iterator[Block]:
-    """A block mask is read back from the device, since it decides which tiles there are."""
+    """`key_indices` or a block mask is read back from the device, as it decides on the tiles."""
+    if call.key_indices is not None:
+        return chosen.blocks(plan_of(call), TILE_ELEMENTS, _chosen_on_host(p, call))
     mask = call.block_size and BlockMask(p.to_numpy(call.block_mask), call.block_size)
     return blocks(plan_of(call), TILE_ELEMENTS, mask)
 
@@ -118,16 +124,16 @@ class BlockAttention:
             state = state.merged(tile._replace(weighted=state.weighted))
         return state
 
-    def weights(self, keys: range) -> Expr:
+    def weights(self, keys: Keys) -> Expr:
         scores, _ = self.scores(self.read(0, keys), keys)
         weights = self.sink().merged(unnormalised(scores)).result()[0]
         return self.dropped(hidden_as_zero(weights, scores), keys)
 
-    def dropped(self, weights: Expr, keys: range) -> Expr:
+    def dropped(self, weights: Expr, keys: Keys) -> Expr:
         factors = self.dropout_factors(keys)
         return weights if factors is None else weights * factors
 
-    def dropout_factors(self, keys: range) -> Expr | None:
+    def dropout_factors(self, keys: Keys) -> Expr | None:
         """What dropout multiplies each weight of a tile by, if the call has dropout."""
         call, block, p = self.call, self.block, self.p
         if call.seed is None:
@@ -164,13 +170,13 @@ class BlockAttention:
         some = part(Expr(self.p, x), self.block.q_heads).saturated(self.dtype)
         return some.reshape(self.shape[1], 1, 1)
 
-    def per_score(self, x: Any, keys: range) -> Expr:
+    def per_score(self, x: Any, keys: Keys) -> Expr:
         """A tile of a float array that broadcasts to `[B, Hq, L, S]`."""
         block = self.block
         tile = part(Expr(self.p, x), block.sequences, block.q_heads, block.queries, keys)
         return tile.saturated(self.dtype)
 
-    def read(self, side: int, keys: range) -> Expr:
+    def read(self, side: int, keys: Keys) -> Expr:
         """A tile of K (side 0) or V (side 1), `[rows, kv_heads, keys, D]`."""
         call, block, pages = self.call, self.block, self.call.pages
         x = Expr(self.p, call.v if side else call.k)
@@ -184,7 +190,7 @@ class BlockAttention:
             tile = tile + centers.cast(self.dtype)
         return tile.reshape(heads, len(block.sequences), len(keys), dim).swap(0, 1)
 
-    def guarded(self, v: Expr, keys: range) -> tuple[Expr, Expr | None]:
+    def guarded(self, v: Expr, keys: Keys) -> tuple[Expr, Expr | None]:
         """A tile of V, which is `defused` if some row may not see some key; and then its marks."""
         return defused(v) if self.may_hide(keys) else (v, None)
 
@@ -194,15 +200,15 @@ class BlockAttention:
             return q @ k.swap()
         return q @ k.swap() + marks.swap() if q.shape[2] < k.shape[3] else q @ (k + marks).swap()
 
-    def may_hide(self, keys: range) -> bool:
+    def may_hide(self, keys: Keys) -> bool:
         """False only if every row of the block sees all of `keys`."""
         call = self.call
-        if any(x is not None for x in (call.bias, call.mask, call.block_size)):
+        if any(x is not None for x in (call.bias, call.mask, call.block_size, call.key_indices)):
             return True
         sides = *self._range_bounds(keys), *self._band_bounds(keys)
         return any(side is not None for side in sides)
 
-    def scores(self, k: Expr, keys: range, marks: Expr | None = None) -> tuple[Expr, Expr | None]:
+    def scores(self, k: Expr, keys: Keys, marks: Expr | None = None) -> tuple[Expr, Expr | None]:
         """`[rows, q_heads, queries, keys]`, with -inf for each hidden key; and softcap's tanh."""
         call, block = self.call, self.block
         spans = block.sequences, block.q_heads, block.queries, keys
@@ -223,13 +229,18 @@ class BlockAttention:
             scores = scores.where(part(scores.wrap(call.mask), *spans), -math.inf)
         if call.block_size is not None:
             scores = scores.where(self._block_mask(keys, call.block_size), -math.inf)
+        if block.chosen is not None:
+            listed = chosen.is_listed(block.chosen, keys)
+            if listed.shape[1] > 1:
+                listed = listed.repeat(len(block.q_heads) // len(block.kv_heads), 1)
+            scores = scores.where(scores.wrap(self.p.from_numpy(listed)), -math.inf)
         return self._banded(self._within_ranges(scores, keys), keys), ratios
 
-    def _block_mask(self, keys: range, size: tuple[int, int]) -> Expr:
+    def _block_mask(self, keys: Keys, size: tuple[int, int]) -> Expr:
         """The block mask, with an entry for each score of a tile."""
         block = self.block
         spans = block.queries, keys
-        indices = [np.arange(x.start, x.stop) // each for x, each in zip(spans, size, strict=True)]
+        indices = [indices_of(x) // each for x, each in zip(spans, size, strict=True)]
         touched = (range(int(x[0]), int(x[-1]) + 1) for x in indices)
         mask = part(self.q.wrap(self.call.block_mask), block.sequences, block.q_heads, *touched)
         for axis, index in enumerate(indices, 2):
@@ -237,15 +248,15 @@ class BlockAttention:
                 mask = mask.take(index - index[0], axis)
         return mask
 
-    def _range_bounds(self, keys: range) -> tuple[Any, Any]:
+    def _range_bounds(self, keys: Keys) -> tuple[Any, Any]:
         """The rows' starts and stops within a tile. A side that hides nothing there is None."""
         if self.call.key_range is None:
             return None, None
         ranges = self.block.plan.ranges_of(self.block.sequences, self.block.queries)
-        starts, stops = np.clip(ranges - keys.start, 0, len(keys)).astype(np.int32)
+        starts, stops = indices_of(keys).searchsorted(ranges).astype(np.int32)
         return starts if starts.any() else None, stops if (stops < len(keys)).any() else None
 
-    def _within_ranges(self, scores: Expr, keys: range) -> Expr:
+    def _within_ranges(self, scores: Expr, keys: Keys) -> Expr:
         starts, stops = self._range_bounds(keys)
         if starts is not None:
             first = scores.wrap(self.p.from_numpy(starts[:, None, :, None]))
@@ -255,17 +266,18 @@ class BlockAttention:
             scores = scores.where(scores.arange(len(keys)) < stop, -math.inf)
         return scores
 
-    def _steps(self, keys: range) -> Expr:
+    def _steps(self, keys: Keys) -> Expr:
         """`[queries, keys]`: j - p less its value in the tile's corner, so it fits int32."""
         queries, positions = len(self.block.queries), self.block.key_positions
-        if positions is None:
+        if positions is None and isinstance(keys, range):
             along = self.q.arange(len(keys))
         else:
-            offsets = positions[keys.start : keys.stop] - positions[keys.start]
+            own = indices_of(keys) if positions is None else positions[indices_of(keys)]
+            offsets = own - own[0]
             along = self.q.wrap(self.p.from_numpy(offsets.astype(np.int32)))
         return along - self.q.arange(queries).reshape(queries, 1)
 
-    def _band_bounds(self, keys: range) -> tuple[int | None, int | None]:
+    def _band_bounds(self, keys: Keys) -> tuple[int | None, int | None]:
         """The least and greatest visible `_steps`. A side that hides nothing there is None."""
         left, right = self.block.plan.left, self.block.plan.right
         distances, corner = self.block.distances(keys), self.block.corner(keys)
@@ -276,7 +288,7 @@ class BlockAttention:
             greatest = max(right, distances.start - 1) - corner
         return least, greatest
 
-    def _banded(self, scores: Expr, keys: range) -> Expr:
+    def _banded(self, scores: Expr, keys: Keys) -> Expr:
         least, greatest = self._band_bounds(keys)
         if least is not None:
             scores = scores.fill(self._steps(keys) < least, -math.inf)
@@ -320,12 +332,17 @@ def attention_weights(p: AllPrimitives, call: AttentionCall) -> Any:
     """`call` has a value size of 1, which broadcasts over the keys."""
     q, sizes = Expr(p, call.q), call.sizes
     parts = [q.full((0, sizes.q_heads, sizes.queries, sizes.keys), 0)]
-    plan = plan_of(call)
+    plan, listed = plan_of(call), _chosen_on_host(p, call)
     for sequences, queries, keys, offset in plan.runs:
         shape = len(sequences), sizes.q_heads
         if queries and keys and sizes.q_heads:
             heads = range(sizes.kv_heads), range(sizes.q_heads)
-            block = Block(plan, sequences, *heads, range(queries), offset, [])
+            own = (
+                None
+                if listed is None
+                else chosen.part_of(listed, sequences, heads[0], range(queries))
+            )
+            block = Block(plan, sequences, *heads, range(queries), offset, [], None, own)
             weights = BlockAttention(p, call, block).weights(range(keys)).cast(call.dtype)
         else:
             weights = q.full((*shape, queries, keys), 0)

@@ -15,11 +15,14 @@ def options_within(
 ) -> dict[str, Any]:
     """The arrays, blocks, ranges and seed of a call on `keys` alone, and on `sequences` if given.
 
-    With a block mask, `keys` must start at the edge of a block, or lie within one.
+    With a block mask, `keys` must start at the edge of a block, or lie within one. With
+    `key_indices`, they must start at 0.
     """
     spans, changes = {"S": keys}, dict[str, Any]()
     if sequences is not None:
         spans["B"] = sequences
+        if (bounds := call.cu_seqlens_q) is not None:
+            spans["L"] = range(bounds[sequences.start], bounds[sequences.stop])
     if call.block_size is not None:
         queries_each, keys_each = call.block_size
         spans["key blocks"] = range(keys.start // keys_each, -(-keys.stop // keys_each))
@@ -32,8 +35,8 @@ def options_within(
                     x = x.slice(axis, spans[axis_name])
             changes[name] = x.data
     if (ranges := call.key_range) is not None:
-        if sequences is not None and (bounds := call.cu_seqlens_q) is not None:
-            ranges = ranges[:, :, bounds[sequences.start] : bounds[sequences.stop]]
+        if "L" in spans:
+            ranges = ranges[:, :, spans["L"].start : spans["L"].stop]
         elif sequences is not None:
             ranges = ranges[:, sequences.start : sequences.stop]
         changes["key_range"] = clipped(ranges - keys.start, len(keys))

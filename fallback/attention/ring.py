@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...backend_api.calls import COARSE_LSE, AttentionCall
+from ...backend_api.calls import COARSE_LSE, AttentionCall, Keys
 from ...backend_api.checks.options import uses_positions
 from ...backend_api.dtypes import working_dtype
 from ...backend_api.plan import AttentionPlan, plan_of
@@ -35,7 +35,8 @@ def _fetched(p: AllPrimitives, x: Any, *spans: range) -> Expr:
 
 
 class _FetchingBlock(BlockAttention):
-    def read(self, side: int, keys: range) -> Expr:
+    def read(self, side: int, keys: Keys) -> Expr:
+        assert isinstance(keys, range)
         x, block = self.call.v if side else self.call.k, self.block
         return _fetched(self.p, x, block.sequences, block.kv_heads, keys).cast(self.dtype)
 

@@ -3,13 +3,13 @@
 All of this is host arithmetic, shared with kernels that tile in Python.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...backend_api.calls import HostInts, Pair
+from ...backend_api.calls import HostInts, Keys, Pair
 from ...backend_api.plan import AttentionPlan
 
 _LEAST_GAP = 64
@@ -25,20 +25,21 @@ class Block(NamedTuple):
     q_heads: range
     queries: range
     position: int  # of the first query
-    key_tiles: list[range]
+    key_tiles: Sequence[Keys]
     key_positions: HostInts | None = None  # of its one sequence, where key j isn't at j
+    chosen: HostInts | None = None  # its part of `key_indices`, on the host
 
-    def corner(self, keys: range) -> int:
+    def corner(self, keys: Keys) -> int:
         """j - p for the first query and a tile's first key."""
-        return self._position_of(keys.start) - self.position
+        return self._position_of(keys[0]) - self.position
 
-    def distances(self, keys: range) -> range:
+    def distances(self, keys: Keys) -> range:
         """The values between which j - p lies within a tile."""
         furthest = self._position_of(keys[-1]) - self.position
         return range(self.corner(keys) - len(self.queries) + 1, furthest + 1)
 
     def _position_of(self, key: int) -> int:
-        return key if self.key_positions is None else int(self.key_positions[key])
+        return int(key) if self.key_positions is None else int(self.key_positions[key])
 
 
 def pieces(span: range, size: int) -> list[range]:

@@ -27,7 +27,15 @@ def padded(lines: list[NDArray[Any]], padding: np.generic) -> NDArray[Any]:
 
 def _counts_held_keys(call: AttentionCall) -> bool:
     """Whether the call refers to keys by their index among those held, as a mask does."""
-    by_key = call.mask, call.bias, call.kv_lengths, call.key_range, call.block_mask, call.seed
+    by_key: tuple[Any, ...] = (
+        call.mask,
+        call.bias,
+        call.kv_lengths,
+        call.key_range,
+        call.block_mask,
+        call.seed,
+    )
+    by_key += (call.key_indices,)
     return call.v is None or any(x is not None for x in by_key)  # A mass has no v.
 
 

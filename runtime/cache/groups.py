@@ -38,12 +38,10 @@ def groups_of(call: AttentionCall, widths: list[int]) -> list[range] | None:
     return [range(*x) for x in pairwise([*starts, len(widths)]) if counts[x[0]]]
 
 
-def _unpacked(x: Expr, tokens: range, sequences: int) -> Any:
-    """Some tokens of `[1, H, T, D]`, as `[sequences, H, tokens / sequences, D]`."""
-    _, heads, _, dim = x.shape
-    return (
-        x.slice(2, tokens).reshape(heads, sequences, len(tokens) // sequences, dim).swap(0, 1).data
-    )
+def _unpacked(x: Expr, sequences: int) -> Any:
+    """`[1, H, T, D]` as `[sequences, H, T / sequences, D]`."""
+    _, heads, tokens, dim = x.shape
+    return x.reshape(heads, sequences, tokens // sequences, dim).swap(0, 1).data
 
 
 def call_of_group(p: AllPrimitives, call: AttentionCall, group: range, keys: int) -> AttentionCall:
@@ -56,13 +54,15 @@ def call_of_group(p: AllPrimitives, call: AttentionCall, group: range, keys: int
     if (bounds := call.cu_seqlens_q) is None:
         return call._replace(q=q.slice(0, group).data, sizes=sizes, **own)
     tokens = range(bounds[group.start], bounds[group.stop])
-    for name in own.keys() & {"mask", "bias", "extra_bias"}:
+    for name in own.keys() & {"mask", "bias", "extra_bias", "key_indices"}:
         if p.shape(own[name])[2] > 1:
-            own[name] = _unpacked(q.wrap(own[name]), tokens, len(group))
+            own[name] = _unpacked(q.wrap(own[name]), len(group))
     if "key_range" in own:
         own["key_range"] = own["key_range"].reshape(2, len(group), -1)
     sizes = sizes._replace(queries=len(tokens) // len(group))
-    return call._replace(q=_unpacked(q, tokens, len(group)), sizes=sizes, cu_seqlens_q=None, **own)
+    return call._replace(
+        q=_unpacked(q.slice(2, tokens), len(group)), sizes=sizes, cu_seqlens_q=None, **own
+    )
 
 
 def joined_results(p: AllPrimitives, call: AttentionCall, results: list[Any]) -> tuple[Any, Any]:

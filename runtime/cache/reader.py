@@ -132,6 +132,11 @@ class Reader:
         if window_size is not None and options.get("window") is None:
             fields["window"] = window_size - 1, None
         call = call._replace(**fields)
+        if window_size is not None and call.key_indices is not None:
+            raise ArgumentError(
+                "key_indices counts a row's held keys, which a layer with window_size drops as it "
+                "goes; use a layer with no window"
+            )
         if window_size is not None:
             batch.refuse_dropped(call, window_size)
 

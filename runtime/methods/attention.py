@@ -63,7 +63,7 @@ def _bind_ring(dispatcher: Dispatcher, op: str, _: Arguments, settings: Argument
         chunk_size = values.integer("chunk_size", chunk_size, 1)
 
     def work(q: Any, k: Any, v: Any, options: dict[str, Any], progress: Any) -> Any:
-        check_names(op, options, without=LAYOUTS)
+        check_names(op, options, without=(*LAYOUTS, "key_indices"))
         if progress is not None and not callable(progress):
             raise ArgumentTypeError(f"progress is {values.describe(progress)}; give a function")
         q_shape, dtype = arrays.array(p, "q", q, FLOATS, checks.Q_LAYOUT)
