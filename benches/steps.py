@@ -10,7 +10,7 @@ import numpy as np
 
 from ..backend_api import Backend, Kernel
 from ..backend_api.calls import AttentionCall
-from ..backend_api.plan import plan_of
+from ..backend_api.plan import AttentionPlan
 from .timing import Measurement, Setup
 from .workloads import Workload
 
@@ -21,16 +21,18 @@ _STEPS = 64
 
 
 def _without_attention(be: Backend[Any]) -> Backend[Any]:
-    def plan(call: AttentionCall) -> tuple[Any, None]:
-        plan_of(call)  # As every real kernel does.
-        return call.q, None
+    def bind(call: AttentionCall) -> Callable[[AttentionCall], tuple[Any, None]]:
+        AttentionPlan(call)  # As every real kernel does.
+        return lambda call: (call.q, None)
 
     features = AttentionCall._field_defaults
-    return be.with_kernels(Kernel(name="idle", op="cache_attention", run=plan, features=features))
+    idle = Kernel(name="idle", op="cache_attention", bind=bind, features=features, trusted=True)
+    return be.with_kernels(idle)
 
 
 def _without_stores(be: Backend[Any]) -> Backend[Any]:
-    return be.with_kernels(Kernel(name="idle", op="update_cache", run=lambda call: call.planes))
+    idle = Kernel(name="idle", op="update_cache", run=lambda call: call.planes, trusted=True)
+    return be.with_kernels(idle)
 
 
 def _seconds(work: Callable[[], object]) -> float:

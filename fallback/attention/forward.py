@@ -9,7 +9,7 @@ import numpy as np
 from ...backend_api import dropout
 from ...backend_api.calls import AttentionCall, Keys, MaskedSoftmaxCall, MergeCall, indices_of
 from ...backend_api.dtypes import working_dtype
-from ...backend_api.plan import plan_of
+from ...backend_api.plan import AttentionPlan
 from ...backend_api.primitives import AllPrimitives
 from ..context import Context
 from ..expr import Expr, concat
@@ -91,9 +91,9 @@ def _chosen_on_host(p: AllPrimitives, call: AttentionCall) -> Any:
 def blocks_of(p: AllPrimitives, call: AttentionCall) -> Iterator[Block]:
     """`key_indices` or a block mask is read back from the device, as it decides on the tiles."""
     if call.key_indices is not None:
-        return chosen.blocks(plan_of(call), TILE_ELEMENTS, _chosen_on_host(p, call))
+        return chosen.blocks(AttentionPlan(call), TILE_ELEMENTS, _chosen_on_host(p, call))
     mask = call.block_size and BlockMask(p.to_numpy(call.block_mask), call.block_size)
-    return blocks(plan_of(call), TILE_ELEMENTS, mask)
+    return blocks(AttentionPlan(call), TILE_ELEMENTS, mask)
 
 
 class BlockAttention:
@@ -332,7 +332,7 @@ def attention_weights(p: AllPrimitives, call: AttentionCall) -> Any:
     """`call` has a value size of 1, which broadcasts over the keys."""
     q, sizes = Expr(p, call.q), call.sizes
     parts = [q.full((0, sizes.q_heads, sizes.queries, sizes.keys), 0)]
-    plan, listed = plan_of(call), _chosen_on_host(p, call)
+    plan, listed = AttentionPlan(call), _chosen_on_host(p, call)
     for sequences, queries, keys, offset in plan.runs:
         shape = len(sequences), sizes.q_heads
         if queries and keys and sizes.q_heads:

@@ -15,7 +15,7 @@ from ...backend_api.calls import (
     KeyCenters,
 )
 from ...backend_api.dtypes import working_dtype
-from ...backend_api.plan import plan_of
+from ...backend_api.plan import AttentionPlan
 from ...backend_api.primitives import AllPrimitives
 from ..context import Context
 from ..expr import Expr, concat
@@ -75,7 +75,7 @@ def _own_options(p: AllPrimitives, call: AttentionCall, index: int, keys: int) -
 
 
 def parts(p: AllPrimitives, call: AttentionCall) -> Iterator[Part]:
-    plan = plan_of(call)
+    plan = AttentionPlan(call)
     for index, (count, length, _, _, first_query, first_key) in enumerate(plan.sequences.tolist()):
         keys, own = range(first_key, first_key + length), _own_options(p, call, index, length)
         if plan.is_packed:

@@ -9,7 +9,7 @@ import numpy as np
 from ...backend_api.calls import COARSE_LSE, AttentionCall, Keys
 from ...backend_api.checks.options import uses_positions
 from ...backend_api.dtypes import working_dtype
-from ...backend_api.plan import AttentionPlan, plan_of
+from ...backend_api.plan import AttentionPlan
 from ...backend_api.primitives import AllPrimitives
 from ..context import Context
 from ..expr import Expr
@@ -59,7 +59,7 @@ def _chunk_call(p: AllPrimitives, call: AttentionCall, keys: range) -> Attention
         "return_lse": True,
     }
     if uses_positions(call._asdict()):
-        changes["q_offset"] = plan_of(call).offsets - keys.start
+        changes["q_offset"] = AttentionPlan(call).offsets - keys.start
     if call.kv_lengths is not None:
         changes["kv_lengths"] = np.clip(call.kv_lengths - keys.start, 0, len(keys))
     return call._replace(**changes, **options_within(p, call, keys))
@@ -76,7 +76,7 @@ def ring_attention(
     context: Context, call: AttentionCall, chunk_size: int | None, progress: Progress | None
 ) -> tuple[Any, Any]:
     """`call.k` and `call.v` may be NumPy arrays, whatever the backend."""
-    p, sizes, seen = context.primitives, call.sizes, _seen_keys(plan_of(call))
+    p, sizes, seen = context.primitives, call.sizes, _seen_keys(AttentionPlan(call))
     if chunk_size is None:
         per_key = sizes.batch * sizes.kv_heads * (sizes.head_dim + sizes.value_dim)
         chunk_size = max(1, CHUNK_ELEMENTS // max(1, per_key))

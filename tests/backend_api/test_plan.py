@@ -1,12 +1,11 @@
-"""The plan agrees with the definition of attention, and is shared only by calls that may."""
+"""The plan agrees with the definition of attention."""
 
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anyattn.backend_api.calls import AttentionCall, AttentionSizes, Pages
-from anyattn.backend_api.plan import plan_of
+from anyattn.backend_api.calls import AttentionCall, AttentionSizes
+from anyattn.backend_api.plan import AttentionPlan
 
 SIZES = AttentionSizes(3, 4, 2, 6, 9, 8, 8)
 
@@ -45,7 +44,7 @@ def visible(call, b):
 
 @given(CALLS)
 def test_what_each_query_sees(call):
-    plan = plan_of(call)
+    plan = AttentionPlan(call)
     assert [b for run in plan.runs for b in run.sequences] == [0, 1, 2]
     low, high = plan.diagonals(-6, 28)
     for run in plan.runs:
@@ -57,30 +56,3 @@ def test_what_each_query_sees(call):
                 keys = plan.visible_keys(run, range(i, i + 1))
                 assert list(keys) == np.flatnonzero(seen[i]).tolist()
                 assert seen[i : i + 2].any(0).sum() <= plan.keys_in_sight(2)
-
-
-def pages(first_page=0, start=0):
-    table = np.array([[first_page], [1], [2]], np.int32)
-    return Pages(table, np.array([start, 0, 0]), 64, "float32")
-
-
-def test_layers_share_a_plan_and_what_is_derived_from_it():
-    plans = [plan_of(call(kv_lengths=np.array([1, 2, 3]), pages=pages())) for _ in range(2)]
-    assert plans[0].derived("table", lambda plan: object()) is plans[1].derived("table", None)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"causal": True},
-        {"window": (1, None)},
-        {"kv_lengths": np.array([1, 2, 4])},
-        {"kv_lengths": None, "q_lengths": np.array([1, 2, 3])},
-        {"pages": pages(first_page=3)},
-        {"pages": pages(start=1)},
-        {"sizes": SIZES._replace(queries=5)},
-    ],
-)
-def test_another_call_gets_another_plan(change):
-    first = call(kv_lengths=np.array([1, 2, 3]), pages=pages())
-    assert plan_of(first) is not plan_of(first._replace(**change))
