@@ -36,7 +36,8 @@ _SIZES = (
     r"attention/(causal-(\d|[136]\d)\[|window-|offset-|few-queries)",
 )
 _OPTIONS = (
-    r"attention/(pairwise-|bias-and-mask-)",
+    r"attention/(pairs-|bias-and-mask-|hidden-junk-(table-)?(prefill|decode)-(mask|window))",
+    r"cache_attention/shared-part-(step|many|softcap)-.*head-64",
     r"attention/(key_range|block_mask)-(prefill-|decode-|\d+-on-|by-|one-|.*-for-2\[|7x13-decode)",
     r"attention/packed-key_range",
 )
