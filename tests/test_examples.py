@@ -109,6 +109,12 @@ def test_each_served_request_gets_the_tokens_that_it_gives_alone(serving, tiny, 
     assert server.root.free_tokens == free and server.root.reserved_bytes == pages * page_bytes
 
 
+def test_a_float16_cache_takes_half_the_memory_for_the_same_tokens(tiny):
+    half, whole = tiny.new_cache("float16"), tiny.new_cache()
+    ours, right = (list(islice(tiny.generate([5, 6, 7], x), 4)) for x in (half, whole))
+    assert ours == right and 2 * half.nbytes == whole.nbytes
+
+
 def test_a_budget_keeps_a_long_chat_within_the_models_positions(cpu, tmp_path):
     # One layer's keys depend only on their own tokens, so the kept text alone has the same ones.
     random_model("llama", {"num_hidden_layers": 1}).save_pretrained(tmp_path)
