@@ -80,13 +80,12 @@ class _Requests:
 def _requests(cache: Any, allocator: Any, batch: dict[str, Any]) -> _Requests:
     # transformers refills its tensors in place, but makes this list anew for each call.
     call = batch["read_index"]
-    latest_call, by_kind = getattr(cache, "_anyattn_requests", (None, {}))
-    if latest_call is not call:
-        cache._anyattn_requests = _, by_kind = call, {}
+    latest: tuple[Any, dict[int, _Requests]] = getattr(cache, "_anyattn_requests", (None, {}))
+    by_kind = latest[1] if latest[0] is call else {}
     if allocator.index not in by_kind:
         by_kind[allocator.index] = _Requests(allocator, batch)
-    requests: _Requests = by_kind[allocator.index]
-    return requests
+        cache._anyattn_requests = call, by_kind
+    return by_kind[allocator.index]
 
 
 class _TheirPages(Held):
