@@ -107,12 +107,14 @@ class LayerGroup:
         if batch != len(self.rows):
             raise ArgumentError(f"the batch has {batch} rows, but the cache has {len(self.rows)}")
         self.finish_step()
+        if self.pages.lengths.tolist() != list(map(len, self.rows)):
+            raise ArgumentError("the cache was interrupted while its pages changed; reset it")
         if self.window is not None and not (records_past and self._awaits_crop):
             self._slide(self.window)
         step = self.bridge.be.cache_step(self.pages, tokens)
         new = np.zeros(tokens, TOKEN)
         new["column"], new["is_real"] = np.arange(self.end, self.end + tokens), True
-        self.rows = [np.concatenate([row, new]) for row in self.rows]
+        self.rows = [np.concatenate([row, new], dtype=TOKEN) for row in self.rows]
         self.end += tokens
         self._shape, self._slots, self._awaits_crop = (batch, tokens), None, records_past
         self._step, self._unstored = step.__enter__(), dict.fromkeys(range(len(self.seen)))

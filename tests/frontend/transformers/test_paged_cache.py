@@ -138,6 +138,18 @@ def test_after_a_call_that_failed_partway_a_cache_is_refused_until_it_is_cropped
 
 
 @torch.no_grad()
+def test_a_cache_whose_step_never_ended_is_refused(cpu):
+    ours, _ = pair("llama")
+    cache = filled(ours)
+    step = type(cpu.cache_step(cpu.create_cache(1, 1, 1, 1), 0))
+    interrupted = mock.patch.object(step, "__exit__", side_effect=KeyboardInterrupt)
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        ours(TOKENS, cache=cache)
+    with pytest.raises(anyattn.ArgumentError, match="interrupted"):
+        ours(TOKENS, cache=cache)
+
+
+@torch.no_grad()
 def test_keys_that_a_later_update_has_outdated_are_refused():
     cache, x = PagedCache(pair("llama")[0]), torch.ones(1, 2, 3, 8)
     old, _ = cache.update(x, x, 0)
