@@ -18,8 +18,8 @@ LEAST_MATCHED = {
     "drafting": 250,
     "static": 252,
     "static-padded": 252,
-    "paged": 187,
-    "paged-drafting": 185,
+    "paged": 226,
+    "paged-drafting": 221,
 }
 
 
