@@ -104,7 +104,7 @@ class Compiled:
     def _is_array(self, x: Any) -> bool:
         return self._p.owns(x) or (isinstance(x, np.ndarray) and x.dtype.kind in "iu")
 
-    def _signature(self, x: Any, arguments: list[Any]) -> Hashable:
+    def _signature(self, x: Any, arguments: list[Any]) -> Any:
         """Also appends each array and step in `x` to `arguments`."""
         kind = type(x)
         if kind is dict:

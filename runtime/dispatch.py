@@ -72,7 +72,7 @@ class Dispatcher:
         """Check and run a public op. A trace learns what ran from `used`."""
         if (trace := current_trace.get()) is not None:
             return trace.record(self, op, arrays, settings)
-        signature: tuple[Hashable, ...] = op, logger.isEnabledFor(logging.DEBUG)
+        signature: tuple[Any, ...] = op, logger.isEnabledFor(logging.DEBUG)
         try:
             try:
                 for x in arrays:

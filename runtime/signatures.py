@@ -4,7 +4,7 @@ Each table here gives, by an argument's type, the function that makes its part o
 usual ones are written in C, because every op calls them for every argument.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -14,7 +14,7 @@ from ..backend_api.checks.options import FIXED_SETTINGS
 from ..backend_api.primitives import AllPrimitives
 from .stand_ins import StandIn, Stateful, real
 
-Signer = Callable[[Any], Hashable]
+Signer = Callable[[Any], object]
 _MAX_ENTRIES = 64
 
 
@@ -32,16 +32,16 @@ class _ByType(dict[type, Signer]):
         return signer
 
 
-def _of_entries(values: Any) -> Hashable:
+def _of_entries(values: Any) -> object:
     if len(values) > _MAX_ENTRIES or not {tuple, list}.isdisjoint(map(type, values)):
         raise UnsignedError
-    signature: tuple[Hashable, ...] = ()
+    signature: tuple[object, ...] = ()
     for value in values:
         signature += (OF_SETTING[type(value)](value),)
     return signature
 
 
-def _of_other_setting(value: Any) -> Hashable:
+def _of_other_setting(value: Any) -> object:
     if isinstance(value, np.number | np.bool_):
         return type(value), value.tobytes()
     if isinstance(value, np.dtype | type):
@@ -65,7 +65,7 @@ def of_operands(p: AllPrimitives) -> Mapping[type, Signer]:
     Anything else is host data, such as a list of indices, and is checked by every call.
     """
 
-    def of_other(x: Any) -> Hashable:
+    def of_other(x: Any) -> object:
         return (type(x), p.shape(x), p.dtype_of(x)) if p.owns(x) else type(x)
 
     def choose(kind: type) -> Signer:
@@ -73,8 +73,8 @@ def of_operands(p: AllPrimitives) -> Mapping[type, Signer]:
             return attrgetter("signature")
         return OF_SETTING[kind] if issubclass(kind, int | float | np.generic) else of_other
 
-    def of_options(options: dict[str, Any]) -> Hashable:
-        signature: tuple[Hashable, ...] = (*options,)
+    def of_options(options: dict[str, Any]) -> object:
+        signature: tuple[object, ...] = (*options,)
         for name, x in options.items():
             signature += ((OF_SETTING if name in FIXED_SETTINGS else of_data)[type(x)](x),)
         return signature

@@ -208,7 +208,8 @@ def step_queries(
     shape, dtype = arrays.array(p, "q", q, FLOATS, Q_LAYOUT)
     why = "to fit the cache and the step's counts"
     arrays.expect_shape("q", shape, (1, shape[1], tokens, dims[0]), why)
-    return sizes_of(shape, *((1, heads, tokens, dim) for dim in dims)), dtype
+    k_shape, v_shape = ((1, heads, tokens, dim) for dim in dims)
+    return sizes_of(shape, k_shape, v_shape), dtype
 
 
 def weights(p: AllPrimitives, q: Any, k: Any, options: Options) -> AttentionCall:

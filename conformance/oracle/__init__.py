@@ -60,7 +60,7 @@ class Oracle:
                 function = partial(_on_either_cache, op) if module is cache else vars(module)[op]
                 function = np.errstate(all="ignore")(function)
                 if op in tensors.EXACT or (module is cache and op not in cache.COMPUTING):
-                    return function  # type: ignore[no-any-return]
+                    return function
                 return lambda *args, **kwargs: self._compute(op, function, args, kwargs)
         raise AttributeError(op)
 

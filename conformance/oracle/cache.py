@@ -53,8 +53,8 @@ class ListCache:
         for layer in range(self.num_layers):
             heads = slice(layer * self.heads, (layer + 1) * self.heads)
             known = [x.center[heads] for x in earlier]
-            keys, positions = [x.key[heads] for x in tokens], [x.position for x in tokens]
-            each.append(centers_of_new_keys(known, keys, positions))
+            own, positions = [x.key[heads] for x in tokens], [x.position for x in tokens]
+            each.append(centers_of_new_keys(known, own, positions))
         centers = np.concatenate(each, 1) * self.has_centers
         keys, values = (np.array(side) for side in zip(*(x[1:3] for x in new), strict=True))
         keys = keys.astype(np.result_type(keys, np.float32))

@@ -46,6 +46,6 @@ def centers_of_new_keys(known: list[Any], keys: list[Any], positions: list[int])
         follows_change = has_any and (index < 2 or (centers[-1] != centers[-2]).any())
         if follows_change or (np.abs(key - center).max(1) / 2 > np.abs(key).max(1)).any():
             center = _reviewed(center, [key], 2)
-        has_any |= center.any()
+        has_any |= bool(center.any())
         centers.append(center)
     return np.array(centers[len(known) :])

@@ -175,7 +175,8 @@ class ListModelStep:
         self._states = [own for cache in caches for own in cache.states]
         self._new_states: list[dict[tuple[int, int], Any]] = [{} for _ in self._states]
         if -1 in self._steps:
-            first.store(*[np.zeros((1, 1, len(self.positions), 1))] * 2)
+            blank = np.zeros((1, 1, len(self.positions), 1))
+            first.store(blank, blank)
 
     def __enter__(self) -> Self:
         return self

@@ -14,7 +14,7 @@ from .state import Cache
 class _Shortfall(NamedTuple):
     """What one sequence lacks."""
 
-    index: int
+    sequence: int
     pages: int
     copies_its_last: bool
 

@@ -100,8 +100,8 @@ class Batch:
             return None
         cancels = call and call.softcap is None and call.sinks is None and not call.return_lse
         skipped = [0] * len(each)
-        if call and call.key_positions is not None and call.pages is not vars(self).get("pages"):
-            skipped = (self.lengths - call.kv_lengths).tolist()  # See `_within_window`.
+        if call and call.kv_lengths is not None and call.pages is not vars(self).get("pages"):
+            skipped = (self.lengths - call.kv_lengths).tolist()  # `_within_window` made its pages.
         runs = [
             None
             if centers is None or (cancels and len(centers.positions) == 1)

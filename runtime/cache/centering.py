@@ -128,10 +128,10 @@ def extended(
         return None
     if not (changes := [*_changes(centers, positions, first, read)]):
         return centers
-    indices, vectors = zip(*changes, strict=True)
+    indices, added = zip(*changes, strict=True)
     return Centers(
         np.concatenate([centers.positions, positions[[*indices]]]),
-        np.concatenate([centers.vectors, *vectors], 1),
+        np.concatenate([centers.vectors, *added], 1),
     )
 
 

@@ -56,7 +56,8 @@ class Lease:
     @property
     def ids(self) -> PageIds:
         """Valid while the pool is locked: shrinking renumbers pages."""
-        return self.ledger.leased[self.key]
+        ids: PageIds = self.ledger.leased[self.key]
+        return ids
 
 
 class Ledger:

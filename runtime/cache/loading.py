@@ -53,9 +53,9 @@ def _form_here(p: AllPrimitives, path: Path, form: Form) -> Form:
 
 def _expect_same_form(path: Path, saved: Form, own: Form) -> None:
     facts: list[tuple[str, Any, Any]] = [("num_layers", len(saved.layers), len(own.layers))]
-    for a, b in zip(saved.layers, own.layers, strict=False):
-        facts.append(("a layer of kind", type(a).__name__, type(b).__name__))
-        facts += [(name, size, getattr(b, name, None)) for name, size in vars(a).items()]
+    for theirs, ours in zip(saved.layers, own.layers, strict=False):
+        facts.append(("a layer of kind", type(theirs).__name__, type(ours).__name__))
+        facts += [(name, size, getattr(ours, name, None)) for name, size in vars(theirs).items()]
     for name, a, b in [
         *facts,
         ("dtype", saved.dtype, own.dtype),

@@ -67,8 +67,8 @@ def _bind_update(dispatcher: Dispatcher, op: str, operands: Arguments, _: Argume
     return Bound(update)
 
 
-def _bind_read(dispatcher: Dispatcher, op: str, operands: Arguments, settings: Arguments) -> Bound:
-    is_mass, (_, cache, given) = op == "cache_mass", operands
+def _bind_read(dispatcher: Dispatcher, op: str, operands: Arguments, _: Arguments) -> Bound:
+    is_mass, (cache, given) = op == "cache_mass", operands[1:]
     options = {name: x for name, x in given.items() if name != "layer"}
     if is_mass:
         check_names("attention_mass of a cache", options, ("return_lse", *LAYOUTS, *DROPOUT))

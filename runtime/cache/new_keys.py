@@ -60,7 +60,9 @@ class NewKeys:
 
         # The new tokens of all the sequences are given indices as if they were their only keys.
         starts = [x.next_position - n for x, n in zip(self._sequences, self._counts, strict=True)]
-        runs = [x and (x, x.positions - start) for x, start in zip(each, starts, strict=True)]
+        runs = [
+            (x, x.positions - start) if x else None for x, start in zip(each, starts, strict=True)
+        ]
         table = joined(section.p, runs)
         assert table is not None
         chosen = np.zeros(call.slots.size, np.int32)

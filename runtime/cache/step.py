@@ -74,7 +74,7 @@ class Step(Stateful, StepMethods):
         self.signature = self.pool.signature, len(counts), self.tokens
         self._cu_seqlens = bounds.copy()
         shifts = draft.parts[0].batch.next_positions - bounds[1:]
-        self._positions = np.arange(self.tokens) + shifts.repeat(counts)
+        self._positions: HostInts = np.arange(self.tokens) + shifts.repeat(counts)
 
     @property
     def positions(self) -> HostInts:

@@ -1,6 +1,7 @@
 """A bound kernel never changes a result or hides an error."""
 
 import gc
+import sys
 import weakref
 
 import numpy as np
@@ -174,3 +175,34 @@ def test_a_kernel_that_declines_when_it_is_bound_is_passed_over():
     assert be.relu(X).min() == 0 and be.explain("relu", X) == ("fallback", {"mine": "too small"})
     with pytest.raises(anyattn.KernelDeclinedError, match="too small"):
         be.as_strict().relu(X)
+
+
+def frames_of(work):
+    """The Python functions that a warm call enters."""
+    work()
+    events = []
+    sys.setprofile(lambda frame, event, arg: events.append(event))
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return events.count("call") - 1
+
+
+def test_a_warm_op_enters_few_python_functions(cpu):
+    weight = np.ones((8, 8), np.float32)
+    for work in (
+        lambda: cpu.attention(Q, K, V, causal=True),
+        lambda: cpu.linear(Q, weight),
+        lambda: cpu.rms_norm(Q, weight[0]),
+        lambda: cpu.add(Q, K),
+        lambda: cpu.silu(Q),
+        lambda: cpu.slice(Q, 1, 0, 1),
+    ):
+        assert frames_of(work) <= 6
+    cache, x = cpu.create_cache(1, 2, 99, 8, num_layers=2), Q[:1]
+    for _ in range(2):
+        with cpu.cache_step(cache, 5) as step:
+            layers = iter(range(2))
+            count = frames_of(lambda step=step, at=layers: step.attention(x, x, x, layer=next(at)))
+    assert count <= 15
