@@ -8,7 +8,6 @@ With a GPU, run `anyattn bench --backend cuda step` instead.
 import argparse
 import ctypes
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -36,11 +35,6 @@ def load_stub(folder: Path) -> Any:
     return ctypes.CDLL(str(library))
 
 
-class StubGpu(gpu.Gpu):
-    def upload(self, host: Any) -> torch.Tensor:
-        return torch.from_numpy(host).clone()  # There is no pinned memory.
-
-
 @contextmanager
 def rig(_: object) -> Iterator[host_time.Rig]:
     from triton.backends.nvidia.driver import CudaDriver
@@ -58,14 +52,16 @@ def rig(_: object) -> Iterator[host_time.Rig]:
         "set_device": lambda index: None,
         "is_current_stream_capturing": lambda: False,
     }
-    cupy = SimpleNamespace(cuda=SimpleNamespace(Device=lambda index: nothing))
     with (
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.object(torch.version, "cuda", "13.0"),
-        mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, create=True),
-        mock.patch.dict(sys.modules, cupy=cupy),
+        # These builtins give 0, and like torch's own functions they add no Python frame.
+        mock.patch.multiple(
+            torch._C, _cuda_getCurrentRawStream=abs, _cuda_getDevice=int, create=True
+        ),
         mock.patch.multiple(
             gpu,
+            _pinned_like=torch.empty_like,
             _lacks_cupy=lambda index: None,
             _cupy_stream=lambda index, stream: nothing,
             _cupy_kernel=lambda name: lambda grid, block, args: None,
@@ -73,7 +69,7 @@ def rig(_: object) -> Iterator[host_time.Rig]:
         mock.patch.object(self_check, "PROVEN", {90}),  # Kernels that don't run would fail it.
     ):
         triton.runtime.driver.set_active(CudaDriver())
-        device = StubGpu(None)
+        device = gpu.Gpu(None)
         device.where = torch.device("cpu")
         yield host_time.Rig(assembly.assembled("cuda", device).as_strict())
 
@@ -87,8 +83,9 @@ def main() -> None:
         launches = ctypes.c_long.in_dll(load_stub(Path(folder)), "launches")
         print(suite.title)
         for work in suite.workloads:
-            seconds = suite.measure(bench, work).seconds["a layer"]
-            print(f"batch {work.batch}: {seconds * 1e6:.1f} µs a layer")
+            seconds = suite.measure(bench, work).seconds
+            eager, replayed = (seconds[name] * 1e6 for name in ("a layer", "a layer, replayed"))
+            print(f"batch {work.batch}: {eager:.1f} µs a layer, and {replayed:.1f} replayed")
         print(f"The driver was given {launches.value} launches.")
 
 

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-import torch
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import create_function_from_signature
@@ -28,7 +27,7 @@ _H100_PROCESSORS = 132
 
 
 class Counting(Emulator):
-    """Its Triton kernels leave their results as zeros."""
+    """Its Triton kernels leave their results unwritten."""
 
     def __init__(self) -> None:
         super().__init__("sm_90")
@@ -36,9 +35,6 @@ class Counting(Emulator):
         self.variants: dict[tuple[str, str, object], Any] = {}
         self._compiler = make_backend(GPUTarget("cuda", self.card.capability, 32))
         self._binders: dict[str, Any] = {}
-
-    def empty(self, shape: Any, dtype: torch.dtype) -> torch.Tensor:
-        return torch.zeros(shape, dtype=dtype)
 
     def run_triton(self, kernel: Any, launch: Launch, *args: Any) -> None:
         name = kernel.__name__

@@ -1,10 +1,12 @@
 """Launches the CUDA C++ copies. Each list of words spells out a struct of `cpp/kernels.cu`."""
 
-from functools import lru_cache, partial
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ...backend_api import Kernel
@@ -13,11 +15,14 @@ from .attention.operands import cdiv
 from .device import CPP_THREADS, MOST_CPP_BLOCKS, WARP, Device
 from .guard import guarded
 from .primitives import TORCH_DTYPES
+from .tables import Recent, Tables
 
 _TILE = 32
 _DTYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
 _CODECS = {None: 0, "fp8": 1, "int8": 2}
-_NO_SCALES = ((0, 0, 0, 0),) * 2
+_NO_SCALES: tuple[int, ...] = 0, 0, 0, 0
+
+SlotTables = Tables[NDArray[np.int32]]
 
 
 def _strided(x: Tensor) -> tuple[int, ...]:
@@ -45,37 +50,57 @@ def _reshape(device: Device, call: AttentionReshapeCall) -> tuple[Tensor, Tensor
         tiles += heads * cdiv(rows, _TILE) * cdiv(columns, _TILE)
         words += *_strided(source), *_strided(target), rows, columns, tiles
     if tiles:
-        device.run_cpp(f"reshape_{qkv.itemsize}", min(tiles, MOST_CPP_BLOCKS), CPP_THREADS, words)
+        device.cpp_launcher(f"reshape_{qkv.itemsize}", min(tiles, MOST_CPP_BLOCKS))(*words)
     return q, k, v
 
 
-@lru_cache(maxsize=2)
-def _uploaded(device: Device, stream: object, slots: bytes) -> Tensor:
-    """Every layer of a step writes the same slots. An upload is ordered only on its own stream."""
-    return device.upload(np.frombuffer(slots, np.int32).copy())
+def _bind_write(
+    device: Device, recent: Recent[SlotTables], call: CacheWriteCall
+) -> Callable[[CacheWriteCall], list[Any]] | str:
+    if reason := device.lacks_cpp():
+        return reason
+    _, k, v, dtype, slots, codec = call
+    batch, heads, tokens, dim = k.shape
+    if not (warps := 2 * batch * heads * tokens):
+        return lambda call: call.planes
+    blocks = min(cdiv(warps * WARP, CPP_THREADS), MOST_CPP_BLOCKS)
+    launch = device.cpp_launcher("write_cache", blocks)
+    sizes = batch, heads, tokens, _DTYPES[TORCH_DTYPES[dtype]], _CODECS[codec]
+    k_form, v_form = (_DTYPES[k.dtype], dim), (_DTYPES[v.dtype], v.shape[3])
+    latest: tuple[object, SlotTables, int] | None = None
 
+    def write(call: CacheWriteCall) -> list[Any]:
+        nonlocal latest
+        stream, own = device.stream(), latest
+        if own is None or own[0] != stream:
+            tables = recent.get((stream, slots.shape)) or Tables(device, slots)
+            own = latest = (
+                stream,
+                tables,
+                tables.on_device("slots", np.ascontiguousarray).data_ptr(),
+            )
+            recent.keep((stream, slots.shape), tables)
+        planes, k, v = call[:3]
+        keys, values, (_, tables, address) = planes[0], planes[1], own
+        k_scales = v_scales = _NO_SCALES
+        if codec:
+            k_scales, v_scales = _strided(planes[2]), _strided(planes[3])
+        with tables.lock:
+            tables.refill(slots)
+            launch(
+                address, *sizes,
+                k.data_ptr(), *k.stride(), *k_form, keys.data_ptr(), *keys.stride(), *k_scales,
+                v.data_ptr(), *v.stride(), *v_form, values.data_ptr(), *values.stride(), *v_scales,
+            )  # fmt: skip
+        return planes
 
-def _write(device: Device, call: CacheWriteCall) -> list[Any]:
-    planes, k, v, dtype, slots, codec = call
-    (batch, heads, tokens, dim), on_device = (
-        k.shape,
-        _uploaded(device, device.stream(), slots.tobytes()),
-    )
-    k_scales, v_scales = map(_strided, planes[2:]) if codec else _NO_SCALES
-    words = (
-        on_device.data_ptr(), batch, heads, tokens, _DTYPES[TORCH_DTYPES[dtype]], _CODECS[codec],
-        *_strided(k), _DTYPES[k.dtype], dim, *_strided(planes[0]), *k_scales,
-        *_strided(v), _DTYPES[v.dtype], v.shape[3], *_strided(planes[1]), *v_scales,
-    )  # fmt: skip
-    if warps := 2 * batch * heads * tokens:
-        blocks = min(cdiv(warps * WARP, CPP_THREADS), MOST_CPP_BLOCKS)
-        device.run_cpp("write_cache", blocks, CPP_THREADS, words)
-    return call.planes
+    return guarded(write)
 
 
 def kernels(device: Device) -> list[Kernel]:
-    kernel = partial(Kernel, name="cupy", check=lambda call: device.lacks_cpp())
+    kernel, reshape = partial(Kernel, name="cupy", trusted=True), guarded(partial(_reshape, device))
+    bind_write = guarded(partial(_bind_write, device, Recent()))
     return [
-        kernel(op="attention_reshape", run=guarded(partial(_reshape, device))),
-        kernel(op="update_cache", run=guarded(partial(_write, device)), features={"codec"}),
+        kernel(op="attention_reshape", bind=lambda call: device.lacks_cpp() or reshape),
+        kernel(op="update_cache", bind=bind_write, features={"codec"}),
     ]

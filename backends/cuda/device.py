@@ -54,14 +54,18 @@ class Device(ABC):
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(size=shape, dtype=dtype, device=self.where)
 
+    def allocator(self, shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+        """`empty`, for many calls."""
+        return partial(self.null(dtype).new_empty, tuple(shape))
+
     @cache  # noqa: B019 - A process has only a few devices.
     def null(self, dtype: torch.dtype) -> torch.Tensor:
         """Stands for a tensor that a call lacks. A kernel sees a null pointer."""
         return self.empty((0,), dtype)
 
     @abstractmethod
-    def upload(self, host: NDArray[Any]) -> torch.Tensor:
-        """`host` must be an array that `torch.from_numpy` takes."""
+    def upload(self, host: NDArray[Any], into: torch.Tensor | None = None) -> torch.Tensor:
+        """`host` must be an array that `torch.from_numpy` takes. `into` is a buffer to refill."""
 
     @abstractmethod
     def stream(self) -> object:
@@ -87,5 +91,5 @@ class Device(ABC):
         """Why `run_cpp` can't work, if it can't."""
 
     @abstractmethod
-    def run_cpp(self, kernel: str, blocks: int, threads: int, words: Sequence[int]) -> None:
-        """Run a kernel of `CPP_SOURCE`, whose one argument is a struct of 64-bit `words`."""
+    def cpp_launcher(self, kernel: str, blocks: int) -> Callable[..., None]:
+        """For a kernel of `CPP_SOURCE`. It takes the 64-bit words of the kernel's one struct."""

@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ...backend_api import ArgumentError, BackendUnavailableError
 from . import INSTALL
-from .device import CPP_SOURCE, STALE_IN_A_GRAPH, Card, Device, Launch
+from .device import CPP_SOURCE, CPP_THREADS, STALE_IN_A_GRAPH, Card, Device, Launch
 
 _DLPACK_CUDA = 2
 _MOST_PINNED_BYTES = 2**26
@@ -44,24 +44,27 @@ class Gpu(Device):
             capability, facts.multi_processor_count, facts.shared_memory_per_block_optin
         )
 
-    def upload(self, host: NDArray[Any]) -> torch.Tensor:
+    def upload(self, host: NDArray[Any], into: torch.Tensor | None = None) -> torch.Tensor:
         if self.is_capturing():
             raise ArgumentError(
                 STALE_IN_A_GRAPH.format("this call's lengths, slots or host arrays")
             )
         tensor = torch.from_numpy(host)
-        if not 0 < host.nbytes <= _MOST_PINNED_BYTES:
-            return tensor.to(self.where)
-        # Always a new buffer, so the caller may change `host` while the copy is still queued.
-        staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-        return staged.copy_(tensor).to(self.where, non_blocking=True)
+        is_pinned = 0 < host.nbytes <= _MOST_PINNED_BYTES
+        if is_pinned:  # Always a new buffer, so the caller may change `host` while the copy waits.
+            tensor = _pinned_like(tensor).copy_(tensor)
+        if into is None:
+            return tensor.to(self.where, non_blocking=is_pinned)
+        with torch.inference_mode():  # Outside it, a buffer that was made within it is read-only.
+            return into.copy_(tensor, non_blocking=is_pinned)
 
     def stream(self) -> object:
         # A captured call must come to `upload`, and be refused, even if an earlier one was alike.
-        return object() if self.is_capturing() else _raw_stream(self.index)
+        # Triton gets the stream in this way too. `torch.cuda.current_stream` is far slower.
+        return object() if self.is_capturing() else torch._C._cuda_getCurrentRawStream(self.index)
 
     def is_capturing(self) -> bool:
-        return bool(torch.cuda.is_current_stream_capturing())
+        return torch.cuda.is_current_stream_capturing()
 
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.index).synchronize()
@@ -74,36 +77,46 @@ class Gpu(Device):
 
     def launcher(self, kernel: Any, launch: Launch) -> Callable[..., object]:
         """Triton takes longer to find a call's compiled kernel than to launch it."""
-        runner: Any = None
         compiled: Any = None
-        index = self.index
+        current_device, raw_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+        index, grid = self.index, (*launch.grid, 1, 1)[:3]
 
         def run(*args: Any) -> None:
-            nonlocal compiled, runner
-            if compiled is None or torch.cuda.current_device() != index:
+            nonlocal compiled
+            if compiled is None or current_device() != index:
                 compiled = self.run_triton(kernel, launch, *args)
-            else:
-                runner = runner or compiled[(*launch.grid, 1, 1)[:3]]
-                runner(*args, stream=_raw_stream(index))
+            else:  # The three Nones are what Triton's profiler would hook into.
+                compiled.run(
+                    *grid, raw_stream(index), compiled.function, compiled.packed_metadata,
+                    None, None, None, *args,
+                )  # fmt: skip
 
         return run
 
     def lacks_cpp(self) -> str | None:
         return _lacks_cupy(self.index)
 
-    def run_cpp(self, kernel: str, blocks: int, threads: int, words: Sequence[int]) -> None:
-        import cupy
+    def cpp_launcher(self, kernel: str, blocks: int) -> Callable[..., None]:
+        index, function, grid = self.index, _cupy_kernel(kernel), (blocks,)
+        current_device, raw_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
-        # CuPy passes a NumPy array of one element by value.
-        packer, record = _layouts(len(words))
-        fields = np.frombuffer(packer.pack(*words), record)
-        with cupy.cuda.Device(self.index), _cupy_stream(self.index, _raw_stream(self.index)):
-            _cupy_kernel(kernel)((blocks,), (threads,), (fields,))
+        def run(*words: int) -> None:
+            if current_device() != index:  # CuPy's current device is torch's.
+                with torch.cuda.device(index):
+                    return launch(words)
+            return launch(words)
+
+        def launch(words: tuple[int, ...]) -> None:
+            packer, record = _layouts(len(words))
+            with _cupy_stream(index, raw_stream(index)):
+                # CuPy passes a NumPy array of one element by value.
+                function(grid, (CPP_THREADS,), (np.frombuffer(packer.pack(*words), record),))
+
+        return run
 
 
-def _raw_stream(index: int) -> int:
-    """As Triton gets it. `torch.cuda.current_stream` takes many times as long."""
-    return torch._C._cuda_getCurrentRawStream(index)  # type: ignore[no-any-return]
+def _pinned_like(x: torch.Tensor) -> torch.Tensor:
+    return torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True)
 
 
 @functools.cache

@@ -16,10 +16,15 @@ from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_fla
 from ...backend_api import Kernel
 from ...backend_api.calls import COARSE_LSE, AttentionCall, AttentionGradients, AttentionVjpCall
 from ...backend_api.dtypes import HALVES
+from ...backend_api.plan import AttentionPlan
+from ...fallback.defaults import completed
+from ...runtime.dispatch import Dispatcher
 from .attention import forward as ours
 from .attention.tuning import fitting
 from .device import Device
 from .guard import guarded
+from .primitives import TorchPrimitives
+from .tables import Tables
 
 _FEATURES = frozenset({"causal", "q_offset", "return_lse"})
 _MOST_GRID = 65_535
@@ -155,34 +160,51 @@ def _seen_keys(call: AttentionCall, diagonal: int) -> AttentionCall:
     return call._replace(k=k, v=v, sizes=call.sizes._replace(keys=keys))
 
 
-def kernels(device: Device, triton: Kernel) -> list[Kernel]:
-    """In the order in which torch itself would try them. `triton` is our kernel of `attention`."""
-    mend = fitting(partial(ours.mend, device))
+def _mended(device: Device, attend: Attend, diagonal: int, call: AttentionCall) -> Attend:
+    # All sequences are alike, so the tables are empty and serve any stream.
+    tables = Tables(device, AttentionPlan(_seen_keys(call, diagonal)))
+    latest: tuple[object, Any] = None, None
 
-    def run(attend: Attend, call: AttentionCall) -> tuple[Tensor, Tensor | None]:
-        if (diagonal := _diagonal(call)) is None:
-            return attend(call)
+    @fitting
+    def first_call(call: AttentionCall, out: Tensor, lse: Tensor | None) -> Any:
+        mend = ours.mender(tables, call)
+        mend(call, out, lse)
+        return mend
+
+    def run(call: AttentionCall) -> tuple[Tensor, Tensor | None]:
+        nonlocal latest
         call = _seen_keys(call, diagonal)
         out, lse = attend(call)
-        if triton.declines(call) is None:
-            lse = None if lse is None else lse.contiguous()
+        lse = None if lse is None else lse.contiguous()
+        layout, (known, mend) = [x.stride() for x in (*call[:3], out)], latest
+        if layout == known:
             mend(call, out, lse)
+        else:
+            latest = layout, first_call(call, out, lse)
         return out, lse
 
-    def check(declines: Callable[[AttentionCall], str | None], call: AttentionCall) -> str | None:
-        if (reason := declines(call)) or (diagonal := _diagonal(call)) is None:
-            return reason
-        if triton.declines(_seen_keys(call, diagonal)) and not _are_moderate(call.k, call.v):
-            return (
-                "lets hidden keys that aren't finite into its results, and Triton can't mend them"
-            )
-        return None
+    return run
 
-    kernel = partial(Kernel, op="attention", features=_FEATURES)
+
+def kernels(device: Device, triton: Kernel) -> list[Kernel]:
+    """In the order in which torch itself would try them. `triton` is our kernel of `attention`."""
+    fallback = Dispatcher("torch's kernels", completed(TorchPrimitives(device)), {})
+
+    def bind(attend: Attend, call: AttentionCall) -> Attend:
+        if (diagonal := _diagonal(call)) is None:
+            return guarded(attend)
+        if triton.declines(call) is None:
+            return guarded(_mended(device, attend, diagonal, call))
+
+        def unmended(call: AttentionCall) -> Any:
+            is_safe = _are_moderate(call.k, call.v)
+            return attend(call) if is_safe else fallback.run("attention", call)
+
+        return guarded(unmended)
+
+    kernel = partial(Kernel, op="attention", features=_FEATURES, trusted=True)
     cudnn, flash = (
-        kernel(
-            name=name, run=guarded(partial(run, attend)), check=guarded(partial(check, declines))
-        )
+        kernel(name=name, bind=guarded(partial(bind, attend)), check=guarded(declines))
         for name, attend, declines in (
             ("cudnn", _cudnn, _cudnn_declines),
             ("flash", _flash, _flash_declines),

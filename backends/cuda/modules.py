@@ -5,6 +5,7 @@ So is batch_norm in training, where torch's variance can overflow.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from torch import Tensor
 
 from ...backend_api import Kernel
 from ...backend_api.calls import (
-    RECORDS,
     AxisCall,
     BatchNormCall,
     ConvCall,
@@ -23,6 +23,7 @@ from ...backend_api.calls import (
     TopkCall,
 )
 from ...backend_api.dtypes import FLOAT32_MAX
+from ...backend_api.ops import KERNEL_OPS
 from .guard import guarded
 from .primitives import allows_tf32
 
@@ -77,12 +78,12 @@ def _topk(call: TopkCall) -> tuple[Tensor, Tensor]:
     return values.contiguous(), indices.int()
 
 
-def _declines(call: Any) -> str | None:
+def _bind(run: Callable[[Any], Any], call: Any) -> Callable[[Any], Any] | str:
     if any(0 in getattr(field, "shape", ()) for field in call):
         return "torch refuses some empty arrays"
     if abs(getattr(call, "parameter", 0)) > FLOAT32_MAX:
         return "torch refuses a parameter beyond float32"
-    return None
+    return run
 
 
 _OPS: dict[Any, Callable[[Any], Any]] = {
@@ -108,9 +109,9 @@ KERNELS = [
     Kernel(
         name="torch",
         op=op,
-        run=guarded(run),
-        features=_FEATURES & set(RECORDS[op]._field_defaults),
-        check=_declines,
+        bind=partial(_bind, guarded(run)),
+        features=_FEATURES & set(KERNEL_OPS[op].record._field_defaults),
+        trusted=True,
     )
     for op, run in _OPS.items()
 ]

@@ -13,6 +13,7 @@ from torch import Tensor
 from ...backend_api.dropout import MIX_FACTORS
 from ...backend_api.dtypes import DTYPES, numpy_dtype
 from ...backend_api.primitives import Shape
+from ...fallback.defaults import host_memory
 from .device import Device
 from .guard import guarded, is_cupy
 
@@ -69,6 +70,10 @@ class TorchPrimitives:
         else:
             host = x.numpy(force=True)
         return host
+
+    def total_memory(self) -> int | None:
+        """A GPU refuses an allocation that it can't hold, but the emulator's host may not."""
+        return host_memory() if self._device.emulated else None
 
     def synchronize(self, x: Tensor) -> None:
         self._device.synchronize()

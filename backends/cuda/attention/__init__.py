@@ -10,7 +10,8 @@ from ....backend_api import Kernel
 from ....backend_api.calls import AttentionCall
 from ..device import Device
 from ..guard import guarded
-from . import derivatives, forward, fp8, self_check, tuning
+from ..tables import Recent
+from . import binding, derivatives, fp8, self_check
 
 _OPTIONS = frozenset({
     "causal", "window", "mask", "bias", "extra_bias", "alibi_slopes", "softcap", "sinks",
@@ -52,15 +53,17 @@ def kernels(device: Device) -> list[Kernel]:
     is_trusted = device.emulated or device.card.capability in self_check.PROVEN
     failure = self_check.SelfCheck(device).failure
 
-    def kernel(op: Any, run: Callable[..., Any], check: Callable[..., Any], *more: str) -> Kernel:
-        work = guarded(tuning.fitting(partial(run, device)))
-        return Kernel(
-            name="triton",
-            op=op,
-            run=work,
-            check=check if is_trusted else lambda call: check(call) or failure(op, work, call),
-            features=_OPTIONS | {*more},
-        )
+    def kernel(
+        op: Any, bound: Callable[[Any], binding.Run], declines: Callable[..., Any], *more: str
+    ) -> Kernel:
+        def bind(call: Any) -> Any:
+            if reason := declines(call):
+                return reason
+            run = guarded(bound(call))
+            return run if is_trusted else failure(op, run, call) or run
+
+        features = _OPTIONS | {*more}
+        return Kernel(name="triton", op=op, bind=guarded(bind), features=features, trusted=True)
 
     def fp8_declines(call: AttentionCall) -> str | None:
         if not has_fp8(device):
@@ -70,21 +73,16 @@ def kernels(device: Device) -> list[Kernel]:
     def derivative_declines(call: Any) -> str | None:
         return _declines(call.forward)
 
+    attend = partial(binding.with_launches, device, Recent())
+    attend_fp8, vjp, jvp = (
+        partial(binding.with_tables, device, work)
+        for work in (fp8.attend, derivatives.vjp, derivatives.jvp)
+    )
+    of_caches = "pages", "codes", "key_centers", "key_positions", "cu_seqlens_q"
     return [
-        kernel("attention", forward.attend, _declines, *_PACKING, "block_table"),
-        kernel(
-            "cache_attention",
-            forward.attend,
-            _declines,
-            "pages",
-            "codes",
-            "key_centers",
-            "key_positions",
-            "cu_seqlens_q",
-        ),
-        kernel("flash_attention_fp8", fp8.attend, fp8_declines),
-        kernel(
-            "attention_vjp", derivatives.vjp, derivative_declines, *_PACKING, "wants_dbias", "d_lse"
-        ),
-        kernel("attention_jvp", derivatives.jvp, derivative_declines, *_PACKING, "dbias", "dsinks"),
+        kernel("attention", attend, _declines, *_PACKING, "block_table"),
+        kernel("cache_attention", attend, _declines, *of_caches),
+        kernel("flash_attention_fp8", attend_fp8, fp8_declines),
+        kernel("attention_vjp", vjp, derivative_declines, *_PACKING, "wants_dbias", "d_lse"),
+        kernel("attention_jvp", jvp, derivative_declines, *_PACKING, "dbias", "dsinks"),
     ]

@@ -4,13 +4,12 @@ import torch
 from torch import Tensor
 
 from ....backend_api.calls import AttentionGradients, AttentionJvpCall, AttentionVjpCall
-from ..device import Device
 from ..kernels import backward
 from ..kernels import jvp as tangents
 from . import tuning
 from .operands import cdiv, per_head, streamed, view
 from .problem import Problem
-from .schedule import Schedule
+from .schedule import PlanTables, Schedule
 
 
 def _scratch(problem: Problem, step: int) -> backward.Scratch:
@@ -23,10 +22,10 @@ def _scratch(problem: Problem, step: int) -> backward.Scratch:
     )
 
 
-def vjp(device: Device, call: AttentionVjpCall) -> AttentionGradients:
+def vjp(tables: PlanTables, call: AttentionVjpCall) -> AttentionGradients:
     forward, sizes = call.forward, call.forward.sizes
-    dtype = forward.q.dtype
-    problem = Problem(device, forward, dtype)
+    device, dtype = tables.device, forward.q.dtype
+    problem = Problem(tables, forward, dtype)
     demand = problem.demand()
     by_rows, by_keys = tuning.tiles_for("dq", demand), tuning.tiles_for("dkv", demand)
     q, k, v, out, d_out = map(
@@ -76,9 +75,9 @@ def vjp(device: Device, call: AttentionVjpCall) -> AttentionGradients:
     return AttentionGradients(dq, dk, dv, dbias, dsinks)
 
 
-def jvp(device: Device, call: AttentionJvpCall) -> tuple[Tensor, Tensor]:
-    forward = call.forward
-    problem = Problem(device, forward, forward.q.dtype)
+def jvp(tables: PlanTables, call: AttentionJvpCall) -> tuple[Tensor, Tensor]:
+    device, forward = tables.device, call.forward
+    problem = Problem(tables, forward, forward.q.dtype)
     tiles = tuning.tiles_for(
         "jvp", problem.demand(False, 0 if call.dbias is None else call.dbias.itemsize)
     )

@@ -1,31 +1,27 @@
-"""Launches attention on tensors or on pages, splitting the keys where rows are few."""
+"""Prepares attention's launches on tensors or on pages, splitting the keys where rows are few."""
 
 import math
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ....backend_api.calls import AttentionCall, HostInts
-from ....backend_api.plan import AttentionPlan, plan_of
-from ..device import Device, Launch
+from ....backend_api.calls import AttentionCall
+from ..device import Launch
 from ..kernels import forward as kernels
 from ..kernels.records import PART_TAIL, Constants, Scales, View
-from ..primitives import allows_tf32
 from . import schedule, tuning
-from .operands import cdiv, code_dtype, in_place, packed_vectors, streamed, vectors, view, width_of
+from .operands import cdiv, code_dtype, in_place, streamed, view, width_of
 from .problem import Problem
+from .schedule import PlanTables
 
-Attend = Callable[..., tuple[Tensor, Tensor]]
-"""From the kernel's q, k, v and scales to the output and the lse."""
+Results = tuple[Tensor, Tensor | None]
+Attend = Callable[[AttentionCall], Results]
+Launches = Callable[..., Results]
+"""From a call and the kernel's q, k, v and scales to the results."""
 
-_arrays_of = attrgetter(
-    "mask", "bias", "alibi_slopes", "sinks", "block_mask", "seed", "key_centers"
-)
-_NO_ARRAYS = (None,) * 7
 _NO_SCALES = Scales()
 
 
@@ -34,79 +30,83 @@ class _Stage(NamedTuple):
 
     attend: Callable[..., None]
     parts: int = 0  # how many lines of partial results it needs room for
-    merge: Callable[[Tensor, Tensor, Tensor], object] | None = None
+    merge: Callable[..., object] | None = None
+    merge_sizes: tuple[Any, ...] = ()
 
 
-def attend(device: Device, call: AttentionCall) -> tuple[Tensor, Tensor]:
-    q = call.q
-    if call.codes is None and call.k.dtype != q.dtype:
-        q = q.float()  # It holds both exactly.
+def prepared(tables: PlanTables, call: AttentionCall) -> Attend:
+    """For calls whose q, k and v have the strides and the alignment of this one's.
+
+    Of this call's arrays, the result holds only any masks, biases and centers.
+    """
+    is_mixed = call.codes is None and call.k.dtype != call.q.dtype
+    problem = Problem(tables, call, torch.float32 if is_mixed else call.q.dtype)
+    as_view = problem.vectors
+    q = (lambda x: as_view(x.float())) if is_mixed else _viewer(as_view, call.q)
+    k: Callable[[Tensor], Any]
+    v: Callable[[Tensor], Any]
+    tma = False
     if call.pages is not None:
-        return _attend_to_cache(device, call, q)
-    problem = Problem(device, call, q.dtype)
-    as_view = problem.vectors if call.block_table is None else in_place
-    k, v = as_view(call.k), as_view(call.v)
+        dtype = call.codes and code_dtype(call.codes.codec, problem.device.card.capability)
+        k, v = (_viewer(partial(_by_slot, dtype=dtype), x) for x in (call.k, call.v))
+    elif call.block_table is not None:
+        k, v = _viewer(in_place, call.k), _viewer(in_place, call.v)
+    else:
+        k, v = _viewer(as_view, call.k), _viewer(as_view, call.v)
+        tma = problem.rows > tuning.DECODE_ROWS and problem.can_stream_keys(k(call.k), v(call.v))
+
     if problem.plan.is_packed:
-        return _packed(problem)(problem.vectors(q), k, v, _NO_SCALES)
-    tma = problem.rows > tuning.DECODE_ROWS and problem.can_stream_keys(k, v)
-    tiles = _tiles(problem, problem.demand(tma))
-    return padded(problem, tiles, _constants(problem, tiles, tma))(
-        problem.vectors(q),
-        streamed(k, tma, tiles.keys, problem.width),
-        streamed(v, tma, tiles.keys, problem.value_width),
-        _NO_SCALES,
-    )
+        launches = _packed(problem)
+    else:
+        tiles = _tiles(problem, problem.demand(tma))
+        launches = padded(problem, tiles, _constants(problem, tiles, tma))
+        if tma:
+            k = _streamer(k, tiles.keys, problem.width)
+            v = _streamer(v, tiles.keys, problem.value_width)
+
+    def attend(call: AttentionCall) -> Results:
+        scales = Scales(None, *map(_by_slot, call.codes.scales)) if call.codes else _NO_SCALES
+        return launches(call, q(call.q), k(call.k), v(call.v), scales)
+
+    return attend
 
 
-def mend(device: Device, call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
-    """Takes hidden keys out of another library's results. The last query must see every key."""
-    problem = Problem(device, call, call.q.dtype)
+def _viewer(as_view: Callable[[Tensor], View], x: Tensor) -> Callable[[Tensor], View]:
+    """`as_view`, for tensors that lie as `x` does."""
+    first = as_view(x)
+    if first.data is not x:  # It had to be converted, and so will they.
+        return as_view
+    strides = first[1:]
+    return lambda x: tuple.__new__(View, (x, *strides))
+
+
+def _streamer(as_view: Callable[[Tensor], View], keys: int, width: int) -> Callable[[Tensor], Any]:
+    return lambda x: streamed(as_view(x), True, keys, width)
+
+
+def _by_slot(plane: Tensor, dtype: torch.dtype | None = None) -> View:
+    """A plane is packed, and its slots come in whole pages."""
+    _, slots, dim = plane.shape
+    return View((plane if dtype is None else plane.view(dtype)).contiguous(), 0, slots * dim, 1, 0)
+
+
+def mender(tables: PlanTables, call: AttentionCall) -> Callable[..., None]:
+    """Gives `mend(call, out, lse)`, which takes hidden keys out of another library's results.
+
+    It serves arrays that lie as those of its first call do. The last query must see every key.
+    """
+    problem, null = Problem(tables, call, call.q.dtype), tables.device.null(torch.float32)
     tiles = tuning.tiles_for("forward", problem.demand()._replace(rows=16))
     # Nearly always the programs end at once, so there are only enough to fill the card.
-    blocks = min(cdiv(problem.rows, tiles.rows), cdiv(device.card.processors, problem.pairs))
-    problem.run(
-        kernels.mend,
-        schedule.Schedule(blocks),
-        tiles,
-        problem.constants(tiles),
-        *map(view, (call.q, call.k, call.v, out)),
-        problem.per_query(torch.float32)() if lse is None else lse,
-    )
+    processors = problem.device.card.processors
+    blocks = min(cdiv(problem.rows, tiles.rows), cdiv(processors, problem.pairs))
+    work = schedule.Schedule(blocks)
+    launch = problem.launcher(kernels.mend, work, tiles, problem.constants(tiles))
 
+    def mend(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
+        launch(call, *map(view, (*call[:3], out)), null if lse is None else lse)
 
-def _attend_to_cache(device: Device, call: AttentionCall, q: Tensor) -> tuple[Tensor, Tensor]:
-    """A step's layers differ only in addresses, so the first prepares the launches for all."""
-    plan = plan_of(call)
-    as_view, (k, v, scales) = packed_vectors if plan.is_packed else vectors, _pool(device, call)
-    if any(map(is_not, _arrays_of(call), _NO_ARRAYS)):
-        return _for_cache(device, call, q.dtype)(as_view(q), k, v, scales)
-    # With the plan, this fixes all that Triton compiles a kernel for. A pool is always aligned.
-    key = (
-        device, device.stream(), call.dtype, q.dtype, q.stride(), q.data_ptr() % 16,
-        k.data.dtype, k.head, call.scale, call.softcap, call.return_lse,
-        q.dtype is torch.float32 and allows_tf32(),
-    )  # fmt: skip
-    prepared = plan.derived(key, _nothing_yet)
-    if prepared:
-        launches, strides = prepared
-        return launches(View(q, *strides) if strides else as_view(q), k, v, scales)  # type: ignore[no-any-return]
-    launches, queries = _for_cache(device, call, q.dtype), as_view(q)
-    results = launches(queries, k, v, scales)
-    # Only now are its tiles known to fit. A q that had to be copied will be copied again.
-    prepared[:] = launches, queries.data is q and queries[1:]
-    return results
-
-
-def _nothing_yet(plan: AttentionPlan) -> list[Any]:
-    return []
-
-
-def _for_cache(device: Device, call: AttentionCall, dtype: torch.dtype) -> Attend:
-    problem = Problem(device, call, dtype)
-    if problem.plan.is_packed:
-        return _packed(problem)
-    tiles = _tiles(problem, problem.demand())
-    return padded(problem, tiles, _constants(problem, tiles))
+    return mend
 
 
 def _constants(problem: Problem, tiles: tuning.Tiles, tma: bool = False) -> Constants:
@@ -121,20 +121,7 @@ def _tiles(problem: Problem, demand: tuning.Demand) -> tuning.Tiles:
     return tiles._replace(stages=2 * tiles.stages - 1) if problem.page_size else tiles
 
 
-def _pool(device: Device, call: AttentionCall) -> tuple[Any, Any, Scales]:
-    def by_slot(plane: Tensor) -> View:
-        """A plane is packed, and its slots come in whole pages."""
-        _, slots, dim = plane.shape
-        return View(plane.contiguous(), 0, slots * dim, 1, 0)
-
-    if call.codes is None:
-        return by_slot(call.k), by_slot(call.v), _NO_SCALES
-    dtype = code_dtype(call.codes.codec, device.card.capability)
-    scales = Scales(None, by_slot(call.codes.scales[0]), by_slot(call.codes.scales[1]))
-    return by_slot(call.k.view(dtype)), by_slot(call.v.view(dtype)), scales
-
-
-def padded(problem: Problem, tiles: tuning.Tiles, constants: Constants) -> Attend:
+def padded(problem: Problem, tiles: tuning.Tiles, constants: Constants) -> Launches:
     work = problem.row_schedule(tiles.rows)
     if not (programs := work.blocks * problem.pairs):
         return _in_turn(problem, [])
@@ -143,61 +130,55 @@ def padded(problem: Problem, tiles: tuning.Tiles, constants: Constants) -> Atten
     stage = _Stage(problem.launcher(kernels.forward, work, tiles, constants, splits))
     if splits > 1:
         rows = problem.rows * problem.pairs
-        stage = _Stage(stage.attend, rows * splits, _merger(problem, rows, None, splits))
+        stage = _Stage(stage.attend, rows * splits, *_merger(problem, rows, None, splits))
     return _in_turn(problem, [stage])
 
 
-def _packed(problem: Problem) -> Attend:
-    """Decodes and prefill chunks get a launch each, with tiles that no length changes."""
+def _packed(problem: Problem) -> Launches:
+    """Decodes and prefill chunks get a launch each, with tiles and grids that no length changes."""
     decode_rows, stages = min(width_of(problem.group), tuning.DECODE_ROWS), []
-    kinds = problem.plan.derived(("cuda by rows", tuning.DECODE_ROWS), _by_rows)
+    kinds = problem.plan.by_rows(tuning.DECODE_ROWS)
     for sequences, rows in zip(kinds, (decode_rows, tuning.MOST_ROWS), strict=True):
         if not len(sequences):
             continue
         tiles = _tiles(problem, problem.demand()._replace(rows=rows))
-        share_out = partial(schedule.with_splits, problem.device, sequences, tiles.rows)
-        work = problem.once(("splits", rows, tiles.rows), share_out)
-        attend = problem.launcher(kernels.forward, work, tiles, _constants(problem, tiles))
-        merge = None
+        work = schedule.with_splits(problem.tables, sequences, tiles.rows, name=rows)
+        stage = _Stage(problem.launcher(kernels.forward, work, tiles, _constants(problem, tiles)))
         if work.merges is not None:
-            merge = _merger(problem, len(work.merges) * problem.call.sizes.q_heads, work.merges)
-        stages.append(_Stage(attend, work.parts, merge))
+            merged = len(work.merges) * problem.call.sizes.q_heads
+            stage = _Stage(stage.attend, work.parts, *_merger(problem, merged, work.merges))
+        stages.append(stage)
     return _in_turn(problem, stages)
 
 
-def _by_rows(plan: AttentionPlan) -> tuple[HostInts, HostInts]:
-    return plan.by_rows(tuning.DECODE_ROWS)
+def _in_turn(problem: Problem, stages: list[_Stage]) -> Launches:
+    device, call = problem.device, problem.call
+    null, dim = device.null(torch.float32), call.sizes.value_dim
+    new_out = problem.per_query(call.q.dtype, dim)
+    new_lse = problem.per_query(torch.float32, filler=-math.inf) if call.return_lse else None
+    # The stages run in turn, so they can share the room for their parts.
+    lines = max((stage.parts for stage in stages), default=0)
+    new_parts = device.allocator((lines * (dim + PART_TAIL),), torch.float32) if lines else None
 
-
-def _in_turn(problem: Problem, stages: list[_Stage]) -> Attend:
-    """The result may outlive the call, so it holds none of the call's arrays."""
-    empty, dim = problem.device.empty, problem.call.sizes.value_dim
-    no_parts = problem.device.null(torch.float32)
-    new_out = problem.per_query(problem.call.q.dtype, dim)
-    new_lse = problem.per_query(torch.float32, filler=-math.inf)
-
-    def run(*operands: Any) -> tuple[Tensor, Tensor]:
-        results = new_out(), new_lse()
-        for attend, lines, merge in stages:
-            parts = empty((lines, dim + PART_TAIL), torch.float32) if lines else no_parts
-            attend(*operands, *results, parts)
+    def run(call: AttentionCall, *operands: Any) -> Results:
+        out, lse = new_out(), new_lse() if new_lse else null
+        parts = new_parts() if new_parts else null
+        for attend, _, merge, merge_sizes in stages:
+            attend(call, *operands, out, lse, parts)
             if merge:
-                merge(parts, *results)
-        return results
+                merge(parts, out, lse, *merge_sizes)
+        return out, lse if new_lse else None
 
     return run
 
 
 def _merger(
     problem: Problem, rows: int, merges: Tensor | None, splits: int = 0
-) -> Callable[[Tensor, Tensor, Tensor], object]:
+) -> tuple[Callable[..., object], tuple[Any, ...]]:
     """With `merges`, each query has a count of splits of its own."""
-    sizes, launch = (
-        problem.call.sizes,
-        problem.device.launcher(kernels.merge_splits, Launch((rows,))),
-    )
-    merges = problem.device.null(torch.int32) if merges is None else merges
+    device, sizes = problem.device, problem.call.sizes
+    merges = device.null(torch.int32) if merges is None else merges
     grain = math.gcd(sizes.value_dim, PART_TAIL)
     widths = sizes.value_dim // grain, grain, width_of(sizes.value_dim, 64), tuning.MOST_SPLITS
-    rest = splits, sizes.q_heads, sizes.queries, *widths
-    return lambda parts, out, lse: launch(parts, merges, out, lse, *rest)
+    rest = merges, splits, sizes.q_heads, sizes.queries, *widths
+    return device.launcher(kernels.merge_splits, Launch((rows,))), rest

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from ....backend_api.calls import AttentionCall
-from ..device import Device, Launch
+from ..device import Launch
 from ..kernels import fp8 as kernels
 from ..kernels.records import Scales, View
 from . import forward, tuning
 from .operands import cdiv, streamed, vectors, view
 from .problem import Problem
+from .schedule import PlanTables
 
 FP8 = torch.float8_e4m3fn
 _TOKENS = 64
@@ -51,8 +52,8 @@ def _values(problem: Problem, tile_keys: int, tma: bool) -> tuple[Any, View, Any
     return by_token, view(scales[0]), by_tile, view(scales[1])
 
 
-def attend(device: Device, call: AttentionCall) -> tuple[Tensor, Tensor]:
-    problem = Problem(device, call, FP8)
+def attend(tables: PlanTables, call: AttentionCall) -> forward.Results:
+    problem = Problem(tables, call, FP8)
     tma = problem.can_stream()
     tiles = tuning.tiles_for("forward", problem.demand(tma))
     (q, q_scales), (k, k_scales) = _rotated(problem, call.q), _rotated(problem, call.k)
@@ -60,4 +61,4 @@ def attend(device: Device, call: AttentionCall) -> tuple[Tensor, Tensor]:
     keys = streamed(k, tma, tiles.keys, problem.width)
     operands = q, keys, v, Scales(q_scales, k_scales, *v_scales)
     constants = problem.constants(tiles, tma, quick_tanh=True)
-    return forward.padded(problem, tiles, constants)(*operands)
+    return forward.padded(problem, tiles, constants)(call, *operands)

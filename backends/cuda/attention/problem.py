@@ -1,22 +1,19 @@
 """A call's options as the kernels take them."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from ....backend_api import ArgumentError, dropout
 from ....backend_api.calls import AttentionCall
-from ....backend_api.plan import AttentionPlan, Derived, plan_of
 from ..device import STALE_IN_A_GRAPH, Device
 from ..kernels.records import (
     BlockMask,
-    Column,
     Constants,
     Dropout,
     Layout,
@@ -28,7 +25,7 @@ from ..kernels.records import (
     reciprocal,
 )
 from ..primitives import allows_tf32
-from . import centers, schedule
+from . import centers, schedule, sequences
 from .operands import (
     cdiv,
     packed_vectors,
@@ -40,8 +37,11 @@ from .operands import (
     view,
     width_of,
 )
-from .schedule import Schedule
+from .schedule import PlanTables, Schedule
 from .tuning import MOST_ROWS, Demand, Tiles, shrink
+
+_PER_HEAD = {"sinks": "sinks", "slopes": "alibi_slopes"}
+"""Fields of `Terms`, and the call's arrays that they hold."""
 
 
 def _block_mask(device: Device, call: AttentionCall) -> BlockMask:
@@ -64,9 +64,10 @@ def _dropout(device: Device, call: AttentionCall) -> Dropout | None:
 class Problem:
     """`dtype` is that of the tensor cores' operands."""
 
-    def __init__(self, device: Device, call: AttentionCall, dtype: torch.dtype) -> None:
-        self.device, self.call, self.dtype = device, call, dtype
-        self.plan, sizes = plan_of(call), call.sizes
+    def __init__(self, tables: PlanTables, call: AttentionCall, dtype: torch.dtype) -> None:
+        self.tables, self.plan, self.call, self.dtype = tables, tables.source, call, dtype
+        self.device, sizes = tables.device, call.sizes
+        device = self.device
         self.group = sizes.q_heads // sizes.kv_heads
         self.rows, self.pairs = sizes.queries * self.group, sizes.batch * sizes.kv_heads
         self.vectors = packed_vectors if self.plan.is_packed else vectors
@@ -92,8 +93,10 @@ class Problem:
         self._is_sparse = call.key_range is not None or call.block_size is not None
         adds = call.bias is not None or call.alibi_slopes is not None
         self._defers_scale = not adds and call.softcap is None and 1e-10 <= call.scale <= 1e10
-        self._stream = device.stream()
-        table, positions, self._bounds = self.once("tables", self._tables)
+        table, self._bounds = self._table()
+        positions = None
+        if call.key_positions is not None:
+            positions = view(tables.on_device("positions", sequences.positions))
         slopes = self._optional(call.alibi_slopes, torch.float32)
         self.terms = Terms(
             scale=1.0 if self._defers_scale else call.scale,
@@ -107,7 +110,7 @@ class Problem:
             positions=positions,
             centers=call.key_centers and centers.on_device(device, call.key_centers, sizes.keys),
             table=table,
-            ranges=self.once("ranges", self._ranges) if self._is_sparse else None,
+            ranges=self._ranges() if self._is_sparse else None,
             blocks=_block_mask(device, call) if self._is_sparse else None,
             dropout=_dropout(device, call),
         )
@@ -122,39 +125,34 @@ class Problem:
         x = self._optional(x, dtype)
         return None if x is None else pairs(x, wide)
 
-    def once(self, key: Hashable, upload: Callable[[AttentionPlan], Derived]) -> Derived:
-        """An upload is ordered only on its own stream, so each stream gets a copy of the plan's."""
-        return self.plan.derived((self.device, self._stream, key), upload)
-
     def row_schedule(self, tile_rows: int) -> Schedule:
         if not self.plan.is_packed:
             return Schedule(cdiv(self.rows, tile_rows), self.device.null(torch.int32))
-        return self.once(("rows", tile_rows), partial(schedule.of_rows, self.device, tile_rows))
+        tasks = self.tables.on_device(("rows", tile_rows), partial(schedule.of_rows, tile_rows))
+        return Schedule(len(tasks), tasks)
 
     def key_schedule(self, tile_keys: int) -> Schedule:
         if not self.plan.is_packed:
             return Schedule(cdiv(self.call.sizes.keys, tile_keys))
-        return self.once(("keys", tile_keys), partial(schedule.of_keys, self.device, tile_keys))
+        tasks = self.tables.on_device(("keys", tile_keys), partial(schedule.of_keys, tile_keys))
+        return Schedule(len(tasks), tasks)
 
     def seen_by(self, tile_keys: int) -> Tensor:
         if self.plan.key_range is None:
             return self.device.null(torch.int32)
-        return self.once(("seen by", tile_keys), partial(schedule.seen_by, self.device, tile_keys))
+        return self.tables.on_device(("seen by", tile_keys), partial(schedule.seen_by, tile_keys))
 
     def per_query(
         self, dtype: torch.dtype, *vector: int, filler: float = 0
     ) -> Callable[[], Tensor]:
         """Makes room for a result, `[B, Hq, L, *vector]`. Queries of no sequence get `filler`."""
-        shape, bounds, empty = (
-            (*self.call.q.shape[:3], *vector),
-            self.call.cu_seqlens_q,
-            self.device.empty,
-        )
+        shape, bounds = (*self.call.q.shape[:3], *vector), self.call.cu_seqlens_q
+        empty = self.device.allocator(shape, dtype)
         if bounds is None or (owned := int(bounds[-1])) == shape[2]:
-            return partial(empty, shape, dtype)
+            return empty
 
         def padded() -> Tensor:
-            result = empty(shape, dtype)
+            result = empty()
             result[:, :, owned:] = filler
             return result
 
@@ -223,22 +221,31 @@ class Problem:
     def launcher(
         self, kernel: Any, work: Schedule, tiles: Tiles, constants: Constants, splits: int = 1
     ) -> Callable[..., None]:
-        """A function of a kernel's operands. All kernels take the same arguments after those."""
+        """A function of a call and the kernel's operands, after which all kernels take the same.
+
+        It holds the masks and biases of this problem's call, but reads sinks and slopes anew.
+        """
         programs = work.blocks * self.pairs
         launch = self.device.launcher(kernel, tiles.launch(programs, splits))
-        terms = self.terms._replace(tasks=work.tasks)
+        given = [x for x in _PER_HEAD.items() if getattr(self.call, x[1]) is not None]
+        blank: dict[str, Any] = dict.fromkeys(dict(given))
+        terms = self.terms._replace(tasks=work.tasks, **blank)
         page, value_dim = self.page_size or 1, self.call.sizes.value_dim
         sizes = (
             self.call.sizes.kv_heads, work.blocks, *self._bounds,
             self.group, reciprocal(self.group), page, reciprocal(page),
             self.dim // self.grain, value_dim // self.grain,
         )  # fmt: skip
-        common = terms, Sizes._make(map(opaque, sizes)), constants
+        opaque_sizes = Sizes._make(map(opaque, sizes))
 
-        def run(*operands: Any) -> None:
+        def run(call: AttentionCall, *operands: Any) -> None:
+            own = terms
+            if given:
+                arrays: dict[str, Any] = {field: per_head(getattr(call, x)) for field, x in given}
+                own = terms._replace(**arrays)
             try:
                 if programs:
-                    launch(*operands, *common)
+                    launch(*operands, own, opaque_sizes, constants)
             except OutOfResources as error:
                 shrink(tiles, error)
 
@@ -247,45 +254,23 @@ class Problem:
     def run(
         self, kernel: Any, work: Schedule, tiles: Tiles, constants: Constants, *operands: Any
     ) -> None:
-        self.launcher(kernel, work, tiles, constants)(*operands)
+        self.launcher(kernel, work, tiles, constants)(self.call, *operands)
 
-    def _tables(self, plan: AttentionPlan) -> tuple[Tensor, View | None, tuple[int, ...]]:
-        """Each sequence's bounds and pages, and the keys' positions, if the kernels need them.
+    def _table(self) -> tuple[Tensor, tuple[int, ...]]:
+        """`Terms.table`, and the fields of `Sizes` from `queries` to `line`."""
+        call, plan = self.call, self.plan
+        queries, keys, offsets = call.sizes.queries, call.sizes.keys, call.q_offset
+        fills_rows = call.q_lengths is call.kv_lengths is call.cu_seqlens_q is None
+        is_alike = offsets is None or (call.alibi_slopes is None and len({*offsets.tolist()}) == 1)
+        if fills_rows and is_alike and not self.page_size and call.sizes.batch:
+            low, high = (int(x[0]) for x in sequences.diagonals(plan))
+            return self.device.null(torch.int32), (queries, keys, low, high, 0)
+        lines = partial(sequences.lines, sequences.page_columns(plan, self.page_size))
+        table = self.tables.on_device("sequences", lines)
+        # Only the derivatives read the count of keys beside a table, and they take no pages.
+        return table, (queries, 0 if self.page_size else keys, 0, 0, table.shape[1])
 
-        Last come the fields of `Sizes` from `queries` to `line`.
-        """
-        queries, keys, pages = plan.sizes.queries, plan.sizes.keys, plan.page_table
-        lowest, highest, positions = -queries, keys, None
-        if plan.key_positions is not None:
-            highest = int(plan.key_positions.max(initial=0)) + 1
-            positions = self._uploaded(plan.key_positions)
-        low, high = plan.diagonals(lowest, highest)
-        if plan.is_uniform and pages is None and plan.sizes.batch:
-            bounds = queries, keys, int(low[0]), int(high[0]), 0
-            return self.device.null(torch.int32), positions, bounds
-
-        width = 0
-        if pages is not None:  # A caller's table is often far wider than its longest sequence.
-            width = cdiv(int((plan.first_slots + plan.keys).max(initial=0)), self.page_size)
-            width = min(width, pages.shape[1])
-        table = np.empty((len(plan.keys), Column.PAGES + width), np.int32)
-        table[:, 0], table[:, 1], table[:, 2], table[:, 3] = plan.queries, plan.keys, low, high
-        table.view(np.float32)[:, 4] = plan.offsets
-        table[:, Column.FIRST_QUERY] = plan.query_starts
-        table[:, Column.FIRST_KEY] = plan.key_starts if pages is None else plan.first_slots
-        if pages is not None:
-            table[:, Column.PAGES :] = pages[:, :width]
-        return self.device.upload(table), positions, (queries, keys, 0, 0, table.shape[1])
-
-    def _ranges(self, plan: AttentionPlan) -> View:
-        if plan.key_range is None:
+    def _ranges(self) -> View:
+        if self.plan.key_range is None:
             return View(self.device.null(torch.int32), 0, 1, 0, 0)
-        _, batch, queries = plan.key_range.shape
-        return self._uploaded(plan.key_range.transpose(1, 2, 0).reshape(batch, 2 * queries))
-
-    def _uploaded(self, table: Any) -> View:
-        """As int32, and padded, so that a new length never causes a recompilation."""
-        rows, columns = table.shape
-        padded = np.zeros((rows, cdiv(columns + 1, 16) * 16), np.int32)
-        padded[:, :columns] = table
-        return view(self.device.upload(padded))
+        return view(self.tables.on_device("ranges", sequences.ranges))

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from ....backend_api.calls import HostInts
 from ....backend_api.plan import AttentionPlan
-from ..device import Device
 from ..kernels.records import Task
+from ..tables import Tables
 from . import tuning
 from .operands import cdiv
+
+PlanTables = Tables[AttentionPlan]
 
 
 class Schedule(NamedTuple):
@@ -19,17 +21,18 @@ class Schedule(NamedTuple):
 
     blocks: int  # programs for each KV head of each row of the batch
     tasks: Tensor | None = None  # a `Task` for each of them
-    parts: int = 0  # rows of partial results, from sequences whose keys are split
-    merges: Tensor | None = None  # for each query of those: its token, first part and splits
+    parts: int = 0  # room for the partial results of sequences whose keys are split
+    merges: Tensor | None = None  # for each query that may be: its token, first part and splits
 
 
 def _ranks(counts: HostInts) -> HostInts:
     """From 0 up to each count in turn."""
-    return np.arange(counts.sum()) - np.repeat(_starts(counts), counts)
+    starts = _starts(counts).repeat(counts)
+    return np.arange(len(starts)) - starts
 
 
 def _starts(counts: HostInts) -> HostInts:
-    return np.cumsum(counts) - counts
+    return counts.cumsum() - counts
 
 
 def _lines(*columns: HostInts, width: int = len(Task._fields)) -> NDArray[np.int32]:
@@ -38,20 +41,18 @@ def _lines(*columns: HostInts, width: int = len(Task._fields)) -> NDArray[np.int
     return lines
 
 
-def of_rows(device: Device, tile_rows: int, plan: AttentionPlan) -> Schedule:
+def of_rows(tile_rows: int, plan: AttentionPlan) -> NDArray[np.int32]:
     """A task for each tile of rows."""
-    work = plan.row_tiles(np.flatnonzero(plan.queries), tile_rows)
-    return Schedule(len(work), device.upload(_lines(*work.T)))
+    return _lines(*plan.row_tiles(np.flatnonzero(plan.queries), tile_rows).T)
 
 
-def of_keys(device: Device, tile_keys: int, plan: AttentionPlan) -> Schedule:
+def of_keys(tile_keys: int, plan: AttentionPlan) -> NDArray[np.int32]:
     """A task for each tile of keys."""
     counts = -(-plan.keys // tile_keys)
-    owners = np.repeat(np.arange(len(counts)), counts)
-    return Schedule(len(owners), device.upload(_lines(owners, _ranks(counts))))
+    return _lines(np.repeat(np.arange(len(counts)), counts), _ranks(counts))
 
 
-def seen_by(device: Device, tile_keys: int, plan: AttentionPlan) -> Tensor:
+def seen_by(tile_keys: int, plan: AttentionPlan) -> NDArray[np.int32]:
     """For each tile of keys, the first query whose range can reach it, and the end of those.
 
     The sequences are laid end to end, so that one search serves them all.
@@ -69,39 +70,79 @@ def seen_by(device: Device, tile_keys: int, plan: AttentionPlan) -> Tensor:
     first = np.maximum.accumulate(stops).searchsorted(left, "right")
     stop = np.minimum.accumulate(starts[::-1])[::-1].searchsorted(left + tile_keys)
     first_queries = _starts(queries).repeat(tiles)
-    return device.upload(_lines(first - first_queries, stop - first_queries, width=2))
+    return _lines(first - first_queries, stop - first_queries, width=2)
 
 
-def with_splits(
-    device: Device, sequences: HostInts, tile_rows: int, plan: AttentionPlan
-) -> Schedule:
-    """A task for each tile of these sequences' rows, and each split of their keys."""
-    owners, tiles = plan.row_tiles(sequences, tile_rows).T
-    splits = _splits(device, plan, owners, tile_rows)
-    merged = np.where(splits > 1, plan.queries, 0)
-    parts_a_query = plan.sizes.q_heads * splits
-    first_parts = _starts(merged * parts_a_query)
+class Splitter:
+    """Gives a task to each tile of some sequences' rows, and to each split of their keys.
 
-    counts = splits[owners]
-    owners, tiles = np.repeat(owners, counts), np.repeat(tiles, counts)
-    tasks = _lines(owners, tiles, _ranks(counts), splits[owners], first_parts[owners])
-    schedule = Schedule(len(tasks), device.upload(tasks))
-    if not merged.any():
-        return schedule
-    tokens = np.repeat(plan.query_starts, merged) + _ranks(merged)
-    parts = np.repeat(parts_a_query, merged)
-    merges = _lines(tokens, _starts(parts), np.repeat(splits, merged), width=3)
-    return schedule._replace(parts=int(parts.sum()), merges=device.upload(merges))
+    It serves every plan with the same counts of queries. There is always room for the most splits
+    that any lengths could need, so the grid doesn't follow them.
+    """
+
+    def __init__(self, tables: PlanTables, sequences: HostInts, tile_rows: int) -> None:
+        plan, self._card, self._tile_rows = tables.source, tables.device.card, tile_rows
+        kv_heads, queries = plan.sizes.kv_heads, plan.queries[sequences]
+        group = plan.sizes.q_heads // kv_heads
+        self._owners, self._tiles = plan.row_tiles(sequences, tile_rows).T
+        self._first_queries = self._tiles * tile_rows // group
+        self._tile_queries = cdiv(tile_rows, group)
+
+        tiles = len(self._tiles)
+        wanted = tuning.wanted_programs(self._card, tiles * kv_heads, tile_rows)
+        spare = min(wanted // kv_heads, tiles * (tuning.MOST_SPLITS - 1))
+        self.blocks = tiles + spare
+        rows = min(tile_rows, int(queries.max()) * group)
+        self.parts = min(self.blocks, 2 * spare) * rows * kv_heads
+        self.first_merge = cdiv(self.blocks, 4) * 4  # So the merges are aligned too.
+        if not spare:
+            queries = queries * 0
+        self._merged, self._ranks = sequences.repeat(queries), _ranks(queries)
+        self._blank = np.zeros((self.first_merge + len(self._merged), len(Task._fields)), np.int32)
+        self._blank[self.first_merge :, 0] = plan.query_starts[self._merged] + self._ranks
+        self._latest: tuple[bytes, NDArray[np.int32]] | None = None
+
+    def lines(self, plan: AttentionPlan) -> NDArray[np.int32]:
+        """The tasks, of which those with the most keys come first, and then the merges.
+
+        A decode's splits seldom change from one step to the next, and then the same lines serve.
+        """
+        of_tiles = self._splits(plan)
+        if self._latest is None or self._latest[0] != of_tiles.tobytes():
+            self._latest = of_tiles.tobytes(), self._lines(plan, of_tiles)
+        return self._latest[1]
+
+    def _lines(self, plan: AttentionPlan, of_tiles: HostInts) -> NDArray[np.int32]:
+        owners, splits = self._owners, np.zeros(len(plan.keys), np.int64)
+        splits[owners] = of_tiles
+        parts_a_query = np.where(splits > 1, splits * plan.sizes.q_heads, 0)
+        first_parts = _starts(parts_a_query * plan.queries)
+
+        order = (-plan.offsets[owners] - self._first_queries).argsort(stable=True)
+        counts = splits[owners[order]]
+        order = order.repeat(counts)
+        lines, owners, merged = self._blank.copy(), owners[order], self._merged
+        columns = owners, self._tiles[order], _ranks(counts), splits[owners], first_parts[owners]
+        lines[: len(order)].T[:] = columns
+        first_parts = first_parts[merged] + self._ranks * parts_a_query[merged]
+        lines[self.first_merge :, 1:3].T[:] = first_parts, splits[merged]
+        return lines
+
+    def _splits(self, plan: AttentionPlan) -> HostInts:
+        """For each tile, in proportion to its sequence's keys."""
+        keys = np.minimum(plan.keys[self._owners], plan.keys_in_sight(self._tile_queries))
+        longest, tiles = max(int(keys.max()), 1), len(keys)
+        # Short decodes end early, and would leave a long one alone.
+        if self._tile_rows <= tuning.DECODE_ROWS:
+            tiles = max(cdiv(int(keys.sum()), longest), 1)
+        most = tuning.splits(self._card, tiles * plan.sizes.kv_heads, longest, self._tile_rows)
+        splits: HostInts = np.maximum((keys * most + (longest - 1)) // longest, 1)
+        return splits
 
 
-def _splits(device: Device, plan: AttentionPlan, owners: HostInts, tile_rows: int) -> HostInts:
-    """For each sequence, in proportion to its keys. `owners` has the sequence of each tile."""
-    group = plan.sizes.q_heads // plan.sizes.kv_heads
-    keys = np.minimum(plan.keys[owners], plan.keys_in_sight(cdiv(tile_rows, group)))
-    longest, tiles = max(int(keys.max()), 1), len(owners)
-    if tile_rows <= tuning.DECODE_ROWS:  # Short ones end early, and would leave a long one alone.
-        tiles = max(cdiv(int(keys.sum()), longest), 1)
-    most = tuning.splits(device.card, tiles * plan.sizes.kv_heads, longest, tile_rows)
-    splits: HostInts = np.ones_like(plan.keys)
-    splits[owners] = np.maximum(-(-keys * most // longest), 1)
-    return splits
+def with_splits(tables: PlanTables, sequences: HostInts, tile_rows: int, name: object) -> Schedule:
+    """`name` tells these sequences from the plan's others."""
+    splitter = Splitter(tables, sequences, tile_rows)
+    lines = tables.on_device(("splits", name, tile_rows), splitter.lines)
+    merges = lines[splitter.first_merge :] if splitter.parts else None
+    return Schedule(splitter.blocks, lines, splitter.parts, merges)

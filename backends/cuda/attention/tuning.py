@@ -188,9 +188,15 @@ def forget_choices() -> None:
     shrunk.clear()
 
 
+def wanted_programs(card: Card, programs: int, rows: int) -> int:
+    """How many programs splitting the keys should come to, or 0 if `programs` are enough."""
+    if rows <= DECODE_ROWS:
+        return card.processors * _PROGRAMS_A_PROCESSOR
+    # Big tiles fill a processor each, and their partial results are big too.
+    return 0 if 2 * programs > card.processors else card.processors
+
+
 def splits(card: Card, programs: int, keys: int, rows: int) -> int:
     """Into how many parts to cut the keys, when `programs` alone would leave the card idle."""
-    if rows > DECODE_ROWS and 2 * programs > card.processors:
-        return 1  # Big tiles fill a processor each, and their partial results are big too.
-    wanted = card.processors * (_PROGRAMS_A_PROCESSOR if rows <= DECODE_ROWS else 1)
+    wanted = wanted_programs(card, programs, rows)
     return key_splits(keys, programs, wanted, _LEAST_SPLIT_KEYS, MOST_SPLITS)

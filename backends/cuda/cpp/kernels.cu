@@ -220,10 +220,10 @@ extern "C" __global__ void write_cache(const Write job) {
 struct Norm {
   const void *x, *weight, *bias;  // [rows, width], [width] and [width]; the last two may be null
   void* out;
-  Word rows, width, stride;  // `stride` is that of x's rows
-  Word team;                 // in threads
-  Word is_centered;          // Whether the mean is taken out.
-  Word is_aligned;           // Whether every row can be read 16 bytes at a time.
+  Word rows, width;
+  Word team;         // in threads
+  Word is_centered;  // Whether the mean is taken out.
+  Word is_aligned;   // Whether every row can be read 16 bytes at a time.
   double eps;
 };
 
@@ -267,7 +267,7 @@ __device__ void normalize_row(const Norm& job, Word row) {
   using Entries = Pack<Element, kCount>;
   constexpr bool kIsDouble = sizeof(Real) == sizeof(double);
   constexpr Real kRescale = kIsDouble ? 0x1p600 : 0x1p80, kLeast = kIsDouble ? 0x1p-900 : 0x1p-100;
-  const Element* first = static_cast<const Element*>(job.x) + row * job.stride;
+  const Element* first = static_cast<const Element*>(job.x) + row * job.width;
   const Entries* x = reinterpret_cast<const Entries*>(first);
   const int team = job.team, member = threadIdx.x % team;
   const Word packs = job.width / kCount;

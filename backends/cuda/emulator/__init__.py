@@ -1,13 +1,13 @@
 """A stand-in for a GPU: the same kernel sources, run slowly on CPU tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
 from ....backend_api import ArgumentError
-from ..device import Card, Device, Launch
+from ..device import CPP_THREADS, Card, Device, Launch
 from . import host_build
 
 _DLPACK_CPU = 1
@@ -31,8 +31,11 @@ class Emulator(Device):
             raise ArgumentError(f"device is {card!r}; it must be one of {', '.join(CARDS)}")
         self.card, self.description = CARDS[card], f"the CPU, as {card}"
 
-    def upload(self, host: NDArray[Any]) -> torch.Tensor:
-        return torch.from_numpy(host)
+    def upload(self, host: NDArray[Any], into: torch.Tensor | None = None) -> torch.Tensor:
+        if into is None:
+            return torch.from_numpy(host)
+        into.numpy()[...] = host
+        return into
 
     def stream(self) -> None:
         """There is only one."""
@@ -48,5 +51,5 @@ class Emulator(Device):
     def lacks_cpp(self) -> str | None:
         return None if host_build.compiler() else "needs a C++17 compiler, as c++ or in CXX"
 
-    def run_cpp(self, kernel: str, blocks: int, threads: int, words: Sequence[int]) -> None:
-        host_build.run(kernel, blocks, threads, words)
+    def cpp_launcher(self, kernel: str, blocks: int) -> Callable[..., None]:
+        return lambda *words: host_build.run(kernel, blocks, CPP_THREADS, words)

@@ -10,6 +10,7 @@ from .records import Scales, Sizes, Task, Terms, View
 from .scores import INF, LOG2_E, block_scores, block_stays, per_head, safe_max, with_sink
 from .sparse import key_stretch, next_tile, stretch_count, visible_span
 from .tiles import (
+    TASK_FIELDS,
     Block,
     Span,
     as_edges,
@@ -326,13 +327,15 @@ def forward(
     opaque_sizes: Sizes,
     P: tl.constexpr,
 ) -> None:
-    """One program a block of rows. Writes `out` `[B, Hq, L, Dv]` and `lse` `[B, Hq, L]`.
+    """One program a block of rows. Writes `out` `[B, Hq, L, Dv]` and any `lse` `[B, Hq, L]`.
 
     A sequence whose keys are split writes `parts` instead. They lie `[B, Hq, L, splits]`, or
     `[queries, Hq, splits]` for each packed sequence.
     """
     sizes = revealed_sizes(opaque_sizes, P)
     task = own_task(terms, sizes, True)
+    if task.splits == 0:  # The grid has room for more splits than these lengths need.
+        return
     block = query_block(terms, sizes, task, P)
     whole = _share(visible_span(terms, block, P), task)
 
@@ -365,7 +368,7 @@ def forward(
     row_max, row_sum = tl.where(block.live, row_max, -INF), tl.where(block.live, row_sum, 0.0)
 
     if task.splits == 1:
-        tl.store(lse + block.index, row_max + tl.log(row_sum), block.exists)
+        tl.store(lse + block.index, row_max + tl.log(row_sum), block.exists & is_given(lse))
         store_rows(out, block.index, block.exists, result, sizes.value_dim)
     else:
         packed_row = block.query * (sizes.kv_heads * sizes.group) + block.head
@@ -408,15 +411,16 @@ def mend(
         result = tl.where((row_sum == 0)[:, None], 0.0, acc / row_sum[:, None])
         places = entries(out, block.batch, block.head, block.query)[:, None] + column
         tl.store(places, result, block.live[:, None] & (column < sizes.value_dim))
-        tl.store(lse + block.index, row_max * terms.deferred + tl.log(row_sum), block.live)
+        row_lse = row_max * terms.deferred + tl.log(row_sum)
+        tl.store(lse + block.index, row_lse, block.live & is_given(lse))
 
 
 @triton.jit(do_not_specialize=["splits", "heads", "queries", "grains"])
 def merge_splits(
     parts: tl.tensor,
-    merges: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
+    merges: tl.tensor,
     splits: tl.tensor,
     heads: tl.tensor,
     queries: tl.tensor,
@@ -429,9 +433,11 @@ def merge_splits(
     row, dim = tl.program_id(0).to(tl.int64), grains * GRAIN
     first = row * splits
     if is_given(merges):
-        line, head = merges + row // heads * 3, row % heads
+        line, head = merges + row // heads * TASK_FIELDS, row % heads
         splits = tl.load(line + 2)
         row, first = head * queries + tl.load(line), tl.load(line + 1) + head * splits
+    if splits < 2:  # This row was written whole.
+        return
     split, column = tl.arange(0, MOST), tl.arange(0, WIDTH)
     part, exists = parts + (first + split) * (dim + PART_TAIL), split < splits
     row_max = tl.load(part + dim, exists, -INF)
@@ -441,4 +447,4 @@ def merge_splits(
     tile = tl.load(part[:, None] + column[None, :], exists[:, None] & (column < dim)[None, :], 0.0)
     result = tl.where(row_sum == 0, 0.0, tl.sum(tile * weights[:, None], 0) / row_sum)
     tl.store(out + row * dim + column, result, column < dim)
-    tl.store(lse + row, top + tl.log(row_sum))
+    tl.store(lse + row, top + tl.log(row_sum), is_given(lse))

@@ -167,7 +167,7 @@ class Task(NamedTuple):
     sequence: Any
     tile: Any  # of the sequence's rows, or of its keys in the vjp's second pass
     split: Any  # Only the forward kernel reads the rest.
-    splits: Any
+    splits: Any  # 0 in a spare task
     first_part: Any  # where the sequence's parts begin
 
 

@@ -29,9 +29,9 @@ class Recorder(emulator.Emulator):
         self.uploads = 0
         self.be = assembly.assembled("recorded", self).as_strict()
 
-    def upload(self, host):
+    def upload(self, host, into=None):
         self.uploads += 1
-        return super().upload(host)
+        return super().upload(host, into)
 
     def run_triton(self, kernel, launch, *args):
         self.launches.append(types.SimpleNamespace(name=kernel.__name__, how=launch, args=args))

@@ -16,9 +16,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from anyattn.backend_api.calls import AttentionCall, AttentionSizes
+from anyattn.backend_api.plan import AttentionPlan
 from anyattn.backends.cuda.assembly import assembled
 from anyattn.backends.cuda.attention import forward
 from anyattn.backends.cuda.emulator import Emulator
+from anyattn.backends.cuda.tables import Tables
 
 INSTRUCTIONS = "HGMMA", "QGMMA", "HMMA", "QMMA", "UTMALDG", "LDGSTS", "MUFU.TANH", "UTCHMMA"
 
@@ -132,7 +134,9 @@ def launch(be, name):
         be.attention_vjp(q, k, k, q, lse, q, **options)
     elif op == "mend":
         call = AttentionCall(q, k, k, AttentionSizes(2, heads, 2, 256, 256, dim, dim), dtype, 1.0)
-        forward.mend(triton.runtime.driver.active, call._replace(causal=True), q, lse)
+        call = call._replace(causal=True)
+        tables = Tables(triton.runtime.driver.active, AttentionPlan(call))
+        forward.mender(tables, call)(call, q, lse)
     elif op == "delta":
         gates, state = torch.zeros(2, heads, 1), torch.zeros(2, heads, dim, dim)
         be.gated_delta_rule(*(x[:, :, :1] for x in (k, k, q)), gates, gates, state=state)

@@ -88,13 +88,11 @@ def test_a_hidden_key_is_taken_out_of_torchs_results(theirs, kernel, keys, offse
     unmended = with_library(
         anyattn.Kernel(name="broken", op="attention", run=print, check=lambda call: "it is broken")
     )
-    assert unmended.explain("attention", q, k, v, **options).kernel == "fallback"
-    assert unmended.using(kernel).attention(q, q[:, :2], q[:, :2], causal=True).isfinite().all()
-
-    out, first = theirs.using(kernel).attention(q, k, v, **options), 50 - offset
-    assert_close(out[:, :2], truth[:, :2])
-    assert_close(out[:, 2:, :first], truth[:, 2:, :first])
-    assert not out[:, 2:, first:].isfinite().all(3).any()
+    for be in (theirs, theirs, unmended):
+        out, first = be.using(kernel).attention(q, k, v, **options), 50 - offset
+        assert_close(out[:, :2], truth[:, :2])
+        assert_close(out[:, 2:, :first], truth[:, 2:, :first])
+        assert not out[:, 2:, first:].isfinite().all(3).any()
 
 
 @pytest.fixture
@@ -113,7 +111,9 @@ def pretended(monkeypatch):
     }
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, answer)
-    monkeypatch.setattr(gpu, "_raw_stream", lambda index: f"stream of {index}")
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 1, raising=False)
+    raw_stream = answers["current_stream"]
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", raw_stream, raising=False)
 
 
 def test_a_gpu_is_the_current_one_unless_named(pretended, monkeypatch):
@@ -144,8 +144,8 @@ def test_what_would_go_stale_refuses_to_be_captured(pretended, monkeypatch):
         def is_capturing(self):
             return self.is_on
 
-        def upload(self, host):
-            return (gpu.Gpu.upload if self.is_on else Emulator.upload)(self, host)
+        def upload(self, host, into=None):
+            return (gpu.Gpu.upload if self.is_on else Emulator.upload)(self, host, into)
 
     device = Capturing("sm_90")
     be, (q, k, v) = assembly.assembled("cuda", device), qkv(1, 9, 16)
@@ -280,6 +280,7 @@ def test_a_decode_step_goes_through_the_gpus_launchers(pretended, monkeypatch):
     )
     fake = types.SimpleNamespace(cuda=cuda, RawKernel=raw_kernel)
     monkeypatch.setitem(sys.modules, "cupy", fake)
+    monkeypatch.setattr(torch.cuda, "device", enter)
     monkeypatch.setattr(gpu, "_cupy_stream", lambda index, stream: enter(stream))
     for name in ("_cupy_kernel", "_lacks_cupy"):
         monkeypatch.setattr(gpu, name, getattr(gpu, name).__wrapped__)
@@ -291,8 +292,8 @@ def test_a_decode_step_goes_through_the_gpus_launchers(pretended, monkeypatch):
 
     cache, v = be.create_cache(1, 1, 9, 2), be.asarray([[[[1.0, 2.0], [3.0, 6.0]]]])
     be.update_cache(cache, v * 0, v)
-    assert be.cache_attention(v[:, :, :1], cache).ravel().tolist() == [2, 4]
     assert entered[-2:] == [0, "stream of 0"]
+    assert be.cache_attention(v[:, :, :1], cache).ravel().tolist() == [2, 4]
 
     monkeypatch.setitem(sys.modules, "cupy", None)
     assert "anyattn[cuda]" in be.explain("update_cache", cache, v, v).declined["cupy"]

@@ -1,12 +1,16 @@
 """How packed sequences and the caller's pages are launched. The kit judges their values."""
 
-from itertools import accumulate
+from contextlib import ExitStack
+from itertools import accumulate, product
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import triton
 from cuda_helpers import Recorder, Variants, assert_close, exact, normal, qkv
+
+from anyattn.backends.cuda.kernels.records import OPAQUE_BIT
 
 
 def token_major(heads, tokens, dim, pages=1, seed=0):
@@ -20,6 +24,16 @@ def packed(queries, keys, dim=64, heads=(4, 2)):
     return arrays, bounds | {"causal": True}
 
 
+def busy_tasks(launch):
+    """The sequence of each program of a KV head that has work."""
+    tasks = launch.args[-3].tasks[: launch.how.grid[0] // revealed(launch.args[-2].kv_heads)]
+    return tasks[tasks[:, 3] > 0, 0].tolist()
+
+
+def revealed(number):
+    return (number - OPAQUE_BIT) // 2
+
+
 def test_decodes_and_chunks_get_their_own_tiles_and_only_long_keys_are_split():
     device = Recorder(processors=132)
     arrays, options = packed((1, 70, 0, 2, 1), (800, 90, 5, 530, 20))
@@ -29,19 +43,18 @@ def test_decodes_and_chunks_get_their_own_tiles_and_only_long_keys_are_split():
     assert_close(out, truth)
     assert_close(lse, true_lse, 16)
 
-    decodes, merge, chunks = device.launches
+    decodes, merge, chunks, _ = device.launches
     assert (decodes.args[-1].rows, chunks.args[-1].rows) == (16, 128)
-    assert decodes.how.grid == (2 * (3 + 2 + 1), 1), "each KV head of each split"
-    assert chunks.how.grid == (2 * 2, 1), "140 rows are two tiles"
-    assert merge.how.grid == (4 * (1 + 2),), "the rows of the two that were split"
-    assert len(merge.args[0]) == 4 * (1 * 3 + 2 * 2)
+    assert busy_tasks(decodes) == [0] * 3 + [3] * 2 + [4], "one for each split, longest first"
+    assert busy_tasks(chunks) == [1, 1], "140 rows are two tiles"
+    assert merge.args[3][:, 2].tolist() == [3, 2, 2, 1], "each query's splits"
 
 
 def test_a_long_decode_is_split_though_short_ones_fill_the_card():
     device = Recorder(processors=1)
     arrays, options = packed((1,) * 9, (600, *(3,) * 8), dim=16, heads=(1, 1))
     assert_close(device.be.attention(*arrays, **options), exact(*arrays, **options))
-    assert device.launches[0].how.grid == (2 + 8, 1)
+    assert busy_tasks(device.launches[0]) == [0, *range(9)]
 
 
 @pytest.mark.parametrize("dim", [64, 72])
@@ -56,7 +69,7 @@ def test_packed_arrays_and_pages_are_read_in_place(dim):
     k, v = normal(4, 1, dim, 5, 2).transpose(2, 3).unbind(4)
     options |= {"cu_seqlens_k": None, "block_table": [[3, 0], [2, -1]], "kv_lengths": [7, 5]}
     assert_close(device.be.attention(q, k, v, **options), exact(q, k, v, **options))
-    assert [x.data.data_ptr() for x in device.launches[-1].args[1:3]] == [
+    assert [x.data.data_ptr() for x in device.launches[-2].args[1:3]] == [
         k.data_ptr(),
         v.data_ptr(),
     ]
@@ -100,6 +113,31 @@ def test_only_the_first_layer_of_a_step_uploads():
             uploads.append(device.uploads)
     assert uploads[0] == uploads[1] > 0
     assert_close(out, exact(q, k, v + 1, **options))
+
+
+def test_steps_of_one_shape_have_the_same_grids_and_arguments_whatever_their_lengths():
+    """That is what a CUDA graph would need. Two steps that are open at once share the buffers."""
+    device = Recorder(processors=4)
+    be, (q, k, v) = device.be, qkv(1, 601, 16, (2, 1))
+    root = be.create_cache(1, 1, 999, 16, dtype="float16", num_layers=2, max_bytes=2**18)
+    with be.cache_step(root, 601) as step, mock.patch.object(device, "run_triton"):
+        for layer in range(2):
+            step.attention(k, k, v, layer=layer)
+    caches = {length: be.clone_cache(root) for length in (600, 64, 3)}
+    seen = []
+    with ExitStack() as stack:
+        for length, cache in caches.items():
+            be.truncate_cache(cache, length)
+        steps = {n: stack.enter_context(be.cache_step(cache, 1)) for n, cache in caches.items()}
+        for layer, (n, step) in product(range(2), steps.items()):
+            device.launches.clear()
+            out = step.attention(q, k[:, :, n : n + 1], v[:, :, n : n + 1], layer=layer)
+            assert_close(out, exact(q, k[:, :, : n + 1], v[:, :, : n + 1]))
+            attend, merge = device.launches
+            terms, *constant = attend.args[-3:]
+            buffers = [x.data_ptr() for x in (terms.table, terms.tasks, merge.args[3])]
+            seen.append((attend.how, merge.how, constant, buffers))
+    assert seen == seen[:1] * 6
 
 
 def every_op(be, queries, keys, dim):

@@ -7,7 +7,7 @@ from cuda_helpers import Recorder, Variants, assert_close, exact, normal, qkv
 
 import anyattn
 from anyattn.backend_api import dropout
-from anyattn.backend_api.calls import AttentionCall, AttentionSizes, KeyCenters
+from anyattn.backend_api.calls import KeyCenters
 from anyattn.backends.cuda.emulator import arithmetic
 
 
@@ -131,12 +131,13 @@ def test_each_key_gets_the_center_of_its_run(queries):
     centers = KeyCenters(vectors, first_keys, np.array([0, 8, 10]))
     cache = be.create_cache(2, 2, 300, 24, codec="int8")
     be.update_cache(cache, k, v, lengths=[300, 140])
-    planes, (k, v) = cache.pool.planes, be.get_cache(cache)
-    call = AttentionCall(
-        q, *planes[:2], AttentionSizes(2, 4, 2, queries, 300, 24, 24), "bfloat16", 24**-0.5,
-        causal=True, kv_lengths=np.array([300, 140]), pages=cache.tables().pages,
-        codes=cache.pool.codes(0), key_centers=centers,
-    )  # fmt: skip
-    out, _ = be._dispatcher.run("cache_attention", call)
+    (kernel,) = be._dispatcher.kernels["cache_attention"]
+
+    def bind(call):
+        run = kernel.bind(call._replace(key_centers=centers))
+        return lambda call: run(call._replace(key_centers=centers))
+
+    centered = anyattn.Kernel(name="centered", op=kernel.op, bind=bind, features=kernel.features)
+    out, (k, v) = be.with_kernels(centered).cache_attention(q, cache), be.get_cache(cache)
     k = k.double() + torch.stack([vectors[:, centers.of_keys(b, range(300))] for b in range(2)])
     assert_close(out, exact(q, k, v, causal=True, kv_lengths=[300, 140]))
