@@ -134,7 +134,6 @@ class AttentionCall(NamedTuple):
     dropout_p: float = 0.0
     seed: int | None = None  # set exactly when `dropout_p` is; see `backend_api/dropout.py`
     key_centers: KeyCenters | None = None  # only with `codes`
-    key_center: Any = None  # float32 [Hkv, D], only with `codes`: it is added to every key
 
 
 COARSE_LSE = 256.0
@@ -400,9 +399,6 @@ class AttentionReshapeCall(NamedTuple):
     past_key: Any  # [H, D, P]
     past_value: Any  # [H, P, D]
 
-
-RECORDS: dict[str, Any] = {}
-"""The ops that can have kernels, and the record that each receives. `ops.py` fills this in."""
 
 ATTENTION_VARIANTS = frozenset(
     {

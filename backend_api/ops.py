@@ -65,5 +65,3 @@ _ROWS: tuple[tuple[str, Any, Callable[..., Builder[Any]] | None, str], ...] = (
 )
 
 KERNEL_OPS = {row[0]: Op(*row) for row in _ROWS}
-
-calls.RECORDS.update({name: op.record for name, op in KERNEL_OPS.items()})

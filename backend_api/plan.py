@@ -1,27 +1,18 @@
 """The plan of an attention call: which keys each query can see, and how to share out the work.
 
 Every backend and the fallback take their lengths, offsets and key splits from here, and choose
-only their tile sizes and how much parallel work they want. Calls with the same sizes and options,
-as a model's layers make, share one plan and whatever a backend has derived from it.
+only their tile sizes and how much parallel work they want.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
-from operator import attrgetter, is_
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .calls import AttentionCall, HostInts
 from .lazy import cached_property
-
-Derived = TypeVar("Derived")
-
-_MAX_PLANS = 16
-_MAX_DERIVED = 16
-_MAX_SHARED_ENTRIES = 2**18
-"""Of page numbers, positions and lengths. A larger plan would be slow to find, and big to keep."""
 
 
 class Run(NamedTuple):
@@ -42,8 +33,8 @@ class AttentionPlan:
     """Sequence b has its first `queries[b]` queries and `keys[b]` keys; the rest is padding.
 
     Query i stands at position `p = offsets[b] + i`. Key j stands at j, or at `key_positions[b, j]`,
-    and is visible where that lies from `p - left` to `p + right`. None means no bound. Plans are
-    shared, so nothing in one may be changed.
+    and is visible where that lies from `p - left` to `p + right`. None means no bound. A plan
+    serves many calls, so nothing in one may be changed.
 
     Sequence b lies in row b of the batch. If the plan `is_packed`, it lies in row 0 instead, with
     its queries from token `query_starts[b]` on and its keys from `key_starts[b]` on. With a
@@ -84,16 +75,6 @@ class AttentionPlan:
             self.first_slots[:] = call.pages.starts
         self.offsets[:] = self.keys - self.queries if call.q_offset is None else call.q_offset
         self._longest = sizes.keys if self.is_uniform else int(self.keys.max(initial=0))
-        self._derived: dict[Hashable, Any] = {}
-
-    def derived(self, key: Hashable, derive: Callable[["AttentionPlan"], Derived]) -> Derived:
-        """`derive(plan)`, computed once for each key: a table, or its copy on a device."""
-        result: Derived | None = self._derived.get(key)
-        if result is None:
-            if len(self._derived) >= _MAX_DERIVED:
-                self._derived.clear()
-            result = self._derived[key] = derive(self)
-        return result
 
     @cached_property
     def runs(self) -> list[Run]:
@@ -170,49 +151,3 @@ class AttentionPlan:
 def key_splits(keys: int, tasks: int, wanted_tasks: int, least_keys: int, most_splits: int) -> int:
     """Into how many parts to cut `keys`, where `tasks` alone would leave the device partly idle."""
     return max(1, min(wanted_tasks // tasks, keys // least_keys, most_splits))
-
-
-_plans: dict[Hashable, AttentionPlan] = {}
-_TABLES = (
-    "q_offset", "q_lengths", "kv_lengths", "key_positions",
-    "cu_seqlens_q", "cu_seqlens_k", "block_table", "key_range",
-)  # fmt: skip
-_tables_of: Callable[[AttentionCall], tuple[Any, ...]] = attrgetter(*_TABLES)
-_sources_of: Callable[[AttentionCall], tuple[Any, ...]] = attrgetter(
-    "pages", "sizes", "causal", *_TABLES
-)
-_step_plans: dict[Hashable, tuple[tuple[Any, ...], AttentionPlan]] = {}
-"""For each window, the latest plan of a cache's step, and the objects that it was made from."""
-
-
-def plan_of(call: AttentionCall) -> AttentionPlan:
-    """The plan of this call, or of an earlier one with the same sizes, lengths and pages."""
-    if call.pages is None or call.cu_seqlens_q is None:
-        return _plan_by_value(call)
-    # A step gives all its layers the very same tables, so their contents need not be compared.
-    sources, latest = _sources_of(call), _step_plans.get(call.window)
-    if latest is None or not all(map(is_, sources, latest[0])):
-        if len(_step_plans) >= _MAX_PLANS:
-            _step_plans.clear()
-        latest = _step_plans[call.window] = sources, _plan_by_value(call)
-    return latest[1]
-
-
-def _plan_by_value(call: AttentionCall) -> AttentionPlan:
-    key: tuple[Hashable, ...] = call.sizes, call.causal, call.window
-    entries = call.sizes.batch
-    if pages := call.pages:
-        key += pages.size, pages.dtype, pages.starts.tobytes(), pages.table.tobytes()
-        entries += pages.table.size
-    if not _is_uniform(call) or call.key_positions is not None or call.key_range is not None:
-        for table in _tables_of(call):
-            entries += 0 if table is None else table.size
-            key += (None if table is None or entries > _MAX_SHARED_ENTRIES else table.tobytes(),)
-    if entries > _MAX_SHARED_ENTRIES:
-        return AttentionPlan(call)
-    plan = _plans.get(key)
-    if plan is None:
-        if len(_plans) >= _MAX_PLANS:
-            _plans.clear()
-        plan = _plans[key] = AttentionPlan(call)
-    return plan
