@@ -9,7 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..conformance.oracle.quantization import rounded
-from . import derivatives, mapped, ops, peers, serving, small_calls, steps, training, workloads
+from . import (
+    derivatives,
+    mapped,
+    ops,
+    peers,
+    recurrent,
+    serving,
+    small_calls,
+    steps,
+    training,
+    workloads,
+)
 from .peers import Prepared
 from .timing import Measurement, Setup, race
 from .workloads import Answer, Host, Workload
@@ -196,6 +207,7 @@ SUITES = {
         "A learned bias, forward and backward", training.WITH_BIAS, training.learned_bias
     ),
     "memory": Suite("Extra memory, forward and backward", training.LONG, training.memory),
+    "delta_rule": Suite("The gated delta rule", recurrent.WORKLOADS, recurrent.delta_rule),
     # It writes 4 GiB of temporary files.
     "mapped": Suite("ring_attention", workloads.MAPPED, mapped.planted_key, by_default=False),
 }

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 from helpers import cli, script
@@ -111,3 +112,20 @@ def test_packed_sequences_of_unlike_lengths(cpu):
 def test_bad_arguments_get_a_plain_error(args, words):
     done = CliRunner().invoke(main, ["bench", *args])
     assert isinstance(done.exception, SystemExit) and done.exit_code and words in done.stderr
+
+
+@pytest.mark.parametrize("work", SUITES["delta_rule"].workloads, ids=lambda work: work.kind)
+def test_the_delta_rule_agrees_with_its_peers_and_a_wrong_one_is_never_timed(cpu, work):
+    measure, work = SUITES["delta_rule"].measure, work._replace(tokens=3, heads=2, dim=8)
+    assert measure(Bench(cpu, threads=1, rounds=1), work).ratios
+    wrong = anyattn.Kernel(
+        name="wrong",
+        op="gated_delta_rule",
+        run=lambda call: (
+            call.v,
+            np.zeros((1, 2, 8, 8), np.float32) if call.slots is None else call.state,
+        ),
+        features={"cu_seqlens", "slots"},
+    )
+    with pytest.raises(AssertionError, match="no time is given"):
+        measure(Bench(cpu.with_kernels(wrong), threads=1, rounds=1), work)
