@@ -369,3 +369,44 @@ def call_spoilt(data, function, given, written):
     with contextlib.suppress(ValueError, TypeError, OverflowError):
         function(**given)
     assert [x.tobytes() for x in inputs.values()] == before
+
+
+def stateful_arguments(function):
+    """Two sequences of 2 and 3 tokens."""
+    if function.startswith("delta"):
+        by_token = dict.fromkeys("qkv", (1, 2, 5, 8)) | dict.fromkeys(("g", "beta"), (1, 2, 5))
+        out, state = (1, 2, 5, 8), (2, 2, 8, 8)
+        settings = {"g_dtype": "float32", "beta_dtype": "float32", "scale": 1.0}
+        settings |= {"normalize": True, "per_channel": False}
+    else:
+        by_token, out, state = (
+            {"x": (1, 5, 8), "weight": (8, 4), "bias": (8,)},
+            (1, 5, 8),
+            (2, 3, 8),
+        )
+        settings = {"weight_dtype": "float32", "state_dtype": "float32", "silu": True}
+    results = {"out": out, "last_state": state}
+    if function.endswith("vjp"):
+        results = {f"d{name}": x for name, x in (by_token | results).items()} | {"dstate": state}
+        results |= {"d_out": results.pop("dout"), "d_last_state": results.pop("dlast_state")}
+    arrays = {name: floats(*x) for name, x in (by_token | results | {"state": state}).items()}
+    sequences = np.array([[0, 0, 2, 0, 0], [0, 2, 3, 1, 1]])
+    return arrays, settings | {"build": 0, "threads": 2, "dtype": "float32", "sequences": sequences}
+
+
+@pytest.mark.parametrize(
+    "function", ["delta_rule", "delta_rule_vjp", "causal_conv", "causal_conv_vjp"]
+)
+def test_the_ops_with_a_state_refuse_short_arrays_and_wrong_sequences(function):
+    run, (arrays, settings) = getattr(_simd, function), stateful_arguments(function)
+    run(**arrays, **settings)
+    for name, x in arrays.items():
+        for axis in range(x.ndim):
+            with pytest.raises(ValueError, match=r"wrong shape|out of range"):
+                run(**arrays | {name: np.delete(x, 0, axis)}, **settings)
+    for column, beyond in enumerate((1, 3, 4, 2, 2)):
+        for wrong in (beyond, -2, 2**63 - 1):
+            sequences = settings["sequences"].copy()
+            sequences[1, column] = wrong
+            with pytest.raises(ValueError, match="out of range"):
+                run(**arrays, **settings | {"sequences": sequences})
