@@ -85,7 +85,7 @@ def _onnxruntime_device() -> Any:
 
 
 def _onnxruntime(q: Host, k: Host, v: Host) -> Callable[[], Host] | None:
-    """A step of GroupQueryAttention on a cache that stays on the device, as its LLMs run."""
+    """One token of GroupQueryAttention on a cache that stays on the device, as its LLMs run."""
     device = _onnxruntime_device()
     if device is None:
         return None
@@ -167,7 +167,7 @@ def _prefill(bench: Bench, work: Workload, with_peers: bool = True) -> Measureme
 
 
 def _decode(bench: Bench, work: Workload) -> Measurement:
-    """A whole step for both: take a token's q, K and V from the host, and give back the output."""
+    """Both take a token's q, K and V from the host, and give back the output."""
     be, (q, k, v) = bench.backend, work.inputs()
     held = be.create_cache(work.batch, work.kv_heads, work.keys, work.head_dim)
     be.update_cache(held, be.asarray(k), be.asarray(v))
@@ -246,7 +246,7 @@ def _host_time(bench: Bench, work: Workload) -> Measurement:
 SUITES = {
     "prefill": Suite("float32 prefill, against the fallback and tinygrad", PREFILL, _prefill),
     "long": Suite("Longer float32 prefill", LONG_PREFILL, partial(_prefill, with_peers=False)),
-    "decode": Suite("A float32 decode step, against onnxruntime", DECODE, _decode),
+    "decode": Suite("Decoding a token in float32, against onnxruntime", DECODE, _decode),
     "float16": Suite("float16 attention, against float32", (*PREFILL, *DECODE), _halves),
     "step": host_time.suite(_step_rig, "with its submission"),
     "host": Suite("Host time of a batched op", [Workload("GPT-2", 12, 12, 64, 1, 16)], _host_time),
