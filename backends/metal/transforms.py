@@ -44,8 +44,8 @@ def refuse_transform() -> None:
     _note_a_run(_STAND_IN)
     if not _probe.ran:
         return
-    try:
-        mx.async_eval(_STAND_IN)  # It always fails, which is slow, but its message tells which.
+    try:  # This always fails, which is slow, but its message tells whether the cause was a tracer.
+        mx.async_eval(_STAND_IN)  # type: ignore[no-untyped-call]
     except (ValueError, RuntimeError) as error:
         if "transformation" in str(error):
             raise ArgumentError(

@@ -122,7 +122,8 @@ class PagedLayer:
         if place := self._layers.place(self._index):
             place[0].add(place[1], keys, values)
             return self.keys_and_values()
-        mx.async_eval(keys, values)  # Left lazy, they would belong to this thread or transform.
+        # Left lazy, they would belong to this thread or transform.
+        mx.async_eval(keys, values)  # type: ignore[no-untyped-call]
         self._fetch = Fetch(keys, values)
         first = FirstTokens(copy.copy(keys), copy.copy(values), self._fetch)
         self._layers.first[self._index] = first

@@ -113,8 +113,8 @@ def _without_hidden_keys(
     is_finite = mx.abs(v) < math.inf
     out = attend(mx.where(is_finite, k, math.nan), mx.where(is_finite, v, 0))
     # For a query that sees no key, MLX gives the mean of V.
-    if "mask" in options:
-        return mx.where(mx.atleast_1d(options["mask"]).any(-1, keepdims=True), out, 0)
+    if (mask := options.get("mask")) is not None:
+        return mx.where(mx.any(mask, -1, keepdims=True) if mask.ndim else mask, out, 0)
     if options["causal"] and q.shape[2] > k.shape[2]:
         return mx.where(mx.arange(q.shape[2])[:, None] >= q.shape[2] - k.shape[2], out, 0)
     return out
