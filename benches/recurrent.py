@@ -1,6 +1,7 @@
 """The gated delta rule, beside transformers' torch code and onnxruntime's `LinearAttention`."""
 
-import inspect
+import ctypes
+import platform
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -46,12 +47,11 @@ def _check(name: str, found: Sequence[Any], right: Sequence[Host]) -> None:
 
 
 def _transformers(threads: int) -> Callable[..., Any]:
-    """Without its decorator, which would pick a GPU's kernels where those are installed."""
     import torch
     from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
     torch.set_num_threads(threads)
-    function: Callable[..., Any] = inspect.unwrap(torch_chunk_gated_delta_rule)
+    function: Callable[..., Any] = torch_chunk_gated_delta_rule
     return function
 
 
@@ -184,6 +184,10 @@ def delta_rule(bench: Setup, work: DeltaWork) -> Measurement:
     contenders = {"prefill": _prefill, "step": _step, "training": _training}[work.kind](bench, work)
     found, figures = {}, {}
     for name, run in contenders.items():
+        if (
+            platform.libc_ver()[0] == "glibc"
+        ):  # Or memory that was freed would be used again unseen.
+            ctypes.CDLL(None).malloc_trim(0)
         found[name], peak = PeakMemory().during(run)
         if work.kind == "step":
             found[name] = run()
