@@ -62,3 +62,15 @@ def test_an_unaligned_state_is_read_like_any_other(cpu):
     arrays, state = delta_inputs(1, (1, 1), 8, 64), normal(1, 1, 8, 64)
     unaligned = np.frombuffer(b"\0" + state.tobytes(), np.float32, offset=1).reshape(state.shape)
     np.testing.assert_equal(*(delta_results(cpu, arrays, x) for x in (state, unaligned)))
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+def test_decode_in_a_cache_has_the_bits_of_the_op(threads):
+    be, arrays, state = backend(threads), delta_inputs(9, (2, 4), 128, 128), None
+    cache = be.create_model_cache([anyattn.DeltaLayer(4, 128, 128)], 9, batch_size=3)
+    for first in (0, 3, 6):
+        tokens = [x[:, :, first : first + 3] for x in arrays]
+        with be.cache_step(cache, [1, 1, 1]) as step:
+            found = step.gated_delta_rule(*tokens, layer=0)
+        right, state = be.gated_delta_rule(*tokens, state=state, cu_seqlens=range(4))
+        np.testing.assert_equal(found, right)

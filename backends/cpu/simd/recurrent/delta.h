@@ -24,6 +24,8 @@ class DeltaForward {
       for (int t = 0; t < count; ++t)
         write_row(chunk_.read[count + t], task.columns, p_.out,
                   p_.out.at(line, head, token + t, column), kChunk);
+      if (length == 1 && is_in_a_pool(last))
+        return chunk_.advance_past_cache(state, last, p_.state.strides[1]);
       const Matrix next = token + count == stop ? last : own_state_;
       chunk_.advance(std::exchange(state, next), next);
     }
@@ -32,6 +34,12 @@ class DeltaForward {
   }
 
  private:
+  // A cache's state is next read after all the model's weights, which would have evicted it.
+  bool is_in_a_pool(Matrix last) const {
+    const bool is_aligned = (reinterpret_cast<uintptr_t>(last.data) | last.pitch * 4) % 16 == 0;
+    return p_.state.data == p_.last_state.data && last.data != own_state_.data && is_aligned;
+  }
+
   // The caller's entry itself if its rows are whole vectors of floats, so that decode copies
   // nothing.
   Matrix place_of(const View& view, int64_t entry, const DeltaTask& task) const {

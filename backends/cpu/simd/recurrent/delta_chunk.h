@@ -103,6 +103,23 @@ struct Chunk {
     decay_and_add(decay, state, until_end, updates, p.key_dim, count, padded_columns, next);
   }
 
+  // `advance` by one token, into memory that won't be read soon. Meanwhile this fetches the state
+  // that lies `ahead` bytes on. The rows of `next` must start on multiples of 16 bytes.
+  void advance_past_cache(Matrix state, Matrix next, int64_t ahead) const {
+    const float* const update = updates[0];
+    for (int64_t d = 0, stop = padded_columns; d < p.key_dim; ++d) {
+      const Vec gate = splat(decay[d]), key = splat(until_end[0][d]);
+      const float* const from = state[d];
+      float* const to = next[d];
+      for (int64_t line = 0; line < stop; line += 16) {
+        fetch(reinterpret_cast<uintptr_t>(from + line) + ahead);
+        UNROLLED_FOR (int64_t c = line; c < line + 16; c += kLanes)
+          store_past_cache(to + c, fma(key, load(update + c), load(from + c) * gate));
+      }
+    }
+    finish_stores_past_cache();
+  }
+
   // Between a matrix and these columns of an entry of the caller's. -1 stands for zeros.
   void read_state(const View& view, int64_t entry, int64_t head, int64_t first, Matrix to) const {
     for (int64_t d = 0; d < p.key_dim; ++d) {
@@ -187,7 +204,9 @@ struct Chunk {
         UNROLLED_FOR (int d = 0; d < some.value; ++d)
           key[d] = splat(from_start[0][first + d]), query[d] = splat(from_start[1][first + d]);
         const Matrix rows = state.from(first);
+        uintptr_t later = reinterpret_cast<uintptr_t>(rows.data) + 8 * sizeof(float) * rows.pitch;
         for (int64_t column = 0; column < stop; column += kLanes) {
+          for (int bytes = 0; bytes < 16 * kLanes; bytes += 64, later += 64) fetch(later);
           Vec k_sum = load(by_k + column), q_sum = load(by_q + column);
           UNROLLED_FOR (int d = 0; d < some.value; ++d) {
             const Vec x = load(rows[d] + column);

@@ -103,3 +103,20 @@ inline void write_row(float* from, int64_t count, const View& view, char* row, i
   narrow(from, count, view.dtype, row);
   fetch_row(view, row, ahead, count);
 }
+
+// A plain store first reads the line that it overwrites.
+ANYATTN_INLINE void store_past_cache(float* to, Vec x) {
+#if defined(__x86_64__)
+  UNROLLED_FOR (int i = 0; i < kLanes; i += 4)
+    _mm_stream_ps(to + i, __m128{x[i], x[i + 1], x[i + 2], x[i + 3]});
+#else
+  store(to, x);
+#endif
+}
+
+// Before another thread may read them.
+ANYATTN_INLINE void finish_stores_past_cache() {
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
+}

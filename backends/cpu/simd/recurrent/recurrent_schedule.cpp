@@ -41,13 +41,17 @@ bool delta_rule(const Delta& p, const RecurrentBuild& build, int threads,
       std::min(p.value_dim, round_up(ceil_div(p.value_dim, cuts), Delta::kColumnsTogether));
   const int64_t parts = ceil_div(p.value_dim, columns), count = heads * parts;
   const Memory memory(std::min<int64_t>(threads, count), build.delta_floats(p, columns));
-  const auto run_task = [&](int64_t index, int worker, StopCheck& stop_check) {
-    const int64_t head = index / parts, first = index % parts * columns;
-    const DeltaTask task{sequences[head / p.heads], head % p.heads, first,
-                         std::min(columns, p.value_dim - first)};
-    build.delta(p, task, memory.scratch(worker), stop_check);
+  // In decode, a thread takes neighbouring heads, and fetches the next one's state ahead of time.
+  const int64_t each = sequences[0].length > 1 ? 1 : ceil_div(count, 2 * threads);
+  const auto run_task = [&](int64_t run, int worker, StopCheck& stop_check) {
+    for (int64_t index = run * each; index < std::min(count, (run + 1) * each); ++index) {
+      const int64_t head = index / parts, first = index % parts * columns;
+      const DeltaTask task{sequences[head / p.heads], head % p.heads, first,
+                           std::min(columns, p.value_dim - first)};
+      build.delta(p, task, memory.scratch(worker), stop_check);
+    }
   };
-  return parallel_for(count, threads, std::cref(run_task), interrupted);
+  return parallel_for(ceil_div(count, each), threads, std::cref(run_task), interrupted);
 }
 
 bool delta_rule_vjp(const Delta& p, const RecurrentBuild& build, int threads,
