@@ -20,6 +20,9 @@ from .stand_ins import (
     refuse_while_tracing,
 )
 
+_FIXED = FIXED_SETTINGS | {"layer"}
+"""The options that decide what later ops are given, so that they can't be data."""
+
 
 class Instruction(NamedTuple):
     """A `Bound`, and the slots of its arguments and its result."""
@@ -96,7 +99,7 @@ class Trace:
         if any(isinstance(x, Stateful) for x in arrays):
             refuse_while_tracing("a cache, or a step that isn't its argument")
         arrays = tuple(
-            {name: _fixed(y) if name in FIXED_SETTINGS else y for name, y in x.items()}
+            {name: _fixed(y) if name in _FIXED else y for name, y in x.items()}
             if type(x) is dict
             else x
             for x in arrays

@@ -97,6 +97,7 @@ FREEZING = {
     "a comparison": lambda be, x, step, cache: x == 0,
     "a setting": lambda be, x, step, cache: be.elu(x, be.max(x)),
     "an option": lambda be, x, step, cache: be.attention(x, x, x, scale=be.max(x)),
+    "a layer": lambda be, x, step, cache: step.attention(x, x, x, layer=be.argmax(x)),
     "a shape": lambda be, x, step, cache: be.full((be.argmax(x),), 0),
     "a cache's op": lambda be, x, step, cache: be.cache_attention(x, cache),
     "a cache's length": lambda be, x, step, cache: be.cache_length(cache),
