@@ -28,7 +28,7 @@ _FEATURES = frozenset({
     "causal", "window", "mask", "bias", "extra_bias", "alibi_slopes", "softcap", "sinks",
     "q_offset", "q_lengths", "kv_lengths", "pages", "return_lse", "codes", "key_positions",
     "cu_seqlens_q", "cu_seqlens_k", "block_table", "key_centers",
-    "key_range", "block_mask", "block_size", "dropout_p", "seed",
+    "key_range", "block_mask", "block_size", "dropout_p", "seed", "key_indices",
 })  # fmt: skip
 
 
@@ -43,8 +43,8 @@ def kernels(simd: Simd) -> list[Kernel]:
 
 
 def _forward(simd: Simd, call: AttentionCall) -> Run | str:
-    if _has_float64(call):
-        return NO_FLOAT64
+    if reason := _declines(call):
+        return reason
     batch, heads, _, queries, _, _, value_dim = call.sizes
     shape, dtype, wants_lse = (batch, heads, queries, value_dim), call.q.dtype, call.return_lse
     attend, has_options = _bound(simd, "attention", call), bool(_options(call))
@@ -65,8 +65,8 @@ def _forward(simd: Simd, call: AttentionCall) -> Run | str:
 
 
 def _mass(simd: Simd, call: AttentionCall) -> Run | str:
-    if _has_float64(call):
-        return NO_FLOAT64
+    if reason := _declines(call):
+        return reason
     table = call.block_table if call.pages is None else call.pages.table
     sizes, add_mass = call.sizes, _bound(simd, "mass", call)
     shape = sizes.batch if table is None else len(table), sizes.kv_heads, sizes.keys
@@ -80,8 +80,8 @@ def _mass(simd: Simd, call: AttentionCall) -> Run | str:
 
 
 def _jvp(simd: Simd, call: AttentionJvpCall) -> Run | str:
-    if _has_float64(call.forward):
-        return NO_FLOAT64
+    if reason := _declines(call.forward):
+        return reason
     shape = *call.forward.q.shape[:3], call.forward.sizes.value_dim
     jvp = _bound(simd, "jvp", call.forward)
 
@@ -94,8 +94,8 @@ def _jvp(simd: Simd, call: AttentionJvpCall) -> Run | str:
 
 
 def _vjp(simd: Simd, call: AttentionVjpCall) -> Run | str:
-    if _has_float64(call.forward):
-        return NO_FLOAT64
+    if reason := _declines(call.forward):
+        return reason
     vjp, p, sizes = _bound(simd, "vjp", call.forward), SimdPrimitives(simd), call.forward.sizes
     heads = range(sizes.batch * sizes.kv_heads)
     heads_at_once = max(1, _SUM_ELEMENTS // max(1, sizes.keys * (sizes.head_dim + sizes.value_dim)))
@@ -127,8 +127,11 @@ def _vjp(simd: Simd, call: AttentionVjpCall) -> Run | str:
     return run
 
 
-def _has_float64(call: AttentionCall) -> bool:
-    return bool(call.q.itemsize == 8 or call.k.itemsize == 8)
+def _declines(call: AttentionCall) -> str | None:
+    for name in () if call.key_indices is None else ("mask", "bias", "block_mask", "dropout_p"):
+        if getattr(call, "seed" if name == "dropout_p" else name) is not None:
+            return f"does not handle {name} beside key_indices"
+    return NO_FLOAT64 if call.q.itemsize == 8 or call.k.itemsize == 8 else None
 
 
 def _bound(simd: Simd, function: str, call: AttentionCall) -> Callable[..., None]:
@@ -154,6 +157,8 @@ def _bound(simd: Simd, function: str, call: AttentionCall) -> Callable[..., None
     if call.seed is not None:
         constants["threshold"] = dropout.threshold(call.dropout_p)
         constants["kept_scale"] = dropout.kept_scale(call.dropout_p)
+    if call.key_indices is not None:
+        constants["has_long_indices"] = call.key_indices.itemsize == 8
     if call.bias is not None:
         constants["bias_dtype"] = name_of(call.bias.dtype)
     if call.extra_bias is not None:
@@ -169,7 +174,7 @@ def _operands(call: AttentionCall) -> dict[str, Any]:
 def _options(call: AttentionCall) -> dict[str, Any]:
     """What may differ between the calls of a bound kernel, beside q, k and v."""
     found = {}
-    for name in ("mask", "block_mask", "bias", "extra_bias"):
+    for name in ("mask", "block_mask", "bias", "extra_bias", "key_indices"):
         if (array := getattr(call, name)) is not None:
             found[name] = array
     if call.seed is not None:

@@ -31,8 +31,10 @@ class AttentionSchedule {
       : p_(p), build_(build), most_rows_(most_rows(kTaskStateBytes, p.head_dim + p.value_dim + 1)) {
     list_sequences(build.prefill, threads);
     for (Cut& cut : cuts_) {
-      if (rows_of(cut) <= build.decode_rows)
+      if (p.rows_together(cut.sequence) <= build.decode_rows)
         cut_for_decode(cut);
+      else if (p.rows_together(cut.sequence) == p.group && !p.is_sparse())
+        cut_for_large_groups(cut);
       else
         cut_for_prefill(cut);
     }
@@ -44,12 +46,14 @@ class AttentionSchedule {
                     int64_t row_floats)
       : p_(p), build_(build), most_rows_(most_rows(kWholeRowsStateBytes, row_floats)) {
     list_sequences(kernel, threads);
-    for (Cut& cut : cuts_) cut_rows(cut, ceil_div(share_of(cut), cut.heads));
+    for (Cut& cut : cuts_)
+      p.lists_keys ? cut_groups(cut, 1) : cut_rows(cut, ceil_div(share_of(cut), cut.heads));
     number_tasks();
   }
 
   int threads() const { return threads_; }
   int64_t tasks() const { return tasks_; }
+  int64_t workers() const { return std::min<int64_t>(threads_, tasks_); }
   size_t scratch_floats() const { return scratch_floats_; }
   size_t all_partial_floats() const { return partial_floats_; }
   const std::vector<Cut>& cuts() const { return cuts_; }
@@ -72,13 +76,15 @@ class AttentionSchedule {
     task.heads = static_cast<int>(std::min(cut.task_heads, cut.heads - head));
     if (cut.splits == 1) return task;
 
+    task.partial = partials + cut.first_partial + index * partial_floats_of(cut);
+    if (p_.lists_keys) return task;  // It takes its share once it has its list.
+
     // Each split gets as many of the visible keys.
     const KeyRange keys = {task.first_key, task.stop_key};
     const MaskLines lines(p_, task);
     const int64_t share = round_up(ceil_div(lines.count_shown(keys), cut.splits), kTileKeys);
     task.first_key = lines.shown_after(keys, index % cut.splits * share);
     task.stop_key = lines.shown_after({task.first_key, keys.stop}, share);
-    task.partial = partials + cut.first_partial + index * partial_floats_of(cut);
     return task;
   }
 
@@ -87,7 +93,7 @@ class AttentionSchedule {
   static constexpr int64_t kTaskStateBytes = 384 << 10;
   // The derivatives keep more a row, and a second visit to the keys costs them more.
   static constexpr int64_t kWholeRowsStateBytes = 576 << 10;
-  static constexpr int64_t kMaxTaskRows = 768, kMaxTaskHeads = 32;
+  static constexpr int64_t kMaxTaskRows = 768, kMaxTaskHeads = 32, kMaxGroupRows = 192;
   static constexpr int64_t kMinSplitKeys = 4 * kTileKeys;
 
   int64_t rows_of(const Cut& cut) const { return p_.sequences[cut.sequence].queries * p_.group; }
@@ -101,8 +107,11 @@ class AttentionSchedule {
   Chunk chunk_of(const Cut& cut, int64_t index) const {
     if (p_.is_sparse()) return cut.sparse[index];
     // Under a causal mask the last rows have the most keys, so they start first.
-    const int64_t first_row = (cut.chunks - 1 - index) * cut.task_rows;
-    const int64_t stop_row = std::min(first_row + cut.task_rows, rows_of(cut));
+    index = cut.chunks - 1 - index;
+    const int64_t together = p_.rows_together(cut.sequence),
+                  each = ceil_div(together, cut.task_rows);
+    const int64_t start = index / each * together, first_row = start + index % each * cut.task_rows;
+    const int64_t stop_row = std::min(first_row + cut.task_rows, start + together);
     return {0, static_cast<uint32_t>(p_.group), first_row, stop_row};
   }
 
@@ -111,6 +120,10 @@ class AttentionSchedule {
     const Sequence& sequence = p_.sequences[cut.sequence];
     cut.keys = std::min(sequence.keys, p_.left + p_.right + sequence.queries);
     double scores = scores_worth(rows_of(cut), cut.keys);
+    if (p_.lists_keys) {
+      cut.keys = std::min(cut.keys, p_.list_length);
+      scores = sequence.queries * scores_worth(p_.group, cut.keys);
+    }
     if (p_.is_sparse()) {
       cut.sparse = SparseChunks(p_, cut.sequence, build_.block_rows, most_rows_);
       cut.keys = cut.sparse.most_keys(), scores = cut.sparse.scores();
@@ -153,6 +166,22 @@ class AttentionSchedule {
     cut.chunks = ceil_div(rows_of(cut), cut.task_rows);
   }
 
+  // Gives each query's rows chunks of their own: `least` of them, if they fill that many blocks.
+  void cut_groups(Cut& cut, int64_t least) const {
+    const int64_t parts = std::max(least, ceil_div(p_.group, kMaxGroupRows));
+    cut.task_rows = std::min(p_.group, round_up(ceil_div(p_.group, parts), build_.block_rows));
+    cut.chunks = p_.sequences[cut.sequence].queries * ceil_div(p_.group, cut.task_rows);
+  }
+
+  // For one query at a time, on many heads that share keys. Each key is read once, unless there are
+  // too few to give every thread some.
+  void cut_for_large_groups(Cut& cut) const {
+    const int64_t groups = cut.heads * p_.sequences[cut.sequence].queries;
+    const int64_t wanted = share_of(cut), for_threads = ceil_div(wanted, kTasksPerThread);
+    split_keys(cut, ceil_div(std::min(wanted, 2 * for_threads), groups));
+    cut_groups(cut, ceil_div(for_threads, groups * cut.splits));
+  }
+
   void split_keys(Cut& cut, int64_t most) const {
     cut.splits = std::clamp<int64_t>(cut.keys / kMinSplitKeys, 1, most);
   }
@@ -168,6 +197,10 @@ class AttentionSchedule {
   void cut_for_decode(Cut& cut) const {
     const int64_t wanted = share_of(cut);
     cut.kernel = &build_.decode;
+    if (p_.lists_keys) {
+      cut_groups(cut, 1);
+      return split_keys(cut, ceil_div(wanted, cut.heads * cut.chunks));
+    }
     cut.task_rows = rows_of(cut);
     if (p_.is_sparse()) cut_rows(cut, 1);
     if (!p_.has_adjacent_heads() && !p_.has_small_pages())

@@ -77,6 +77,11 @@ struct Problem {
   View mass;  // float32 [B, Hkv, S], which is added to; with pages it has a line a sequence
   View mask, bias, extra_bias;
   BlockMask block_mask;
+  // If `lists_keys`, each query sees only those of `list_length` entries of `key_indices`, which is
+  // [B, Hkv, L, K] and unchecked.
+  bool lists_keys, has_long_indices;
+  int64_t list_length;
+  View key_indices;
   Dropout dropout;
   // The jvp reads dq, dk and dv, and writes d_out. The vjp reads d_out. It writes dq and each row's
   // part of d_sinks, and adds to dk and dv, which are float32 [1, head_count, S, D].
@@ -105,7 +110,16 @@ struct Problem {
   const KeyRange* ranges_of(const Sequence& sequence) const {
     return key_ranges.empty() ? nullptr : key_ranges.data() + sequence.first_range;
   }
-  bool is_sparse() const { return block_mask || !key_ranges.empty(); }
+  // Whether tasks must look for their keys. Listed keys are found before a task starts.
+  bool is_sparse() const { return !lists_keys && (block_mask || !key_ranges.empty()); }
+  // The rows of a KV head that may share a visit to the keys.
+  int64_t rows_together(int64_t sequence) const {
+    return lists_keys ? group : sequences[sequence].queries * group;
+  }
+  // Whether V is the first columns of K, as in latent attention.
+  bool has_v_in_k() const {
+    return v.is_like(k) && v_scales.is_like(k_scales) && value_dim <= head_dim && !key_centers;
+  }
   bool has_small_pages() const { return page_size % kTileKeys != 0; }  // or of an odd size
   // Whether a token's heads lie together, as in [tokens, Hkv, D].
   bool has_adjacent_heads() const {
@@ -145,6 +159,9 @@ struct Task {
   uint32_t first_member;  // among those, of the first row
   int rows;
   int64_t first_key, stop_key;
+  // A task on listed keys has one query, which sees all of these. They rise, and `first_key` and
+  // `stop_key` then count along them.
+  const int64_t* listed;
   // Null if the task has all of its rows' keys. Otherwise it leaves `partial_floats` a row here.
   float* partial;
   Turn turn;

@@ -1,5 +1,6 @@
 // Cuts attention into tasks, and runs them on the thread pool.
 #include "attention_schedule.h"
+#include "key_lists.h"
 #include "problem.h"
 #include "scratch.h"
 
@@ -24,15 +25,16 @@ void write_padding(const Problem& p) {
 }
 
 Memory memory_for(const AttentionSchedule& schedule) {
-  return Memory(std::min<int64_t>(schedule.threads(), schedule.tasks()), schedule.scratch_floats(),
-                schedule.all_partial_floats());
+  return Memory(schedule.workers(), schedule.scratch_floats(), schedule.all_partial_floats());
 }
 
 bool run_tasks(const Problem& p, const AttentionSchedule& schedule, const Memory& memory,
                const InterruptCheck& interrupted) {
+  const KeyLists lists(p, schedule.workers());
   const auto run_task = [&](int64_t index, int worker, StopCheck& stop_check) {
     const Cut& cut = schedule.cut_of(index);
-    const Task task = schedule.task(cut, index - cut.first_task, memory.extra());
+    Task task = schedule.task(cut, index - cut.first_task, memory.extra());
+    if (p.lists_keys) lists.narrow(task, worker, (index - cut.first_task) % cut.splits, cut.splits);
     cut.kernel->run(p, task, memory.scratch(worker), stop_check);
   };
   return parallel_for(schedule.tasks(), schedule.threads(), std::cref(run_task), interrupted);
@@ -71,13 +73,14 @@ bool share_sums(const Problem& p, const Task& a, const Task& b) {
 bool run_in_turns(const Problem& p, const AttentionSchedule& schedule,
                   const InterruptCheck& interrupted) {
   const Memory memory = memory_for(schedule);
+  const KeyLists key_lists(p, schedule.workers());
   const std::vector<int64_t> order = heads_interleaved(schedule);
   const auto task_at = [&](int64_t place) {
     const Cut& cut = schedule.cut_of(order[place]);
     return schedule.task(cut, order[place] - cut.first_task);
   };
   // Each worker has one unfinished task at most, so a list of them fits in this many entries.
-  const int64_t workers = std::min<int64_t>(schedule.threads(), schedule.tasks());
+  const int64_t workers = schedule.workers();
   std::vector<const Turn::Progress*> lists(workers * workers);
   std::vector<Turn::Progress> progress(schedule.tasks());
   std::vector<int64_t> first_unfinished(workers);  // as each worker last saw it
@@ -93,6 +96,7 @@ bool run_in_turns(const Problem& p, const AttentionSchedule& schedule,
     *end = nullptr;
     task.turn = {&progress[place], earlier};
     task.turn.pass(task.first_key);
+    if (p.lists_keys) key_lists.narrow(task, worker);
     schedule.cut_of(order[place]).kernel->run(p, task, memory.scratch(worker), stop_check);
     task.turn.pass(Turn::kDone);
   };

@@ -41,6 +41,9 @@ struct View {
   int64_t strides[4] = {};
 
   explicit operator bool() const { return data != nullptr; }
+  bool is_like(const View& other) const {
+    return data == other.data && std::equal(strides, strides + 4, other.strides);
+  }
   char* at(int64_t a, int64_t b, int64_t c, int64_t d = 0) const {
     return data + a * strides[0] + b * strides[1] + c * strides[2] + d * strides[3];
   }

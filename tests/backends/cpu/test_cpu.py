@@ -396,3 +396,48 @@ def test_a_steps_later_layer_takes_at_most_fifteen_python_frames(cpu):
     x, layers = np.ones((1, 2, 1, 64), np.float32), iter(range(2))
     with cpu.cache_step([cpu.create_cache(1, 2, 99, 64, num_layers=2)], [1]) as step:
         assert len(frames_of(lambda: step.attention(x, x, x, layer=next(layers)))) <= 15
+
+
+@pytest.mark.parametrize("threads", [1, 7])
+@pytest.mark.parametrize(("group", "listed"), [(3, 1500), (3, 2), (30, 1500), (200, 300)])
+def test_listed_keys_of_a_latent_in_any_tasks(threads, group, listed):
+    """Long lists are split between tasks, and so are large groups. The shortest are sorted."""
+    rng, be, oracle = np.random.default_rng(0), with_threads(threads), Oracle()
+    q, k = rng.standard_normal((1, group, 2, 72), np.float32), rng.standard_normal((1, 1, 3000, 72))
+    inputs = q, (k := np.float32(k)), k[..., :60]
+    shared = {"window": (2900, 0), "alibi_slopes": rng.random(group, np.float32) / 999}
+    options = shared | {"key_indices": rng.integers(-9, 3009, (2, listed))}
+    out, lse = oracle.attention(*inputs, return_lse=True, **options)
+    backward = *inputs, np.float32(out), np.float32(lse), q[..., :60]
+    last = q[:, :, 1:], *inputs[1:]
+    pairs = [
+        (be.attention(*inputs, **options), out),
+        (be.attention(*last, **shared), oracle.attention(*last, **shared)),
+        (be.attention_mass(q, k, **options), oracle.attention_mass(q, k, **options)),
+        *zip(*(b.attention_vjp(*backward, **options)[:3] for b in (be, oracle)), strict=True),
+    ]
+    for ours, right in pairs:
+        np.testing.assert_allclose(ours, right, atol=1e-5 * np.abs(right).max())
+
+
+@pytest.mark.parametrize("group", [2, 20])
+def test_listed_keys_get_their_own_centers(cpu, group):
+    rng = np.random.default_rng(0)
+    k, v = rng.standard_normal((2, 1, 1, 900, 32), np.float32)
+    k[..., 0] += np.linspace(50, 300, 900)
+    cache = cpu.create_cache(1, 1, 900, 32, codec="int8")
+    cpu.update_cache(cache, k, v)
+    q, listed = rng.standard_normal((1, group, 3, 32), np.float32), rng.integers(900, size=(3, 200))
+    q[..., 0] /= 50
+    seen = []
+    spy = anyattn.Kernel(
+        name="spy",
+        op="cache_attention",
+        run=print,
+        features=simd_attention._FEATURES,
+        check=lambda call: seen.append(call.key_centers) or "only looks",
+    )
+    found = cpu.using("simd").with_kernels(spy).cache_attention(q, cache, key_indices=listed)
+    assert len(seen[0].first_keys) > 3
+    right = Oracle().attention(q, *cpu.get_cache(cache), causal=True, key_indices=listed)
+    np.testing.assert_allclose(found, right, atol=1e-5)

@@ -67,7 +67,16 @@ def in_small_pages(given):
     return given | {"k": pages, "v": pages, "table": table}
 
 
+def with_listed_keys(given):
+    unused = "mask bias bias_dtype block_mask block_queries block_keys"
+    unused += " threshold kept_scale row_counter key_counter"
+    listed = np.array([68, 5, -1, 5, 2**40, 51, 99]).reshape(1, 1, 1, -1)
+    return given | dict.fromkeys(unused.split()) | {"key_indices": listed, "has_long_indices": 1}
+
+
 LAYOUTS = {
+    "listed": lambda queries=3: with_listed_keys(arguments(False, queries)),
+    "listed step": lambda queries=3: with_listed_keys(LAYOUTS["step"](queries)),
     "padded": lambda queries=3: arguments(False, queries),
     "pool": lambda queries=3: arguments(True, queries),
     "codes": lambda queries=3: arguments(True, queries, codes=True),

@@ -31,21 +31,22 @@ class BlockProducts {
 
   // Each tile will serve up to `blocks` blocks.
   BlockProducts(const Problem& p, const Task& task, int blocks, Scratch& scratch)
-      : head_dim(round_up(p.head_dim, kPadding)),
+      : shares_keys(Terms::kPerLane == 1 && p.has_v_in_k()),
+        head_dim(round_up(p.head_dim, kPadding)),
         value_dim(round_up(p.value_dim, kPadding)),
         // Not a power of two, or a column of V would fall into a few cache sets.
-        value_stride(value_dim | 16),
-        key_stride(head_dim / Terms::kPerLane),
+        value_stride((shares_keys ? head_dim : value_dim) | 16),
+        key_stride(shares_keys ? value_stride : head_dim / Terms::kPerLane),
         packed_keys(scratch.take(kTileKeys * key_stride)),
-        packed_values(scratch.take(kTileKeys * value_stride)),
+        packed_values(shares_keys ? packed_keys : scratch.take(kTileKeys * value_stride)),
         p_(p),
         sequence_(task.sequence),
         kv_head_(task.kv_head),
-        most_terms_(p.sequences[task.sequence].queries * p.group <= kDecodeRows ? 16 : 128),
+        most_terms_(p.rows_together(task.sequence) <= kDecodeRows ? 16 : 128),
         weights_(scratch.take(Terms::kPerLane > 1 ? kTileKeys * kBlockRows : 0)),
         center_(scratch.take(p.key_centers ? head_dim : 0)),
         key_bytes_(bytes_to_fetch(p.k, p.head_dim)),
-        value_bytes_(bytes_to_fetch(p.v, p.value_dim)),
+        value_bytes_(p.has_v_in_k() ? 0 : bytes_to_fetch(p.v, p.value_dim)),
         prefetch_step_(
             static_cast<int>(ceil_div(kTileKeys * kSteps, blocks * (kTileKeys + value_dim)))) {}
 
@@ -64,7 +65,7 @@ class BlockProducts {
                       key_stride);
     if (p_.k_scales) scale_tile(p_.k_scales, tile, p_.head_dim, packed_keys, key_stride);
     if (p_.key_centers) add_centers(tile);
-    if (!p_.v) return;
+    if (!p_.v || shares_keys) return;
     Terms::pack_across(p_.v, tile.values(p_, kv_head_), tile.count, p_.value_dim, packed_values,
                        value_stride);
     if (p_.v_scales) scale_tile(p_.v_scales, tile, p_.value_dim, packed_values, value_stride);
@@ -146,6 +147,7 @@ class BlockProducts {
     return Terms::along(weights, keys, rows, kBlockRows, weights_);
   }
 
+  const bool shares_keys;  // Whether the packed keys serve as the values too.
   const int64_t head_dim, value_dim, value_stride, key_stride;  // padded
   float *const packed_keys, *const packed_values;  // operands along and across the keys
   FetchQueue<3 * kBlockRows> biases_ahead;         // which the products fetch too

@@ -53,7 +53,7 @@ class Decode {
 
   // A slab is one of the usual small pages, or two if they aren't too much to fetch at a time.
   int slab_keys() const {
-    if (task_.heads == 1 && !p_.has_small_pages()) return kTileKeys;
+    if (task_.heads == 1 && !p_.has_small_pages() && !p_.lists_keys) return kTileKeys;
     const bool two_fit = 2 * kLeastSlabKeys * task_.heads * k_.bytes <= kLeadBytes;
     return two_fit ? 2 * kLeastSlabKeys : kLeastSlabKeys;
   }
@@ -167,8 +167,8 @@ class Decode {
   }
 
   // Has a head's pass fetch the two halves of a later slab side by side. If a half lies in several
-  // pieces, the slab is fetched at once instead.
-  ANYATTN_INLINE void aim(Pass& pass, const DecodeOperand& x, int h, Slab slab) const {
+  // pieces, each key fetches one of that slab instead.
+  ANYATTN_INLINE void aim(Pass& pass, const DecodeOperand& x, int h, Slab slab) {
     const int64_t *strides = x.view.strides, *offsets = slab.places->offsets + slab.first;
     const Tokens tokens{slab.places->in(x.view, task_.kv_head + h).base, offsets};
     const int count = std::min(slab_keys_, slab.tile_keys - slab.first);
@@ -179,8 +179,10 @@ class Decode {
     };
     pass.ahead = reinterpret_cast<uintptr_t>(tokens[0]);
     if (!is_one_piece(0) || !is_one_piece(second)) {
-      const int64_t bytes = bytes_to_fetch(x.view, x.dim);
-      for (int j = 0; j < count; ++j) fetch_bytes(tokens[j], bytes);
+      int64_t* const own = scattered_ + (pass.first_key & -slab_keys_);
+      for (int j = 0; j < slab_keys_; ++j)
+        own[j] = tokens[std::min(j, count - 1)] - pass.tokens.base;
+      pass.scattered = scattered_;
       return;
     }
     pass.ahead_stride = strides[2], pass.ahead_gap = offsets[second] - offsets[0];
@@ -287,6 +289,7 @@ class Decode {
   const int64_t head_floats_;
   Head* const heads_;
   float* const floats_;  // what the heads point to
+  int64_t scattered_[kTileKeys];
   CenterScores centers_;
   float *const before_, *const trial_;  // copies of a head's `weighted`
   float key_distances_[kTileKeys];      // for ALiBi

@@ -140,6 +140,7 @@ class DecodeProducts {
     const char* keys[kTileKeys];
     for (int j = first; j < stop; ++j) keys[j] = pass.tokens[j];
     for (int j = stop; j % kLanes; ++j) keys[j] = keys[stop - 1];
+    pass.fetch_scattered(k.bytes);
     SlabFetcher fetcher(pass, k.bytes);
     for_each_group([&](auto dtype, int row, auto rows, int sharing) {
       score_pairs<dtype.value, rows.value>(
@@ -160,6 +161,7 @@ class DecodeProducts {
     values[first] = values[stop - 1] = zeros;
     for (int j = pass.first_key; j < pass.stop_key; ++j)
       values[j] = pass.blanked >> j & 1 ? zeros : pass.tokens[j];
+    pass.fetch_scattered(v.bytes);
     SlabFetcher fetcher(pass, v.bytes);
     for_each_group([&](auto dtype, int row, auto rows, int sharing) {
       constexpr int kMost = rows.value <= 4 ? 2 : 1;

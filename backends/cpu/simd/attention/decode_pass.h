@@ -18,5 +18,13 @@ struct Pass {
   uintptr_t ahead = 0;
   int64_t ahead_stride = 0, ahead_gap = 0;
   int64_t ahead_part = 0;  // how far `ahead` moves for each further part of the columns
-  uint64_t blanked = 0;    // the keys whose values are read as zeros
+  // Where the later keys are scattered, key j fetches from `tokens.base + scattered[j]` instead.
+  const int64_t* scattered = nullptr;
+  uint64_t blanked = 0;  // the keys whose values are read as zeros
+
+  // For products that can't spread these fetches through their work.
+  void fetch_scattered(int64_t bytes) const {
+    for (int j = first_key; scattered && j < stop_key; ++j)
+      fetch_bytes(tokens.base + scattered[j], bytes);
+  }
 };

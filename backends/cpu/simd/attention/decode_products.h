@@ -38,13 +38,17 @@ void score_keys(const Pass& pass, const float* queries, int64_t dim, float* scor
   static_assert(Tile::kGroup == 4);
   const Tokens tokens = pass.tokens;
   const int64_t ahead_stride = pass.ahead_stride, gap = pass.ahead_gap;
+  const int64_t* const scattered = pass.scattered;
   uintptr_t ahead = pass.ahead;
   for (int j = pass.first_key & -4, stop = pass.stop_key; j < stop; j += 4) {
     const char* const keys[] = {tokens[j], tokens[j + 1], tokens[j + 2], tokens[j + 3]};
+    uintptr_t later[shared ? 2 : 4];
+    UNROLLED_FOR (int i = 0; i < (shared ? 2 : 4); ++i)
+      later[i] = scattered ? reinterpret_cast<uintptr_t>(tokens.base + scattered[j + i])
+                           : ahead + i / 2 * ahead_stride + i % 2 * gap;
     Vec sums[R][4] = {};
     for (int64_t d = 0, byte = 0; d < dim; d += Format::kVectors * kLanes, byte += Format::kBytes) {
-      UNROLLED_FOR (int i = 0; i < (shared ? 2 : 4); ++i)
-        fetch(ahead + i / 2 * ahead_stride + i % 2 * gap + byte);
+      UNROLLED_FOR (int i = 0; i < (shared ? 2 : 4); ++i) fetch(later[i] + byte);
       UNROLLED_FOR (int part = 0; part < Format::kVectors; ++part) {
         Vec query[R];
         UNROLLED_FOR (int r = 0; r < R; ++r) query[r] = load(queries + r * dim + d + part * kLanes);
@@ -54,6 +58,9 @@ void score_keys(const Pass& pass, const float* queries, int64_t dim, float* scor
         }
       }
     }
+    if (scattered)  // A key that isn't aligned ends in one more line.
+      for (const uintptr_t key : later)
+        fetch(key + dim / (Format::kVectors * kLanes) * Format::kBytes - 1);
     ahead += 2 * ahead_stride;
     UNROLLED_FOR (int r = 0; r < R; ++r)
       store_sums(scores + r * kTileKeys + j, sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
@@ -82,6 +89,11 @@ void weigh_values(const Pass& whole, int64_t parts, const float* weights, int64_
     };
     uintptr_t ahead = pass.ahead;
     int64_t j = pass.first_key;
+    for (; pass.scattered && j < pass.stop_key; ++j) {
+      const uintptr_t later = reinterpret_cast<uintptr_t>(pass.tokens.base + pass.scattered[j]);
+      fetch(later + N * Format::kBytes - 1);
+      add(j, later);
+    }
     for (; j + 1 < pass.stop_key; j += 2, ahead += pass.ahead_stride)
       add(j, ahead), add(j + 1, ahead + pass.ahead_gap);
     if (j < pass.stop_key) add(j, ahead);
@@ -158,6 +170,7 @@ class DecodeProducts {
     if (x.in_pairs && !pass.blanked) return f(BFloat16Pairs{}, pass);
     if (x.in_place && !pass.blanked)
       return with_stored_dtype(x.view.dtype, [&](auto dtype) { f(Plain<dtype.value>{}, pass); });
+    pass.fetch_scattered(bytes_to_fetch(x.view, x.dim)), pass.scattered = nullptr;
     const int first = pass.first_key / Tile::kGroup * Tile::kGroup;
     const int stop = static_cast<int>(round_up(pass.stop_key, Tile::kGroup));
     pack_tile(x.view, {pass.tokens.base, pass.tokens.offsets + first}, stop - first, x.dim, packed_,
@@ -196,7 +209,8 @@ class DecodeProducts {
 
   template <class Format>
   void score_as(Format, const Pass& whole, const float* queries, float* scores) {
-    for_each_group<kTileRows>(k, whole, 0, k.dim, 1, [&](const Pass& pass, int first, auto rows) {
+    for_each_group<kTileRows>(k, whole, 0, k.dim, 1, [&](Pass pass, int first, auto rows) {
+      if (pass.scattered && first) pass.scattered += 2;  // The other half of each four keys.
       const auto run = rows_ > kTileRows ? score_keys<Format, rows.value, true>
                                          : score_keys<Format, rows.value, false>;
       run(pass, queries + first * k.padded, k.padded, scores + first * kTileKeys);

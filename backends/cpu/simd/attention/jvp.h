@@ -35,7 +35,7 @@ class Jvp : RowBlocks {
  private:
   void pack_tangent(const View& view, const Tile& tile, int64_t dim, float* to, int64_t stride) {
     int64_t offsets[kTileKeys];
-    for (int j = 0; j < tile.count; ++j) offsets[j] = (tile.slot + j) * view.strides[2];
+    for (int j = 0; j < tile.count; ++j) offsets[j] = tile.slot_of(j) * view.strides[2];
     pack_tile(view, {view.at(task_.sequence, task_.kv_head, 0), offsets}, tile.count, dim, to,
               stride);
   }

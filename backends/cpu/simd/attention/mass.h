@@ -17,7 +17,7 @@ class Mass : RowBlocks {
       row_maxes_[i] = sum.row_max, row_sums_[i] = sum.row_sum;
     }
     const auto start = [&](const Tile& tile) {
-      task_.turn.pass(tile.first);
+      task_.turn.pass(tile.key(0));
       std::fill_n(by_lane_, kTileKeys * kLanes, 0.f);
     };
     const auto step = [&](auto n, int block, const Tile& tile, KeySpan keys) {
@@ -48,10 +48,11 @@ class Mass : RowBlocks {
     const auto lanes = [&](int j) { return load(by_lane_ + j * kLanes); };
     for (int j = 0; j < tile.count; j += 4)
       store_sums(sums + j, lanes(j), lanes(j + 1), lanes(j + 2), lanes(j + 3));
-    if (!task_.turn.wait_for(tile.stop(), stop_check)) return;
-    const int64_t token = p_.sequences[task_.sequence].key_start + tile.first;
-    add_floats(p_.mass.at(task_.sequence, task_.kv_head, token), sums, tile.count);
-    task_.turn.pass(tile.stop());
+    if (!task_.turn.wait_for(tile.stop_key(), stop_check)) return;
+    const int64_t start = p_.sequences[task_.sequence].key_start;
+    for (int j = 0, run = tile.listed ? 1 : tile.count; j < tile.count; j += run)
+      add_floats(p_.mass.at(task_.sequence, task_.kv_head, start + tile.key(j)), sums + j, run);
+    task_.turn.pass(tile.stop_key());
   }
 
   float* const by_lane_;  // the tile's mass, [key][lane]

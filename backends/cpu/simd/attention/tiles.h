@@ -24,7 +24,7 @@ struct Places {
   Tokens in(const View& view, int64_t head) const { return {view.at(0, head, 0) + first, offsets}; }
 };
 
-// Consecutive keys of a sequence, which may lie in several pages.
+// Consecutive keys of a sequence, which may lie in several pages; or of a task's listed keys.
 struct Tile {
   // The last key's offsets are repeated up to a multiple of this, so keys can be read in groups.
   static constexpr int kGroup = 4;
@@ -34,8 +34,13 @@ struct Tile {
   int64_t page, slot;        // of the first key; without pages, its sequence and token
   const int64_t* positions;  // null where key j is at j
   Places k, v;
+  const int64_t* listed;  // the keys, if they are listed; each then has a slot and a position below
+  int64_t slots[kTileKeys], listed_positions[kTileKeys];  // a slot counts through all the pages
 
   int64_t stop() const { return first + count; }
+  int64_t key(int j) const { return listed ? listed[j] : first + j; }
+  int64_t stop_key() const { return key(count - 1) + 1; }
+  int64_t slot_of(int j) const { return listed ? slots[j] : slot + j; }
   int64_t position(int j) const { return positions ? positions[j] : first + j; }
   Tokens keys(const Problem& p, int64_t head) const { return k.in(p.k, head); }
   Tokens values(const Problem& p, int64_t head) const { return v.in(p.v, head); }
@@ -72,11 +77,12 @@ class TileWalk {
  private:
   void locate(Tile& tile, int64_t first) const {
     const Sequence& sequence = p_.sequences[task_.sequence];
+    if (task_.listed) return locate_listed(tile, sequence, first);
     if (p_.block_mask) first = lines_.shown_after({first, task_.stop_key}, 0);
     // Tiles start where large pages do, so they cross only pages that are small or of an odd size.
     const int64_t along = sequence.first_slot + first;
     const int64_t room = p_.page_size ? kTileKeys - along % kTileKeys : kTileKeys;
-    tile.first = first;
+    tile.first = first, tile.listed = nullptr;
     tile.count = static_cast<int>(std::min(room, task_.stop_key - first));
     if (!tile.count) return;
     const int64_t* positions = p_.positions_of(sequence);
@@ -99,6 +105,25 @@ class TileWalk {
     if (is_even) return;
     find_offsets(p_.k, tile, pages, in_first_page, tile.k.uneven);
     find_offsets(p_.v, tile, pages, in_first_page, tile.v.uneven);
+  }
+
+  void locate_listed(Tile& tile, const Sequence& sequence, int64_t first) const {
+    tile.first = first, tile.listed = task_.listed + first;
+    tile.count = static_cast<int>(std::min<int64_t>(kTileKeys, task_.stop_key - first));
+    tile.page = tile.k.first = tile.v.first = 0;
+    tile.k.offsets = tile.k.uneven, tile.v.offsets = tile.v.uneven;
+    tile.positions = tile.listed_positions;
+    const int64_t* const positions = p_.positions_of(sequence);
+    for (int j = 0; j < round_up(tile.count, Tile::kGroup); ++j) {
+      const int64_t key = tile.listed[std::min(j, tile.count - 1)];
+      int64_t page = task_.sequence, slot = sequence.key_start + key;
+      if (const int64_t size = p_.page_size, along = sequence.first_slot + key; size)
+        page = p_.table[sequence.first_page + along / size], slot = along % size;
+      tile.slots[j] = page * p_.page_size + slot;
+      tile.listed_positions[j] = positions ? positions[key] : key;
+      tile.k.uneven[j] = page * p_.k.strides[0] + slot * p_.k.strides[2];
+      tile.v.uneven[j] = page * p_.v.strides[0] + slot * p_.v.strides[2];
+    }
   }
 
   void find_offsets(const View& view, const Tile& tile, const int32_t* pages, int64_t in_first_page,
@@ -165,8 +190,13 @@ inline void pack_tile(const View& view, Tokens from, int count, int64_t dim, flo
 // Pages of codes hold whole tiles.
 inline void read_scales(const Problem& p, const View& scales, int64_t head, const Tile& tile,
                         float* to) {
-  const char* from = scales.at(tile.page, head, tile.slot);
-  widen_items<Dtype::kFloat32>(from, scales.strides[2], tile.count, to);
+  if (tile.listed) {
+    for (int j = 0; j < round_up(tile.count, kLanes); ++j)
+      to[j] = j < tile.count ? load<float>(scales.at(0, head, tile.slots[j])) : 0;
+  } else {
+    const char* from = scales.at(tile.page, head, tile.slot);
+    widen_items<Dtype::kFloat32>(from, scales.strides[2], tile.count, to);
+  }
   if (p.k.dtype == Dtype::kFloat8)
     for (int j = 0; j < tile.count; j += kLanes) store(to + j, load(to + j) * 256.f);
 }
@@ -174,12 +204,15 @@ inline void read_scales(const Problem& p, const View& scales, int64_t head, cons
 // Calls f(center, first, stop) for each run of a tile's keys that has one center.
 template <class F>
 ANYATTN_INLINE void for_each_center(const Problem& p, int64_t sequence, const Tile& tile, F f) {
-  const int64_t *const keys = p.center_keys.data(), *const end =
-                                                        keys + p.sequences[sequence].stop_center;
-  const int64_t* next =
-      std::upper_bound(keys + p.sequences[sequence].first_center, end, tile.first);
-  for (int first = 0, stop; first < tile.count; first = stop, ++next) {
-    stop = static_cast<int>(next < end ? std::min(*next, tile.stop()) - tile.first : tile.count);
+  const int64_t* const keys = p.center_keys.data();
+  const int64_t* const end = keys + p.sequences[sequence].stop_center;
+  const int64_t* next = keys + p.sequences[sequence].first_center;
+  for (int first = 0, stop; first < tile.count; first = stop) {
+    next = std::upper_bound(next, end, tile.key(first));
+    if (next == end || *next >= tile.stop_key())
+      stop = tile.count;
+    else
+      stop = tile.listed ? count_before(tile.listed, tile.count, *next) : *next - tile.first;
     f(next - 1 - keys, first, stop);
   }
 }

@@ -25,6 +25,7 @@ inline uint64_t block_bits(const BlockMask& mask, const char* line, const Tile& 
 // If there is a bias and any key is visible, the row's part of it is left in `bias`.
 ANYATTN_INLINE uint64_t visible_keys(const Row& row, const Tile& tile, float* bias) {
   const Problem& p = row.p;
+  if (tile.listed) return bit_range(0, tile.count, kTileKeys);
   uint64_t visible = tile.keys_between(row.position - p.left, row.position + p.right);
   if (const KeyRange* ranges = p.ranges_of(p.sequences[row.sequence]))
     visible &= range_bits(ranges[row.query()], tile);

@@ -88,7 +88,7 @@ class Vjp : RowBlocks {
 
   // A visible NaN in K reaches dq through the scores, and a hidden one must not reach it at all.
   void start_tile(const Tile& tile) {
-    task_.turn.pass(tile.first);
+    task_.turn.pass(tile.key(0));
     Terms::pack_across(p_.k, tile.keys(p_, task_.kv_head), tile.count, p_.head_dim, finite_keys_,
                        key_stride_);
     for (float* k = finite_keys_;
@@ -99,7 +99,8 @@ class Vjp : RowBlocks {
                         products_.packed_values, products_.value_stride);
     std::fill_n(d_keys_, tile.count * head_dim_, 0.f);
     std::fill_n(d_values_, tile.count * value_dim_, 0.f);
-    wanted_[0] = sums_at(p_.dk, tile), wanted_[1] = sums_at(p_.dv, tile);
+    if (tile.listed) return;
+    wanted_[0] = sums_at(p_.dk, tile.slot), wanted_[1] = sums_at(p_.dv, tile.slot);
     wanted_bytes_[0] = tile.count * p_.head_dim * 4,
     wanted_bytes_[1] = tile.count * p_.value_dim * 4;
   }
@@ -224,21 +225,18 @@ class Vjp : RowBlocks {
       }
   }
 
-  char* sums_at(const View& view, const Tile& tile) const {
+  char* sums_at(const View& view, int64_t slot) const {
     const int64_t head = p_.line_of(task_.sequence) * p_.kv_heads + task_.kv_head;
-    return view.at(0, head - p_.first_head, tile.slot);
+    return view.at(0, head - p_.first_head, slot);
   }
 
   void finish_tile(const Tile& tile, StopCheck& stop_check) {
-    if (!task_.turn.wait_for(tile.stop(), stop_check)) return;
-    add_rows(sums_at(p_.dk, tile), p_.head_dim, d_keys_, head_dim_, tile.count);
-    add_rows(sums_at(p_.dv, tile), p_.value_dim, d_values_, value_dim_, tile.count);
-    task_.turn.pass(tile.stop());
-  }
-
-  static void add_rows(char* to, int64_t dim, const float* from, int64_t stride, int count) {
-    for (int j = 0; j < count; ++j)
-      add_floats(to + j * dim * sizeof(float), from + j * stride, dim);
+    if (!task_.turn.wait_for(tile.stop_key(), stop_check)) return;
+    for (int j = 0; j < tile.count; ++j)
+      add_floats(sums_at(p_.dk, tile.slot_of(j)), d_keys_ + j * head_dim_, p_.head_dim);
+    for (int j = 0; j < tile.count; ++j)
+      add_floats(sums_at(p_.dv, tile.slot_of(j)), d_values_ + j * value_dim_, p_.value_dim);
+    task_.turn.pass(tile.stop_key());
   }
 
   const int64_t key_stride_;

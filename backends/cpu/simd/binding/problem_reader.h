@@ -25,6 +25,7 @@ class ProblemReader {
     if (a_.has("key_range")) read_key_ranges();
     if (a_.has("block_mask")) read_block_mask();
     if (pass != Pass::kMass && a_.has("threshold")) read_dropout();
+    if (a_.has("key_indices")) read_key_indices();
     if (pass == Pass::kJvp || pass == Pass::kVjp) read_derivatives(pass);
     for (int64_t j = 0; j < std::min<int64_t>(kTileKeys, p_.keys); ++j)
       p_.k_offsets[j] = j * p_.k.strides[2], p_.v_offsets[j] = j * p_.v.strides[2];
@@ -285,6 +286,17 @@ class ProblemReader {
     const View entries = view_of(get("block_mask", 1, shape, true), Dtype::kBool);
     p_.block_mask = {entries, entries.strides[2] ? queries : kMaxCount,
                      entries.strides[3] ? keys : kMaxCount};
+  }
+
+  // Any entries will do, since each task keeps only those among its keys.
+  void read_key_indices() {
+    require(!p_.mask && !p_.bias && !p_.block_mask && !p_.dropout, "key_indices",
+            "is given beside a mask, a bias or dropout");
+    p_.lists_keys = true, p_.has_long_indices = a_.integer("has_long_indices");
+    const Py_buffer& buffer = get("key_indices", p_.has_long_indices ? 8 : 4,
+                                  {p_.batch, p_.kv_heads, p_.queries, kAny}, true);
+    p_.key_indices = view_of(buffer, Dtype{}), p_.list_length = buffer.shape[3];
+    if (p_.list_length >= kMaxDim) throw std::bad_alloc();
   }
 
   void read_dropout() {
