@@ -11,6 +11,7 @@ import numpy as np
 from ..conformance.oracle.quantization import rounded
 from . import (
     derivatives,
+    latent,
     mapped,
     ops,
     peers,
@@ -182,6 +183,12 @@ SUITES = {
         workloads.BLOCK_TABLE,
         serving.block_table,
     ),
+    "latent": Suite(
+        "A layer's decode on latents, against expanding them for sdpa",
+        latent.LATENT,
+        latent.absorbed,
+    ),
+    "chosen": Suite("Decode on one key in 16, against all", latent.CHOSEN, latent.chosen),
     "quantized": Suite(
         "Decode on 8-bit caches, against bfloat16", workloads.QUANTIZED, Bench.quantized
     ),
