@@ -53,8 +53,8 @@ def stage(folder: Path) -> None:
 
 
 class Checker:
-    def __init__(self, staged: Path, out: Path) -> None:
-        self.staged, self.out, self.faults = staged, out, 0
+    def __init__(self, staged: Path, out: Path, resumes: bool = False) -> None:
+        self.staged, self.out, self.resumes, self.faults = staged, out, resumes, 0
 
     def python(self, deadline: float, *args: str) -> tuple[Any, str]:
         """The JSON that a child prints, or else None and what went wrong."""
@@ -92,7 +92,9 @@ class Checker:
 
     def save(self, name: str, data: Any) -> None:
         self.out.mkdir(parents=True, exist_ok=True)
-        (self.out / name).write_text(json.dumps(data, indent=2))
+        draft = self.out / f"{name}.partial"  # So that being killed never leaves half a report.
+        draft.write_text(json.dumps(data, indent=2))
+        draft.replace(self.out / name)
 
     def fault(self, what: str) -> None:
         self.faults += 1
@@ -117,7 +119,9 @@ class Checker:
     def bench(self, name: str, deadline: float, suites: list[str]) -> None:
         """Each suite has a process, so one that fails or runs out of time loses no other's rows."""
         whole: dict[str, Any] = {"titles": {}, "suites": {}, "errors": {}}
-        for suite in suites:
+        if self.resumes and (earlier := self.out / f"{name}-bench.json").exists():
+            whole = json.loads(earlier.read_text()) | {"errors": {}}
+        for suite in [suite for suite in suites if suite not in whole["suites"]]:
             command = "-m", "anyattn", "bench", "--backend", name, "--json", "--rounds", "3", suite
             started = time.monotonic()
             report, error = self.python(deadline, *command)
@@ -138,16 +142,18 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backends", nargs="*", help="by default, every real GPU backend here")
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu-check")
-    parser.add_argument("--seconds", type=float, default=520, help="for everything together")
+    parser.add_argument("--seconds", type=float, default=570, help="for everything together")
     parser.add_argument("-k", default="", metavar="TEXT", help="only the kit's runs with TEXT")
     parser.add_argument("--suites", nargs="*", help="only these benchmark suites")
     parser.add_argument("--no-kit", action="store_true", help="only the benchmarks")
+    parser.add_argument("--no-bench", action="store_true", help="only the kit, with all the time")
+    parser.add_argument("--resume", action="store_true", help="keep the suites saved in --out")
     options = parser.parse_args()
     end = time.monotonic() + options.seconds
 
     with tempfile.TemporaryDirectory() as folder:
         stage(Path(folder))
-        checker, usable = Checker(Path(folder), options.out), {}
+        checker, usable = Checker(Path(folder), options.out, options.resume), {}
         for name in options.backends or FAMILIES:
             facts, error = checker.python(end, "-c", _SURVEY, name)
             if facts is None and options.backends:
@@ -163,9 +169,11 @@ def main() -> int:
             shares = [3 if each == "cuda" else 1 for each in list(usable)[done:]]
             seconds = (end - now) * shares[0] / sum(shares)
             if not options.no_kit:
-                checker.conformance(name, now + seconds * KIT_SHARE, options.k)
+                share = 1 if options.no_bench else KIT_SHARE
+                checker.conformance(name, now + seconds * share, options.k)
             suites = facts["suites"] if options.suites is None else options.suites
-            checker.bench(name, now + seconds, suites)
+            if not options.no_bench:
+                checker.bench(name, now + seconds, suites)
     print(f"The reports are in {options.out}" if usable else "There is no GPU backend to check")
     return 0 if usable and not checker.faults else 1
 
