@@ -65,7 +65,9 @@ $(VENV)/.base: pyproject.toml setup.py $(EXTENSION_SOURCES) | $(BIN)/python
 	touch $@
 
 # timm is kept apart, because it would bring in torchvision, and transformers would import both.
+# So is the oldest Triton that we allow, with which a test compiles the kernels.
 $(VENV)/.dev: pyproject.toml setup.py $(EXTENSION_SOURCES) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/timm timm==1.0.32
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/oldest-triton 'triton==3.6.0; sys_platform == "linux"'
 	touch $@ $(VENV)/.base

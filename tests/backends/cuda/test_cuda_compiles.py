@@ -21,6 +21,8 @@ CALLS = {
         "fp8-128": {"UTMALDG", "QGMMA"},
         "decode-128": PIPELINED_MMA,
         "backward-128": TMA_AND_WGMMA,
+        "latent-16": PIPELINED_MMA,
+        "latent-128-key_indices": PIPELINED_MMA,
         "jvp-64": {"LDGSTS", "HGMMA"},
         "forward-72-packed-table": {"LDGSTS"},
         "delta-128": set(),
@@ -41,12 +43,30 @@ SPILLS = {("sm_90", "backward-128"): 128, ("sm_89", "forward-256"): 24}
 MAIN_KERNELS = "forward", "backward_rows", "backward_keys", "jvp", "delta_rule", "causal_conv"
 
 
+OLDEST_TRITON = ROOT / ".venv" / "oldest-triton"
+ON_OLDEST_TRITON = (
+    *("sm_100", "forward-128", "backward-64", "jvp-64-key_range"),
+    *("sm_90", "forward-64", "fp8-64", "mend-64", "decode-64-int8-centers-softcap-alibi_slopes"),
+    *("sm_80", "latent-16-key_indices", "forward-16-float32-mask-dropout_p", "delta-64", "conv-64"),
+)
+"""Every kernel at least once, and most options."""
+
+
+def compiled(words, **environment):
+    printed = python(ROOT / "tests/backends/cuda/offline.py", *words, **environment).stdout
+    return [json.loads(line) for line in printed.splitlines()]
+
+
+def test_the_oldest_triton_that_we_allow_compiles_every_kernel(tmp_path):
+    (oldest,) = {*re.findall(r"triton>=([\d.]+)", (ROOT / "pyproject.toml").read_text())}
+    kernels = compiled(ON_OLDEST_TRITON, PYTHONPATH=OLDEST_TRITON, TRITON_CACHE_DIR=tmp_path)
+    assert all(each["triton"].startswith(f"{oldest}.") for each in kernels)
+    assert {each["kernel"] for each in kernels} >= {*MAIN_KERNELS, "mend", "merge_splits"}
+
+
 def test_triton_kernels_use_the_tensor_cores_and_fit_the_card(tmp_path):
     words = [word for card, calls in CALLS.items() for word in (card, *calls)]
-    printed = python(
-        ROOT / "tests/backends/cuda/offline.py", *words, TRITON_CACHE_DIR=tmp_path
-    ).stdout
-    kernels = [json.loads(line) for line in printed.splitlines()]
+    kernels = compiled(words, TRITON_CACHE_DIR=tmp_path)
     main = [each for each in kernels if each["kernel"] in MAIN_KERNELS]
     calls = [call for each in CALLS.values() for call in each]
     assert len(main) == sum(2 if "backward" in call or "packed" in call else 1 for call in calls)
