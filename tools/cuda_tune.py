@@ -61,11 +61,13 @@ def tune(backend: str, tables: list[str], tokens: int) -> None:
     be = anyattn.get_backend(backend).using("triton")
     for table in tables:
         for dim in (64, 128):
-            work, current = workload(be, table, dim, tokens), tuning.TABLES[table][dim]
+            current = tuning.TABLES[table][dim]
             times = {}
             for tiles in [*(tuning.Tiles(*each) for each in CANDIDATES[table]), current]:
                 tuning.TABLES[table][dim] = tiles
                 tuning.forget_choices()
+                # A backend's bound kernels keep their tiles, so each choice gets a new view.
+                work = workload(be := be.using("triton"), table, dim, tokens)
                 times[tiles] = seconds_each(Bench(be, 1, 2), {"tiles": work})["tiles"]
                 if tuning.shrunk:  # The time is that of other tiles.
                     print(f"  {tiles} doesn't fit this card, which ran {tuning.shrunk[-1]}")

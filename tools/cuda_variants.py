@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+import numpy as np
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import create_function_from_signature
@@ -63,7 +64,7 @@ def count(full: bool = False) -> tuple[Counting, list[str]]:
     device, cut_short = Counting(), []
     be = assembled("counting", device)
     profile, chosen = runner.Profile.of(be), cases(full=full)
-    with _without_judging():
+    with _without_judging(), np.errstate(all="ignore"):
         for run in (run for each in chosen for run in runner.runs(profile, each)):
             if run.kernel not in ("triton", runner.CHECKS) or run.dtype not in be.dtypes:
                 continue

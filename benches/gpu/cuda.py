@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ...backend_api.layers import LatentLayer
 from ...conformance.oracle.quantization import rounded
 from ..suites import Bench, Suite
 from ..timing import Measurement, race
@@ -301,12 +302,57 @@ def decode(bench: Bench, work: Workload) -> Measurement:
     return Measurement(seconds, ratios, {"bandwidth TB/s": bandwidth / 1e12})
 
 
+def latent(bench: Bench, work: Workload) -> Measurement:
+    """Absorbed MLA on a `LatentLayer`, beside torch's attention on the expanded keys and values."""
+    from torch.nn.functional import scaled_dot_product_attention
+
+    be, dim = bench.backend.using("triton"), work.head_dim
+    q, k, _ = _inputs(bench, work)
+    values, scale = dim * 8 // 9, dim**-0.5
+    cache = be.create_model_cache(
+        [LatentLayer(dim, values)], work.keys, batch_size=work.batch, dtype="bfloat16"
+    )
+    with be.cache_step(cache, work.keys) as step:
+        step.store(k.reshape(1, 1, -1, dim))
+    ours = partial(be.cache_attention, q, cache, scale=scale)
+    _check(bench, {"triton": ours}, q, k, k[..., :values])
+    # DeepSeek's heads have 192 and 128 entries. The time to expand them isn't counted.
+    expanded = [q[..., : dim // 3]]
+    expanded += [k[..., :n].repeat(1, work.q_heads, 1, 1) for n in (dim // 3, values // 4)]
+    theirs = partial(scaled_dot_product_attention, *expanded)
+    seconds = seconds_each(bench, {"triton": ours, "expanded": theirs})
+    rate = {"triton TB/s": cache.nbytes / seconds["triton"] / 1e12}
+    return Measurement(seconds, _speeds(seconds, "expanded"), rate)
+
+
+def chosen(bench: Bench, work: Workload) -> Measurement:
+    """Decode on a sixteenth of the keys, beside ours on them all. Sorting the lists is counted."""
+    import torch
+
+    be, (q, k, v) = bench.backend, _inputs(bench, work)
+    cache = be.create_cache(work.batch, work.kv_heads, work.keys, work.head_dim, dtype="bfloat16")
+    be.update_cache(cache, k, v)
+    order = torch.rand(work.batch, 1, 1, work.keys, device=q.device).argsort()
+    indices = order[..., : work.keys // 16].int().contiguous()
+    dense = partial(be.using("triton").cache_attention, q, cache)
+    contenders: dict[str, Work] = {"triton": partial(dense, key_indices=indices), "dense": dense}
+    picked = (x[-1:].index_select(2, indices[-1].ravel()) for x in (k, v))
+    _check(bench, {"triton": contenders["triton"]}, q, *picked)
+    _check(bench, {"dense": dense}, q, k, v)
+    seconds = seconds_each(bench, contenders)
+    return Measurement(seconds, _speeds(seconds, "dense"))
+
+
+_LATENT = [Workload("MLA", heads, 1, 576, 1, 4096, batch=n) for heads in (16, 128) for n in (1, 64)]
+_CHOSEN = [Workload("Llama-3-8B", 32, 8, 128, 1, 32_768, batch=n) for n in (1, 32)]
 _LENGTHS = 1024, 4096, 16_384
 _OPTIONS = {"window": "window", "alibi": "alibi_slopes", "softcap": "softcap", "sinks": "sinks"}
 
 SUITES = {
     "forward": Suite("bfloat16 forward", _shapes(_LENGTHS, False, True), forward),
     "decode": Suite("Paged decode, and flash on contiguous K and V", _DECODE, decode),
+    "latent": Suite("Decode on a latent cache, and torch's on expanded heads", _LATENT, latent),
+    "chosen": Suite("Paged decode on 2,048 chosen keys, and on all", _CHOSEN, chosen),
     "backward": Suite("bfloat16 backward", _shapes(_LENGTHS, False, True), backward),
     "fp8": Suite("FP8 forward, against our bfloat16", _shapes(_LENGTHS, False, True), fp8),
     "unfused": Suite("Causal, against unfused torch", _shapes(_LENGTHS[1:], True), unfused),

@@ -13,7 +13,7 @@ from anyattn.benches.suites import Bench
 from anyattn.benches.workloads import Workload
 
 SECONDS = {"triton": 2, "anyattn": 3, "bfloat16": 5, "flash": 7, "flex": 11, "unfused": 13}
-SECONDS |= {"fp8": 17, "int8": 19, "copy": 23}
+SECONDS |= {"fp8": 17, "int8": 19, "copy": 23, "expanded": 29, "dense": 31}
 """Real times mean nothing here. These all differ, so a ratio of the wrong pair shows."""
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -41,7 +41,7 @@ def test_each_suite_passes_its_checks_and_a_ratio_is_the_speed_that_it_names(nam
 @pytest.mark.parametrize("name", cuda.SUITES)
 def test_a_wrong_kernel_is_never_timed(name, monkeypatch):
     def attend(call):
-        return call.q, call.q[..., 0].float()
+        return call.q[..., : call.sizes.value_dim], call.q[..., 0].float()
 
     runs = dict.fromkeys(("attention", "cache_attention", "flash_attention_fp8"), attend)
     runs["attention_vjp"] = lambda call: call.forward[:3]
@@ -84,6 +84,21 @@ def test_gpu_check_stops_a_child_at_its_deadline(tmp_path):
     checker = load("tools/gpu_check.py").Checker(tmp_path, tmp_path)
     answer = checker.python(time.monotonic() + 0.1, "-c", "import time; time.sleep(600)")
     assert answer == (None, "stopped after 0 s")
+
+
+def test_gpu_check_goes_on_from_where_it_was_cut_short(tmp_path):
+    checker, ran = load("tools/gpu_check.py").Checker(tmp_path, tmp_path, resumes=True), []
+
+    def child(deadline, *command):
+        ran.append(suite := command[-1])
+        report = {"titles": {suite: "t"}, "suites": {suite: []}}
+        return (None, "stopped") if ran == ["a", "b"] else (report, "")
+
+    checker.python = child
+    for _ in range(2):
+        checker.bench("cuda", 0, ["a", "b"])
+    report = json.loads((tmp_path / "cuda-bench.json").read_text())
+    assert (ran, report["suites"], report["errors"]) == (["a", "b", "b"], {"a": [], "b": []}, {})
 
 
 def test_gpu_check_joins_the_suites_reports(tmp_path):

@@ -11,7 +11,7 @@ from ....backend_api.calls import AttentionCall
 from ..device import Device
 from ..guard import guarded
 from ..tables import Recent
-from . import binding, derivatives, fp8, self_check
+from . import binding, derivatives, fp8, self_check, tuning
 
 _OPTIONS = frozenset({
     "causal", "window", "mask", "bias", "extra_bias", "alibi_slopes", "softcap", "sinks",
@@ -20,6 +20,7 @@ _OPTIONS = frozenset({
 })  # fmt: skip
 _PACKING = "cu_seqlens_q", "cu_seqlens_k"
 MOST_HEAD_DIM = 256
+_MOST_LATENT_VALUES = 512
 _MOST_TOKENS = 2**29
 """Indices within a head are int32, and sums of three of them must be too."""
 _MOST_ALIBI_TOKENS = 2**23
@@ -30,8 +31,19 @@ def _declines(call: AttentionCall) -> str | None:
     sizes = call.sizes
     if call.dtype == "float64" or call.k.dtype == torch.float64:
         return "computes in float32, so float64 would lose precision"
-    if max(sizes.head_dim, sizes.value_dim) > MOST_HEAD_DIM:
+    if call.pages and call.pages.v_is_in_k:
+        if (
+            sizes.value_dim > _MOST_LATENT_VALUES
+            or sizes.head_dim - sizes.value_dim > MOST_HEAD_DIM
+        ):
+            return f"takes latents of up to {_MOST_LATENT_VALUES} values and {MOST_HEAD_DIM} more"
+    elif max(sizes.head_dim, sizes.value_dim) > MOST_HEAD_DIM:
         return f"takes head sizes up to {MOST_HEAD_DIM}"
+    if call.key_indices is not None:
+        if call.key_range is not None or call.block_size or call.key_centers:
+            return "takes key_indices with no key_range, block_mask or key centers"
+        if sizes.queries * (sizes.q_heads // sizes.kv_heads + tuning.MOST_ROWS) > _MOST_TOKENS:
+            return "takes fewer queries with key_indices"
     if sizes.q_heads == 0:
         return "needs a query head"
     reach = max(sizes.keys, sizes.queries)
@@ -80,8 +92,8 @@ def kernels(device: Device) -> list[Kernel]:
     )
     of_caches = "pages", "codes", "key_centers", "key_positions", "cu_seqlens_q"
     return [
-        kernel("attention", attend, _declines, *_PACKING, "block_table"),
-        kernel("cache_attention", attend, _declines, *of_caches),
+        kernel("attention", attend, _declines, *_PACKING, "block_table", "key_indices"),
+        kernel("cache_attention", attend, _declines, *of_caches, "key_indices"),
         kernel("flash_attention_fp8", attend_fp8, fp8_declines),
         kernel("attention_vjp", vjp, derivative_declines, *_PACKING, "wants_dbias", "d_lse"),
         kernel("attention_jvp", jvp, derivative_declines, *_PACKING, "dbias", "dsinks"),

@@ -86,7 +86,8 @@ def _step_shape(call: AttentionCall, plan: AttentionPlan) -> Hashable:
     widths = sequences.page_columns(plan, call.pages.size), sequences.position_columns(plan)
     return (
         call.sizes[:4], call.sizes[5:], plan.queries.tobytes(), widths, call.key_range is None,
-        call.dtype, call.k.dtype, call.codes and call.codes.codec, call.pages.size, *per_head,
+        call.dtype, call.k.dtype, call.codes and call.codes.codec, *call.pages[2:], *per_head,
+        call.key_indices is None or call.key_indices.shape[3],
         call.scale, call.softcap, call.return_lse,
         call.causal, call.window,  # Layers that differ in these would refill each other's tables.
     )  # fmt: skip

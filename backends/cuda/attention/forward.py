@@ -23,6 +23,7 @@ Launches = Callable[..., Results]
 """From a call and the kernel's q, k, v and scales to the results."""
 
 _NO_SCALES = Scales()
+_MERGED_COLUMNS = 128
 
 
 class _Stage(NamedTuple):
@@ -48,7 +49,13 @@ def prepared(tables: PlanTables, call: AttentionCall) -> Attend:
     tma = False
     if call.pages is not None:
         dtype = call.codes and code_dtype(call.codes.codec, problem.device.card.capability)
-        k, v = (_viewer(partial(_by_slot, dtype=dtype), x) for x in (call.k, call.v))
+        k = _viewer(partial(_by_slot, dtype=dtype), call.k)
+        # A latent's v is a strided view, which the kernel doesn't read.
+        v = (
+            (lambda x: None)
+            if problem.tail_width
+            else _viewer(partial(_by_slot, dtype=dtype), call.v)
+        )
     elif call.block_table is not None:
         k, v = _viewer(in_place, call.k), _viewer(in_place, call.v)
     else:
@@ -117,15 +124,16 @@ def _constants(problem: Problem, tiles: tuning.Tiles, tma: bool = False) -> Cons
 
 def _tiles(problem: Problem, demand: tuning.Demand) -> tuning.Tiles:
     tiles = tuning.tiles_for("forward", demand)
-    # Triton shares the stages between the loads of page numbers and those of their tokens.
-    return tiles._replace(stages=2 * tiles.stages - 1) if problem.page_size else tiles
+    # Triton shares the stages between the loads of indices, of page numbers and of their tokens.
+    levels = 1 + (problem.page_size > 0) + (problem.listed is not None)
+    return tiles._replace(stages=levels * (tiles.stages - 1) + 1)
 
 
 def padded(problem: Problem, tiles: tuning.Tiles, constants: Constants) -> Launches:
     work = problem.row_schedule(tiles.rows)
     if not (programs := work.blocks * problem.pairs):
         return _in_turn(problem, [])
-    keys = problem.plan.keys_in_sight(cdiv(tiles.rows, problem.group))
+    keys = problem.keys_in_sight(tiles.rows)(problem.plan)
     splits = tuning.splits(problem.device.card, programs, keys, tiles.rows)
     stage = _Stage(problem.launcher(kernels.forward, work, tiles, constants, splits))
     if splits > 1:
@@ -136,13 +144,22 @@ def padded(problem: Problem, tiles: tuning.Tiles, constants: Constants) -> Launc
 
 def _packed(problem: Problem) -> Launches:
     """Decodes and prefill chunks get a launch each, with tiles and grids that no length changes."""
-    decode_rows, stages = min(width_of(problem.group), tuning.DECODE_ROWS), []
-    kinds = problem.plan.by_rows(tuning.DECODE_ROWS)
-    for sequences, rows in zip(kinds, (decode_rows, tuning.MOST_ROWS), strict=True):
+    decodes, chunks = problem.plan.by_rows(tuning.DECODE_ROWS)
+    kinds = [
+        (decodes, min(width_of(problem.group), tuning.DECODE_ROWS)),
+        (chunks, tuning.MOST_ROWS),
+    ]
+    if problem.listed is not None:  # Each query has tiles of its own, as a decode does.
+        kinds = [(problem.plan.queries.nonzero()[0], problem.demand().rows)]
+    stages = []
+    for sequences, rows in kinds:
         if not len(sequences):
             continue
         tiles = _tiles(problem, problem.demand()._replace(rows=rows))
-        work = schedule.with_splits(problem.tables, sequences, tiles.rows, name=rows)
+        tiling = schedule.Tiling(
+            tiles.rows, problem.query_rows(tiles.rows), problem.keys_in_sight(tiles.rows)
+        )
+        work = schedule.with_splits(problem.tables, sequences, tiling, name=rows)
         stage = _Stage(problem.launcher(kernels.forward, work, tiles, _constants(problem, tiles)))
         if work.merges is not None:
             merged = len(work.merges) * problem.call.sizes.q_heads
@@ -179,6 +196,7 @@ def _merger(
     device, sizes = problem.device, problem.call.sizes
     merges = device.null(torch.int32) if merges is None else merges
     grain = math.gcd(sizes.value_dim, PART_TAIL)
-    widths = sizes.value_dim // grain, grain, width_of(sizes.value_dim, 64), tuning.MOST_SPLITS
+    widths = sizes.value_dim // grain, grain, _MERGED_COLUMNS, tuning.MOST_SPLITS
     rest = merges, splits, sizes.q_heads, sizes.queries, *widths
-    return device.launcher(kernels.merge_splits, Launch((rows,))), rest
+    grid = rows, max(cdiv(sizes.value_dim, _MERGED_COLUMNS), 1)
+    return device.launcher(kernels.merge_splits, Launch(grid)), rest

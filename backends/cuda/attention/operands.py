@@ -52,6 +52,13 @@ def pairs(x: Tensor, wide: bool = False) -> Pairs:
     return Pairs(data, *strides, key=opaque(key))
 
 
+def sorted_lists(indices: Tensor) -> Pairs:
+    """`key_indices`, with each list in order, so that a kernel finds a repeat beside its first."""
+    if indices.dtype != torch.int32:
+        indices = indices.clamp(-1, 2**31 - 1).int()
+    return pairs(indices.sort(3).values.contiguous())
+
+
 def vectors(x: Tensor) -> View:
     """`[B, H, T, D]` whose vectors can be read 16 bytes at a time, in a copy if need be.
 

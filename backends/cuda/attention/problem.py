@@ -11,6 +11,7 @@ from triton.runtime.errors import OutOfResources
 
 from ....backend_api import ArgumentError, dropout
 from ....backend_api.calls import AttentionCall
+from ....backend_api.plan import AttentionPlan
 from ..device import STALE_IN_A_GRAPH, Device
 from ..kernels.records import (
     BlockMask,
@@ -32,6 +33,7 @@ from .operands import (
     pairs,
     pairs_layout,
     per_head,
+    sorted_lists,
     suits_tma,
     vectors,
     view,
@@ -40,8 +42,12 @@ from .operands import (
 from .schedule import PlanTables, Schedule
 from .tuning import MOST_ROWS, Demand, Tiles, shrink
 
-_PER_HEAD = {"sinks": "sinks", "slopes": "alibi_slopes"}
-"""Fields of `Terms`, and the call's arrays that they hold."""
+_READ_ANEW: dict[str, tuple[str, Callable[[Tensor], Any]]] = {
+    "sinks": ("sinks", per_head),
+    "slopes": ("alibi_slopes", per_head),
+    "indices": ("key_indices", sorted_lists),
+}
+"""Fields of `Terms` that each launch makes from one of its call's arrays."""
 
 
 def _block_mask(device: Device, call: AttentionCall) -> BlockMask:
@@ -77,6 +83,13 @@ class Problem:
         least = 32 if dtype == torch.float8_e4m3fn else 16
         self.width = width_of(sizes.head_dim, least)
         self.value_width = width_of(sizes.value_dim, least)
+        self.tail_width = 0
+        if call.pages and call.pages.v_is_in_k:
+            self.width, self.tail_width = (
+                self.value_width,
+                width_of(sizes.head_dim - sizes.value_dim),
+            )
+        self.listed = None if call.key_indices is None else call.key_indices.shape[3]
         self.dim = self.width if dtype == torch.float8_e4m3fn else sizes.head_dim
         # The narrowest tiles are too small for wide loads to matter.
         is_narrow = max(self.width, self.value_width) == 16
@@ -89,6 +102,8 @@ class Problem:
         self._is_bundled = dtype == torch.float32 and not self._is_tf32
         self._is_bundled &= bool(dense) or call.alibi_slopes is not None
         self._pairs = Layout.STRIDED if self._is_bundled else pairs_layout(dense)
+        if dense and self.listed is not None:
+            self._pairs = Layout.STRIDED
         wide = self._pairs == Layout.WIDE
         self._is_sparse = call.key_range is not None or call.block_size is not None
         adds = call.bias is not None or call.alibi_slopes is not None
@@ -109,6 +124,7 @@ class Problem:
             extra_bias=self.pairs_of(call.extra_bias, wide),
             positions=positions,
             centers=call.key_centers and centers.on_device(device, call.key_centers, sizes.keys),
+            indices=None,
             table=table,
             ranges=self._ranges() if self._is_sparse else None,
             blocks=_block_mask(device, call) if self._is_sparse else None,
@@ -125,9 +141,19 @@ class Problem:
         x = self._optional(x, dtype)
         return None if x is None else pairs(x, wide)
 
+    def query_rows(self, tile_rows: int) -> int:
+        """The rows that a query takes up. With a list of its own keys, it shares no tile."""
+        return self.group if self.listed is None else cdiv(self.group, tile_rows) * tile_rows
+
+    def keys_in_sight(self, tile_rows: int) -> Callable[[AttentionPlan], int]:
+        """Gives the most keys that a tile of rows can have to visit."""
+        listed, queries = self.listed, cdiv(tile_rows, self.group)
+        return lambda plan: plan.keys_in_sight(queries) if listed is None else listed
+
     def row_schedule(self, tile_rows: int) -> Schedule:
         if not self.plan.is_packed:
-            return Schedule(cdiv(self.rows, tile_rows), self.device.null(torch.int32))
+            rows = self.call.sizes.queries * self.query_rows(tile_rows)
+            return Schedule(cdiv(rows, tile_rows), self.device.null(torch.int32))
         tasks = self.tables.on_device(("rows", tile_rows), partial(schedule.of_rows, tile_rows))
         return Schedule(len(tasks), tasks)
 
@@ -167,12 +193,13 @@ class Problem:
             itemsize=self.dtype.itemsize,
             width=self.width,
             value_width=self.value_width,
-            rows=min(width_of(self.rows), MOST_ROWS),
+            rows=min(width_of(self.rows if self.listed is None else self.group), MOST_ROWS),
             dense_bytes=self._dense_bytes + more_dense_bytes,
             is_lean=tma and not adds_work,
             stored_itemsize=call.k.itemsize,
             is_packed=self.plan.is_packed,
             is_indexed=is_indexed,
+            is_latent=self.tail_width > 0,
         )
 
     def can_stream(self, *operands: View) -> bool:
@@ -186,7 +213,8 @@ class Problem:
 
     def can_stream_keys(self, k: View, v: View) -> bool:
         """TMA can't stop at a sequence's length, and what lies beyond that may be NaN."""
-        return self.call.kv_lengths is None and not self.plan.is_packed and self.can_stream(k, v)
+        is_whole = self.call.kv_lengths is None and not self.plan.is_packed and self.listed is None
+        return is_whole and self.can_stream(k, v)
 
     def constants(self, tiles: Tiles, tma: bool = False, quick_tanh: bool = False) -> Constants:
         call, is_float32 = self.call, self.dtype == torch.float32
@@ -195,7 +223,7 @@ class Problem:
         # Beside float32 products a mask costs nothing, and one loop compiles in half the time.
         # Centers make scores too large for the inner tiles' fused exponents.
         all_edges = is_float32 or self._dense_bytes > 0 or call.key_centers is not None
-        all_edges |= call.key_positions is not None
+        all_edges |= call.key_positions is not None or self.listed is not None
         wide_blocks = block_keys % tiles.keys == 0 or block_keys >= call.sizes.keys
         return Constants(
             grain=self.grain,
@@ -214,6 +242,7 @@ class Problem:
             wide_blocks=wide_blocks and not is_float32,
             paged=self.page_size > 0,
             pool_page=call.pages.size if call.pages else 0,
+            tail_width=self.tail_width,
             fp8=is_fp8,
             quick_tanh=quick_tanh and call.softcap is not None,
         )
@@ -223,17 +252,18 @@ class Problem:
     ) -> Callable[..., None]:
         """A function of a call and the kernel's operands, after which all kernels take the same.
 
-        It holds the masks and biases of this problem's call, but reads sinks and slopes anew.
+        It holds the masks and biases of this problem's call, but reads its other arrays anew.
         """
         programs = work.blocks * self.pairs
         launch = self.device.launcher(kernel, tiles.launch(programs, splits))
-        given = [x for x in _PER_HEAD.items() if getattr(self.call, x[1]) is not None]
-        blank: dict[str, Any] = dict.fromkeys(dict(given))
+        given = {name: x for name, x in _READ_ANEW.items() if getattr(self.call, x[0]) is not None}
+        blank: dict[str, Any] = dict.fromkeys(given)
         terms = self.terms._replace(tasks=work.tasks, **blank)
         page, value_dim = self.page_size or 1, self.call.sizes.value_dim
+        query_rows = self.query_rows(tiles.rows)
         sizes = (
             self.call.sizes.kv_heads, work.blocks, *self._bounds,
-            self.group, reciprocal(self.group), page, reciprocal(page),
+            self.group, query_rows, reciprocal(query_rows), self.listed or 0, page, reciprocal(page),
             self.dim // self.grain, value_dim // self.grain,
         )  # fmt: skip
         opaque_sizes = Sizes._make(map(opaque, sizes))
@@ -241,7 +271,7 @@ class Problem:
         def run(call: AttentionCall, *operands: Any) -> None:
             own = terms
             if given:
-                arrays: dict[str, Any] = {field: per_head(getattr(call, x)) for field, x in given}
+                arrays = {name: read(getattr(call, x)) for name, (x, read) in given.items()}
                 own = terms._replace(**arrays)
             try:
                 if programs:

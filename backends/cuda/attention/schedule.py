@@ -1,5 +1,6 @@
 """Shares packed sequences out among programs, so that none is given only padding."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -73,6 +74,12 @@ def seen_by(tile_keys: int, plan: AttentionPlan) -> NDArray[np.int32]:
     return _lines(first - first_queries, stop - first_queries, width=2)
 
 
+class Tiling(NamedTuple):
+    rows: int  # in a tile
+    query_rows: int  # that each query takes up
+    keys_in_sight: Callable[[AttentionPlan], int]  # of a tile, at most
+
+
 class Splitter:
     """Gives a task to each tile of some sequences' rows, and to each split of their keys.
 
@@ -80,19 +87,19 @@ class Splitter:
     that any lengths could need, so the grid doesn't follow them.
     """
 
-    def __init__(self, tables: PlanTables, sequences: HostInts, tile_rows: int) -> None:
-        plan, self._card, self._tile_rows = tables.source, tables.device.card, tile_rows
+    def __init__(self, tables: PlanTables, sequences: HostInts, tiling: Tiling) -> None:
+        plan, self._card, self._tiling = tables.source, tables.device.card, tiling
         kv_heads, queries = plan.sizes.kv_heads, plan.queries[sequences]
-        group = plan.sizes.q_heads // kv_heads
-        self._owners, self._tiles = plan.row_tiles(sequences, tile_rows).T
-        self._first_queries = self._tiles * tile_rows // group
-        self._tile_queries = cdiv(tile_rows, group)
+        tile_rows, query_rows, _ = tiling
+        counts = -(-queries * query_rows // tile_rows)
+        self._owners, self._tiles = sequences.repeat(counts), _ranks(counts)
+        self._first_queries = self._tiles * tile_rows // query_rows
 
         tiles = len(self._tiles)
         wanted = tuning.wanted_programs(self._card, tiles * kv_heads, tile_rows)
         spare = min(wanted // kv_heads, tiles * (tuning.MOST_SPLITS - 1))
         self.blocks = tiles + spare
-        rows = min(tile_rows, int(queries.max()) * group)
+        rows = min(tile_rows, int(queries.max()) * query_rows)
         self.parts = min(self.blocks, 2 * spare) * rows * kv_heads
         self.first_merge = cdiv(self.blocks, 4) * 4  # So the merges are aligned too.
         if not spare:
@@ -130,19 +137,19 @@ class Splitter:
 
     def _splits(self, plan: AttentionPlan) -> HostInts:
         """For each tile, in proportion to its sequence's keys."""
-        keys = np.minimum(plan.keys[self._owners], plan.keys_in_sight(self._tile_queries))
+        keys = np.minimum(plan.keys[self._owners], self._tiling.keys_in_sight(plan))
         longest, tiles = max(int(keys.max()), 1), len(keys)
         # Short decodes end early, and would leave a long one alone.
-        if self._tile_rows <= tuning.DECODE_ROWS:
+        if self._tiling.rows <= tuning.DECODE_ROWS:
             tiles = max(cdiv(int(keys.sum()), longest), 1)
-        most = tuning.splits(self._card, tiles * plan.sizes.kv_heads, longest, self._tile_rows)
+        most = tuning.splits(self._card, tiles * plan.sizes.kv_heads, longest, self._tiling.rows)
         splits: HostInts = np.maximum((keys * most + (longest - 1)) // longest, 1)
         return splits
 
 
-def with_splits(tables: PlanTables, sequences: HostInts, tile_rows: int, name: object) -> Schedule:
+def with_splits(tables: PlanTables, sequences: HostInts, tiling: Tiling, name: object) -> Schedule:
     """`name` tells these sequences from the plan's others."""
-    splitter = Splitter(tables, sequences, tile_rows)
-    lines = tables.on_device(("splits", name, tile_rows), splitter.lines)
+    splitter = Splitter(tables, sequences, tiling)
+    lines = tables.on_device(("splits", name, tiling.rows), splitter.lines)
     merges = lines[splitter.first_merge :] if splitter.parts else None
     return Schedule(splitter.blocks, lines, splitter.parts, merges)

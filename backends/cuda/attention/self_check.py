@@ -50,7 +50,14 @@ class SelfCheck:
         forward, name = getattr(call, "forward", call), f"Triton {op}"
         _, q_heads, kv_heads, queries, keys, dim, value_dim = forward.sizes
         group = q_heads // kv_heads
-        kind = forward.dtype, forward.k.dtype, dim, value_dim, group
+        kind = (
+            forward.dtype,
+            forward.k.dtype,
+            dim,
+            value_dim,
+            group,
+            forward.pages and forward.pages.v_is_in_k,
+        )
         size = queries * group > DECODE_ROWS, keys > _SEVERAL_TILES
         variant = kind, size, bytes([x is not None for x in forward])
         verdicts = self._verdicts
@@ -83,6 +90,8 @@ class SelfCheck:
             k=_noise_like(forward.k, 1),
             v=_noise_like(forward.v, 2),
         )
+        if forward.pages and forward.pages.v_is_in_k:
+            tame = tame._replace(v=tame.k[..., : forward.sizes.value_dim])
         if forward is call:
             return tame
         given = [name for name in ("d_out", "dq", "dk", "dv") if name in call._fields]

@@ -49,6 +49,7 @@ class Demand(NamedTuple):
     stored_itemsize: int  # of K and V
     is_packed: bool
     is_indexed: bool  # by key ranges, a block mask or dropout
+    is_latent: bool = False
 
 
 Table = dict[int, Tiles]
@@ -101,9 +102,18 @@ TABLES: dict[str, Table] = {
         128: Tiles(16, 64, 4, 3, 168),
         256: Tiles(16, 64, 4, 3),
     },
+    # A latent's K is its V too, and the sums of 64 such rows would spill.
+    "latent": {256: Tiles(16, 64, 4, 3), 512: Tiles(16, 64, 8, 2)},
+    "wide latent": {512: Tiles(32, 32, 8, 3)},
+    "float32 latent": {512: Tiles(16, 16, 8, 2)},
     "jvp": {64: Tiles(64, 64, 4, 2), 128: Tiles(128, 32, 8, 2), 256: Tiles(32, 32, 8, 1)},
     "float32": {32: Tiles(64, 64, 8, 2), 64: Tiles(64, 32, 8, 2), 256: Tiles(32, 32, 8, 2)},
 }
+
+
+def _in_table(table: str, demand: Demand) -> Tiles:
+    widest = max(demand.width, demand.value_width)
+    return next(tiles for width, tiles in TABLES[table].items() if widest <= width)
 
 
 def _first_choice(table: str, demand: Demand) -> Tiles:
@@ -114,8 +124,7 @@ def _first_choice(table: str, demand: Demand) -> Tiles:
         special = f"{family} packed {table}"
         needs_registers = demand.is_packed or demand.is_indexed
         table = special if needs_registers and special in TABLES else f"{family} {table}"
-    widest = max(demand.width, demand.value_width)
-    tiles = next(tiles for width, tiles in TABLES[table].items() if widest <= width)
+    tiles = _in_table(table, demand)
     if demand.dense_bytes or demand.is_indexed:
         return tiles._replace(keys=min(tiles.keys, 64), registers=None)
     return tiles
@@ -164,6 +173,9 @@ def fitting(op: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
 
 def _forward_choice(demand: Demand) -> Tiles:
+    if demand.is_latent:
+        table = "wide latent" if demand.rows > DECODE_ROWS else "latent"
+        return _in_table("float32 latent" if demand.itemsize == 4 else table, demand)
     if demand.rows <= DECODE_ROWS and demand.itemsize > 1:
         return _first_choice("decode", demand)._replace(rows=demand.rows)
     table = "forward"

@@ -91,7 +91,7 @@ def _renormalised(
                 P.tma,
             )
             products = tl.dot(q, tl.trans(keys), input_precision=P.precision)
-            scores, _ = block_scores(products, terms, block, tile, P, True)
+            scores, _ = block_scores(products, terms, block, tile, key, P, True)
             new_max = tl.maximum(row_max, tl.max(scores, 1))
             base = safe_max(new_max)
             row_sum *= tl.exp((row_max - base) * terms.deferred)
@@ -146,7 +146,7 @@ def _add_dq(
         )
         products = tl.dot(q, tl.trans(keys), input_precision=P.precision)
         d_weights = tl.dot(d_out, tl.trans(values), input_precision=P.precision)
-        scores, slope = block_scores(products, terms, block, tile, P, EDGE)
+        scores, slope = block_scores(products, terms, block, tile, key, P, EDGE)
         if terms.dropout is not None:
             d_weights *= tl.where(block_stays(terms, block, key), terms.dropout.gain, 0.0)
         d_scores = tl.exp2((scores - base[:, None]) * unit) * (d_weights - delta[:, None])

@@ -18,6 +18,8 @@ from .tiles import (
     entries,
     is_given,
     is_packed,
+    listed_keys,
+    load_columns,
     load_rows,
     load_slots,
     load_tokens,
@@ -138,6 +140,7 @@ def _attend(
     v: View,
     scales: Scales,
     q_scale: tl.tensor,
+    q_tail: tl.tensor,
     unit: tl.tensor,
     terms: Terms,
     block: Block,
@@ -153,6 +156,7 @@ def _attend(
     # Every row sees the whole of an inner tile, so its V can share a scale, which costs far less.
     shares_scale: tl.constexpr = P.fp8 and not EDGE
     source = scales.tile_codes if shares_scale else v
+    gathers: tl.constexpr = P.paged or terms.indices is not None
     first = 0
     if P.paged and terms.positions is None:  # A server may have freed the pages behind a window.
         first = tl.maximum(quotient(block.start, block.sizes.by_group) + bounds.low, 0)
@@ -161,26 +165,38 @@ def _attend(
         tile, word = next_tile(span, step, word, P, EDGE)
         start = tile * P.keys
         key = start + tl.arange(0, P.keys)
+        if terms.indices is not None:
+            key = listed_keys(terms.indices, block, key)
         inside = None
         if EDGE and not P.fp8:  # FP8's codes are padded.
             inside = within(key, first, bounds.keys) if P.paged else key < bounds.keys
 
-        if P.paged:
-            page, slot = page_slots(terms, block, key, P)
-            slots = page * P.pool_page + slot
-            keys = load_slots(k, block, page, slot, inside, dim, P.width, P)
+        if gathers:
+            if P.paged:
+                page, slot = page_slots(terms, block, key, P)
+            else:
+                page, slot = batch, block.first_key + key
+            slots, column = page * P.pool_page + slot, tl.arange(0, P.width)[None, :]
+            stop = value_dim if P.tail_width else dim
+            keys = load_slots(k, block, page, slot, inside, dim, column, stop, P)
         else:
             slots = key
             start += block.first_key
             keys = load_tokens(k, batch, head, start, inside, P.keys, dim, P.width, P.tma)
-        products = tl.dot(q, tl.trans(_as_floats(keys, q.dtype)), input_precision=P.precision)
+        keys = _as_floats(keys, q.dtype)
+        products = tl.dot(q, tl.trans(keys), input_precision=P.precision)
+        if P.tail_width:
+            tail_column = value_dim + tl.arange(0, P.tail_width)[None, :]
+            tail = load_slots(k, block, page, slot, inside, dim, tail_column, dim, P)
+            tail = tl.trans(_as_floats(tail, q.dtype))
+            products = tl.dot(q_tail, tail, products, input_precision=P.precision)
         if scales.k is not None:
             products *= _token_scales(scales.k, block, slots, inside)
         if terms.centers is not None:
             products = with_centers(products, q, terms.centers, block, tile * P.keys, P)
         if P.fp8 and not P.defers_scale:
             products *= q_scale[:, None]
-        scores, _ = block_scores(products, terms, block, tile, P, EDGE)
+        scores, _ = block_scores(products, terms, block, tile, key, P, EDGE)
 
         weights, shrink, row_max, row_sum = _softmax_step(
             scores, row_max, row_sum, unit, P, not EDGE and not P.sparse
@@ -188,8 +204,11 @@ def _attend(
         if terms.dropout is not None:
             weights = tl.where(block_stays(terms, block, key), weights, 0.0)
 
-        if P.paged:
-            values = load_slots(v, block, page, slot, inside, value_dim, P.value_width, P)
+        if P.tail_width:
+            values = keys
+        elif gathers:
+            value_column = tl.arange(0, P.value_width)[None, :]
+            values = load_slots(v, block, page, slot, inside, value_dim, value_column, value_dim, P)
         elif P.fp8 and P.tma:  # The tensor cores take FP8's V only with its tokens adjacent.
             values = tl.trans(copy_in(source, batch, head, 0, start).reshape(P.value_width, P.keys))
         else:
@@ -233,6 +252,7 @@ def _sums(
     v: View,
     scales: Scales,
     q_scale: tl.tensor,
+    q_tail: tl.tensor,
     unit: tl.tensor,
     terms: Terms,
     block: Block,
@@ -258,7 +278,7 @@ def _sums(
                     )
                 else:
                     acc, row_max, row_sum = _attend(
-                        acc, row_max, row_sum, q, k, v, scales, q_scale, unit,
+                        acc, row_max, row_sum, q, k, v, scales, q_scale, q_tail, unit,
                         terms, block, span, inners, P, False, False,
                     )  # fmt: skip
                 if not P.sparse:
@@ -270,7 +290,7 @@ def _sums(
                     span = Span(span.begin, span.inner, inner_end, span.end)
                     acc, row_max, row_sum = _kept_if(is_sound, acc, row_max, row_sum)
             acc, row_max, row_sum = _attend(
-                acc, row_max, row_sum, q, k, v, scales, q_scale, unit,
+                acc, row_max, row_sum, q, k, v, scales, q_scale, q_tail, unit,
                 terms, block, span, edges, P, True, False,
             )  # fmt: skip
     if CAREFUL or scales.v is None:
@@ -283,7 +303,7 @@ def _sums(
         for nth in range(stretch_count(whole, P)):
             tiles, _inners, word = key_stretch(whole, nth, terms, block, P)
             acc, row_max, row_sum = _attend(
-                acc, row_max, row_sum, q, k, v, scales, q_scale, unit,
+                acc, row_max, row_sum, q, k, v, scales, q_scale, q_tail, unit,
                 terms, block, tiles, word, P, True, True,
             )  # fmt: skip
     return acc, row_max, row_sum
@@ -339,7 +359,11 @@ def forward(
     block = query_block(terms, sizes, task, P)
     whole = _share(visible_span(terms, block, P), task)
 
-    q_tile = load_rows(q, block, sizes.dim, P.width)
+    q_tile = load_rows(q, block, sizes.value_dim if P.tail_width else sizes.dim, P.width)
+    q_tail = None
+    if P.tail_width:
+        tail_column = sizes.value_dim + tl.arange(0, P.tail_width)[None, :]
+        q_tail = load_columns(q, block, tail_column, sizes.dim)
     deferred = tl.full([P.rows], terms.deferred, tl.float32)
     q_scale = None
     if P.fp8:
@@ -348,7 +372,7 @@ def forward(
             deferred *= q_scale
     # Beside float32 products, care costs next to nothing.
     acc, row_max, row_sum = _sums(
-        q_tile, k, v, scales, q_scale, deferred * LOG2_E,
+        q_tile, k, v, scales, q_scale, q_tail, deferred * LOG2_E,
         terms, block, whole, P, q_tile.dtype == tl.float32,
     )  # fmt: skip
     row_max *= deferred
@@ -405,7 +429,7 @@ def mend(
         q_tile = load_rows(q, block, sizes.dim, P.width)
         unit = tl.full([P.rows], terms.deferred * LOG2_E, tl.float32)
         acc, row_max, row_sum = _sums(
-            q_tile, k, v, Scales(None, None, None, None, None, None), None, unit,
+            q_tile, k, v, Scales(None, None, None, None, None, None), None, None, unit,
             terms, block, visible_span(terms, block, P), P, True,
         )  # fmt: skip
         result = tl.where((row_sum == 0)[:, None], 0.0, acc / row_sum[:, None])
@@ -429,7 +453,10 @@ def merge_splits(
     WIDTH: tl.constexpr,
     MOST: tl.constexpr,
 ) -> None:
-    """One program a row. Of packed queries, `merges` lists the token, first part and splits."""
+    """One program for each `WIDTH` columns of a row.
+
+    Of packed queries, `merges` lists the token, first part and splits.
+    """
     row, dim = tl.program_id(0).to(tl.int64), grains * GRAIN
     first = row * splits
     if is_given(merges):
@@ -438,7 +465,7 @@ def merge_splits(
         row, first = head * queries + tl.load(line), tl.load(line + 1) + head * splits
     if splits < 2:  # This row was written whole.
         return
-    split, column = tl.arange(0, MOST), tl.arange(0, WIDTH)
+    split, column = tl.arange(0, MOST), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     part, exists = parts + (first + split) * (dim + PART_TAIL), split < splits
     row_max = tl.load(part + dim, exists, -INF)
     top = tl.max(row_max, 0)
@@ -447,4 +474,4 @@ def merge_splits(
     tile = tl.load(part[:, None] + column[None, :], exists[:, None] & (column < dim)[None, :], 0.0)
     result = tl.where(row_sum == 0, 0.0, tl.sum(tile * weights[:, None], 0) / row_sum)
     tl.store(out + row * dim + column, result, column < dim)
-    tl.store(lse + row, top + tl.log(row_sum), is_given(lse))
+    tl.store(lse + row, top + tl.log(row_sum), is_given(lse) & (tl.program_id(1) == 0))

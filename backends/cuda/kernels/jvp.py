@@ -88,7 +88,7 @@ def _sums(
             products = tl.dot(q_tile, k_tile, input_precision=P.precision)
             d_products = tl.dot(dq_tile, k_tile, input_precision=P.precision)
             d_products = tl.dot(q_tile, tl.trans(dk_tile), d_products, input_precision=P.precision)
-            scores, slope = block_scores(products, terms, block, tile, P, True)
+            scores, slope = block_scores(products, terms, block, tile, key, P, True)
             d_scores = d_products * (terms.scale * terms.deferred) * slope
             if d.bias is not None:
                 places = pairs(

@@ -117,6 +117,7 @@ class Terms(NamedTuple):
     extra_bias: Pairs | None
     positions: View | None  # of keys, where eviction has left gaps
     centers: Centers | None
+    indices: Pairs | None  # each query's `key_indices`, as sorted int32
     table: Any  # null, or a line for each sequence: `Bounds`, and then the `Column`s
     ranges: Any  # if sparse, a view with a line for each row of q: every query's start and stop
     blocks: Any  # if sparse, a `BlockMask`
@@ -136,7 +137,9 @@ class Sizes(NamedTuple):
     high: Any
     line: Any  # the length of a line of the table
     group: Any  # query heads for each KV head
-    by_group: Any  # its `reciprocal`
+    query_rows: Any  # `group`, rounded up to whole tiles if each query lists its own keys
+    by_group: Any  # the `reciprocal` of `query_rows`
+    listed: Any  # the length of a query's list of keys
     page: Any  # the size of the caller's pages
     by_page: Any
     dim: Any  # The host gives these two in units of `Constants.grain`.
@@ -213,5 +216,6 @@ class Constants:
     wide_blocks: bool = False  # Each tile of keys lies within one block of the block mask.
     paged: bool = False
     pool_page: int = 0  # The size of a cache's pages. It is 0 where they are the caller's.
+    tail_width: int = 0  # In a latent cache, V is the first `width` columns of K, and these follow.
     fp8: bool = False
     quick_tanh: bool = False

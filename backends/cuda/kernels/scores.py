@@ -132,12 +132,12 @@ def block_scores(
     terms: Terms,
     block: Block,
     tile: tl.tensor,
+    key: tl.tensor,
     P: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """`adjusted`, for a tile of `[rows, keys]`."""
     bounds, query, head = block.bounds, block.query[:, None], block.head[:, None]
-    key = tile * P.keys + tl.arange(0, P.keys)
     position = key
     if terms.positions is not None:
         line = terms.positions.data + block.batch * terms.positions.batch

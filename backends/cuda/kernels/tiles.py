@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from . import records
-from .records import Bounds, Column, Sizes, Task, Terms, View
+from .records import Bounds, Column, Pairs, Sizes, Task, Terms, View
 
 FIRST_QUERY = tl.constexpr(Column.FIRST_QUERY)
 FIRST_KEY = tl.constexpr(Column.FIRST_KEY)
@@ -56,7 +56,8 @@ def revealed_sizes(x: Sizes, P: tl.constexpr) -> Sizes:
     return Sizes(
         _narrowed(x.kv_heads), _narrowed(x.blocks), _narrowed(x.queries), _narrowed(x.keys),
         _narrowed(x.low), _narrowed(x.high), _narrowed(x.line),
-        _narrowed(x.group), revealed(x.by_group), _narrowed(x.page), revealed(x.by_page),
+        _narrowed(x.group), _narrowed(x.query_rows), revealed(x.by_group), _narrowed(x.listed),
+        _narrowed(x.page), revealed(x.by_page),
         _narrowed(x.dim) * P.grain, _narrowed(x.value_dim) * P.grain,
     )  # fmt: skip
 
@@ -136,11 +137,14 @@ def query_block(terms: Terms, sizes: Sizes, task: Task, P: tl.constexpr) -> Bloc
     first_query, first_key = first_tokens(terms, sizes, batch)
     row = start + tl.arange(0, P.rows)
     query = quotient(row, sizes.by_group)
-    member = row - query * sizes.group
+    member = row - query * sizes.query_rows
     index = (pair.to(tl.int64) * sizes.group + member) * sizes.queries + (first_query + query)
     head = kv_head * sizes.group + member
     live = query < bounds.queries
     exists = query < tl.where(is_packed(terms), bounds.queries, sizes.queries)
+    if terms.indices is not None:
+        live, exists = live & (member < sizes.group), exists & (member < sizes.group)
+        head = kv_head * sizes.group + tl.minimum(member, sizes.group - 1)
     return Block(
         batch, kv_head, start, first_query, first_key, bounds, sizes,
         head, query, index, exists, live,
@@ -187,7 +191,9 @@ def key_span(terms: Terms, block: Block, P: tl.constexpr) -> Span:
     top = quotient(block.start, by_group)
     bottom = tl.minimum(quotient(block.start + (P.rows - 1), by_group), bounds.queries - 1)
     keys = tl.where(top <= bottom, bounds.keys, 0)
-    if terms.positions is not None:
+    if terms.indices is not None:  # The tiles are then those of the query's list.
+        first, stop = keys * 0, tl.where(keys > 0, block.sizes.listed, 0)
+    elif terms.positions is not None:
         first, stop = keys * 0, keys
     else:
         first, stop = tl.maximum(top + bounds.low, 0), tl.minimum(bottom + bounds.high + 1, keys)
@@ -226,10 +232,13 @@ def entries(x: View, batch: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.
 @triton.jit
 def load_rows(x: View, block: Block, dim: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """`[rows, WIDTH]` of a tensor shaped like q, with zeros where there is nothing."""
-    column = tl.arange(0, WIDTH)[None, :]
+    return load_columns(x, block, tl.arange(0, WIDTH)[None, :], dim)
+
+
+@triton.jit
+def load_columns(x: View, block: Block, column: tl.tensor, dim: tl.tensor) -> tl.tensor:
     pointers = entries(x, block.batch, block.head, block.first_query + block.query)
-    pointers = pointers[:, None] + column
-    return tl.load(pointers, block.live[:, None] & (column < dim), 0.0)
+    return tl.load(pointers[:, None] + column, block.live[:, None] & (column < dim), 0.0)
 
 
 @triton.jit
@@ -282,6 +291,20 @@ def load_masked(
 
 
 @triton.jit
+def listed_keys(indices: Pairs, block: Block, place: tl.tensor) -> tl.tensor:
+    """The keys at these places of the sorted list of the block's one query.
+
+    An entry that repeats the one before it, or that names no key, gives the end of the keys.
+    """
+    query = block.first_query + quotient(block.start, block.sizes.by_group)
+    line = block.batch * revealed(indices.batch) + block.kv_head * revealed(indices.head)
+    pointers = indices.data + (line + query * revealed(indices.query)) + place
+    exists = place < block.sizes.listed
+    key, before = tl.load(pointers, exists, -1), tl.load(pointers - 1, exists & (place > 0), -1)
+    return tl.where(within(key, 0, block.bounds.keys) & (key != before), key, block.bounds.keys)
+
+
+@triton.jit
 def page_slots(
     terms: Terms, block: Block, key: tl.tensor, P: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -304,14 +327,15 @@ def load_slots(
     slot: tl.tensor,
     inside: tl.tensor,
     dim: tl.tensor,
-    WIDTH: tl.constexpr,
+    column: tl.tensor,
+    stop: tl.tensor,
     P: tl.constexpr,
 ) -> tl.tensor:
-    column = tl.arange(0, WIDTH)[None, :]
+    """These columns, up to `stop`, of vectors of size `dim`. A plain sequence is one page."""
     if P.pool_page:
         tokens = (page * P.pool_page + slot).to(tl.int64) * dim
         pointers = (pool.data + block.kv_head * pool.head + tokens)[:, None] + column
     else:
         tokens = entries(pool, page.to(tl.int64), block.kv_head, slot)
         pointers = tokens[:, None] + column.to(tl.int64) * pool.column
-    return load_masked(pointers, inside, column, dim)
+    return load_masked(pointers, inside, column, stop)

@@ -15,6 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+import anyattn
 from anyattn.backend_api.calls import AttentionCall, AttentionSizes
 from anyattn.backend_api.plan import AttentionPlan
 from anyattn.backends.cuda.assembly import assembled
@@ -83,6 +84,7 @@ def facts(kernel):
         command = [triton.knobs.nvidia.nvdisasm.path, "-c", "-ndf", cubin.name]
         sass = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     return {
+        "triton": triton.__version__,
         "kernel": kernel.name,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
@@ -111,6 +113,7 @@ def launch(be, name):
         "key_range": (3, None),
         "block_mask": torch.ones(1, dtype=torch.bool),
         "dropout_p": 0.1,
+        "key_indices": torch.zeros(64, dtype=torch.int32),
     }
     options = {"causal": True} | {word: choices[word] for word in words if word in choices}
     options |= {"block_size": 24 if "narrow" in words else 128, "seed": 0}
@@ -121,7 +124,12 @@ def launch(be, name):
     if "table" in words:
         k = be.full((64, 16, 2, dim), 0, dtype).transpose(1, 2)
         options |= {"block_table": [range(64)] * 2, "kv_lengths": [1000, 300]}
-    if op in ("decode", "paged"):
+    if op == "latent":  # Here the number is that of the query heads.
+        cache = be.create_model_cache([anyattn.LatentLayer(576, 512)], 999, dtype=dtype)
+        q, k = (be.full((1, heads, 1, 576), 0, dtype) for heads in (dim, 1))
+        with be.cache_step(cache, 1) as step:
+            step.attention(q, k, scale=1, **{x: choices[x] for x in words if x in choices})
+    elif op in ("decode", "paged"):
         cache = be.create_cache(2, 2, 999, dim, dtype=dtype)
         for codec in {"fp8", "int8"} & {*words}:
             getattr(be, f"quantize_cache_{codec}")(cache)

@@ -10,6 +10,7 @@ import torch
 import triton
 from cuda_helpers import Recorder, Variants, assert_close, exact, normal, qkv
 
+from anyattn import LatentLayer
 from anyattn.backends.cuda.kernels.records import OPAQUE_BIT
 
 
@@ -193,3 +194,19 @@ def test_tiles_shrink_until_the_compiled_kernel_fits():
     wanted = Recorder().be.attention_vjp(q, k, v, out, lse, q)
     for got, right in zip(device.be.attention_vjp(q, k, v, out, lse, q)[:3], wanted, strict=False):
         assert_close(got, right.double().numpy())
+
+
+@pytest.mark.parametrize(("heads", "codec"), [(16, None), (128, "int8")])
+def test_a_latent_is_read_once_and_in_place(heads, codec):
+    device, q, k = Recorder(), normal(1, heads, 1, 576), normal(1, 1, 71, 576, seed=1)
+    be = device.be
+    cache = be.create_model_cache([LatentLayer(576, 512)], 99, dtype="float16", codec=codec)
+    with be.cache_step(cache, 70) as step:
+        step.store(k[:, :, :70])
+    with be.cache_step(cache, 1) as step:
+        out = step.attention(q, k[:, :, 70:], scale=0.05)
+    held = be.get_cache(cache)[0]
+    assert_close(out, exact(q, held, held[..., :512], scale=0.05))
+    _, pool, values = device.launches[0].args[:3]
+    assert pool.data.data_ptr() == cache.pool.sections[0].layer(0)[0].data_ptr()
+    assert values is None

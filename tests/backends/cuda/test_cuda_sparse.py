@@ -91,6 +91,24 @@ def test_freed_pages_behind_a_window_are_not_read_and_cost_no_second_pass(produc
     assert len(products) == 2
 
 
+def test_chosen_keys_cost_a_tile_for_each_128_whatever_the_cache_holds(products):
+    """The list is long enough to be split, and has repeats on both sides of a tile's edge."""
+    be, (q, k, v) = Recorder().be, qkv(1, 4000, 16, (3, 1))
+    lists = torch.randint(-9, 4100, (2, 320), generator=torch.Generator().manual_seed(0)).repeat(
+        1, 2
+    )
+    cache = be.create_cache(1, 1, 4000, 16, dtype="float16", num_layers=2)
+    with be.cache_step(cache, 3999) as step:
+        for layer in range(2):
+            step.store(k[:, :, :-1], v[:, :, :-1], layer=layer)
+    with be.cache_step(cache, 1) as step:
+        for layer, chosen in enumerate(lists):
+            chosen[0] = -1
+            out = step.attention(q, k[:, :, -1:], v[:, :, -1:], layer=layer, key_indices=chosen)
+            assert_close(out, exact(q, k, v, key_indices=chosen.numpy()))
+    assert len(products) == 2 * 2 * 5
+
+
 def test_no_seed_rate_range_or_mask_compiles_anything():
     device = Variants()
 
