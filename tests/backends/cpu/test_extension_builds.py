@@ -137,8 +137,8 @@ class Emulated:
             self.process.stdin.flush()
             for array in arguments.values():
                 if self.process.stdout.read(1) == b"\1":  # It was written to.
-                    data = self.process.stdout.read(array.nbytes)
-                    array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
+                    low, high = np.lib.array_utils.byte_bounds(array) if array.size else (0, 0)
+                    ctypes.memmove(low, self.process.stdout.read(high - low), high - low)
 
     @staticmethod
     def encode(x):
