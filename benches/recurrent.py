@@ -70,7 +70,7 @@ def _onnxruntime(work: DeltaWork, inputs: list[Host], threads: int) -> Callable[
         for each in (given, results)
     )
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
-    graph = helper.make_graph([node], "delta", *described)  # type: ignore[arg-type]
+    graph = helper.make_graph([node], "delta", *described)
     model = helper.make_model(graph, opset_imports=opsets, ir_version=11)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads

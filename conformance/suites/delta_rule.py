@@ -25,7 +25,8 @@ class Gates(Input):
 
     def values(self, seed: Seed, dtype: str) -> Any:
         rng = np.random.default_rng(seed)
-        gates = -np.exp(rng.uniform(*np.log(self.sizes), self.shape))
+        low, high = np.log(self.sizes)
+        gates = -np.exp(rng.uniform(low, high, self.shape))
         return np.where(rng.random(self.shape) < self.holes, -inf, gates)
 
 

@@ -97,7 +97,7 @@ def _delta_vjp(simd: Simd, call: DeltaVjpCall) -> Run | str:
     allocate = _allocator(call.forward.cu_seqlens, sizes.tokens)
 
     def run(call: DeltaVjpCall) -> DeltaGradients:
-        operands = dict(zip(DeltaCall._fields[:5], call.forward, strict=False))
+        operands = dict(zip(DeltaCall._fields, call.forward[:5], strict=False))
         gradients = {f"d{name}": _laid_out_like(x, allocate) for name, x in operands.items()}
         gradients["dstate"] = np.empty(sizes.state_shape, np.float32)
         given = {"state": call.forward.state, "d_out": call.d_out, "d_last_state": call.d_state}
