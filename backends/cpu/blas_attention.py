@@ -134,7 +134,8 @@ def _product_of_seen(weights: Array, values: Array, seen: Array) -> Array:
     is_finite = np.isfinite(values)
     product: Array = weights @ np.where(is_finite, values, 0)
     others = np.where(is_finite, 0, values)
-    for key in np.flatnonzero((seen.any(2) & ~is_finite.all(3)).any((0, 1))):
+    matters: Any = seen.any(2) & ~is_finite.all(3)
+    for key in np.flatnonzero(matters.any((0, 1))):
         terms = weights[..., key, None] * others[:, :, None, key]
         product += np.where(seen[..., key, None], terms, 0)
     return product
