@@ -10,6 +10,7 @@ from unittest import mock
 import numpy as np
 
 from ...backend_api import ArgumentError, Backend
+from ...backend_api.layers import LatentLayer
 from .. import workloads
 from ..suites import Bench, Suite
 from ..timing import Measurement, race
@@ -55,7 +56,7 @@ class _Contest:
 
     def race(self, others: dict[str, Attend], **options: Any) -> Measurement:
         """Ratios are against "MLX", one of `others`. `options` hold host arrays."""
-        be, mx, options = self.be, self.mx, {"causal": self.work.causal, **options}
+        be, options = self.be, {"causal": self.work.causal, **options}
         on_device = {
             name: be.asarray(x) if isinstance(x, np.ndarray) else x for name, x in options.items()
         }
@@ -66,10 +67,13 @@ class _Contest:
             **others,
         }
         self._check({name: be.to_numpy(attend()) for name, attend in contenders.items()}, options)
+        return self.timed(contenders)
+
+    def timed(self, contenders: dict[str, Attend]) -> Measurement:
         calls = _DECODES_AT_ONCE if self.work.queries == 1 else 1
 
         def run(attend: Attend) -> None:
-            mx.eval([attend() for _ in range(calls)])
+            self.mx.eval([attend() for _ in range(calls)])
 
         times = race({name: partial(run, each) for name, each in contenders.items()}, self._rounds)
         ratios = {f"{name} speed": times["MLX"] / times[name] for name in times if name != "MLX"}
@@ -141,6 +145,38 @@ def softcap(bench: Bench, work: Workload) -> Measurement:
     return contest.race({"MLX": partial(mx.compile(unfused), *contest.arrays)}, softcap=_SOFTCAP)
 
 
+def latent(bench: Bench, work: Workload) -> Measurement:
+    """MLX has no fused kernel for absorbed MLA, so the peer is a compiled graph of its ops."""
+    contest, be = _Contest(bench, work), bench.backend
+    (q, k, _), mx, value_dim = contest.arrays, contest.mx, work.head_dim * 8 // 9
+    cache = be.create_model_cache([LatentLayer(work.head_dim, value_dim)], work.keys, dtype=k.dtype)
+    with be.cache_step(cache, work.keys) as step:
+        step.store(k)
+
+    def unfused(q: Any, k: Any) -> Any:
+        scores = (q * contest.scale).swapaxes(1, 2) @ k.swapaxes(2, 3)
+        return (mx.softmax(scores, -1, precise=True) @ k[..., :value_dim]).swapaxes(1, 2)
+
+    contenders = {
+        "anyattn": partial(be.cache_attention, q, cache, scale=contest.scale),
+        "MLX": partial(mx.compile(unfused), q, k),
+    }
+    host_q, host_k = be.to_numpy(q), be.to_numpy(k)
+    for name, attend in contenders.items():
+        Answer(host_q, host_k, host_k[..., :value_dim]).check(name, be.to_numpy(attend()))
+    return contest.timed(contenders)
+
+
+def chosen(bench: Bench, work: Workload) -> Measurement:
+    """A sixteenth of the keys, against MLX's attention on all of them."""
+    contest, be = _Contest(bench, work), bench.backend
+    indices = np.random.default_rng(0).permutation(work.keys)[: work.keys // 16]
+    q, k, v = map(be.to_numpy, contest.arrays)
+    ours = partial(be.attention, *contest.arrays, key_indices=be.asarray(indices[None], "int32"))
+    Answer(q, k[:, :, indices], v[:, :, indices]).check("anyattn", be.to_numpy(ours()))
+    return contest.timed({"anyattn": ours, "MLX": contest.sdpa()})
+
+
 @contextmanager
 def _rig(be: Backend[Any]) -> Iterator[host_time.Rig]:
     """A Mac is timed as it is. Under emulation, no kernel is launched and no graph computed."""
@@ -175,6 +211,16 @@ SUITES = {
     "window": Suite("A window of 512, against MLX's attention with a mask", AT_4K, window),
     "alibi": Suite("ALiBi, against MLX's attention with a bias", AT_4K, alibi),
     "softcap": Suite("Softcap, against MLX's ops under mx.compile", AT_4K, softcap),
+    "latent": Suite(
+        "Decode on MLA's latents, against MLX's ops under mx.compile",
+        [Workload("DeepSeek", heads, 1, 576, 1, 4096) for heads in (16, 128)],
+        latent,
+    ),
+    "chosen": Suite(
+        "Decode on 2,048 chosen keys, against MLX's attention on all",
+        [Workload("Llama-3-8B", 32, 8, 128, 1, 32_768)],
+        chosen,
+    ),
     "quantized": Suite(
         "Decode on 8-bit caches, against bfloat16", workloads.QUANTIZED, Bench.quantized
     ),

@@ -11,9 +11,9 @@ from ....backend_api.calls import AttentionCall
 from ....backend_api.plan import AttentionPlan
 from ..primitives import MLX_DTYPES, MlxPrimitives
 from ..programs import Launcher
-from . import probes, schedule
+from . import inputs, probes, schedule
 from .launches import Launches, storage_of
-from .schedule import DECODE, MOST_DECODE_ROWS, PREFILL, Program
+from .schedule import DECODE, PREFILL, Program
 from .self_check import Run, SelfCheck
 
 FEATURES = frozenset({
@@ -23,6 +23,7 @@ FEATURES = frozenset({
     "dropout_p", "seed", "key_centers",
 })  # fmt: skip
 
+_CHECKED_APART = "cu_seqlens_q", "block_table", "key_indices"
 _MOST_INDICES = 2**30  # Kernels count rows, keys and columns in 32 bits, with room to spare.
 
 
@@ -33,7 +34,7 @@ def kernels(p: MlxPrimitives, launch: Launcher, self_check: SelfCheck) -> list[K
             name=_kernel_name(program),
             op=op,
             bind=partial(fused.bind, program),
-            features=FEATURES,
+            features=FEATURES | {"key_indices"} if program is DECODE else FEATURES,
             trusted=True,
         )
         for op in ("attention", "cache_attention")
@@ -48,9 +49,13 @@ class FusedAttention:
     def bind(self, program: Program, call: AttentionCall) -> Run | str:
         sizes, plan = call.sizes, AttentionPlan(call)
         queries = int(plan.queries.max(initial=0)) if plan.is_packed else sizes.queries
-        if program is DECODE and sizes.q_heads // sizes.kv_heads * queries > MOST_DECODE_ROWS:
-            return f"is for at most {MOST_DECODE_ROWS} queries of each KV head's group"
-        if max(math.prod(call.q.shape[:3]), *sizes) > _MOST_INDICES:
+        most_rows, listed = schedule.most_decode_rows(sizes), inputs.listed_keys(call)
+        if listed is not None:
+            if inputs.has_wide_bias(call):
+                return "beside key_indices, takes only one bias, in q's dtype"
+        elif program is DECODE and sizes.q_heads // sizes.kv_heads * queries > most_rows:
+            return f"is for at most {most_rows} queries of each KV head's group"
+        if max(math.prod(call.q.shape[:3]), *sizes, listed or 0) > _MOST_INDICES:
             return "counts in 32 bits, so takes no more than 2**30 rows, keys or columns"
         # PREFILL leaves a call's short sequences to DECODE, if that passes its self-check.
         programs: tuple[Program, ...] = (program,)
@@ -66,7 +71,7 @@ class FusedAttention:
         build = call.dtype, storage_of(call), widths[-1]
         check = self._self_check.failure
         failure = check(name, build, partial(self._bound, last), probes.for_msl, call)
-        layout = [x for x in ("cu_seqlens_q", "block_table") if getattr(call, x) is not None]
+        layout = [x for x in _CHECKED_APART if getattr(call, x) is not None]
         if failure or not (layout or len(programs) > 1):
             return failure
         variant = *build, *layout, *widths[:-1]

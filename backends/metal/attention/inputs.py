@@ -20,9 +20,14 @@ ARRAYS = (
 NAMES = *ARRAYS, "settings", "tables"
 """Of what `Inputs.of` gives. `Arrays` in common.metal has their shapes."""
 
+_PLACES = {name: index for index, name in enumerate(ARRAYS)}
+_PLACES["indices"] = _PLACES["wide_bias"]  # Metal has no buffer to spare.
+_PAST_EVERY_KEY = 2**31 - 1
+
 GIVEN = {
     "mask": 1, "own_bias": 2, "wide_bias": 4, "slopes": 8, "sinks": 16, "k_scales": 32,
     "v_scales": 32, "positions": 64, "ranges": 128, "blocks": 256, "centers": 512, "dropout": 1024,
+    "indices": 2048,
 }  # fmt: skip
 """The GIVEN_ bits of plan.metal."""
 
@@ -43,6 +48,7 @@ class Settings(NamedTuple):
     kept_scale: int
     row_counter: int
     key_counter: int
+    listed_keys: int  # K of `key_indices`
 
 
 class Inputs:
@@ -63,7 +69,7 @@ class Inputs:
             return inputs
         named = {"q": call.q, "k": call.k, "v": call.v, **_optional_arrays(self._p, call)}
         for name, x in named.items():
-            inputs[ARRAYS.index(name)] = _bindable(self._p, x)
+            inputs[_PLACES[name]] = _bindable(self._p, x)
         if call.seed is not None or call.key_centers:
             row_counter, key_counter = dropout.counters(call.seed or 0)
             settings = self._settings._replace(row_counter=row_counter, key_counter=key_counter)
@@ -97,6 +103,7 @@ def _settings(call: AttentionCall, given: int) -> Settings:
     return Settings(
         scale_bits, softcap_bits, given, page_size, pages is not None,
         *(call.block_size or (1, 1)), dropout.threshold(call.dropout_p), kept_bits, 0, 0,
+        listed_keys(call) or 0,
     )  # fmt: skip
 
 
@@ -121,6 +128,8 @@ def _optional_arrays(p: MlxPrimitives, call: AttentionCall) -> dict[str, mx.arra
         arrays["k_scales"], arrays["v_scales"] = call.codes.scales
     if centers := call.key_centers:
         arrays["centers"] = mx.expand_dims(centers.vectors, 0, stream=p.device)
+    if call.key_indices is not None:
+        arrays["indices"] = _sorted_indices(p, call)
     if call.block_size:
         blocks = -(-sizes.queries // call.block_size[0]), -(-sizes.keys // call.block_size[1])
         arrays["blocks"] = p.expand(call.block_mask, (*heads, *blocks))
@@ -133,6 +142,28 @@ def _optional_arrays(p: MlxPrimitives, call: AttentionCall) -> dict[str, mx.arra
             by_head = p.reshape(p.cast(x, "float32"), (*x.shape, 1, 1))
             arrays[name] = p.expand(by_head, (*heads, 1, 1))
     return arrays
+
+
+def listed_keys(call: AttentionCall) -> int | None:
+    return None if call.key_indices is None else int(call.key_indices.shape[3])
+
+
+def has_wide_bias(call: AttentionCall) -> bool:
+    return call.extra_bias is not None or (
+        call.bias is not None and call.bias.dtype != call.q.dtype
+    )
+
+
+def _sorted_indices(p: MlxPrimitives, call: AttentionCall) -> mx.array:
+    """Sorting puts repeats side by side. The int32 are typed as the float32 that they replace."""
+    x, sizes = call.key_indices, call.sizes
+    if x.size == 0:
+        return unread(mx.float32)
+    with mx.stream(p.device):
+        if x.dtype != mx.int32:
+            x = mx.clip(x, -1, _PAST_EVERY_KEY).astype(mx.int32)
+        x = mx.sort(p.fitting(x), 3).view(mx.float32)
+    return p.expand(x, (sizes.batch, sizes.kv_heads, sizes.queries, x.shape[3]))
 
 
 def _biases(p: MlxPrimitives, call: AttentionCall) -> dict[str, mx.array | None]:

@@ -112,6 +112,9 @@ def _ragged(like: AttentionCall, queries: HostInts, keys: HostInts) -> Attention
         batch, tokens = 1, int(queries.sum()) + 2
         layout["cu_seqlens_q"] = np.cumsum([0, *queries])
 
+    if like.key_indices is not None:  # Some are repeats, and some mean no key.
+        layout["key_indices"] = _array(rng.integers(-9, longest, (batch, 1, tokens, 150)), "int32")
+
     unread: Any
     if like.block_table is not None:
         width = -(-longest // _CALLERS_PAGE_SIZE)

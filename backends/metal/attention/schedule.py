@@ -51,8 +51,7 @@ PREFILL = Program(
     "prefill", rows=32, widths=(32, 64, 80, 96, 128, 192, 256), most_columns=128,
     holds_queries=True, ample_threadgroups=256, least_keys=128,
 )  # fmt: skip
-MOST_DECODE_ROWS = 16
-"""Of one sequence and KV head. More are better served by PREFILL's matrices."""
+_MOST_DECODE_ROWS = 16
 THREADS = 128
 """Of a threadgroup, in every kernel."""
 _MERGE_COLUMNS = 32
@@ -116,28 +115,45 @@ class Stage(NamedTuple):
     partials: int  # how many lines of partial sums it leaves; 0 in the last stage
 
 
+def most_decode_rows(sizes: AttentionSizes) -> int:
+    """Of one sequence and KV head. More are better served by PREFILL's matrices.
+
+    But PREFILL can't hold a head as wide as MLA's. It would load the queries again for each tile,
+    and compute each score twice as often as DECODE does, so DECODE takes all of one query's heads.
+    """
+    is_wide = sizes.head_dim > PREFILL.widths[-1]
+    return max(_MOST_DECODE_ROWS, sizes.q_heads // sizes.kv_heads if is_wide else 0)
+
+
 def is_mixed(plan: AttentionPlan) -> bool:
     """Whether some sequences suit DECODE and others PREFILL."""
-    return all(len(sequences) for sequences in plan.by_rows(MOST_DECODE_ROWS))
+    return all(len(sequences) for sequences in plan.by_rows(most_decode_rows(plan.sizes)))
 
 
-def stages(plan: AttentionPlan, programs: tuple[Program, ...]) -> list[Stage]:
-    """`programs` is one for all the sequences, or `(DECODE, PREFILL)` for a mixed plan."""
+def stages(plan: AttentionPlan, programs: tuple[Program, ...], listed: int | None) -> list[Stage]:
+    """`programs` is one for all the sequences, or `(DECODE, PREFILL)` for a mixed plan. `listed` is
+    how many keys each query lists, if the call has `key_indices`.
+    """
     if len(programs) == 1:
         shares: tuple[HostInts, ...] = plan.queries.nonzero()
     else:
-        shares = plan.by_rows(MOST_DECODE_ROWS)
+        shares = plan.by_rows(most_decode_rows(plan.sizes))
     sizes, found, spans = plan.sizes, list[Stage](), _padding(plan)
     for program, chosen in zip(programs, shares, strict=True):
         if len(chosen) == 0:
             continue
-        owners, row_tiles = plan.row_tiles(chosen, program.rows).T
-        splits = _splits(plan, program, chosen, owners)
+        if listed is None:
+            owners, row_tiles = plan.row_tiles(chosen, program.rows).T
+            first_rows, keys = row_tiles * program.rows, plan.keys_in_sight(program.rows)
+        else:
+            owners, first_rows = _tiles_within_queries(plan, program.rows)
+            keys = listed
+        splits = _splits(plan, program, chosen, owners, keys)
         partials = plan.queries * splits * sizes.q_heads
         ends = partials.cumsum()
         sequences = _sequences(plan, splits, ends - partials)
         each, split = _enumerated(splits[owners])
-        tiles = Tiles(owners[each], row_tiles[each] * program.rows, split)
+        tiles = Tiles(owners[each], first_rows[each], split)
         work = _lines(sequences), _lines(tiles)
         if program is programs[-1] and len(each) == len(owners):  # No keys are split.
             return [*found, _stage(plan, program, *work, spans)]
@@ -164,12 +180,22 @@ def _enumerated(counts: HostInts) -> tuple[HostInts, HostInts]:
     return owners, np.arange(len(owners)) - owners.searchsorted(owners)
 
 
-def _splits(plan: AttentionPlan, program: Program, chosen: HostInts, owners: HostInts) -> HostInts:
+def _tiles_within_queries(plan: AttentionPlan, rows: int) -> tuple[HostInts, HostInts]:
+    """Each tile's sequence and first row, where no tile has rows of two queries."""
+    group = plan.sizes.q_heads // plan.sizes.kv_heads
+    each = _pieces(group, rows)
+    owners, tiles = _enumerated(plan.queries * each)
+    return owners, tiles // each * group + tiles % each * rows
+
+
+def _splits(
+    plan: AttentionPlan, program: Program, chosen: HostInts, owners: HostInts, most_keys: int
+) -> HostInts:
     """Of each sequence, in proportion to its keys, or 0 if it isn't chosen.
 
-    `owners` has the sequence of each tile of rows.
+    `owners` has the sequence of each tile of rows, which visits at most `most_keys`.
     """
-    keys = np.maximum(np.minimum(plan.keys, plan.keys_in_sight(program.rows)), 1)
+    keys = np.maximum(np.minimum(plan.keys, most_keys), 1)
     own = keys[chosen]
     longest = own.item(own.argmax())
     # A short tile soon ends, so it counts for only a part of one that keeps the GPU busy.

@@ -12,6 +12,7 @@ const anyattn::Arrays<T, KV> arrays = {
     anyattn::view_of(blocks, blocks_strides),
     anyattn::view_of(own_bias, own_bias_strides),
     anyattn::view_of(wide_bias, wide_bias_strides),
+    anyattn::stored_view_of<int32_t>(wide_bias, wide_bias_strides, false),
     anyattn::view_of(slopes, slopes_strides),
     anyattn::view_of(sinks, sinks_strides),
     settings,

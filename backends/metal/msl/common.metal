@@ -35,6 +35,7 @@ struct Arrays {
   View<bool> blocks;               // [N, Hq, query blocks, key blocks]
   View<T> bias;                    // [N, Hq, L, S]
   View<float> wide_bias;           // [N, Hq, L, S]
+  View<int32_t> indices;           // [B, Hkv, L, K], sorted; they come in place of a wide bias
   View<float> slopes, sinks;       // [N, Hq, 1, 1]
   const device int32_t* settings;
   // The pages [N, table_width], then the positions [N, positions_width], which count from each
@@ -63,6 +64,9 @@ struct Task {
   long table_start, positions_start, ranges_start;  // the sequence's own, in `tables`
 
   int kv_head, first_row, split, first_column, first_key, stop_key;
+  // The keys that it visits. With key indices these count entries of its one query's list, and the
+  // two above only bound the keys.
+  int first_entry, stop_entry;
 };
 
 // Where a key lies along the first and third axes of K and V.
@@ -188,7 +192,9 @@ inline Task task_of(const thread A& a, uint3 place, int rows, int tile_keys, int
 
   // Keys that none of these rows sees are never read. The splits share the rest, in whole tiles.
   const int first_query = t.first_row / t.group;
-  const int last_query = metal::min((t.first_row + rows - 1) / t.group, t.queries - 1);
+  const bool is_listed = (t.given & GIVEN_INDICES) != 0;
+  const int last_query =
+      is_listed ? first_query : metal::min((t.first_row + rows - 1) / t.group, t.queries - 1);
   const int keys = int(sequence[SEQUENCE_KEYS]);
   int first = keys_before(a, t, keys, t.offset + first_query - t.left);
   int stop = keys_before(a, t, keys, t.offset + last_query + t.right + 1);
@@ -201,9 +207,19 @@ inline Task task_of(const thread A& a, uint3 place, int rows, int tile_keys, int
     first = metal::max(first, least);
     stop = bounded(greatest, first, stop);
   }
+  t.first_key = first;
+  t.stop_key = stop;
+  if (is_listed) {
+    stop = first < stop ? a.settings[SETTING_LISTED_KEYS] : 0;
+    first = 0;
+  }
   const long share = long(pieces_in(pieces_in(stop - first, tile_keys), t.splits)) * tile_keys;
-  t.first_key = bounded(first + t.split * share, first, stop);
-  t.stop_key = bounded(t.first_key + share, first, stop);
+  t.first_entry = bounded(first + t.split * share, first, stop);
+  t.stop_entry = bounded(t.first_entry + share, first, stop);
+  if (!is_listed) {
+    t.first_key = t.first_entry;
+    t.stop_key = t.stop_entry;
+  }
   return t;
 }
 
@@ -212,7 +228,7 @@ inline Row row_of(const thread A& a, const thread Task& t, int index) {
   Row r;
   r.query = (t.first_row + index) / t.group;
   r.head = t.kv_head * t.group + (t.first_row + index) % t.group;
-  r.exists = r.query < t.queries;
+  r.exists = (t.given & GIVEN_INDICES) ? r.query == t.first_row / t.group : r.query < t.queries;
 
   const long position = t.offset + r.query;
   r.earliest = bounded(position - t.left, 0, LAST_POSITION);
@@ -250,6 +266,18 @@ inline void read_query(thread float* into, const thread A& a, const thread Task&
 }
 
 // Keys
+
+// The key at an entry. A repeat, or an index that means no key, gives `stop_key`, which is hidden.
+template <typename A>
+inline int key_at(const thread A& a, const thread Task& t, int entry) {
+  if (!(t.given & GIVEN_INDICES)) return entry;
+  if (entry >= t.stop_entry) return t.stop_key;
+  const int token = t.first_token + t.first_row / t.group;
+  const int key = element_of(a.indices, t.batch, t.kv_head, token, entry);
+  const bool is_new =
+      entry == 0 || key != element_of(a.indices, t.batch, t.kv_head, token, entry - 1);
+  return is_new && key >= t.first_key && key < t.stop_key ? key : t.stop_key;
+}
 
 // Past the task's last key, this is that key's slot, so no other sequence's memory is ever read.
 template <typename A>

@@ -5,6 +5,8 @@
 // small so that even a short sequence gives the GPU many simdgroups. Lanes share a key or a value
 // by columns, and each lane has the score of one key and one row.
 //
+// With key indices, its rows belong to one query, and a tile is eight entries of that query's list.
+//
 // WIDTH, a multiple of 32, is how many columns of V a threadgroup sums.
 
 namespace anyattn {
@@ -83,14 +85,16 @@ inline float key_product(const thread A& a, const thread Task& t, const thread l
 // What its center adds to the product of this lane's key and row. `run` is the latest one met.
 template <typename A>
 inline float center_shift(thread CenterRun& run, const thread A& a, const thread Task& t,
-                          const thread Row& r, int first_key, int own_key) {
+                          const thread Row& r, int first_entry, int own_key) {
   float shift = 0.0f;
-  for (int key = first_key; key < metal::min(first_key + int(KEYS), t.stop_key); key = run.stop) {
+  for (int j = 0; j < KEYS; ++j) {
+    const int key = key_at(a, t, first_entry + j);
+    if (key >= t.stop_key) continue;
     if (!has_key(run, key)) {
       run = run_of(a, t, key);
       run.shift = sum_over_keys(shift_term(a, t, r, run.center, own_key, KEYS));
     }
-    if (has_key(run, first_key + own_key)) shift = run.shift;
+    if (j == own_key) shift = run.shift;
   }
   return shift;
 }
@@ -147,8 +151,8 @@ inline void decode(const thread A& a, threadgroup long* starts, threadgroup floa
   UNROLLED for (int d = 0; d < COLUMNS_EACH; ++d) sums[d] = zeros();
 
   const int step = SIMDGROUPS * KEYS;
-  for (int first_key = t.first_key + simdgroup * KEYS; first_key < t.stop_key; first_key += step) {
-    const int key = first_key + own_key;
+  for (int entry = t.first_entry + simdgroup * KEYS; entry < t.stop_entry; entry += step) {
+    const int key = key_at(a, t, entry + own_key);
     if (is_sparse(t) && !metal::simd_any(may_see(a, t, r, key, key + 1))) continue;
     const Slot slot = slot_of(a, t, key);
     metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup);  // The last tile is done with.
@@ -160,7 +164,7 @@ inline void decode(const thread A& a, threadgroup long* starts, threadgroup floa
 
     float product = key_product<COLUMNS_EACH>(a, t, q_starts, board.k_starts, lane);
     product *= scale_of(a.k_scales, t, slot);
-    if (t.given & GIVEN_CENTERS) product += center_shift(run, a, t, r, first_key, own_key);
+    if (t.given & GIVEN_CENTERS) product += center_shift(run, a, t, r, entry, own_key);
     const float score = score_of(a, t, r, key, product);
     const float top = metal::fmax(row_max, max_over_keys(score));
     const float factor = weight_of(row_max, top), weight = weight_of(score, top);
@@ -175,7 +179,7 @@ inline void decode(const thread A& a, threadgroup long* starts, threadgroup floa
     UNROLLED for (int d = 0; d < COLUMNS_EACH; ++d) sums[d] *= factors;
     const int first_column = t.first_column + COLUMNS_EACH * lane;
     UNROLLED for (int j = 0; j < KEYS; ++j) {
-      if (first_key + j < t.stop_key && first_column < t.value_dim) {
+      if (entry + j < t.stop_entry && first_column < t.value_dim) {
         float v[COLUMNS_EACH];
         read_columns<COLUMNS_EACH>(v, a.v, board.v_starts[j], first_column, t.value_dim);
         UNROLLED for (int i = 0; i < ROWS; ++i) {

@@ -55,6 +55,7 @@ enum {
   SETTING_KEPT_SCALE,
   SETTING_ROW_COUNTER,
   SETTING_KEY_COUNTER,
+  SETTING_LISTED_KEYS,
   SETTING_SIZE
 };
 
@@ -70,7 +71,8 @@ enum {
   GIVEN_RANGES = 128,
   GIVEN_BLOCKS = 256,
   GIVEN_CENTERS = 512,
-  GIVEN_DROPOUT = 1024
+  GIVEN_DROPOUT = 1024,
+  GIVEN_INDICES = 2048
 };
 
 inline const device int64_t* sequence_line(const device int64_t* plan, long index) {

@@ -14,7 +14,7 @@ inline bool sees_block(const thread A& a, const thread Task& t, const thread Row
 
 // Whether whole tiles may be hidden between the task's first key and its last.
 inline bool is_sparse(const thread Task& t) {
-  return (t.given & (GIVEN_RANGES | GIVEN_BLOCKS)) != 0;
+  return (t.given & (GIVEN_RANGES | GIVEN_BLOCKS | GIVEN_INDICES)) != 0;
 }
 
 // False if the row's range, window or blocks hide all of the keys from `first` up to `stop`.

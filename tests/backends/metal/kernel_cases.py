@@ -40,6 +40,7 @@ _OPTIONS = (
     r"cache_attention/shared-part-(step|many|softcap)-.*head-64",
     r"attention/(key_range|block_mask)-(prefill-|decode-|\d+-on-|by-|one-|.*-for-2\[|7x13-decode)",
     r"attention/packed-key_range",
+    r"attention/key_indices-",
 )
 _IN_BFLOAT16 = r"attention/(table-(mixed|decode)-5-|bias-and-mask-2x4x7x70)"
 ADDRESSING = "|".join(

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from helpers import load
 
+from anyattn import LatentLayer
 from anyattn.backends.metal.emulator import Emulator
 from anyattn.conformance.oracle import Oracle
 
@@ -106,3 +107,22 @@ def test_a_sequence_of_nan_reaches_no_other(spoiled, chunk_keys):
         x[:, :, bounds[spoiled] : bounds[spoiled + 1]] = np.nan
     got = be.attention(*map(mx.array, (q, k, k)), **options)
     np.testing.assert_allclose(np.array(got), wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("heads", [16, 128])
+def test_a_latent_is_decoded_in_place(heads):
+    be, launches = recording()
+    cache = be.create_model_cache([LatentLayer(576, 512)], 999, dtype="bfloat16")
+    with be.cache_step(cache, 300) as step:
+        step.store(mx.ones((1, 1, 300, 576), mx.bfloat16))
+    be.cache_attention(mx.ones((1, heads, 1, 576), mx.bfloat16), cache, scale=0.1)
+    assert [launch.program for launch in launches] == ["decode", "merge"]
+    k, v = (be.to_numpy(launches[0].inputs[name]) for name in "kv")
+    assert k.ctypes.data == v.ctypes.data and v.shape[2] == 512
+
+
+def test_chosen_keys_take_the_threadgroups_of_that_many_keys():
+    be, launches = recording()
+    q, k = mx.zeros((1, Q_HEADS, 1, DIM)), mx.zeros((1, KV_HEADS, 2**15, DIM))
+    be.attention(q, k, k, key_indices=mx.arange(512)[None])
+    assert launches[0].threadgroups == launches_of([1], [512])[0].threadgroups
