@@ -8,12 +8,17 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 import pytest
-from mlx_lm.generate import generate_step, speculative_generate_step
-from mlx_lm.models.cache import make_prompt_cache, save_prompt_cache, trim_prompt_cache
+from mlx_lm.generate import BatchGenerator, generate_step, speculative_generate_step
+from mlx_lm.models.cache import (
+    load_prompt_cache,
+    make_prompt_cache,
+    save_prompt_cache,
+    trim_prompt_cache,
+)
 
 import anyattn
 from anyattn.mlx import PagedCache
-from anyattn.mlx.cache import PagedLayer
+from anyattn.mlx.layers import PagedLayer
 
 NAME = "metal" if mx.metal.is_available() else "metal-emulated"
 PROMPT = mx.arange(70) * 7 % 50
@@ -42,6 +47,14 @@ MODELS = {
         "kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8,
         "v_head_dim": 8, "first_k_dense_replace": 2,
     },
+    "falcon_h1": {  # These two keep their caches in a CacheList.
+        "mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 8,
+    },
+    "deepseek_v32": {
+        "kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8,
+        "v_head_dim": 8, "first_k_dense_replace": 2, "index_head_dim": 8, "index_n_heads": 8,
+        "index_topk": 16,
+    },
 }  # fmt: skip
 
 
@@ -66,11 +79,11 @@ def log_probabilities(model, cache, prompt=PROMPT, **options):
 @pytest.mark.parametrize("kind", MODELS)
 def test_generation_matches_mlx_lms_own_cache(kind, monkeypatch):
     model, gathers, gathered = model_of(kind), [], PagedLayer.gathered
-    monkeypatch.setattr(PagedLayer, "gathered", lambda x: gathers.append(x) or gathered(x))
+    monkeypatch.setattr(PagedLayer, "gathered", lambda x: gathers.append(x.size()) or gathered(x))
     wanted = log_probabilities(model, make_prompt_cache(model))
     cache = PagedCache(model, backend=NAME)
     np.testing.assert_allclose(log_probabilities(model, cache), wanted, atol=1e-4)
-    assert bool(gathers) == (kind in ("gemma2", "deepseek_v3"))
+    assert (max(gathers) > 40) == kind.startswith(("gemma2", "deepseek"))  # past the first chunk
     assert np.array_equal(log_probabilities(model, make_prompt_cache(model)), wanted)
 
 
@@ -107,6 +120,7 @@ def test_fetched_keys_can_be_looked_into_until_the_cache_changes(llama):
     cache, own = PagedCache(llama, backend=NAME), make_prompt_cache(llama)
     for each in (cache, own):
         llama(PROMPT[None], cache=each)
+        llama(PROMPT[None, :1], cache=each)
     (keys, values), wanted = cache[0].keys_and_values(), own[0].keys_and_values()
     assert keys.shape == wanted[0].shape and mx.array_equal(keys[:, 1], wanted[0][:, 1])
     assert mx.array_equal(values.astype(mx.float32), wanted[1])
@@ -122,7 +136,7 @@ def test_the_layers_share_one_cache_with_one_step_for_each_call(llama, monkeypat
     cache = PagedCache(llama, backend=NAME)
     for count in (9, 1, 3):
         llama(PROMPT[None, :count], cache=cache)
-    assert counts == [9, 1, 3] and cache[0].pages is cache[1].pages
+    assert cache[0].pages is cache[1].pages and counts == [9, 1, 3]
     assert sum(layer.nbytes for layer in cache) == cache[0].pages.nbytes
     other = copy.deepcopy(cache)
     assert other[0].pages is other[1].pages is not cache[0].pages
@@ -165,13 +179,77 @@ def test_a_pickle_with_a_cache_for_each_layer_still_opens(llama):
     np.testing.assert_allclose(got, wanted, atol=1e-4)
 
 
-def test_refusals_name_their_cause(llama, tmp_path):
+def test_refusals_name_their_cause(llama):
     with pytest.raises(anyattn.ArgumentError, match="codec"):
-        PagedCache(llama, codec="int4", backend=NAME)
+        PagedCache(llama, codec="int3", backend=NAME)
     with pytest.raises(anyattn.ArgumentTypeError, match="model"):
         PagedCache("llama", backend=NAME)
     cache = PagedCache(llama, backend=NAME)
-    with pytest.raises(anyattn.ArgumentError, match="kv_bits is 4"):
-        log_probabilities(llama, cache, kv_bits=4, quantized_kv_start=0)
-    with pytest.raises(ValueError, match="pickle"):
-        save_prompt_cache(str(tmp_path / "cache"), cache)
+    for name, value in (("kv_bits", 4), ("max_kv_size", 32)):
+        with pytest.raises(anyattn.ArgumentError, match=f"{name} is {value}"):
+            log_probabilities(llama, cache, **{name: value})
+    assert cache[0].empty()
+    with pytest.raises(anyattn.ArgumentError, match="codec"):
+        generated(llama, [cache, PagedCache(llama, codec="int8", backend=NAME)])
+
+
+@pytest.mark.parametrize("kind", ["llama", "falcon_h1"])
+def test_save_prompt_cache_writes_what_mlx_lm_loads(kind, tmp_path):
+    model, path = model_of(kind), str(tmp_path / "cache.safetensors")
+    cache = PagedCache(model, backend=NAME)
+    for tokens in (PROMPT[None, :5], PROMPT[None, 5:9]):
+        model(tokens, cache=cache)
+    save_prompt_cache(path, cache)
+    got, wanted = (model(PROMPT[None, :2], cache=x) for x in (load_prompt_cache(path), cache))
+    np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+
+def generated(model, caches):
+    """Each request's log probabilities and final cache. Later ones join as earlier ones end."""
+    generator = BatchGenerator(
+        model, completion_batch_size=3, prefill_batch_size=2, prefill_step_size=12
+    )
+    prompts = [PROMPT[n : 3 * n].tolist() for n in (9, 2, 5, 11)[: len(caches)]]
+    generator.insert(prompts, [2, 5, 3, 2][: len(caches)], caches=caches)
+    found, final = {}, {}
+    while responses := generator.next_generated():
+        for response in responses:
+            found.setdefault(response.uid, []).append(np.array(response.logprobs))
+            final[response.uid] = response.prompt_cache
+    generator.close()
+    return np.concatenate([found[uid] for uid in sorted(found)]), final
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma4_text", "falcon_h1", "deepseek_v32"])
+def test_batch_generation_matches_mlx_lms_own_cache(kind):
+    model = model_of(kind)
+    wanted, empty = generated(model, [None] * 4)[0], PagedCache(model, backend=NAME)
+    model.make_cache = lambda: copy.deepcopy(empty)  # This is how a server gets them.
+    got, final = generated(model, [None] * 4)
+    np.testing.assert_allclose(got, wanted, atol=1e-4)
+    assert "PagedCache" in repr([getattr(layer, "caches", layer) for layer in final[1]])
+
+
+def test_a_batch_reads_a_shared_prefix_in_place(llama, monkeypatch):
+    ours, own = PagedCache(llama, backend=NAME), make_prompt_cache(llama)
+    for cache in (ours, own):
+        llama(PROMPT[None], cache=cache)
+    wanted, theirs = generated(llama, [copy.deepcopy(own) for _ in range(4)])
+    monkeypatch.delattr(PagedLayer, "gathered")
+    monkeypatch.delattr("anyattn.mlx.pages.Pages.gathered")
+    got, final = generated(llama, [copy.deepcopy(ours) for _ in range(4)])
+    np.testing.assert_allclose(got, wanted, atol=1e-4)
+    assert 0 < final[1][0].pages.own_bytes < final[1][0].pages.nbytes
+    got, wanted = (llama(PROMPT[None, :1], cache=x[1]) for x in (final, theirs))
+    np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("order", ["ours own own pickled", "own ours ours pickled"])
+def test_a_batch_may_mix_our_caches_with_mlx_lms(llama, order):
+    def cache_of(kind):
+        cache = make_prompt_cache(llama) if kind == "own" else PagedCache(llama, backend=NAME)
+        llama(PROMPT[None, :4], cache=cache)
+        return pickle.loads(pickle.dumps(cache)) if kind == "pickled" else cache
+
+    got, wanted = (generated(llama, [*map(cache_of, x)])[0] for x in (order.split(), ["own"] * 4))
+    np.testing.assert_allclose(got, wanted, atol=1e-4)
