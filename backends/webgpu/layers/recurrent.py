@@ -12,15 +12,15 @@ from ....backend_api.calls import CausalConvCall, DeltaCall, HostInts
 from ....backend_api.primitives import Shape
 from ....fallback.recurrent.sequences import sequence_table
 from ..device.array import Array
-from ..dispatch.layout import Layout, packed
+from ..dispatch.layout import ITEM_BYTES, Layout, packed
 from ..dispatch.pieces import MAX_ITERATIONS, MEMORY_WORK, Limits, ceil_div
 from ..dispatch.programs import THREADS, Program, dispatch, program_of
+from .elementwise import copy
 
 _DECODE_TOKENS = 16
 """A thread takes a sequence's tokens one by one, so more go to the fallback's matrix products."""
 _DELTA_BUFFERS = 9
 _MOST_THREADS = 2**31
-_UNCOVERED = "takes no token past the last sequence"
 
 Run = Callable[[Any], tuple[Array, Array]]
 
@@ -41,7 +41,13 @@ def _program(
             x = x.inserted(3, 1)
         operands[operand] = x.expanded((1,) * (5 - len(x.shape)) + x.shape)
     count, most = math.prod(shape), max(THREADS, limits.work // work_each)
-    constants, params = {"IN_PLACE": dict(settings).get("is_in_place", False)}, dict(settings)
+    params, plane_dtype = dict(settings), operands["last"].dtype
+    constants = {
+        "IN_PLACE": params.pop("is_in_place"),
+        "HALF_PLANE": plane_dtype != "float32",
+        "dtype": operands["out"].dtype,
+        "plane_dtype": plane_dtype,
+    }
     spans = [range(first, min(first + most, count)) for first in range(0, count, most)]
     dispatches = (
         dispatch(limits, name, operands, ceil_div(len(x), THREADS), len(x) * work_each, constants,
@@ -67,6 +73,13 @@ def _launcher(
     return launch
 
 
+def _new_output(like: Array, cu_seqlens: HostInts | None, tokens: int) -> Array:
+    """The shaders write nothing for tokens past the last sequence."""
+    if cu_seqlens is None or cu_seqlens[-1] == tokens:
+        return like.device.empty(like.shape, like.dtype)
+    return copy(like.device.constant(bytes(ITEM_BYTES[like.dtype]), like.dtype), like.shape)
+
+
 def _too_large(limits: Limits, layouts: Iterable[Layout]) -> str | None:
     fits = all(limits.binds(x.reach) for x in layouts)
     return None if fits else "needs each array to fit one binding"
@@ -85,8 +98,6 @@ def _bind_delta(call: DeltaCall) -> Run | str:
     longest, state_shape = int(table[:, 2].max()), call.sizes.state_shape
     if longest > _DECODE_TOKENS or 2 * longest * key_dim > MAX_ITERATIONS:
         return f"is for decode, with at most {_DECODE_TOKENS} tokens of a sequence"
-    if call.cu_seqlens is not None and call.cu_seqlens[-1] < tokens:
-        return _UNCOVERED
     if device.storage_buffers < _DELTA_BUFFERS:
         return f"needs {_DELTA_BUFFERS} storage buffers, not {device.storage_buffers}"
     results = packed(call.v.shape, call.dtype), packed(state_shape, "float32")
@@ -101,7 +112,7 @@ def _bind_delta(call: DeltaCall) -> Run | str:
 
     def run(call: DeltaCall) -> tuple[Array, Array]:
         q, k, v, g, beta, state = call[:6]
-        out = device.empty(v.shape, call.dtype)
+        out = _new_output(v, call.cu_seqlens, tokens)
         state, last = (
             (None, state) if is_in_place else (state, device.empty(state_shape, "float32"))
         )
@@ -114,22 +125,20 @@ def _bind_delta(call: DeltaCall) -> Run | str:
 def _bind_conv(call: CausalConvCall) -> Run | str:
     device, (lines, tokens, channels), dtype = call.x.device, call.x.shape, call.x.dtype
     count, rows, _ = state_shape = call.state_shape(call.x.shape, call.weight.shape)
-    if 0 in (*state_shape, tokens):
-        return "takes no empty array"
-    if call.cu_seqlens is not None and call.cu_seqlens[-1] < tokens:
-        return _UNCOVERED
     table = sequence_table(call, lines, tokens)
-    shape = 1, count, max(rows, int(table[:, 2].max())), channels
+    shape = 1, count, int(table[:, 2].max(initial=rows)), channels
     if rows > MAX_ITERATIONS or math.prod(shape) > _MOST_THREADS:
         return "counts in 32 bits, and takes only short filters"
     if reason := _too_large(device.limits, (packed(x, dtype) for x in (call.x.shape, state_shape))):
         return reason
-    settings = {"rows": rows, "has_silu": call.activation is not None}
+    is_in_place = call.slots is not None
+    settings = {"rows": rows, "has_silu": call.activation is not None, "is_in_place": is_in_place}
     launch = _launcher(call.x, "causal_conv", table, shape, (rows + 2) * MEMORY_WORK, **settings)
 
     def run(call: CausalConvCall) -> tuple[Array, Array]:
         x, weight, bias, state = call[:4]
-        out, last = device.empty(x.shape, dtype), device.empty(state_shape, dtype)
+        out = _new_output(x, call.cu_seqlens, tokens)
+        state, last = (None, state) if is_in_place else (state, device.empty(state_shape, dtype))
         launch(x=x, weight=weight, bias=bias, state=state, last=last, out=out)
         return out, last
 
@@ -149,7 +158,7 @@ KERNELS = (
         name="fused",
         op="causal_conv1d",
         bind=_bind_conv,
-        features={"bias", "state", "activation", "cu_seqlens"},
+        features={"bias", "state", "activation", "cu_seqlens", "slots"},
         check=partial(_out_of_reach, 4),
         trusted=True,
     ),

@@ -10,17 +10,32 @@
 #loose x
 #loose weight
 #loose bias
-#loose state
 #table sequences
 #output last
 #output out
+#if IN_PLACE
+// A plane's rows, rounded to the dtype of x.
+fn given(at: vec4<u32>, channel: u32) -> f32 {
+    let i = last_at(at, channel);
+    return bitcast<f32>(widen_$dtype(narrow_$dtype(widen_$plane_dtype(plane_word(i), i)), 0u));
+}
+#else
+#loose state
+fn given(at: vec4<u32>, channel: u32) -> f32 { return state_load(state_at(at, channel)); }
+#end
+#if HALF_PLANE
+fn plane_word(i: u32) -> u32 { return atomicLoad(&last_words[i / 2u]); }
+#else
+fn plane_word(i: u32) -> u32 { return last_words[i]; }
+#end
 
 fn at_place(row: u32, place: u32, channel: u32) -> f32 {
     if (place >= p.rows) {
         let token = u32(sequences[row + 1u]) + place - p.rows;
         return x_load(x_at(vec4(0u, 0u, u32(sequences[row]), token), channel));
     }
-    return state_or(0.0, state_at(vec4(0u, 0u, u32(sequences[row + 4u]), place), channel));
+    if (sequences[row + 3u] < 0) { return 0.0; }
+    return given(vec4(0u, 0u, u32(sequences[row + 3u]), place), channel);
 }
 
 @compute @workgroup_size(THREADS)
@@ -30,8 +45,9 @@ fn main(thread: Thread) {
     let i = unravel(n, p.shape);
     let row = sequences_at(vec4(i.y, 0u, 0u, 0u), 0u);
     let length = u32(sequences[row + 2u]);
-    if (i.z < p.rows) {
-        last_store(last_at(vec4(0u, 0u, i.y, i.z), i.w), at_place(row, length + i.z, i.w));
+    let slot = sequences[row + 4u];
+    if (i.z < p.rows && slot >= 0) {
+        last_store(last_at(vec4(0u, 0u, u32(slot), i.z), i.w), at_place(row, length + i.z, i.w));
     }
     if (i.z >= length) { return; }
     var sum = bias_or(0.0, bias_at(vec4(0u), i.w));

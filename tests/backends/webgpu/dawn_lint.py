@@ -14,6 +14,7 @@ import numpy as np
 from pydawn import utils
 from pydawn import webgpu as dawn
 
+from anyattn import ConvLayer, DeltaLayer
 from anyattn.backends.webgpu.backend import backend_on
 from anyattn.backends.webgpu.device.adapters import chosen_device
 from anyattn.backends.webgpu.device.device import Device
@@ -59,6 +60,12 @@ def record_float_ops(be, dtype):
     be.max_pool2d(image, 2), be.avg_pool2d(image, 2)
     be.batch_norm(image, vector, vector, training=True)
     be.rope(image, range(8)), be.rope(image, range(8), inv_freq=ones((4,)))
+    line, gates = ones((1, 8, 8, 8)), ones((1, 8, 8))
+    be.gated_delta_rule(line, line, line, gates, gates), be.causal_conv1d(gates, x)
+    cache = be.create_model_cache([DeltaLayer(8, 8, 8), ConvLayer(8, 8)], 8, dtype=dtype)
+    with be.cache_step(cache, [8]) as step:
+        step.causal_conv1d(gates, x, layer=1)
+        step.gated_delta_rule(line, line, line, gates, gates, layer=0)
 
 
 def record_attention(be, device):

@@ -15,7 +15,7 @@ import anyattn
 
 FUSED = """relu leaky_relu sigmoid gelu silu mish softplus elu softmax log_softmax
 softmax_scaled_masked layer_norm rms_norm batch_norm rope linear conv2d max_pool2d avg_pool2d
-update_cache"""
+update_cache causal_conv1d"""
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +29,7 @@ def test_the_kit_passes_and_every_kernel_runs(be):
     passed = {(x["op"], x["kernel"], x["dtype"]) for x in report["runs"] if x["status"] == "passed"}
     kernels = [(op, "fused") for op in FUSED.split()]
     kernels += [(op, x) for op in ("attention", "cache_attention") for x in ("decode", "flash")]
+    kernels.append(("gated_delta_rule", "decode"))
     for dtype in ("float32", "float16", "bfloat16"):
         assert {(*each, dtype) for each in kernels} <= passed
     for layout in ("packed-", "table-", "step-"):
