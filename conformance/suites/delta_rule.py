@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...backend_api.layers import DeltaLayer
 from ..case import Case, call, require, ruled
 from ..inputs import Given, Input, Normal, Seed, Session, Uniform
 
@@ -161,6 +162,17 @@ def _in_parts(cuts: list[int], s: Session) -> Any:
     return s.be.concat(outs, 2), state
 
 
+def _decoded_in_steps(s: Session) -> Any:
+    """Rows start late and sit steps out, so kernels meet every kind of slot."""
+    cache, outs = s.be.create_model_cache([DeltaLayer(2, 24, 64)] * 2, 9, batch_size=3), []
+    for counts in ([2, 1, 0], [1, 1, 1], [0, 3, 1], [1, 1, 1]):
+        with s.be.cache_step(cache, counts) as step:
+            for layer in range(2):
+                arrays, _ = Call(sum(counts), dims=(24, 64), per_channel=layer > 0).arguments()
+                outs.append(step.gated_delta_rule(*s(arrays), layer=layer, normalize=True))
+    return outs
+
+
 def _with_a_bad_token(operand: int, value: float, tokens: int, s: Session) -> None:
     """It is the last but one."""
     arrays, _ = Call(tokens).arguments()
@@ -224,5 +236,6 @@ def cases() -> Iterator[Case]:
         reference=lambda s: _in_parts([60], s),
         rule="Calls that pass the state on give what one call on all their tokens does.",
     )
+    yield Case(OP, "decoded-in-steps", _decoded_in_steps, dtypes=("float32",))
     yield from _causality()
     yield from _refusals()

@@ -19,6 +19,7 @@ def test_cpu_passes_the_quick_tier_on_all_three_paths():
     assert {run["kernel"] for run in declined} == {"simd"}
     assert {run["dtype"] for run in declined if run["op"].endswith("attention")} == {"float64"}
     partly_fused = {"attention_jvp", "linear", "conv2d", "argmax", "topk"}
+    partly_fused |= {"causal_conv1d", "causal_conv1d_vjp"}  # With no channels.
     assert {run["op"] for run in declined if run["dtype"] != "float64"} == partly_fused
     attention = [
         run for run in report["runs"] if run["op"] == "attention" and run["status"] == "passed"
