@@ -157,7 +157,7 @@ def latent(bench: Bench, work: Workload) -> Measurement:
         scores = (q * contest.scale).swapaxes(1, 2) @ k.swapaxes(2, 3)
         return (mx.softmax(scores, -1, precise=True) @ k[..., :value_dim]).swapaxes(1, 2)
 
-    contenders = {
+    contenders: dict[str, Attend] = {
         "anyattn": partial(be.cache_attention, q, cache, scale=contest.scale),
         "MLX": partial(mx.compile(unfused), q, k),
     }

@@ -47,4 +47,4 @@ class PagedCache(list[Any]):
         for name in modules:
             names = vars(sys.modules[name])
             if names.get(function) is original:
-                names[function] = reading_pages(original)
+                names[function] = reading_pages(base.scaled_dot_product_attention)

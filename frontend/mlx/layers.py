@@ -137,8 +137,9 @@ class PagedLayer:
         if form and (fetch := fetches.get(self._layer)) and fetch.was_passed_on:
             record = form.records[form.layers.index(self._layer)]
             rows = len(self._lengths()), record.num_heads, self.size()
-            shapes = (*rows, record.head_dim), (*rows, record.value_dim)
-            return tuple(StandIn(self, *x, getattr(mx, form.dtype)) for x in enumerate(shapes))
+            dtype, dims = getattr(mx, form.dtype), (record.head_dim, record.value_dim)
+            k, v = (StandIn(self, side, (*rows, dim), dtype) for side, dim in enumerate(dims))
+            return k, v
         keys, values = map(copy.copy, self.gathered())
         fetches[self._layer] = Fetch(keys, values)
         return keys, values
