@@ -241,7 +241,7 @@ def spoilt(data, value):
     return {
         "shorter": np.delete(value, 0, axis),
         "longer": value.repeat(2, axis),
-        "dtype": value.astype(np.float16),
+        "dtype": np.ones(value.shape, np.float16),
         "reversed": np.flip(value, axis),
         "none": None,
     }[how]
