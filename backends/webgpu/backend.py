@@ -47,7 +47,7 @@ KERNELS = (
             name=name,
             op=op,
             bind=partial(forward.bind, name == "decode"),
-            features=forward.FEATURES,
+            features=forward.DECODE_FEATURES if name == "decode" else forward.FEATURES,
             check=forward.declines,
             trusted=True,
         )

@@ -46,6 +46,12 @@ DECODE = (
     Workload("Qwen2.5-7B", 28, 4, 128, 1, 4001),
     Workload("Llama-3-8B", 32, 8, 128, 1, 16384),
 )
+LATENT = (
+    Workload("DeepSeek-V2-Lite", 16, 1, 576, 1, 4096),
+    Workload("DeepSeek-V3", 128, 1, 576, 1, 4096),
+)
+CHOSEN = (Workload("Llama-3-8B", 32, 8, 128, 1, 32768), LATENT[0]._replace(keys=32768))
+_LATENT_VALUES, _CHOSEN_KEYS = 512, 2048
 
 
 def _tinygrad(q: Host, k: Host, v: Host, causal: bool) -> Prepared | None:
@@ -189,6 +195,48 @@ def _decode(bench: Bench, work: Workload) -> Measurement:
     return Measurement(seconds, _against_ours(seconds, "onnxruntime"), rate)
 
 
+def _raced(bench: Bench, contenders: dict[str, tuple[Callable[[], Any], Answer]]) -> Measurement:
+    """The first is ours, and each has its own right answer."""
+    be, prepared = bench.backend, {}
+    for name, (attend, answer) in contenders.items():
+        answer.check(name, be.to_numpy(attend()))
+        prepared[name] = partial(lambda attend: be.synchronize(attend()), attend)
+    seconds = race(prepared, bench.rounds)
+    return Measurement(seconds, _against_ours(seconds, *[*contenders][1:]))
+
+
+def _decode_inputs(be: Any, work: Workload) -> tuple[list[Host], list[Any]]:
+    """On the host and on the device. A latent's V is a view of its K."""
+    q, k, v = work.inputs()
+    if work.head_dim <= _LATENT_VALUES:
+        return [q, k, v], [be.asarray(x) for x in (q, k, v)]
+    latent = be.asarray(k)
+    arrays = [be.asarray(q), latent, be.slice(latent, 3, 0, _LATENT_VALUES)]
+    return [q, k, k[..., :_LATENT_VALUES]], arrays
+
+
+def _latent(bench: Bench, work: Workload) -> Measurement:
+    inputs, arrays = _decode_inputs(bench.backend, work)
+    answer, kernels = Answer(*inputs), {"anyattn": "decode", "flash": "flash"}
+    return _raced(
+        bench,
+        {
+            name: (partial(bench.backend.using(kernel).attention, *arrays), answer)
+            for name, kernel in kernels.items()
+        },
+    )
+
+
+def _chosen(bench: Bench, work: Workload) -> Measurement:
+    be = bench.backend
+    (q, k, v), arrays = _decode_inputs(be, work)
+    keys = np.random.default_rng(0).permutation(work.keys)[:_CHOSEN_KEYS]
+    dense = partial(be.using("decode").attention, *arrays)
+    chosen = partial(dense, key_indices=be.asarray(keys, "int32"))
+    answers = Answer(q, k[:, :, keys], v[:, :, keys]), Answer(q, k, v)
+    return _raced(bench, {"anyattn": (chosen, answers[0]), "dense": (dense, answers[1])})
+
+
 def _halves(bench: Bench, work: Workload) -> Measurement:
     be, contenders = bench.backend, {}
     for dtype in ("float16", "float32"):
@@ -247,6 +295,8 @@ SUITES = {
     "prefill": Suite("float32 prefill, against the fallback and tinygrad", PREFILL, _prefill),
     "long": Suite("Longer float32 prefill", LONG_PREFILL, partial(_prefill, with_peers=False)),
     "decode": Suite("Decoding a token in float32, against onnxruntime", DECODE, _decode),
+    "latent": Suite("float32 decoding on one latent head, against flash", LATENT, _latent),
+    "chosen": Suite(f"float32 decoding on {_CHOSEN_KEYS} listed keys", CHOSEN, _chosen),
     "float16": Suite("float16 attention, against float32", (*PREFILL, *DECODE), _halves),
     "step": host_time.suite(_step_rig, "with its submission"),
     "host": Suite("Host time of a batched op", [Workload("GPT-2", 12, 12, 64, 1, 16)], _host_time),

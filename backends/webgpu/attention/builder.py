@@ -22,7 +22,7 @@ class Tasks(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """What one of the two attending shaders does for a call."""
+    """What one of the attending shaders does for a call."""
 
     program: Program
     scratch: int  # floats
@@ -85,12 +85,13 @@ class ProgramBuilder:
             "ALIGNED": problem.is_aligned,
             "CODED": problem.codec is not None,
             "CENTERED": problem.has_centers,
+            "LISTED": problem.is_listed,
             "OPTIONS": problem.has_options,
         }
         slot_axis = "s" if "s" in piece.sizes else "j"
         sequences, heads, splits, tiles = tasks.shape
         self._add(
-            "decode" if problem.is_decode else "flash",
+            tiling.shader,
             tiling,
             piece,
             tasks,
@@ -110,7 +111,9 @@ class ProgramBuilder:
             page_size=problem.page_size,
             positions=problem.positions,
             resumes=resumes,
-            is_sparse="ranges" in piece.operands or "block_mask" in piece.operands,
+            is_sparse=not (
+                problem.is_listed or {"ranges", "block_mask"}.isdisjoint(piece.operands)
+            ),
             block_keys=problem.block_size[1],
             drop_threshold=dropout.threshold(problem.dropout_p),
             kept_scale=dropout.kept_scale(problem.dropout_p),
@@ -148,6 +151,7 @@ class ProgramBuilder:
             "is_packed": tasks.lines is not None,
             "group_heads": piece.sizes["g"],
             "queries": piece.sizes["i"],
+            "run_rows": piece.count("g" if tiling.listed else "gi"),
             "first_query": piece.starts["i"],
             "head_dim": self._problem.sizes.head_dim,
             "value_dim": len(tiling.values),

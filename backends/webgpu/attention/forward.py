@@ -15,9 +15,9 @@ from ..device.array import Array, Owner, layout_of
 from ..dispatch.layout import Layout
 from ..dispatch.pieces import ceil_div
 from ..layers.elementwise import with_rows_in_reach
-from . import centers, packed, padded
+from . import centers, listed, packed, padded
 from .builder import Pass
-from .problem import DECODE_HEAD_DIM, DECODE_ROWS, FLASH_HEAD_DIM, Problem, has_room_for_a_tile
+from .problem import FLASH_HEAD_DIM, WIDE_HEAD_DIM, Problem, decode_rows, has_room_for_a_tile
 from .sequences import Sequences, sequences_of, widest_line
 
 FEATURES = (
@@ -26,6 +26,7 @@ FEATURES = (
     "cu_seqlens_q", "cu_seqlens_k", "block_table", "key_range", "block_mask", "block_size",
     "dropout_p", "seed", "key_centers",
 )  # fmt: skip
+DECODE_FEATURES = *FEATURES, "key_indices"
 
 LONGEST = 2**28
 """Of queries, keys and the span of their positions, so that differences fit int32."""
@@ -46,8 +47,8 @@ Launch = list[tuple[Pass, Array | None]]
 def _too_many_rows(plan: AttentionPlan) -> str | None:
     sizes = plan.sizes
     queries = plan.queries.max(initial=0) if plan.is_packed else sizes.queries
-    if (rows := sizes.q_heads // sizes.kv_heads * queries) > DECODE_ROWS:
-        return f"takes up to {DECODE_ROWS} queries for each KV head, not {rows}"
+    if (rows := sizes.q_heads // sizes.kv_heads * queries) > (most := decode_rows(sizes.head_dim)):
+        return f"takes up to {most} queries for each KV head, not {rows}"
     return None
 
 
@@ -80,13 +81,12 @@ def declines(call: AttentionCall) -> str | None:
 
 def bind(is_decode: bool, call: AttentionCall) -> "_Attention | str":
     device, plan = call.q.device, AttentionPlan(call)
-    refusal = _too_many_rows(plan) if is_decode else None
-    widest = DECODE_HEAD_DIM if is_decode else FLASH_HEAD_DIM
-    return (
-        refusal
-        or _refusal(device, plan, widest, _key_blocks(call))
-        or _Attention(is_decode, call, plan)
-    )
+    widest = WIDE_HEAD_DIM if is_decode else FLASH_HEAD_DIM
+    refusal = _refusal(device, plan, widest, _key_blocks(call))
+    if is_decode and not refusal:
+        # Queries that list their keys each have their own tiles, so there may be any number.
+        refusal = _too_many_rows(plan) if call.key_indices is None else listed.declines(call)
+    return refusal or _Attention(is_decode, call, plan)
 
 
 class _Attention:
@@ -108,6 +108,8 @@ class _Attention:
         operands: dict[str, Any] = dict(zip(self._names, self._arrays_of(call), strict=False))
         if call.codes:
             operands["k_scales"], operands["v_scales"] = call.codes.scales
+        if call.key_indices is not None:
+            operands["listed"] = listed.sorted_keys(call.key_indices, self._sequences.sizes.keys)
         out = operands["out"] = device.empty(shape, call.dtype)
         lse = None
         if call.return_lse:
@@ -157,7 +159,9 @@ def _problem(
     arrays = {**operands, "ranges": sequences.ranges}
     layouts = {name: x.layout for name, x in arrays.items() if x is not None}
     page_size = call.pages.size if call.pages else 0
-    if page_size and "bias" not in layouts and "lines_or_mask" not in layouts:
+    if "listed" in layouts:
+        sizes = sizes._replace(keys=layouts["listed"].shape[3])
+    elif page_size and "bias" not in layouts and "lines_or_mask" not in layouts:
         # So that a growing cache finds the same program until it takes another page.
         sizes = sizes._replace(keys=ceil_div(sizes.keys, page_size) * page_size)
     is_aligned = k.layout.has_aligned_quads and v.layout.has_aligned_quads
@@ -178,6 +182,7 @@ def _problem(
         sequences.positions,
         call.block_size or (0, 0),
         _key_blocks(call),
+        "listed" in layouts,
         float(call.dropout_p),
         is_aligned,
         has_options or not is_aligned,  # Odd layouts are slow anyway, so they share one shader.

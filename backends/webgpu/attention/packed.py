@@ -13,7 +13,7 @@ from ..dispatch.layout import Layout
 from ..dispatch.pieces import Budget, Piece, Sizes, pieces
 from ..layers.elementwise import copy_into
 from .builder import Pass, ProgramBuilder, Tasks, by_queries
-from .problem import DECODE_HEAD_DIM, DECODE_ROWS, WHOLE_AXES, Problem, Tiling, operands_of, tilings
+from .problem import DECODE_ROWS, WHOLE_AXES, Problem, Tiling, decode_rows, operands_of, tilings
 from .schedule import COLUMNS, KEY_TILE, Region, Rounds, most_quads, outline, schedule_of
 
 _MOST_SCHEDULES = 16
@@ -24,7 +24,7 @@ def _by_shader(plan: AttentionPlan, problem: Problem) -> list[tuple[Problem, Hos
     """The sequences for the decode shader, and those for the flash shader."""
     if problem.is_decode:
         return [(problem, plan.queries.nonzero()[0])]
-    few, many = plan.by_rows(DECODE_ROWS if plan.sizes.head_dim <= DECODE_HEAD_DIM else 0)
+    few, many = plan.by_rows(decode_rows(plan.sizes.head_dim))
     return [(problem._replace(is_decode=True), few), (problem, many)]
 
 
@@ -80,8 +80,8 @@ def _pass_and_lines(
 ) -> tuple[Pass, Array]:
     # Regions don't depend on where arrays start, so a model's layers all find the same schedule.
     regions, _ = _regions(problem)
-    grows = problem.is_decode and plan.page_table is not None
-    key = device, problem.limits, regions, outline(plan, grows)
+    grows = problem.is_decode and plan.page_table is not None and not problem.is_listed
+    key = device, problem.limits, regions, outline(plan, grows, problem.is_listed)
     if (found := _schedules.get(key)) is None:
         if len(_schedules) >= _MOST_SCHEDULES:
             _schedules.clear()

@@ -7,7 +7,7 @@ that each resume the one before.
 from functools import lru_cache
 
 from ....backend_api.plan import key_splits
-from ..dispatch.pieces import Budget, Limits, Piece, Sizes, ceil_div, pieces
+from ..dispatch.pieces import Budget, Limits, Piece, Sizes, pieces
 from .builder import Pass, ProgramBuilder, Tasks, by_queries
 from .problem import MOST_SPLITS, WHOLE_AXES, Problem, Tiling, operands_of, tilings
 
@@ -17,7 +17,7 @@ def _rows(sizes: Sizes) -> int:
 
 
 def _tiles(tiling: Tiling, sizes: Sizes) -> int:
-    return sizes["b"] * sizes["h"] * ceil_div(sizes["g"] * sizes["i"], tiling.rows)
+    return sizes["b"] * sizes["h"] * tiling.tiles(sizes["g"], sizes["i"])
 
 
 def _work(tiling: Tiling, sizes: Sizes) -> int:
@@ -49,7 +49,7 @@ def _add_rows(builder: ProgramBuilder, limits: Limits, tiling: Tiling, parts: li
     first = parts[0]
     sequences, heads, rows = first.sizes["b"], first.sizes["h"], first.count("gi")
     splits = _splits(limits, tiling, first.sizes)
-    tasks = Tasks((sequences, heads, splits, ceil_div(rows, tiling.rows)))
+    tasks = Tasks((sequences, heads, splits, tiling.tiles(*first.of("gi"))))
     builder.start(tiling, first, tasks, partials=_rows(first.sizes) * splits)
     for part in parts:
         keys = range(part.starts["j"], part.starts["j"] + part.sizes["j"])

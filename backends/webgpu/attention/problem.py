@@ -11,9 +11,10 @@ from ....backend_api.calls import AttentionSizes, Pair
 from ..dispatch.layout import Layout
 from ..dispatch.pieces import MAX_ITERATIONS, MEMORY_WORK, Limits, Operands, ceil_div
 
-DECODE_ROWS = 16
-"""The most rows that a sequence may have for each KV head, to go to the decode shader."""
-DECODE_HEAD_DIM = 256
+DECODE_ROWS, DECODE_HEAD_DIM = 16, 256
+"""The most rows that a sequence may have for each KV head, and the widest head, in that shader."""
+WIDE_ROWS, WIDE_HEAD_DIM = 512, 1024
+"""The same for the shader that decodes on wider heads."""
 FLASH_HEAD_DIM = 4096
 MOST_SPLITS = 128
 WHOLE_AXES = "dyz"
@@ -21,7 +22,7 @@ WHOLE_AXES = "dyz"
 
 _SCRATCH_BYTES = 2**26
 _FLASH_ROWS = 64
-_MOST_VALUES = 128
+_MOST_VALUES, _MOST_WIDE_VALUES = 128, 512
 _OPTION_QUADS, _BLOCKS_A_QUAD = 2, 128  # As in `attention_rows.wgsl`.
 
 
@@ -40,6 +41,7 @@ class Problem(NamedTuple):
     positions: int  # the column of the table at which key positions start, or 0
     block_size: Pair  # or zeros
     key_blocks: int
+    is_listed: bool  # whether `sizes.keys` counts the entries of each query's list of keys
     dropout_p: float
     is_aligned: bool  # whether K and V can be read four elements at a time
     has_options: bool  # whether it takes the shaders' slower form, which has every option
@@ -48,6 +50,7 @@ class Problem(NamedTuple):
 class Tiling(NamedTuple):
     """A shader's sizes, for as many of the output's dimensions as it has registers for."""
 
+    shader: str
     values: range  # those dimensions
     width: int  # columns of 64 value dimensions
     threads: int
@@ -57,11 +60,31 @@ class Tiling(NamedTuple):
     work_per_key: int  # of a tile
     row_quads: int  # of scratch for a row's packed copy of q and its options
     partial_quads: int  # of scratch for one split of one row
+    listed: int  # entries in each query's list of keys, or 0
     room: int  # quads of scratch for the packed rows, and as many for the partial results
 
     @property
     def packed_quads(self) -> int:
         return self.rows * self.row_quads
+
+    def tiles(self, heads: int, queries: int) -> int:
+        """For one KV head of one sequence. Queries that list their own keys share no tile."""
+        if self.listed:
+            return queries * ceil_div(heads, self.rows)
+        return ceil_div(heads * queries, self.rows)
+
+
+def decode_rows(head_dim: int) -> int:
+    """The most rows that a sequence may have for each KV head, to be decoded."""
+    if head_dim <= DECODE_HEAD_DIM:
+        return DECODE_ROWS
+    return WIDE_ROWS if head_dim <= WIDE_HEAD_DIM else 0
+
+
+def _shader(problem: Problem) -> str:
+    if not problem.is_decode:
+        return "flash"
+    return "decode" if problem.sizes.head_dim <= DECODE_HEAD_DIM else "wide"
 
 
 def _room(limits: Limits) -> int:
@@ -81,20 +104,24 @@ def tilings(problem: Problem) -> list[Tiling]:
     value_dim = problem.sizes.value_dim
     # Two columns of `flash` need 27 KiB of workgroup memory, and WebGPU promises only 16.
     each = _MOST_VALUES if problem.is_decode or problem.limits.workgroup_bytes >= 2**15 else 64
+    each = _MOST_WIDE_VALUES if _shader(problem) == "wide" else each
     starts = range(0, value_dim or 1, each)
     return [_tiling(problem, range(start, min(start + each, value_dim))) for start in starts]
 
 
 def _tiling(problem: Problem, values: range) -> Tiling:
     head_dim, width = problem.sizes.head_dim, 1 if len(values) <= 64 else 2
-    if problem.is_decode:
+    if (shader := _shader(problem)) == "decode":
         threads, rows, least_keys, most_keys = 64, 4, 128, 4096
+    elif shader == "wide":  # It sums all its keys in registers, where rounding would pile up.
+        threads, rows, least_keys, most_keys, width = 128, 16, 128, 512, _MOST_WIDE_VALUES // 64
     else:
         iterations = 64 + 15 * ceil_div(head_dim, 32)  # For each tile of keys.
         threads, rows, least_keys = 64 * width, _FLASH_ROWS, 256
         most_keys = min(4096, (MAX_ITERATIONS // iterations - 1) * 32)
-    row_quads = 0 if problem.is_decode else ceil_div(head_dim, 4)
+    row_quads = 0 if shader == "decode" else ceil_div(head_dim, 4)
     return Tiling(
+        shader,
         values,
         width,
         threads,
@@ -104,6 +131,7 @@ def _tiling(problem: Problem, values: range) -> Tiling:
         work_per_key=(MEMORY_WORK if problem.is_decode else rows) * (head_dim + 64 * width),
         row_quads=_row_quads(head_dim, problem.key_blocks) if problem.has_options else row_quads,
         partial_quads=ceil_div(len(values), 4) + 1,
+        listed=problem.sizes.keys if problem.is_listed else 0,
         room=_room(problem.limits),
     )
 
@@ -113,7 +141,7 @@ def _keys_operand(problem: Problem, x: Layout) -> tuple[Layout, str]:
     batch, page_size = problem.sizes.batch, problem.page_size
     if not page_size:
         x = x.expanded((batch, *x.shape[1:])).inserted(2, 1)
-        return x, "bhpsd" if problem.is_packed else "bhpjd"
+        return x, "bhpsd" if problem.is_packed or problem.is_listed else "bhpjd"
     if len(x.shape) == 4:  # The caller's pages.
         return x.permuted((1, 0, 2, 3)).inserted(0, batch), "bhpsd"
     (heads, slots, dim), (head_stride, slot_stride, last_stride) = x.shape, x.strides
@@ -142,6 +170,9 @@ def operands_of(problem: Problem, tiling: Tiling) -> Operands:
             operands[name] = x.expanded((batch, q_heads)).divided(1, heads), "bhg"
         elif name == "ranges":
             operands[name] = x.expanded((batch, q_heads, queries, 2)).divided(1, heads), "bhgid"
+        elif name == "listed":
+            by_head = x.expanded((batch, heads, queries, keys)).inserted(2, q_heads // heads)
+            operands[name] = by_head, "bhgid"
         elif name == "block_mask":
             operands[name] = x.expanded((batch, q_heads, *x.shape[2:])).divided(1, heads), "bhgyz"
         elif name == "sequences":

@@ -80,8 +80,10 @@ def _lag(plan: AttentionPlan, grows: bool) -> int:
     return plan.keys.item(0) % KEY_TILE if grows else 0
 
 
-def outline(plan: AttentionPlan, grows: bool) -> Hashable:
+def outline(plan: AttentionPlan, grows: bool, is_listed: bool) -> Hashable:
     """Equal for plans that have the same schedule."""
+    if is_listed:
+        return plan.queries.tobytes()
     lag = _lag(plan, grows)
     lengths = plan.queries.tobytes(), (plan.keys - lag).tobytes(), (plan.offsets - lag).tobytes()
     group = plan.sizes.q_heads // plan.sizes.kv_heads
@@ -111,25 +113,42 @@ def schedule_of(
     return table, tuple(tuple(rounds_of[region]) for region in regions)
 
 
+def _rows_of_tiles(
+    plan: AttentionPlan, sequences: HostInts, region: Region
+) -> tuple[HostInts, HostInts, HostInts]:
+    """Each tile's sequence, and where its rows start and stop among that sequence's."""
+    group, tiling = region.group_heads, region.tiling
+    if tiling.listed:
+        counts = plan.queries[sequences] * (each := tiling.tiles(group, 1))
+        owners = sequences.repeat(counts)
+        query, tile = np.divmod(np.arange(len(owners)) - _starts(counts).repeat(counts), each)
+        first, end = query * group + tile * tiling.rows, (query + 1) * group
+    else:
+        # A region of one query head has as many queries in a tile as the whole group has rows.
+        group_rows = tiling.rows * (plan.sizes.q_heads // plan.sizes.kv_heads) // group
+        owners, tile = plan.row_tiles(sequences, group_rows).T
+        first, end = tile * tiling.rows, plan.queries[owners] * group
+    return owners, first, np.minimum(first + tiling.rows, end)
+
+
 def _tiles(plan: AttentionPlan, sequences: HostInts, region: Region, lag: int) -> _Lines:
     """The parts of the sequences' tiles that lie in the region, and the keys that each may see."""
-    group, tile_rows = region.group_heads, region.tiling.rows
+    group = region.group_heads
     starts = plan.query_starts[sequences]
     is_inside = (sequences >= region.sequences.start) & (sequences < region.sequences.stop)
     is_inside &= (starts < region.tokens.stop) & (
         starts + plan.queries[sequences] > region.tokens[0]
     )
-    # A region of one query head has as many queries in a tile as the whole group has rows.
-    group_rows = tile_rows * (plan.sizes.q_heads // plan.sizes.kv_heads) // group
-    owners, tiles = plan.row_tiles(sequences[is_inside], group_rows).T
-
+    owners, *bounds = _rows_of_tiles(plan, sequences[is_inside], region)
     first_query = region.tokens.start - plan.query_starts[owners]
-    first_row = tiles * tile_rows - first_query * group
-    row_stop = np.minimum(first_row + tile_rows, (plan.queries[owners] - first_query) * group)
-    first_row, row_stop = np.clip((first_row, row_stop), 0, len(region.tokens) * group)
+    first_row, row_stop = np.clip(
+        np.stack(bounds) - first_query * group, 0, len(region.tokens) * group
+    )
 
     first_key, key_stop = np.zeros_like(owners), np.maximum(plan.keys[owners] - lag, 0)
-    if plan.key_positions is None:
+    if region.tiling.listed:
+        key_stop[:] = region.tiling.listed
+    elif plan.key_positions is None:
         low, high = plan.diagonals(-(2**30), 2**30, lag)
         earliest, latest = first_query + first_row // group, first_query + (row_stop - 1) // group
         first_key = np.clip(earliest + low[owners], 0, key_stop)

@@ -1,10 +1,11 @@
 // Attention for a few rows, which is bound by reading K and V. They are read once and in place.
 //
 // A tile has four rows, which are the components of a vector. Each team keeps a softmax of its own
-// over eight keys of every 64. Its lanes lie along the head dimension, so a team reads a key as one
-// run of memory, and with subgroups the loop has no barrier. A thread sums QUADS_EACH quads of V.
+// over eight keys of every 64. With subgroups the loop has no barrier.
+// A thread sums QUADS_EACH quads of V.
 #include attention_keys
 #include attention_scores
+#include attention_products
 
 #if OPTIONS
 fn query_at(task: Task, row: u32, d: u32) -> f32 { return scratch_load(packed_at(task, d / 4u, row))[d % 4u]; }
@@ -21,10 +22,9 @@ var<workgroup> team_maxes: array<vec4<f32>, TEAMS>;
 var<workgroup> team_sums: array<vec4<f32>, TEAMS>;
 var<workgroup> factors: array<vec2<f32>, ROWS>;
 
-// Half of the team keeps `low` and half `high`, each added to the other half's.
-fn folded(low: vec4<f32>, high: vec4<f32>, apart: u32) -> vec4<f32> {
-    let keeps_high = (thread_index & apart) != 0u;
-    return select(low, high, keeps_high) + swapped(select(high, low, keeps_high), apart);
+fn query_quads(task: Task, n: u32) -> mat4x4<f32> {
+    let each = quads_in(p.head_dim);
+    return mat4x4(staged[n], staged[each + n], staged[2u * each + n], staged[3u * each + n]);
 }
 
 @compute @workgroup_size(THREADS)
@@ -64,37 +64,11 @@ fn main(
     var row_sums = vec4(0.0);  // Over this thread's own keys.
     var tile = next_tile(sequence, own_row, sequence.first);
     for (; tile < sequence.stop; tile = next_tile(sequence, own_row, tile + THREADS)) {
-        let key = tile + thread;
+        let key = key_of(task, sequence, tile + thread);
         let place = place_of(task, sequence, key);
         let starts = starts_of(place);
-        let key_starts = gathered(starts.x);
         let scales = scales_of(place);
-        #if CENTERED
-        let key_scales = gathered(bitcast<u32>(scales.x));
-        let center_starts = gathered(center_of(task, key));
-        #end
-
-        var parts = array<vec4<f32>, TEAM>();
-        for (var n = lane; n < head_quads; n += TEAM) {
-            let queries = mat4x4(
-                staged[n], staged[head_quads + n], staged[2u * head_quads + n], staged[3u * head_quads + n]
-            );
-            #unroll r < 8 {
-                var quad = key_quad(key_starts[r], n);
-                #if CENTERED
-                quad = quad * bitcast<f32>(key_scales[r]) + center_quad(center_starts[r], n);
-                #end
-                parts[r] = multiply_add(queries, quad, parts[r]);
-            }
-        }
-        // Three folds leave each thread with the whole products of its own key.
-        #unroll r < 4 {
-            parts[r] = folded(parts[r], parts[r + 4u], 4u);
-        }
-        #unroll r < 2 {
-            parts[r] = folded(parts[r], parts[r + 2u], 2u);
-        }
-        var scores = folded(parts[0], parts[1], 1u) * select(scales.x, 1.0, CENTERED);
+        var scores = products_of(task, key, starts.x, scales.x);
         #unroll r < ROWS {
             scores[r] = score_of(sequence, rows[r], key, place.w != NO_SLOT, scores[r]);
         }

@@ -60,7 +60,7 @@ fn attend(task: Task, sequence: Sequence, own_row: Row, start: u32, resumes: boo
     var tile = start;
     for (var tiles = 0u; tiles < RUN && tile < sequence.stop; tiles++) {
         if (thread < KEYS) {
-            let place = place_of(task, sequence, tile + thread);
+            let place = place_of(task, sequence, key_of(task, sequence, tile + thread));
             starts[thread] = starts_of(place);
             if (CODED) { scales[thread] = scales_of(place); }
             #if CENTERED

@@ -1,6 +1,8 @@
 // Which keys a task has, and where they lie.
 //
 // k, v and their scales are [B, Hkv, pages, slots, D]. Without pages, all keys lie in one.
+//
+// With LISTED, a task has one query, and counts entries of that query's list in place of keys.
 #include attention_rows
 #include team
 
@@ -20,8 +22,12 @@
 #input v_scales
 #end
 #table sequences
+#if LISTED
+#integers listed  // from sorted_keys.wgsl
+#end
 
 const NO_SLOT = 0xffffffffu;
+const NO_KEY = 0x7fffffffu;
 
 struct Sequence {
     at: u32,  // its line of the table
@@ -43,12 +49,13 @@ fn sequence_of(task: Task, together: u32) -> Sequence {
     let earliest = task.first_query + i32(index_of_row(task, 0u).w);
     let latest = task.first_query + i32(index_of_row(task, ROWS - 1u).w);
     var first = i32(task.first_key + p.first_key);
-    var stop = min(min(first + i32(p.keys), i32(task.key_stop)), sequences[at + KEY_COUNT]);
-    if (p.page_size == 0u) {
+    var stop = min(first + i32(p.keys), i32(task.key_stop));
+    if (!LISTED) { stop = min(stop, sequences[at + KEY_COUNT]); }
+    if (!LISTED && p.page_size == 0u) {
         first = max(first, i32(p.first_slot) - first_slot);
         stop = min(stop, i32(p.first_slot + p.slot_count) - first_slot);
     }
-    if (p.positions == 0u) {
+    if (!LISTED && p.positions == 0u) {
         first = max(first, earliest + least_distance);
         stop = min(stop, latest + greatest_distance + 1);
     }
@@ -61,10 +68,20 @@ fn sequence_of(task: Task, together: u32) -> Sequence {
     );
 }
 
-// A key's index in k and v. Its slot is NO_SLOT if the key isn't this workgroup's, or lies in a
-// part of the pool that isn't bound.
+// The key at one of a task's entries, or NO_KEY if that isn't this workgroup's.
+fn key_of(task: Task, sequence: Sequence, entry: u32) -> u32 {
+    if (entry >= sequence.stop) { return NO_KEY; }
+    #if LISTED
+    let key = listed[listed_at(index_of_row(task, 0u), entry)];
+    return select(NO_KEY, u32(key), key < sequences[sequence.at + KEY_COUNT]);
+    #else
+    return entry;
+    #end
+}
+
+// A key's index in k and v. Its slot is NO_SLOT for NO_KEY, and in a part of the pool that isn't bound.
 fn place_of(task: Task, sequence: Sequence, key: u32) -> vec4<u32> {
-    if (key >= sequence.stop) { return vec4(NO_SLOT); }
+    if (key == NO_KEY) { return vec4(NO_SLOT); }
     var page = 0u;
     var slot = sequence.first_slot + key;
     if (p.page_size != 0u) {

@@ -15,6 +15,7 @@
 #param is_packed: u32
 #param group_heads: u32
 #param queries: u32
+#param run_rows: u32  // No tile spans two runs of this many rows.
 #param first_query: u32  // of the whole call, where this dispatch has only a piece of it
 #param head_dim: u32
 #param value_dim: u32
@@ -63,10 +64,12 @@ fn task_at(index: vec4<u32>) -> Task {
     let head = index.y;
     if (p.is_packed == 0u) {
         let row_count = p.group_heads * p.queries;
-        let first_row = index.w * ROWS;
+        let tiles_a_run = (p.run_rows + ROWS - 1u) / ROWS;
+        let within = index.w % tiles_a_run * ROWS;
+        let first_row = index.w / tiles_a_run * p.run_rows + within;
         let n = index.x * p.tasks.y + head;
         return Task(
-            index.x, head, i32(p.first_query), first_row, min(ROWS, row_count - first_row),
+            index.x, head, i32(p.first_query), first_row, min(ROWS, p.run_rows - within),
             0u, 0x7fffffffu, p.tasks.z, index.z,
             (n * row_count + first_row) * p.tasks.z, n * p.tasks.w + index.w,
         );

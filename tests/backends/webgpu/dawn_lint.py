@@ -77,6 +77,10 @@ def record_attention(be, device):
             be.update_cache(cache, x, x)  # It reads the keys back, to choose their center.
         be.using(kernel).cache_attention(x, cache, softcap=9)
     assert any("center_of" in source for source in device.shaders)
+    for teams, dim, softcap, is_listed in product((True, False), (64, 576), (None, 9), (0, 1)):
+        device.has_teams, x = teams, be.full((1, 1, 2, dim), 1)
+        listed = be.arange(2) if is_listed else None
+        be.using("decode").attention(x, x, x, softcap=softcap, key_indices=listed)
     storage = [*product(FLOATS, [None]), *product(FLOATS, ["fp8", "int8"])]
     for (dtype, codec), dim in product(storage, (7, 64, 127, 128)):
         x = be.full((1, 1, 2, dim), 1, dtype)

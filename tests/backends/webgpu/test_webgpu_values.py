@@ -10,8 +10,11 @@ def be():
     return webgpu().as_strict()
 
 
-@pytest.mark.parametrize(("kernel", "queries"), [("decode", 12), ("flash", 90)])
-@pytest.mark.parametrize("dim", [32, 128])
+@pytest.mark.parametrize(
+    ("kernel", "queries", "dim"),
+    [("decode", 12, 32), ("decode", 12, 128), ("decode", 90, 576), ("flash", 90, 32),
+     ("flash", 90, 128)],
+)  # fmt: skip
 def test_an_entry_of_v_reaches_only_its_own_column_of_the_rows_that_see_it(
     be, kernel, queries, dim
 ):
