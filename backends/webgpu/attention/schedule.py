@@ -83,7 +83,7 @@ def _lag(plan: AttentionPlan, grows: bool) -> int:
 def outline(plan: AttentionPlan, grows: bool, is_listed: bool) -> Hashable:
     """Equal for plans that have the same schedule."""
     if is_listed:
-        return plan.queries.tobytes()
+        return (plan.queries.tobytes(),)
     lag = _lag(plan, grows)
     lengths = plan.queries.tobytes(), (plan.keys - lag).tobytes(), (plan.offsets - lag).tobytes()
     group = plan.sizes.q_heads // plan.sizes.kv_heads

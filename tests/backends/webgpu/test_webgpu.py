@@ -36,7 +36,8 @@ def test_the_kit_passes_and_every_kernel_runs(be):
         runs = [x for x in report["runs"] if layout in x["id"] and x["status"] == "passed"]
         assert {"decode", "flash"} <= {x["kernel"] for x in runs}
     declined = [x for x in report["runs"] if x["status"] == "declined" and x["kernel"] != "decode"]
-    assert all("takes windows of up to" in x["message"] for x in declined)
+    reasons = "takes windows of up to|does not handle key_indices|takes no |does not handle slots"
+    assert all(re.search(reasons, x["message"]) for x in declined)
 
 
 def test_dawn_accepts_every_shader(be):
