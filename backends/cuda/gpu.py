@@ -64,7 +64,7 @@ class Gpu(Device):
         return object() if self.is_capturing() else torch._C._cuda_getCurrentRawStream(self.index)
 
     def is_capturing(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()
+        return bool(torch.cuda.is_current_stream_capturing())
 
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.index).synchronize()

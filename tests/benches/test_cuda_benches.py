@@ -50,7 +50,7 @@ def test_a_wrong_kernel_is_never_timed(name, monkeypatch):
     primitives = anyattn.get_backend("cuda-emulated")._p
     be = anyattn.GenericBackend(primitives, name="wrong", kernels=wrong, emulated=True)
     monkeypatch.setattr(cuda, "race", lambda *args: pytest.fail("it was timed"))
-    with pytest.raises(AssertionError, match=r"(triton|bfloat16|anyattn) is off"):
+    with pytest.raises(AssertionError, match=r"(triton|bfloat16|anyattn|traced) is off"):
         measure(be, name)
 
 

@@ -60,6 +60,7 @@ def with_launches(device: Device, steps: Recent[Prepared], call: AttentionCall) 
             latest = layout, prepared
             if results is not None:
                 return results
+        attend: forward.Attend
         tables, attend = prepared
         with tables.lock:
             tables.refill(plan)

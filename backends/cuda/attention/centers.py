@@ -22,4 +22,5 @@ def on_device(device: Device, centers: KeyCenters, keys: int) -> Centers:
     marks = places.searchsorted(lefts, "right") - 1, places.searchsorted(lefts + MARK_KEYS)
     # Triton would compile anew for a table that isn't aligned, so each has an upload of its own.
     runs, marks = (device.upload(np.stack(x, 1).astype(np.int32)) for x in ((starts, stops), marks))
-    return Centers(vectors, *map(opaque, vectors.stride()), runs, marks, opaque(marks_each))
+    head, center, column = map(opaque, vectors.stride())
+    return Centers(vectors, head, center, column, runs, marks, opaque(marks_each))

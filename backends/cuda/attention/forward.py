@@ -50,12 +50,7 @@ def prepared(tables: PlanTables, call: AttentionCall) -> Attend:
     if call.pages is not None:
         dtype = call.codes and code_dtype(call.codes.codec, problem.device.card.capability)
         k = _viewer(partial(_by_slot, dtype=dtype), call.k)
-        # A latent's v is a strided view, which the kernel doesn't read.
-        v = (
-            (lambda x: None)
-            if problem.tail_width
-            else _viewer(partial(_by_slot, dtype=dtype), call.v)
-        )
+        v = _unread if problem.tail_width else _viewer(partial(_by_slot, dtype=dtype), call.v)
     elif call.block_table is not None:
         k, v = _viewer(in_place, call.k), _viewer(in_place, call.v)
     else:
@@ -72,7 +67,9 @@ def prepared(tables: PlanTables, call: AttentionCall) -> Attend:
             v = _streamer(v, tiles.keys, problem.value_width)
 
     def attend(call: AttentionCall) -> Results:
-        scales = Scales(None, *map(_by_slot, call.codes.scales)) if call.codes else _NO_SCALES
+        scales = _NO_SCALES
+        if codes := call.codes:
+            scales = Scales(None, _by_slot(codes.scales[0]), _by_slot(codes.scales[1]))
         return launches(call, q(call.q), k(call.k), v(call.v), scales)
 
     return attend
@@ -85,6 +82,10 @@ def _viewer(as_view: Callable[[Tensor], View], x: Tensor) -> Callable[[Tensor], 
         return as_view
     strides = first[1:]
     return lambda x: tuple.__new__(View, (x, *strides))
+
+
+def _unread(v: Tensor) -> Any:
+    """A latent's v is a view of its k, which the kernel reads once for both."""
 
 
 def _streamer(as_view: Callable[[Tensor], View], keys: int, width: int) -> Callable[[Tensor], Any]:

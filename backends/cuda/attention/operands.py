@@ -47,9 +47,9 @@ def pairs_layout(arrays: list[Tensor]) -> int:
 
 
 def pairs(x: Tensor, wide: bool = False) -> Pairs:
-    data, *outer, key = view(x.view(torch.uint8) if x.dtype == torch.bool else x)
-    strides = (opaque(stride // 16 if wide else stride) for stride in outer)
-    return Pairs(data, *strides, key=opaque(key))
+    data, batch, head, query, key = view(x.view(torch.uint8) if x.dtype == torch.bool else x)
+    unit = 16 if wide else 1
+    return Pairs(data, *map(opaque, (batch // unit, head // unit, query // unit, key)))
 
 
 def sorted_lists(indices: Tensor) -> Pairs:

@@ -263,8 +263,8 @@ class Problem:
         query_rows = self.query_rows(tiles.rows)
         sizes = (
             self.call.sizes.kv_heads, work.blocks, *self._bounds,
-            self.group, query_rows, reciprocal(query_rows), self.listed or 0, page, reciprocal(page),
-            self.dim // self.grain, value_dim // self.grain,
+            self.group, query_rows, reciprocal(query_rows), self.listed or 0,
+            page, reciprocal(page), self.dim // self.grain, value_dim // self.grain,
         )  # fmt: skip
         opaque_sizes = Sizes._make(map(opaque, sizes))
 

@@ -29,7 +29,8 @@ class Schedule(NamedTuple):
 def _ranks(counts: HostInts) -> HostInts:
     """From 0 up to each count in turn."""
     starts = _starts(counts).repeat(counts)
-    return np.arange(len(starts)) - starts
+    ranks: HostInts = np.arange(len(starts)) - starts
+    return ranks
 
 
 def _starts(counts: HostInts) -> HostInts:

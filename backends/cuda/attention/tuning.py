@@ -106,7 +106,7 @@ TABLES: dict[str, Table] = {
     "latent": {256: Tiles(16, 64, 4, 3), 512: Tiles(16, 64, 8, 2)},
     "wide latent": {512: Tiles(32, 32, 8, 3)},
     "float32 latent": {512: Tiles(16, 16, 8, 2)},
-    "jvp": {64: Tiles(64, 64, 4, 2), 128: Tiles(128, 32, 8, 2), 256: Tiles(32, 32, 8, 1)},
+    "jvp": {64: Tiles(64, 32, 4, 3), 128: Tiles(128, 32, 8, 2), 256: Tiles(32, 32, 8, 1)},
     "float32": {32: Tiles(64, 64, 8, 2), 64: Tiles(64, 32, 8, 2), 256: Tiles(32, 32, 8, 2)},
 }
 

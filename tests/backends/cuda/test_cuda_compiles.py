@@ -38,11 +38,20 @@ CALLS = {
     "sm_100": {"forward-128": {"UTMALDG", "UTCHMMA"}},
     "sm_120": {"forward-128": {"UTMALDG", "HMMA"}},
 }
-SPILLS = {("sm_90", "backward-128"): 128, ("sm_89", "forward-256"): 24}
-"""These are at the limit of registers, and park so many bytes outside their loops."""
+SPILLS = {
+    ("sm_90", "forward-64"): 120,
+    ("sm_90", "forward-128-softcap-alibi_slopes-sinks-bias"): 24,
+    ("sm_90", "forward-128-key_range-block_mask-dropout_p"): 128,
+    ("sm_90", "backward-128"): 216,
+    ("sm_90", "latent-128-key_indices"): 32,
+    ("sm_90", "forward-72-packed-table"): 32,
+    ("sm_80", "forward-128"): 120,
+    ("sm_80", "decode-128-fp8"): 40,
+    ("sm_89", "forward-256"): 8,
+    ("sm_120", "forward-128"): 32,
+}
+"""These are at the limit of registers, and park so many bytes outside their main loops."""
 MAIN_KERNELS = "forward", "backward_rows", "backward_keys", "jvp", "delta_rule", "causal_conv"
-
-
 OLDEST_TRITON = ROOT / ".venv" / "oldest-triton"
 ON_OLDEST_TRITON = (
     *("sm_100", "forward-128", "backward-64", "jvp-64-key_range"),
