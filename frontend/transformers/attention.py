@@ -11,6 +11,7 @@ from ..torch import attention
 from ..torch.functional import attention_by_token
 from .batching import attend_to_requests
 from .held import StandIn, as_tensor, untouched
+from .indexer import mask_option
 from .range_mask import for_attention
 from .ranges import Ranges
 
@@ -20,7 +21,7 @@ def attention_forward(
     query: Tensor,
     key: Tensor | StandIn,
     value: Tensor | StandIn,
-    attention_mask: Tensor | None,
+    attention_mask: Tensor | StandIn | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -52,22 +53,27 @@ def attention_forward(
         options["sinks"] = sinks
     if dropout:
         options["dropout_p"] = dropout
-    causal = False
-    if attention_mask is not None:
+    held = None
+    if type(key) is StandIn and not dropout and (sinks is None or sinks.ndim != 4):
+        held = untouched(key, value)
+    causal, out = False, None
+    if type(attention_mask) is StandIn:
+        options |= mask_option(attention_mask, held)
+    elif attention_mask is not None:
         options["mask"] = attention_mask
     else:
         if "indices" in others or "block_indices" in others:
             _refuse_picked_keys(others)
         causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
 
-    held = None if dropout or (sinks is not None and sinks.ndim == 4) else untouched(key, value)
-    out = None
     if "write_index" in others:
         out = attend_to_requests(query, key, value, options, others)
     elif held is not None:
         out = held.attend(query, {"causal": causal and query.shape[2] > 1, **options})
     if out is None:
-        out = _attend(query, as_tensor(key), as_tensor(value), options, causal, position_ids)
+        if type(key) is StandIn or type(value) is StandIn:
+            key, value = as_tensor(key), as_tensor(value)
+        out = _attend(query, key, value, options, causal, position_ids)
     return out.transpose(1, 2).contiguous(), None
 
 

@@ -1,28 +1,24 @@
 """Keeps a cache's full-attention layers to a number of tokens, by evicting the predictable ones."""
 
+import contextlib
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..backend_api import ArgumentError
+from ..backend_api import ArgumentError, OutOfMemoryError
 from ..runtime.cache.scores import KEEP_FIRST, SPAN, kept_by_entropy
-from .group import LayerGroup, Row
+from .pages import Pages, Row
 from .rotation import Rotation
 
 LEAST_TOKENS = 16
 
 
 class Budget:
-    """Its methods take the groups of full-attention layers."""
-
     def __init__(self, tokens: int) -> None:
         self.tokens = tokens
-        self.is_watched = False
-        """Whether the model is in a call, at whose end it will call `after_call`."""
         self.reset()
 
     def reset(self) -> None:
@@ -31,26 +27,26 @@ class Budget:
     def expect_drafts(self) -> None:
         self._expects_drafts = self._waits_for_crop = True
 
-    def after_call(self, groups: list[LayerGroup], entropy: Tensor) -> None:
+    def after_call(self, pages: Pages, entropy: Tensor, may_have_drafts: bool = True) -> None:
         """`entropy` is `[B, T]`: of the distribution that each new token predicts."""
-        self.is_watched, on_host = False, entropy.cpu().numpy()
-        for group in groups:
-            for row, own in zip(group.rows, on_host, strict=True):
-                _describe_new_tokens(row, own)
+        for row, own in zip(pages.rows or (), entropy.cpu().numpy(), strict=True):
+            _describe_new_tokens(row, own)
         # Drafts must not push out real tokens, so eviction waits for the crop that judges them.
         # Nothing tells a cache that drafting is over, so it waits for one call only.
-        if self._waits_for_crop:
+        if may_have_drafts and self._waits_for_crop:
             self._waits_for_crop = False
         else:
-            self._evict(groups)
+            evict(pages, self.tokens)
 
-    def after_crop(self, groups: list[LayerGroup]) -> None:
+    def after_step(self, pages: Pages, entropy: Tensor) -> None:
+        """The same for `forward`, which can't fail any more once its step has ended."""
+        # Evicting from shared pages takes free ones. Without them it waits for the next call.
+        with contextlib.suppress(OutOfMemoryError):
+            self.after_call(pages, entropy)
+
+    def after_crop(self, pages: Pages) -> None:
         self._waits_for_crop = self._expects_drafts
-        self._evict(groups)
-
-    def _evict(self, groups: list[LayerGroup]) -> None:
-        for group in groups:
-            evict(group, self.tokens)
+        evict(pages, self.tokens)
 
 
 def _describe_new_tokens(row: Row, next_entropy: NDArray[np.float32]) -> None:
@@ -60,76 +56,80 @@ def _describe_new_tokens(row: Row, next_entropy: NDArray[np.float32]) -> None:
     new["place"] = place + new["is_real"].cumsum()
 
 
-def evict(group: LayerGroup, budget: int) -> None:
+def evict(pages: Pages, budget: int) -> None:
     """Once a row is over the budget, all padding goes, and each row is cut as it would be alone."""
-    if max(map(len, group.rows)) <= budget:
+    rows = pages.rows or []
+    if max(map(len, rows), default=0) <= budget:
         return
-    kept = [np.flatnonzero(row["is_real"]) for row in group.rows]
+    kept = [np.flatnonzero(row["is_real"]) for row in rows]
     long_rows = [index for index, slots in enumerate(kept) if len(slots) > budget]
     for index in long_rows:
         slots = kept[index]
         # Eviction moves most of a row, so it makes room for many tokens.
-        entropy, share = group.rows[index]["entropy"][slots], (budget - budget // 8) / len(slots)
+        entropy, share = rows[index]["entropy"][slots], (budget - budget // 8) / len(slots)
         kept[index] = slots[kept_by_entropy(entropy, np.inf, share, KEEP_FIRST, None, SPAN)]
-    group.keep(kept)
+    pages.keep(kept)
     if long_rows:
-        group.evicted_at = group.end
+        pages.evicted_at = pages.end
 
 
 def keep_within_reach(
-    group: LayerGroup, tokens: int, reach: int, find_rotations: Callable[[], list[Rotation | None]]
+    pages: Pages, tokens: int, reach: int, find_rotations: Callable[[], list[Rotation | None]]
 ) -> None:
     """Before a call of so many tokens: keep every key within `reach` positions of its last query.
 
     A model talks nonsense once its first tokens are further away than any that it was trained on,
     and dropping them nearly doubles its perplexity. So the keys move up into the gaps.
     """
-    if max(map(_span, group.rows)) + tokens <= reach:
+    if max(map(_span, pages.rows or ()), default=0) + tokens <= reach:
         return
-    rotations = [x for x in find_rotations() if x is not None]
-    if len(rotations) < len(group.seen) or group.has_bias:
-        raise ArgumentError(
-            f"this call would put the cache's first tokens more than {reach} positions back, which "
-            "is further than the model was trained on, and its kind of position doesn't let a "
-            "budget move them closer; start a new cache with the latest part of the text"
-        )
-    evict(group, reach - min(tokens, reach // 2))
-    distances = np.zeros((len(group.rows), max(map(len, group.rows))), np.int64)
-    rows = [row.copy() for row in group.rows]
+    found, layout, rotations = dict(enumerate(find_rotations())), pages.layout, {}
+    for (layer, _), index in layout.indices.items():
+        if getattr(layout.records[index], "window_size", None) is not None:
+            continue
+        if (rotation := found.get(layer)) is None or pages.has_bias:
+            raise ArgumentError(
+                f"this call would put the cache's first tokens more than {reach} positions back, "
+                "which is further than the model was trained on, and its kind of position doesn't "
+                "let a budget move them closer; start a new cache with the latest part of the text"
+            )
+        rotations[index] = rotation
+    evict(pages, reach - min(tokens, reach // 2))
+    rows = [row.copy() for row in pages.rows or ()]
+    distances = np.zeros((len(rows), max(map(len, rows))), np.int64)
     for row, own in zip(rows, distances, strict=True):
         if len(row):
             counts = row["is_real"].cumsum()
             own[: len(row)] = (row["place"][-1] - row["place"]) - (counts[-1] - counts)
             row["place"] += own[: len(row)]
     if distances.any():
-        _move_keys(group, rotations, torch.from_numpy(distances))
-        group.rows = rows
+        _move_keys(pages, rotations, torch.from_numpy(distances))
+        pages.rows, pages.evicted_at = rows, pages.end
 
 
 def _span(row: Row) -> int:
     return int(row["place"][-1] - row["place"][0]) + 1 if len(row) else 0
 
 
-def _move_keys(group: LayerGroup, rotations: list[Rotation], distances: Tensor) -> None:
+def _move_keys(pages: Pages, rotations: dict[int, Rotation], distances: Tensor) -> None:
     """The first tokens move every time, and each move would round them again, by 3% under FP8.
 
     So their float32 keys are kept from one move to the next, for as long as the row holds them.
     """
-    firsts: list[Any] = [[] for _ in group.rows]
+    bridge, firsts = pages.bridge, [dict[int, Tensor]() for _ in distances]
 
-    def moved(layer: int, keys: Tensor) -> Tensor:
-        keys = keys.float()
-        for row, exact in zip(keys, group.first_keys, strict=True):
-            if exact is not None:
-                row[:, :KEEP_FIRST] = exact[layer]
-        keys = rotations[layer].moved(keys, distances)
-        for row, own in zip(keys, firsts, strict=True):
-            own.append(row[:, :KEEP_FIRST].clone())
-        return keys
+    def moved(index: int) -> list[Tensor]:
+        keys, values = map(bridge.tensor, bridge.be.get_cache(pages.cache, layer=index))
+        if index in rotations:
+            keys = keys.float()
+            for row, exact in zip(keys, pages.first_keys, strict=True):
+                if exact is not None:
+                    row[:, :KEEP_FIRST] = exact[index]
+            keys = rotations[index].moved(keys, distances)
+            for row, own in zip(keys, firsts, strict=True):
+                own[index] = row[:, :KEEP_FIRST].clone()
+        return [keys, values]
 
-    group.rewrite_keys(moved)
-    has_moved = distances[:, 0].tolist()
-    group.first_keys = [
-        own if distance else old
-        for own, distance, old in zip(firsts, has_moved, group.first_keys, strict=True)
-    ]
+    pages.refill(moved, pages.cache.lengths)
+    each = zip(firsts, distances[:, 0].tolist(), pages.first_keys, strict=True)
+    pages.first_keys = [own if distance else old for own, distance, old in each]

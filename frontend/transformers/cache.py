@@ -1,27 +1,26 @@
 """A transformers cache on our pages."""
 
 import inspect
-from collections import defaultdict
-from collections.abc import Hashable
-from functools import partial
-from typing import Any
+from os import PathLike
+from typing import Any, Self
 
+import numpy as np
 import torch
-from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, Cache, get_layer_types_and_kwargs
+from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, get_layer_types_and_kwargs
 
 from ..backend_api import ArgumentError, ArgumentTypeError
 from ..backend_api.checks import values
-from .budget import LEAST_TOKENS, Budget, keep_within_reach
-from .group import LayerGroup
-from .layer import (
-    BUDGET_NEEDS_PAGES,
-    PagedHybridLayer,
-    PagedIndexedLayer,
-    PagedLayer,
-    cropped_length,
-)
-from .logits import Head, split
-from .rotation import Rotation, find_rotations, trained_length
+from ..backend_api.layers import ConvLayer, DeltaLayer, KVLayer
+from . import files
+from .budget import LEAST_TOKENS, Budget
+from .hook import Call, DecoderHook, Watched
+from .layer import PagedHybridLayer, PagedIndexedLayer, PagedLayer, PagedStateLayer
+from .logits import Head, decoder_of
+from .pages import TOKEN, Pages
+from .slots import BUDGET_NEEDS_PAGES
+from .step import ModelStep
+from .stepping import SteppingCache
+from .survey import layout_of
 
 _PAGED_LAYERS = {
     "full_attention": PagedLayer,
@@ -30,123 +29,209 @@ _PAGED_LAYERS = {
     "hybrid": PagedHybridLayer,
     "hybrid_sliding": PagedHybridLayer,
     "indexed_attention": PagedIndexedLayer,
+    "conv": PagedStateLayer,
+    "linear_attention": PagedStateLayer,
 }
 _KINDS_WITHOUT_KEYS = "dummy", "conv", "linear_attention"
-"""They stay transformers' own. A dummy has no attention, or reads another layer's keys."""
+"""A dummy has no attention, or reads another layer's keys."""
 
 
-class PagedCache(Cache):  # type: ignore[misc]
+class PagedCache(SteppingCache, Watched):
     """For a decoder-only model loaded with `attn_implementation="anyattn"`.
 
     `codec` is "fp8" or "int8". With a `budget`, full-attention layers hold at most that many tokens
-    a row between calls of the model, and drop those that it found easiest to predict.
+    a row between calls of the model, and drop those that it found easiest to predict. `max_bytes`
+    bounds the pool that the cache shares with its `copy.deepcopy`s. `crop` can always take back
+    `rollback` tokens, in windowed and recurrent layers too.
     """
 
     def __init__(
-        self, model: torch.nn.Module, *, codec: str | None = None, budget: int | None = None
+        self,
+        model: torch.nn.Module,
+        *,
+        codec: str | None = None,
+        budget: int | None = None,
+        max_bytes: int | None = None,
+        rollback: int = 0,
     ) -> None:
-        config = _decoder_config(model)
-        if codec not in (None, "fp8", "int8"):
-            raise ArgumentError(f"codec is {values.describe(codec)}; use 'fp8', 'int8' or None")
+        config = decoder_config(model)
         kinds, settings = get_layer_types_and_kwargs(config)
-        if others := [kind for kind in kinds if kind not in (*_PAGED_LAYERS, *_KINDS_WITHOUT_KEYS)]:
+        if others := [kind for kind in kinds if kind not in (*_PAGED_LAYERS, "dummy")]:
             raise ArgumentError(f"model has {others[0]} layers; use transformers' own cache")
-        self._codec, forms = codec, _attention_forms(model)
-        super().__init__(
-            layers=[
-                _PAGED_LAYERS[kind](kind=forms.get(index, index), **setting)
-                if kind in _PAGED_LAYERS
-                else DYNAMIC_LAYER_TYPE_MAPPING[kind](**setting)
-                for index, (kind, setting) in enumerate(zip(kinds, settings, strict=True))
-            ]
-        )
-        if not self._paged_layers():
+        if all(kind in _KINDS_WITHOUT_KEYS for kind in kinds):
             raise ArgumentError("model has no layer that holds keys; use transformers' own cache")
-        self._budget = None if budget is None else self._budget_for(model, config, budget)
+        decoder = decoder_of(model)
+        self.layout = layout = layout_of(decoder, config)
+        self.pages = pages = Pages(layout, codec, max_bytes, rollback)
+        paged = {layer for layer, _ in layout.indices}
+        layers = [
+            _PAGED_LAYERS[kind](pages=pages, **setting)
+            if index in paged
+            else DYNAMIC_LAYER_TYPE_MAPPING[kind](**setting)
+            for index, (kind, setting) in enumerate(zip(kinds, settings, strict=True))
+        ]
+        super().__init__(layers=layers + [PagedLayer(pages, x) for x in layout.extra_windows])
+        self._start(None if budget is None else self._checked_budget(budget, kinds))
+        hook = DecoderHook.on(decoder, config)
+        if budget is not None:
+            hook.head, pages.rows = Head(model), [np.zeros(0, TOKEN)]
 
-    @property
-    def nbytes(self) -> int:
-        """Of the pages that it refers to."""
-        for group in self._groups():
-            group.finish_step()
-        return sum(group.pages.nbytes for group in self._groups())
+    def _start(self, budget: Budget | None) -> None:
+        self.budget = budget
+        self.call: Call | None = None
+        self._recorded = 0
+        """How many of the tokens since the last `crop` the next one may take back."""
+        self._states_to_keep: int | None = None
 
-    def activate_past_recording(self, **options: Any) -> None:
-        """Says that each call may end in drafts, and that a `crop` follows it."""
-        super().activate_past_recording(**options)
-        if self._budget is not None:
-            self._budget.expect_drafts()
-
-    def crop(self, tokens_to_remove: int) -> None:
-        seen = max(layer.get_seq_length() for layer in self._paged_layers())
-        length = cropped_length(seen, tokens_to_remove)
-        for group in self._groups():
-            group.refuse_crop(length)
-        # transformers' own state may refuse too, so its layers go first.
-        for layer in sorted(self.layers, key=lambda layer: type(layer) is PagedLayer):
-            # After a call that failed partway, some layers are behind the others.
-            is_paged = isinstance(layer, PagedLayer) and layer.group is not None
-            layer.crop(min(length - layer.get_seq_length(), 0) if is_paged else tokens_to_remove)
-        if self._budget is not None:
-            self._budget.after_crop(self._full_groups())
-
-    def batch_select_indices(self, indices: Any) -> None:
-        if groups := self._groups():
-            self.reorder_cache(torch.arange(len(groups[0].rows))[torch.as_tensor(indices).cpu()])
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        if groups := self._groups():
-            self.reorder_cache(torch.arange(len(groups[0].rows)).repeat_interleave(repeats))
-
-    def reset(self) -> None:
-        super().reset()
-        if self._budget is not None:
-            self._budget.reset()
-
-    def update(
-        self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> Any:
-        if self._budget is not None and not self._budget.is_watched:
-            raise ArgumentError(
-                "the cache's budget needs a hook that this model lacks, as in a new process; "
-                f"call PagedCache(model, budget={self._budget.tokens}) once to add it"
-            )
-        layer = self.layers[layer_idx]
-        if isinstance(layer, PagedLayer) and layer.group is None:
-            alike = [x for x in self._paged_layers() if x.group is None and x.kind == layer.kind]
-            window = layer.sliding_window
-            group = LayerGroup(len(alike), key_states, value_states, self._codec, window)
-            group.has_budget = self._budget is not None and window is None
-            for index, each in enumerate(alike):
-                each.join(group, index)
-        return layer.update(key_states, value_states)
-
-    def _paged_layers(self) -> list[PagedLayer]:
-        return [layer for layer in self.layers if isinstance(layer, PagedLayer)]
-
-    def _groups(self) -> list[LayerGroup]:
-        return [x.group for x in self._paged_layers() if x.group is not None and x.index == 0]
-
-    def _full_groups(self) -> list[LayerGroup]:
-        return [group for group in self._groups() if group.window is None]
-
-    def _budget_for(self, model: torch.nn.Module, config: Any, tokens: int) -> Budget:
-        tokens = values.integer("budget", tokens, LEAST_TOKENS)
-        if all(layer.is_sliding for layer in self._paged_layers()):
+    def _checked_budget(self, tokens: int, kinds: list[str]) -> Budget:
+        tokens, records = values.integer("budget", tokens, LEAST_TOKENS), self.layout.records
+        # A model whose last layers share keys runs them only for the tokens that it has to.
+        if any(kind in _KINDS_WITHOUT_KEYS for kind in kinds):
+            raise ArgumentError("budget needs a model in which every layer holds keys of its own")
+        if "indexed_attention" in kinds or not all(isinstance(x, KVLayer) for x in records):
+            raise ArgumentError(BUDGET_NEEDS_PAGES)
+        if all(getattr(x, "window_size", None) for x in records):
             raise ArgumentError(
                 "budget needs a model with a full-attention layer; "
                 "a sliding window bounds its own layers"
             )
-        # A model whose last layers share keys runs them only for the tokens that it has to.
-        if len(self._paged_layers()) < len(self.layers):
-            raise ArgumentError("budget needs a model in which every layer holds keys of its own")
-        if getattr(config, "kv_lora_rank", None) or PagedIndexedLayer in map(type, self.layers):
-            raise ArgumentError(BUDGET_NEEDS_PAGES)
-        _DecoderHook.add(*split(model), config)
         return Budget(tokens)
 
+    @property
+    def nbytes(self) -> int:
+        """Of the pages that it refers to."""
+        self.pages.seen()
+        return self.pages.cache.nbytes
 
-def _decoder_config(model: torch.nn.Module) -> Any:
+    @property
+    def own_bytes(self) -> int:
+        """What dropping it would give back to the pool."""
+        self.pages.seen()
+        return self.pages.cache.own_bytes
+
+    @property
+    def free_bytes(self) -> int | None:
+        """What is left of `max_bytes`, or None without it."""
+        return self.pages.cache.free_bytes
+
+    @property
+    def free_tokens(self) -> int | None:
+        """A number of tokens that one new request can surely take, or None without `max_bytes`."""
+        return self.pages.cache.free_tokens
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the cache to one safetensors file, atomically."""
+        files.save(self.pages, None if self.budget is None else self.budget.tokens, path)
+
+    @classmethod
+    def load(
+        cls, path: str | PathLike[str], model: torch.nn.Module, *, pool_of: Self | None = None
+    ) -> Self:
+        """The cache that `save` wrote, in a new pool that grows as needed.
+
+        With `pool_of` it goes into that cache's pool instead, and shares the pages that they have
+        in common.
+        """
+        cache = cls(model, **files.settings_of(path)["options"])
+        if pool_of is not None:
+            if not isinstance(pool_of, PagedCache):
+                raise ArgumentTypeError(f"pool_of is {values.describe(pool_of)}; give a PagedCache")
+            pool_of.pages.settle()
+            cache.pages.cache = pool_of.pages.cache
+            cache.layout = cache.pages.layout = pool_of.layout
+        files.load(cache.pages, path)
+        return cache
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if "pages" not in state:
+            self._take_over_release_0_1(self.__dict__.pop("_budget"))
+
+    def _take_over_release_0_1(self, budget: Budget | None) -> None:
+        self.pages = pages = files.pages_of_release_0_1(self.layers, budget is not None)
+        self.layout = pages.layout
+        self._start(budget)
+        for layer in self.layers:
+            if isinstance(layer, PagedLayer):
+                layer.pages = pages
+
+    def step_for(self, index: int, batch: int, tokens: int) -> ModelStep:
+        step = self.pages.step
+        if step is None or not step.missing:
+            step = self._open(batch, tokens)
+        if index not in step.missing or (batch, tokens) != step.shape:
+            self.pages.settle()
+            raise ArgumentError(
+                "a PagedCache must be given the same tokens once in every layer, but the last call "
+                "stopped partway; the cache is as it was before that call"
+            )
+        step.missing.remove(index)
+        return step
+
+    def _open(self, batch: int, tokens: int) -> ModelStep:
+        if self.budget is not None and self.call is None:
+            raise ArgumentError(
+                "the cache's budget needs a hook that this model lacks, as in a new process; "
+                f"call PagedCache(model, budget={self.budget.tokens}) once to add it"
+            )
+        # A window cheaply keeps a whole call for `crop`, but a state takes a copy for each token.
+        kinds, is_recording = set(map(type, self.layout.records)), self._is_recording()
+        if kinds.isdisjoint((ConvLayer, DeltaLayer)):
+            undoable = tokens
+        elif self._states_to_keep is not None or DeltaLayer in kinds:
+            undoable = min(tokens, self._states_to_keep or 0) * is_recording
+        else:
+            undoable = tokens * is_recording
+        self._recorded = undoable + self._recorded * is_recording
+        return self.pages.open(batch, tokens, self._recorded)
+
+    def _is_recording(self) -> bool:
+        """transformers ends the recording by setting each layer's flag."""
+        return any(getattr(layer, "record_past", False) for layer in self.layers)
+
+    def activate_past_recording(self, **options: Any) -> None:
+        """Says that each call may end in drafts, and that a `crop` follows it."""
+        self._recorded *= self._is_recording()
+        super().activate_past_recording(**options)
+        self._states_to_keep = options.get("recurrent_states_to_keep")
+        if self.budget is not None:
+            self.budget.expect_drafts()
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove > 0:
+            raise ArgumentError(f"crop was given {tokens_to_remove}; give minus the tokens to drop")
+        column = max(0, self.pages.seen() + int(tokens_to_remove))
+        # The pages and transformers' own layers may both refuse, so neither changes before that.
+        cropped = self.pages.cropped(column)
+        super().crop(tokens_to_remove)
+        self.pages.crop(column, cropped)
+        self._recorded = 0
+        if self.budget is not None:
+            self.budget.after_crop(self.pages)
+
+    def reset(self) -> None:
+        super().reset()
+        self.pages.crop(0, self.pages.cropped(0))
+        self.pages.is_broken, self._recorded = False, 0
+        if self.budget is not None:
+            self.budget.reset()
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        rows = torch.as_tensor(beam_idx)
+        if self.pages.seen():
+            self.pages.reorder(self.pages.bridge.integers(rows.cpu()))
+            super().reorder_cache(rows)
+
+    def batch_select_indices(self, indices: Any) -> None:
+        if self.pages.seen():
+            rows = torch.arange(len(self.pages.first_keys))
+            self.reorder_cache(rows[torch.as_tensor(indices).cpu()])
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.reorder_cache(torch.arange(len(self.pages.first_keys)).repeat_interleave(repeats))
+
+
+def decoder_config(model: torch.nn.Module) -> Any:
     if not hasattr(model, "get_decoder"):
         raise ArgumentTypeError(f"model is {values.describe(model)}; give a transformers model")
     if model.config.is_encoder_decoder:
@@ -162,64 +247,3 @@ def _decoder_config(model: torch.nn.Module) -> Any:
     if not takes_cache or not getattr(model, "_supports_default_dynamic_cache", lambda: True)():
         raise ArgumentError(f"{config.model_type} models take no cache, or only one of their own")
     return config
-
-
-def _attention_forms(model: torch.nn.Module) -> dict[int, Hashable]:
-    """For each layer whose attention can be found: a value that layers with like keys share.
-
-    Configs name their sizes in many ways, but attentions whose weights are alike give like keys.
-    """
-    forms: dict[int, list[Hashable]] = defaultdict(list)
-    for module in model.modules():
-        kind, index = type(module).__name__, getattr(module, "layer_idx", None)
-        if "Attention" in kind and type(index) is int:
-            forms[index] += kind, *((x.shape, x.dtype, x.device) for x in module.parameters())
-            # accelerate may leave the weights on the meta device, and say here where they run.
-            forms[index].append(
-                getattr(getattr(module, "_hf_hook", None), "execution_device", None)
-            )
-    return {index: tuple(form) for index, form in forms.items()}
-
-
-class _DecoderHook:
-    """A cache never sees logits. One hook serves all of a model's caches, and holds none."""
-
-    head: Head
-    config: Any
-    rotations: list[Rotation | None] | None = None
-
-    @classmethod
-    def add(cls, decoder: torch.nn.Module, head: Head, config: Any) -> None:
-        hook = next((x for x in decoder._forward_hooks.values() if isinstance(x, cls)), None)
-        if hook is None:
-            hook = cls()
-            decoder.register_forward_pre_hook(hook.before, with_kwargs=True)
-            decoder.register_forward_hook(hook, with_kwargs=True)
-        hook.head, hook.config, hook.rotations = head, config, None
-
-    def before(self, decoder: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        inputs = kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *args
-        for cache, budget in _budgeted(args, kwargs):
-            tokens = next((x.shape[1] for x in inputs if isinstance(x, torch.Tensor)), 0)
-            if (reach := trained_length(self.config)) is not None:
-                for group in cache._full_groups():
-                    rotations = partial(self._rotations_of, group, cache, decoder)
-                    keep_within_reach(group, tokens, reach, rotations)
-            budget.is_watched = True
-
-    def __call__(self, decoder: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-        for cache, budget in _budgeted(args, kwargs):
-            budget.after_call(cache._full_groups(), self.head.entropy(output))
-
-    def _rotations_of(
-        self, group: LayerGroup, cache: PagedCache, decoder: torch.nn.Module
-    ) -> list[Rotation | None]:
-        if self.rotations is None:
-            self.rotations = find_rotations(decoder, self.config)
-        layers = zip(cache.layers, self.rotations, strict=False)
-        return [rotation for layer, rotation in layers if layer.group is group]
-
-
-def _budgeted(args: Any, kwargs: dict[str, Any]) -> list[tuple[PagedCache, Budget]]:
-    caches = {id(x): x for x in (*args, *kwargs.values()) if isinstance(x, PagedCache)}
-    return [(x, x._budget) for x in caches.values() if x._budget is not None]

@@ -4,19 +4,31 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 from torch.utils._pytree import tree_map_only
 
 
-class Held(ABC):
-    """One layer's keys and values, as they are after an update."""
+class Lazy(ABC):
+    """Tensors that are made only if a model computes on them."""
 
-    tensors: tuple[Tensor, Tensor] | None = None
-    """Their copies. Once a model has these, attention reads these too, in case it edits them."""
+    tensors: tuple[Tensor, ...] | None = None
+    """Once a model has these, attention reads these too, in case it edits them."""
 
     @abstractmethod
-    def copied(self) -> tuple[Tensor, Tensor]:
-        """K and V, as transformers' own cache would have returned them."""
+    def copied(self) -> tuple[Tensor, ...]:
+        """The tensors, as transformers would have made them."""
+
+    def shape(self, side: int) -> Size:
+        return StandIn(self, side).tensor().shape
+
+
+class Held(Lazy):
+    """One layer's keys and values, as they are after an update."""
+
+    takes_indices = True
+    """Whether `attend` takes `key_indices`."""
+    is_packed = False
+    """Whether they are those of several requests, and so can't be copied."""
 
     @abstractmethod
     def attend(self, query: Tensor, options: dict[str, Any]) -> Tensor | None:
@@ -31,14 +43,14 @@ def _of_the_tensor(name: str) -> Callable[..., Any]:
 
 
 class StandIn:
-    """K or V. A model that computes on it, as latent attention does, gets a copy to work on.
+    """K, V or a mask. A model that computes on it gets a copy to work on.
 
     It is no subclass of Tensor, because making one would take a tenth of a short layer's attention.
     """
 
     __slots__ = "held", "side"
 
-    def __init__(self, held: Held, side: int) -> None:
+    def __init__(self, held: Lazy, side: int) -> None:
         self.held, self.side = held, side
 
     def tensor(self) -> Tensor:
@@ -46,6 +58,10 @@ class StandIn:
         if held.tensors is None:
             held.tensors = held.copied()
         return held.tensors[self.side]
+
+    @property
+    def shape(self) -> Size:
+        return self.held.shape(self.side) if self.held.tensors is None else self.tensor().shape
 
     def __getattr__(self, name: str) -> Any:
         if not hasattr(Tensor, name) or name.startswith("__"):
@@ -62,13 +78,15 @@ class StandIn:
     __sub__, __rsub__ = _of_the_tensor("__sub__"), _of_the_tensor("__rsub__")
     __mul__, __rmul__ = _of_the_tensor("__mul__"), _of_the_tensor("__rmul__")
     __truediv__, __neg__ = _of_the_tensor("__truediv__"), _of_the_tensor("__neg__")
+    __and__, __or__ = _of_the_tensor("__and__"), _of_the_tensor("__or__")
+    __invert__ = _of_the_tensor("__invert__")
     __matmul__ = _of_the_tensor("__matmul__")
 
 
 def untouched(key: Any, value: Any) -> Held | None:
     """Where they lie, if they came straight from one update of a cache."""
     if type(key) is type(value) is StandIn and (key.side, value.side) == (0, 1):
-        held: Held = key.held
+        held: Held = key.held  # type: ignore[assignment]  # Only a `Held` has a second side.
         if value.held is held and held.tensors is None:
             return held
     return None

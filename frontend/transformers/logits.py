@@ -14,16 +14,29 @@ _LOGIT_TOKENS = 64
 """Logits are big, so so many tokens' are made at a time."""
 
 
-def split(model: torch.nn.Module) -> tuple[torch.nn.Module, "Head"]:
-    """A model's decoder, and all that follows it. `get_decoder` gives some models whole."""
+def language_model_of(model: torch.nn.Module) -> torch.nn.Module:
+    """The innermost model that goes from tokens to logits. An outer one may insist on an image."""
     outermost = next(x for x in model.modules() if isinstance(x, PreTrainedModel))
-    embeddings, head = outermost.get_input_embeddings(), outermost.get_output_embeddings()
-    # A multimodal model's own forward may insist on an image, so its language model is taken.
-    for _, language_model in _models_around(outermost, {embeddings, head})[-1:]:
-        path, decoder = _models_around(language_model, {embeddings})[-1]
-        if decoder is not language_model:
-            return decoder, Head(language_model, path.split("."))
-    raise ArgumentError("budget needs a model with a decoder and a language-model head")
+    parts = {outermost.get_input_embeddings(), outermost.get_output_embeddings()}
+    if not (found := _models_around(outermost, parts)):
+        raise ArgumentError("model has no language-model head")
+    return found[-1][1]
+
+
+def decoder_of(model: torch.nn.Module) -> torch.nn.Module:
+    """The innermost model that takes tokens. `get_decoder` gives some models whole."""
+    outermost = next(x for x in model.modules() if isinstance(x, PreTrainedModel))
+    found = _models_around(outermost, {outermost.get_input_embeddings()})
+    return found[-1][1] if found else outermost
+
+
+def with_states(output: Any, states: Tensor) -> Any:
+    """A decoder's output, with other last hidden states."""
+    if isinstance(output, tuple):
+        return states, *output[1:]
+    changed = copy.copy(output)
+    changed[next(iter(output))] = states
+    return changed
 
 
 def _models_around(model: torch.nn.Module, parts: set[Any]) -> list[tuple[str, torch.nn.Module]]:
@@ -38,9 +51,14 @@ def _models_around(model: torch.nn.Module, parts: set[Any]) -> list[tuple[str, t
 class Head:
     """Runs the model's `forward` on a shallow copy of it, whose decoder returns given states."""
 
-    def __init__(self, model: torch.nn.Module, path: list[str]) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
+        model, decoder = language_model_of(model), decoder_of(model)
+        path = next(path for path, x in model.named_modules() if x is decoder)
+        if not path:
+            raise ArgumentError("budget needs a model whose decoder is a module of its own")
         # The decoder's hook holds this object, so the model itself here would make a cycle.
-        self._model, self._path = _shallow_copy(model, path, None), path
+        self._path = path.split(".")
+        self._model = _shallow_copy(model, self._path, None)
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def entropy(self, output: Any) -> Tensor:
@@ -49,12 +67,7 @@ class Head:
         return torch.cat([torch.special.entr(x.float().softmax(-1)).sum(-1) for x in pieces], 1)
 
     def _logits(self, output: Any, states: Tensor) -> Tensor:
-        is_tuple = isinstance(output, tuple)
-        if is_tuple:
-            given = states, *output[1:]
-        else:
-            given = copy.copy(output)
-            given[next(iter(output))] = states
+        is_tuple, given = isinstance(output, tuple), with_states(output, states)
         model = _shallow_copy(self._model, self._path, lambda *args, **kwargs: given)
         tokens = states.new_zeros(states.shape[:2], dtype=torch.long)
         return model.forward(input_ids=tokens, use_cache=False, return_dict=not is_tuple)[0]

@@ -10,6 +10,7 @@ from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_ma
 from transformers.utils.import_utils import is_tracing
 
 from ..backend_api import ArgumentError
+from .packed_masks import PackedMask, PackedOffset
 from .range_mask import RangeMask
 from .ranges import find_ranges
 
@@ -59,7 +60,7 @@ def _constant_style(config_class: type) -> Style:
     return _style(config_class)
 
 
-def attention_mask(*, config: Any = None, **options: Any) -> Tensor | None:
+def attention_mask(*, config: Any = None, **options: Any) -> Tensor | PackedMask | None:
     """A mask is complete. None leaves it to each attention module's `is_causal`."""
     style = _constant_style(config.__class__)
     if style == "own attention":
@@ -67,12 +68,18 @@ def attention_mask(*, config: Any = None, **options: Any) -> Tensor | None:
             f"{config.model_type} models have attention code of their own; "
             'load this one without attn_implementation="anyattn"'
         )
+    if type(options.get("q_offset")) is PackedOffset:
+        return PackedMask(options.get("mask_function", causal_mask_function))
     if style == "eager":
         # Such a model may add the mask to scores of its own, and its `is_causal` may be wrong.
         return _additive_mask(**options)
     if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
         options["allow_is_causal_skip"] = False  # Its modules deny that a causal mask is causal.
-    if is_tracing() or options["q_length"] < LEAST_QUERIES:
+    # `is_tracing` is slow, but a compiler must not be asked about a length that it leaves open.
+    queries = options["q_length"]
+    if torch.compiler.is_compiling() or (type(queries) is int and queries < LEAST_QUERIES):
+        return sdpa_mask(config=config, **options)
+    if is_tracing() or queries < LEAST_QUERIES:
         return sdpa_mask(config=config, **options)
     return _range_mask(config=config, **options)
 

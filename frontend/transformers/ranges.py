@@ -63,7 +63,7 @@ def find_ranges(
     own = (positions - kv_offset).clamp(0, keys - 1).expand(batch, -1)
     if not sees(own).all():
         return None
-    starts, stops = _furthest(sees, own, 0, -1), _furthest(sees, own, keys - 1, 1) + 1
+    starts, stops = furthest(sees, own, 0, -1), furthest(sees, own, keys - 1, 1) + 1
     first = is_real.byte().argmax(1, keepdim=True)
     count = is_real.sum(1, keepdim=True)
     stop = torch.where(count > 0, keys - is_real.flip(1).byte().argmax(1, keepdim=True), 0)
@@ -72,7 +72,7 @@ def find_ranges(
     return Ranges(starts.maximum(first).cpu(), stops.minimum(stop).cpu(), keys, holes, device)
 
 
-def _furthest(sees: Callable[[Tensor], Tensor], own: Tensor, end: int, step: int) -> Tensor:
+def furthest(sees: Callable[[Tensor], Tensor], own: Tensor, end: int, step: int) -> Tensor:
     """Bisects for the last key that each query sees, going from its own key towards `end`."""
     last = torch.full_like(own, end)
     seen = torch.where(sees(last), last, own)
@@ -107,6 +107,24 @@ def _shows_one_run(function: Any) -> bool:
             return False
         parts = remapped["mask_function"], parts[1]
     return all(map(_shows_one_run, parts))
+
+
+def without_empty_blocks(function: Any) -> Any:
+    """A multimodal model lays blocks for its images over its mask, even where there are none."""
+    if getattr(function, "__code__", None) is _OR:
+        first, *others = _captured(function)["mask_functions"]
+        if len(others) == 1 and getattr(others[0], "__code__", None) is _BLOCKS:
+            (ids,) = _captured(others[0]).values()
+            return first if (ids < 0).all() else function
+    return function
+
+
+def follows_distance(function: Any) -> bool:
+    """Whether each query sees one run of keys, which depends only on its position."""
+    code = getattr(function, "__code__", None)
+    if code in (_AND, _OR):
+        return all(map(follows_distance, _captured(function)["mask_functions"]))
+    return code in _BY_DISTANCE
 
 
 def _captured(closure: Any) -> dict[str, Any]:

@@ -49,7 +49,8 @@ def find_rotations(decoder: torch.nn.Module, config: Any) -> list[Rotation | Non
     other's. A lone token sees only itself, so under relative positions nothing else differs.
     """
     rotary = [x for x in decoder.modules() if hasattr(x, "rope_type")]
-    if not rotary or any(map(_has_no_fixed_frequencies, rotary)):
+    # Multimodal RoPE gives an image fewer positions than tokens.
+    if not rotary or any(follows_the_length(x) or hasattr(x, "mrope_section") for x in rotary):
         return []
     distance = min(_PROBE_DISTANCE, (trained_length(config) or _PROBE_DISTANCE) // 2)
     tokens = (torch.arange(1, _PROBE_ROWS + 1) * config.vocab_size // (_PROBE_ROWS + 1)).repeat(2)
@@ -66,10 +67,10 @@ def find_rotations(decoder: torch.nn.Module, config: Any) -> list[Rotation | Non
     return [_fitted(layer.keys, distance, frequencies) for layer in cache.layers]
 
 
-def _has_no_fixed_frequencies(rotary: torch.nn.Module) -> bool:
-    """Such frequencies change with the length, or give an image fewer positions than tokens."""
-    kinds = str(rotary.rope_type)
-    return "dynamic" in kinds or "longrope" in kinds or hasattr(rotary, "mrope_section")
+def follows_the_length(module: torch.nn.Module) -> bool:
+    """Whether it is a RoPE whose frequencies change with the length of the text."""
+    kinds = str(getattr(module, "rope_type", ""))
+    return "dynamic" in kinds or "longrope" in kinds
 
 
 def _fitted(keys: Tensor | None, distance: int, frequencies: list[Tensor]) -> Rotation | None:

@@ -1,5 +1,6 @@
 """Runs one shrunk architecture in every mode, with our attention and with eager."""
 
+import copy
 import functools
 import inspect
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from shrunk_architectures import build, small_config
 from transformers import AttentionInterface, AttentionMaskInterface
 
 import anyattn
-from anyattn.transformers import PagedCache
+from anyattn.transformers import PagedCache, forward
 
 TOKENS = torch.randint(3, 90, (3, 13), generator=torch.Generator().manual_seed(0))
 TOKENS[0, 9:] = TOKENS[0, 2:6]  # A repeat, from which prompt lookup drafts.
@@ -61,6 +62,14 @@ def _generated(model, mask, paged=False, **options):
     return torch.stack(result.logits)
 
 
+def _ragged(model):
+    """Two requests at different positions, as the logits at `RAGGED` of a plain call."""
+    caches = [root := PagedCache(model), copy.deepcopy(root)]
+    calls = [TOKENS[0, :2], TOKENS[1, :9]], [TOKENS[0, 2:13], TOKENS[1, 9:10]]
+    return torch.cat([forward(model, caches, tokens) for tokens in calls])
+
+
+RAGGED = [0, 1, 0, 1], [1, 8, 12, 9]
 _STATIC = {"cache_implementation": "static"}
 MODES = {
     "plain": _logits,
@@ -144,6 +153,8 @@ def sweep(architecture):
     for mode, unpaged in PAGED_MODES.items():
         if unpaged in verdicts:
             verdicts[mode] = _judged(MODES[unpaged], ours, rights[unpaged], paged=True)
+    if "paged" in verdicts and "plain" in verdicts and rights["plain"].shape[:2] == (2, 13):
+        verdicts["forward"] = _judged(_ragged, ours, rights["plain"][RAGGED])
     if "plain" not in verdicts or verdicts["plain"].kind != "matched":
         return Result(verdicts)
     return Result(verdicts, _shows_faults(ours, rights["plain"]), _has_needless_mask(ours()))

@@ -32,8 +32,8 @@ CONFIGS = {
 }  # fmt: skip
 KINDS = {"t5": hf.AutoModelForSeq2SeqLM, "bert": hf.AutoModelForMaskedLM}
 DECODERS = ["llama", "mistral", "gemma2", "gpt-oss"]
-UNUSUAL_DECODERS = ["gemma4_text", "deepseek_v3", "deepseek_v32", "lfm2", "falcon_h1"]
-"""With shared keys, latent attention, an indexer, convolution layers, and hybrid layers."""
+UNUSUAL_DECODERS = ["gemma4_text", "deepseek_v3", "deepseek_v32", "lfm2", "falcon_h1", "qwen3_next"]
+"""With shared keys, latent attention, an indexer, convolutions, Mamba, and the delta rule."""
 
 TOKENS = torch.randint(1, 99, (3, 14), generator=torch.Generator().manual_seed(0))
 LEFT = (torch.arange(14) >= torch.tensor([[0], [3], [9]])).long()

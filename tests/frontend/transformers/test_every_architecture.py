@@ -20,6 +20,7 @@ LEAST_MATCHED = {
     "static-padded": 252,
     "paged": 226,
     "paged-drafting": 221,
+    "forward": 150,
 }
 
 
@@ -35,7 +36,7 @@ def test_most_architectures_build(results):
     assert len(results) - len(unbuilt) >= LEAST_BUILT, unbuilt
 
 
-@pytest.mark.parametrize("mode", [*MODES, *PAGED_MODES])
+@pytest.mark.parametrize("mode", [*MODES, *PAGED_MODES, "forward"])
 def test_each_is_right_or_clearly_refused(results, mode):
     verdicts = {name: x.verdicts[mode] for name, x in results.items() if mode in x.verdicts}
     faults = [

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers as hf
+from helpers import ROOT
 from shrunk_architectures import build, small_config
 from small_models import DECODERS, LEFT, TOKENS, UNUSUAL_DECODERS, close, pair, shrunk_pair
 
@@ -57,6 +58,59 @@ def test_a_saved_or_copied_cache_goes_on(name, duplicate):
 
 
 @torch.no_grad()
+def test_what_release_0_1_wrote_with_torch_save_goes_on():
+    tokens, mask = TOKENS[:2].repeat(1, 2), torch.cat([LEFT[:2], torch.ones(2, 14)], 1)
+    saved = torch.load(ROOT / "tests/data/paged-caches-0.1.pt", weights_only=False)
+    for name, (cache, right) in saved.items():  # Each has 22 tokens, and that release's logits.
+        ours, _ = shrunk_pair(f"{name.split()[0]}/causal")
+        if "budget" in name:  # It is int8 too, so it is rounded once more.
+            PagedCache(ours, budget=16)
+        logits = ours(tokens[:, 22:], attention_mask=mask, cache=cache).logits[:, -1]
+        assert (logits - right).abs().max() < (0.05 if "budget" in name else 1e-4)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "deepseek_v32", "qwen3_next"])
+@torch.no_grad()
+def test_a_padded_batch_goes_on_from_a_safetensors_file(name, tmp_path):
+    ours, eager = shrunk_pair(f"{name}/causal")
+    cache = PagedCache(ours, rollback=2)
+    ours(TOKENS[:, :12], attention_mask=LEFT[:, :12], cache=cache)
+    cache.save(tmp_path / "cache")
+    loaded = PagedCache.load(tmp_path / "cache", ours)
+    loaded.crop(-2)
+    right = eager(TOKENS, attention_mask=LEFT).logits[:, 10:]
+    close(ours(TOKENS[:, 10:], attention_mask=LEFT, cache=loaded).logits, right)
+    with pytest.raises(anyattn.ArgumentError):
+        PagedCache.load(tmp_path / "cache", pair("llama")[0])
+    with pytest.raises(anyattn.ArgumentError, match="damaged"):
+        PagedCache.load(__file__, ours)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_next", "falcon_h1"])
+def test_the_samples_of_one_prompt_share_its_pages(name):
+    ours, eager = shrunk_pair(f"{name}/causal")
+    prompts, results = TOKENS[:2].repeat(1, 10)[:, :130], []
+    options = {"do_sample": True, "num_return_sequences": 4, "max_new_tokens": 1}
+    cache, alone = PagedCache(ours), PagedCache(ours)
+    for model, own in (ours, cache), (eager, None):
+        torch.manual_seed(0)
+        results.append(model.generate(prompts, cache=own, **options))
+    assert torch.equal(*results)
+    ours.generate(prompts, cache=alone, max_new_tokens=1)
+    assert cache.nbytes == alone.nbytes and len(cache.pages.cache.lengths) == 8
+
+
+@torch.no_grad()
+def test_a_call_beyond_max_bytes_changes_nothing():
+    ours, eager = pair("llama")
+    cache = filled(ours, max_bytes=3 * 64 * 2 * 2 * 2 * 8 * 4)
+    assert cache.free_bytes == cache.free_tokens == 0 and cache.own_bytes == cache.nbytes
+    with pytest.raises(anyattn.OutOfMemoryError):
+        ours(TOKENS.repeat(1, 5), cache=cache)
+    close(ours(TOKENS[:, 8:], cache=cache).logits, eager(TOKENS).logits[:, 8:])
+
+
+@torch.no_grad()
 def test_a_saved_cache_keeps_its_codec_and_its_budget_and_no_weights():
     config = small_config("llama/causal")
     ours, fresh = (build("llama/causal", config, "anyattn") for _ in range(2))
@@ -68,7 +122,7 @@ def test_a_saved_cache_keeps_its_codec_and_its_budget_and_no_weights():
         fresh(tokens, cache=loaded)
     PagedCache(fresh, budget=16)
     assert torch.equal(fresh(tokens, cache=loaded).logits, ours(tokens, cache=cache).logits)
-    assert loaded.nbytes == cache.nbytes and loaded.layers[0].group.pages.lengths.max() <= 16
+    assert loaded.nbytes == cache.nbytes and loaded.pages.cache.lengths.max() <= 16
 
 
 @pytest.mark.parametrize("name", ["gemma2", "llama4_text", *UNUSUAL_DECODERS])
@@ -100,40 +154,43 @@ def test_a_window_stays_small_while_each_call_is_cropped():
     for _ in range(16):
         logits = ours(TOKENS, cache=cache).logits
         cache.crop(-2)
-        assert cache.layers[0].group.pages.lengths.max() < 4 + 12 + 64  # Whole pages go.
+        assert cache.pages.cache.lengths.max() <= 4 + 12
     close(logits, eager(torch.cat([TOKENS[:, :12].repeat(1, 15), TOKENS], 1)).logits[:, -14:])
     assert cache.get_seq_length() == 192
 
 
-@pytest.mark.parametrize(("name", "steps"), [("llama", 1), ("gemma2", 2)])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_next"])
 @torch.no_grad()
-def test_a_call_takes_one_step_for_each_kind_of_layer(cpu, name, steps):
+def test_a_call_takes_one_step(cpu, name):
     config = small_config(f"{name}/causal", num_hidden_layers=4, layer_types=None)
     model, method = build(f"{name}/causal", config, "anyattn"), type(cpu).cache_step
     with mock.patch.object(type(cpu), "cache_step", autospec=True, side_effect=method) as spy:
         filled(model)
-    assert spy.call_count == steps
+    assert spy.call_count == 1
 
 
 @torch.no_grad()
 def test_a_layer_that_the_model_never_runs_is_no_obstacle():
     config = small_config("llama/causal", num_hidden_layers=3)
     ours, eager = (build("llama/causal", config, kind) for kind in ("anyattn", "eager"))
-    cache = PagedCache(ours)
+    earlier = PagedCache(ours)
     del ours.model.layers[1], eager.model.layers[1]
+    with pytest.raises(anyattn.ArgumentError, match="left out layer 1"):
+        ours(TOKENS, cache=earlier)
+    cache = PagedCache(ours)
     logits = [ours(tokens, cache=cache).logits for tokens in TOKENS.split(5, 1)]
     close(torch.cat(logits, 1), eager(TOKENS).logits)
 
 
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+@pytest.mark.parametrize("name", ["llama", "qwen3_next"])
 @torch.no_grad()
-def test_after_a_call_that_failed_partway_a_cache_is_refused_until_it_is_cropped():
-    ours, eager = pair("llama")
-    cache, failing = filled(ours), mock.Mock(side_effect=KeyboardInterrupt)
-    with ours.model.layers[1].register_forward_pre_hook(failing), pytest.raises(KeyboardInterrupt):
+def test_a_call_that_fails_partway_changes_nothing(name, error):
+    ours, eager = shrunk_pair(f"{name}/causal")
+    cache, failing = filled(ours), mock.Mock(side_effect=error)
+    with ours.model.layers[1].register_forward_pre_hook(failing), pytest.raises(error):
         ours(TOKENS[:, :3], cache=cache)
-    with pytest.raises(anyattn.ArgumentError, match="crop it to 8 tokens"):
-        ours(TOKENS[:, 8:], cache=cache)
-    cache.crop(8 - cache.get_seq_length())
+    assert cache.get_seq_length() == 8
     close(ours(TOKENS[:, 8:], cache=cache).logits, eager(TOKENS).logits[:, 8:])
 
 
@@ -145,15 +202,14 @@ def test_a_cache_whose_step_never_ended_is_refused(cpu):
     interrupted = mock.patch.object(step, "__exit__", side_effect=KeyboardInterrupt)
     with interrupted, pytest.raises(KeyboardInterrupt):
         ours(TOKENS, cache=cache)
-    with pytest.raises(anyattn.ArgumentError, match="interrupted"):
+    with pytest.raises(anyattn.ArgumentError, match="half changed"):
         ours(TOKENS, cache=cache)
 
 
 @torch.no_grad()
 def test_keys_that_a_later_update_has_outdated_are_refused():
     cache, x = PagedCache(pair("llama")[0]), torch.ones(1, 2, 3, 8)
-    old, _ = cache.update(x, x, 0)
-    new, _ = cache.update(2 * x, x, 0)
+    (old, _), _, (new, _), _ = (cache.update(n * x, x, layer) for n in (1, 2) for layer in (0, 1))
     assert torch.equal(new, torch.cat([x, 2 * x], 2))
     with pytest.raises(anyattn.ArgumentError, match="changed again"):
         old.sum()

@@ -14,12 +14,8 @@ from anyattn.transformers import PagedCache
 LONG = torch.randint(1, 99, (2, 120), generator=torch.Generator().manual_seed(2))
 
 
-def full_group(cache):
-    return cache.layers[cache.is_sliding.index(False)].group
-
-
 def held(cache):
-    return [row["column"].tolist() for row in full_group(cache).rows]
+    return [row["column"].tolist() for row in cache.pages.rows]
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
@@ -38,7 +34,7 @@ def test_eviction_with_left_padding_is_eager_attention_without_the_evicted(name)
             seen[row, 0, start:stop, np.setdiff1d(np.arange(start), held(cache)[row])] = False
         inputs = {"attention_mask": mask[:, :stop], "position_ids": positions[:, start:stop]}
         logits.append(ours(tokens[:, start:stop], cache=cache, **inputs).logits)
-        assert cache.get_seq_length() == stop and full_group(cache).pages.lengths.max() <= 24
+        assert cache.get_seq_length() == stop and cache.pages.cache.lengths.max() <= 24
     # Each row's first real tokens are protected, and no padding has taken a token's place.
     assert [row[:4] for row in held(cache)] == [[n, n + 1, n + 2, n + 3] for n in (0, 7, 33)]
 
@@ -52,7 +48,7 @@ def test_eviction_with_left_padding_is_eager_attention_without_the_evicted(name)
     right = eager(tokens, attention_mask=masks, position_ids=positions).logits
     close(torch.cat(logits, 1)[mask], right[mask])
     entropy = torch.distributions.Categorical(logits=right[0]).entropy()
-    row = full_group(cache).rows[0][1:]
+    row = cache.pages.rows[0][1:]
     close(torch.tensor(row["entropy"].tolist()), entropy[(row["column"] - 1).tolist()])
 
 
@@ -80,7 +76,7 @@ def test_entropy_comes_from_the_models_own_logits(name):
     cache = PagedCache(ours, budget=16)
     ours.forward(LONG[:, :15], cache=cache, logits_to_keep=1)  # PEFT calls a model this way.
     right = torch.distributions.Categorical(logits=eager(LONG[:, :14]).logits).entropy()
-    close(torch.tensor([row["entropy"][1:].tolist() for row in full_group(cache).rows]), right)
+    close(torch.tensor([row["entropy"][1:].tolist() for row in cache.pages.rows]), right)
 
 
 @torch.no_grad()
@@ -89,7 +85,7 @@ def test_a_budget_needs_no_image_for_the_logits_of_a_model_that_insists_on_one()
     cache = PagedCache(ours, budget=16)
     ours.language_model(LONG[:1, :15], cache=cache)  # Its `generate` ends in this.
     right = torch.distributions.Categorical(logits=eager.language_model(LONG[:1, :14]).logits)
-    close(torch.tensor([full_group(cache).rows[0]["entropy"][1:].tolist()]), right.entropy())
+    close(torch.tensor([cache.pages.rows[0]["entropy"][1:].tolist()]), right.entropy())
 
 
 # These turn a head's halves, its neighbours, only a part of it, and none of it.
@@ -120,7 +116,7 @@ def test_many_moves_do_not_wear_out_the_first_keys_of_an_8_bit_cache(cpu):
     for cache in caches:
         for _ in range(40):
             ours(LONG[:1, :40], cache=cache)
-    keys, right = (cpu.get_cache(full_group(x).pages)[0][:, :, :4] for x in caches)
+    keys, right = (cpu.get_cache(x.pages.cache)[0][:, :, :4] for x in caches)
     assert np.linalg.norm(keys - right) < 0.05 * np.linalg.norm(right)
 
 
@@ -130,7 +126,7 @@ def test_a_budget_beyond_the_models_length_stops_at_that_length():
     cache = PagedCache(ours, budget=1000)
     for tokens in LONG.split(10, 1):
         ours(tokens, cache=cache)
-        assert np.ptp(full_group(cache).rows[0]["place"]) < 64
+        assert np.ptp(cache.pages.rows[0]["place"]) < 64
 
 
 @pytest.mark.parametrize("name", ["gpt2", "hunyuan_v1_dense"])  # The second norms after turning.
@@ -145,11 +141,37 @@ def test_keys_that_cannot_move_are_refused_before_they_are_too_far(name):
     assert cache.get_seq_length() == 64
 
 
+@torch.no_grad()
+def test_a_long_prompt_is_read_in_pieces_that_fit_a_small_pool(tmp_path):
+    ours, _ = pair("gemma2")
+    prompt, whole = LONG[:1].repeat(1, 9)[:, :1000], PagedCache(ours, budget=32)
+    cache = PagedCache(ours, budget=32, max_bytes=2 * 7 * 64 * 2 * 2 * 8 * 4)  # 448 tokens
+    logits = ours(prompt, cache=cache).logits
+    pieces = [ours(x, cache=whole).logits for x in prompt.split([232, 256, 256, 256], 1)]
+    close(logits, torch.cat(pieces, 1))
+    cache.save(tmp_path / "cache")
+    loaded = PagedCache.load(tmp_path / "cache", ours)
+    close(*(ours(LONG[:1], cache=x).logits for x in (loaded, whole)))
+    assert held(loaded) == held(whole)
+
+
+@pytest.mark.parametrize("window", [6, 40])  # The second holds more tokens than the budget.
+@torch.no_grad()
+def test_moving_the_keys_leaves_a_windowed_layer_as_it_was(window):
+    layers = ["sliding_attention", "full_attention"]
+    config = small_config("gemma2/causal", sliding_window=window, layer_types=layers)
+    ours, eager = (build("gemma2/causal", config, kind) for kind in ("anyattn", "eager"))
+    cache, right = PagedCache(ours, budget=16), eager(LONG, output_hidden_states=True)
+    outputs = [ours(x, cache=cache, output_hidden_states=True) for x in LONG.split(20, 1)]
+    assert cache.pages.first_keys[0] is not None
+    close(torch.cat([x.hidden_states[1] for x in outputs], 1), right.hidden_states[1])
+
+
 def test_beam_search_keeps_to_a_budget():
     ours, _ = pair("llama")
     cache = PagedCache(ours, budget=16, codec="int8")
     assert generated(ours, cache=cache, num_beams=2)[0].shape == (3, 23)
-    assert cache.get_seq_length() == 22 and full_group(cache).pages.lengths.max() <= 16
+    assert cache.get_seq_length() == 22 and cache.pages.cache.lengths.max() <= 16
 
 
 @torch.no_grad()
