@@ -23,6 +23,7 @@ from tokenizers.decoders import DecodeStream
 import anyattn
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FAMILIES = "llama", "mistral", "qwen2"
 STEP_TOKENS = 512  # A long prompt goes in pieces, whose activations stay in the processor's cache.
 ROUNDED_TOKENS = 64  # From here on, multiplying takes longer than reading the weights.
 Array = Any  # whatever the backend's arrays are
@@ -68,7 +69,7 @@ class Llama:
         self.be = be
         self.config = config = json.loads((folder / "config.json").read_text())
         family = config.get("model_type")
-        if family not in ("llama", "mistral", "qwen2") or config.get("use_sliding_window"):
+        if family not in FAMILIES or config.get("use_sliding_window"):
             raise ValueError(
                 f"the model's type is {family}; this example runs llama, mistral, "
                 "and qwen2 without a sliding window"

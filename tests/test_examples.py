@@ -100,13 +100,25 @@ def test_each_served_request_gets_the_tokens_that_it_gives_alone(serving, tiny, 
     rng, page_bytes = np.random.default_rng(0), 64 * 2 * 2 * 2 * 16 * 4
     system, *prompts = (rng.integers(99, size=n).tolist() for n in (70, 3, 140, 20, 1, 45, 9))
     requests = [serving.Request(x, 1 + (200 - len(x)) * 3 // 4 * (len(x) != 9)) for x in prompts]
-    server = serving.Server(tiny, system, pages * page_bytes, ends=[])
+    server = serving.Server(serving.CompiledModel(tiny), system, pages * page_bytes, ends=[])
     free = server.root.free_tokens
     server.serve(requests)
     for x in requests:
         assert x.answer == list(islice(tiny.generate(system + x.prompt), x.max_tokens))
     assert (server.preemptions > 0) == is_short
+    server.prefixes.clear()
     assert server.root.free_tokens == free and server.root.reserved_bytes == pages * page_bytes
+
+
+def test_any_transformers_model_is_served_and_reuses_prefixes(serving, tmp_path):
+    model = random_model("lfm2", {"layer_types": ["conv", "full_attention"]})
+    model.save_pretrained(tmp_path)
+    server = serving.Server(serving.TransformersModel(tmp_path, "float32"), [7, 8], 2**20, ends=[])
+    for prompts in [[3, 4, 5], [9]], [[3, 4, 5, 6, 7]]:
+        requests = [serving.Request(prompt, 4) for prompt in prompts]
+        server.serve(requests)
+        assert [x.answer for x in requests] == [greedy(model, [7, 8, *x], 4) for x in prompts]
+    assert server.reused_tokens == 3
 
 
 def test_a_float16_cache_takes_half_the_memory_for_the_same_tokens(tiny):
@@ -136,6 +148,7 @@ def test_the_serving_command():
     script = ROOT / "examples/continuous_batching.py"
     text = python(script, "--requests", 3, "--max-tokens", 10).stdout
     assert "Paris" in text and "tokens/s" in text and "time to first token" in text
+    assert "Paris" in python(script, "--requests", 3, "--max-tokens", 10, "--transformers").stdout
     assert "Traceback" not in python(script, "--memory", 1, status=1).stderr
 
 

@@ -2,16 +2,19 @@
 
 python tools/serving_speed.py
 
-Both run in float32, get the same prompts at once, and generate the same number of tokens. Ours must
-be the tokens that each request gives alone. Our time includes reading the system prompt.
+Ours are generate.py's compiled model, and the unedited one by `anyattn.transformers.forward`.
+All are in float32, get the same prompts at once, and must generate the tokens that each request
+gives alone. Our time includes reading the system prompt.
 """
 
 import argparse
 import statistics
 import sys
 import time
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from transformers import (
     AutoModelForCausalLM,
@@ -34,18 +37,18 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     folder = generate.model_folder(generate.DEFAULT_MODEL)
-    tokenizer = AutoTokenizer.from_pretrained(folder).backend_tokenizer
-    system = tokenizer.encode(serving.SYSTEM).ids
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     questions = (serving.QUESTIONS[i % len(serving.QUESTIONS)] for i in range(args.requests))
-    prompts = [serving.chat(tokenizer, f"Visitor {i}: {x}") for i, x in enumerate(questions)]
+    chats = [serving.chat(tokenizer, f"Visitor {i}: {x}") for i, x in enumerate(questions)]
+    system, prompts = serving.split_system(chats)
 
     model = generate.Llama(anyattn.get_backend("cpu"), folder, "float32")
     alone = [list(islice(model.generate(system + prompt), args.tokens)) for prompt in prompts]
     peer = AutoModelForCausalLM.from_pretrained(folder, dtype="float32", attn_implementation="sdpa")
 
-    def ours() -> list[list[int]]:
+    def ours(served: Any) -> list[list[int]]:
         requests = [serving.Request(prompt, args.tokens) for prompt in prompts]
-        serving.Server(model, system, 2**28, ends=[]).serve(requests)
+        serving.Server(served, system, 2**28, ends=[]).serve(requests)
         return [request.answer for request in requests]
 
     def theirs() -> list[list[int]]:
@@ -57,9 +60,14 @@ def main() -> None:
         )
         return [result.generated_tokens for result in results.values()]
 
-    seconds: dict[str, list[float]] = {"anyattn": [], "generate_batch": []}
+    contenders: dict[str, Any] = {
+        "compiled": partial(ours, serving.CompiledModel(model)),
+        "forward": partial(ours, serving.TransformersModel(str(folder), "float32")),
+        "generate_batch": theirs,
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(args.rounds):
-        for name, serve in zip(seconds, (ours, theirs), strict=True):
+        for name, serve in contenders.items():
             time.sleep(0.3)  # The last one's threads stop spinning.
             start = time.perf_counter()
             answers = serve()
