@@ -13,6 +13,7 @@ from ..backend_api.layers import ConvLayer, DeltaLayer, KVLayer, LatentLayer, La
 from .adapters import adapt
 from .layout import IN_MODULES, Layout, Name
 from .recurrent import PagedState
+from .rotation import follows_the_length
 
 _SURVEY_TOKENS = 3
 
@@ -110,6 +111,7 @@ def _loose_tensors(decoder: torch.nn.Module) -> dict[tuple[str, str], Tensor]:
     return {
         (path, name): x
         for path, module in decoder.named_modules()
+        if not follows_the_length(module)  # It keeps only frequencies, and `forward` sees to those.
         for name, x in vars(module).items()
         if isinstance(x, Tensor)
     }
