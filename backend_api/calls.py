@@ -2,6 +2,9 @@
 
 A field with a default is a *feature*. A call that sets one to anything else goes only to kernels
 that list it, so a kernel can't ignore an option, not even one added after it was written.
+
+The view `invariant()` offers calls only to kernels that list the feature `invariant`, which any
+kernel may. It also sets the field of that name, in the records that have one.
 """
 
 from typing import Any, NamedTuple
@@ -134,6 +137,7 @@ class AttentionCall(NamedTuple):
     dropout_p: float = 0.0
     seed: int | None = None  # set exactly when `dropout_p` is; see `backend_api/dropout.py`
     key_centers: KeyCenters | None = None  # only with `codes`
+    invariant: bool = False  # a row's sums must then not follow the other rows, or `keys`
 
 
 COARSE_LSE = 256.0
@@ -238,6 +242,7 @@ class DeltaCall(NamedTuple):
     per_channel: bool = False  # g is [B, Hv, T, Dk]
     cu_seqlens: HostInts | None = None  # [sequences + 1]
     slots: StateSlots | None = None  # `state` is then float32 [slots, Hv, Dk, Dv]
+    invariant: bool = False
 
 
 class DeltaVjpCall(NamedTuple):
@@ -316,6 +321,7 @@ class GeluCall(NamedTuple):
 class AxisCall(NamedTuple):
     x: Any
     axis: int
+    invariant: bool = False
 
 
 class TopkCall(NamedTuple):
@@ -329,6 +335,7 @@ class LinearCall(NamedTuple):
     weight: Any  # [out, in]
     bias: Any = None  # [out], in the dtype of x or of the weight
     weight_dtype: str | None = None  # "float16" or "bfloat16", where x and the result are float32
+    invariant: bool = False
 
 
 class ConvCall(NamedTuple):
@@ -369,6 +376,7 @@ class NormCall(NamedTuple):
     eps: float
     weight: Any = None
     bias: Any = None
+    invariant: bool = False
 
 
 class RopeCall(NamedTuple):

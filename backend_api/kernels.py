@@ -22,6 +22,7 @@ from .errors import ArgumentError
 from .ops import KERNEL_OPS
 
 FALLBACK = "fallback"
+INVARIANT = "invariant"
 
 
 def _codec_read(call: calls.AttentionCall) -> str | None:
@@ -57,7 +58,8 @@ class Kernel:
     `features` names the record's optional fields that `run` honours; calls that use any other are
     declined for it. `check` sees the rest, and returns None to accept or a reason to decline.
     `codecs` names the formats of quantised caches that the feature `codes` or `codec` covers.
-    Kernels of different ops may share a name.
+    Kernels of different ops may share a name. The feature "invariant", which every op has, promises
+    that a token's result depends only on its own inputs in the view of that name.
 
     `bind` may be given in place of `run`, to do work once for many calls. It returns a reason to
     decline, or a function like `run` for records that differ only in their arrays' contents and
@@ -200,7 +202,7 @@ class Kernel:
         forward = record.__annotations__.get("forward")
         inner = {} if forward is None else forward._field_defaults
         defaults = {**inner, **record._field_defaults}
-        if unknown := sorted(set(self.features) - set(defaults)):
+        if unknown := sorted(set(self.features) - {*defaults, INVARIANT}):
             raise ArgumentError(f"features has {unknown}; those of {self.op} are {list(defaults)}")
         if unknown := sorted(set(self.codecs) - set(CODECS)):
             raise ArgumentError(f"codecs has {unknown}; there are only {list(CODECS)}")

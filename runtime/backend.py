@@ -15,6 +15,7 @@ from ..fallback.defaults import completed
 from . import binders  # noqa: F401  (It enters the ops that can have kernels.)
 from .compiled import Compiled
 from .dispatch import Dispatcher, Explained, Explainer
+from .invariance import ELEMENTWISE, EXACT
 from .methods.activation import ActivationMethods
 from .methods.arithmetic import ArithmeticMethods
 from .methods.attention import AttentionMethods
@@ -58,6 +59,7 @@ class GenericBackend(
         kernels: Iterable[Kernel] = (),
         emulated: bool = False,
         details: Mapping[str, str] | None = None,
+        invariant_primitives: bool = False,
     ) -> None:
         """Build a backend from its `primitives`.
 
@@ -67,6 +69,8 @@ class GenericBackend(
             kernels: the `Kernel` records of any ops.
             emulated: True for an emulator or a software GPU adapter.
             details: facts for `anyattn info` to print.
+            invariant_primitives: True if an elementwise primitive's result never depends on where
+                in an array an element lies. The view `invariant` may then use them.
 
         Raises:
             ArgumentTypeError: an entry of `kernels` isn't a `Kernel`.
@@ -78,6 +82,7 @@ class GenericBackend(
         self.dtypes = frozenset(self._p.dtypes)
         self._dispatcher = Dispatcher(name, self._p, _by_op(kernels))
         self._call = self._dispatcher.call
+        self._invariant_ops = EXACT | ELEMENTWISE if invariant_primitives else EXACT
 
     def __repr__(self) -> str:
         return f"<anyattn backend {self.name} on {self.device}>"
@@ -101,7 +106,9 @@ class GenericBackend(
         return tuple(kernel.name for kernel in self._dispatcher.kernels.get(served, ()))
 
     def explain(self, op: str, /, *args: Any, **kwargs: Any) -> Explanation:
-        probe = self._view(Explainer(self.name, self._p, self._dispatcher.kernels), "explain")
+        own = self._dispatcher
+        explainer = Explainer(self.name, self._p, own.kernels, invariant=own.invariant)
+        probe = self._view(explainer, "explain")
         try:
             getattr(probe, _known(op))(*args, **kwargs)
         except Explained as stop:
@@ -121,6 +128,9 @@ class GenericBackend(
 
     def as_strict(self) -> Self:
         return self._view(replace(self._dispatcher, strict=True), "as_strict")
+
+    def invariant(self) -> Self:
+        return self._view(replace(self._dispatcher, invariant=self._invariant_ops), "invariant")
 
     def with_kernels(self, *kernels: Kernel) -> Self:
         own = (kernel for listed in self._dispatcher.kernels.values() for kernel in listed)

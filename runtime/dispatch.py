@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from ..backend_api.checks.results import checked_result
 from ..backend_api.errors import ArgumentTypeError, KernelDeclinedError, OutOfMemoryError
-from ..backend_api.kernels import FALLBACK, Explanation, Kernel
+from ..backend_api.kernels import FALLBACK, INVARIANT, Explanation, Kernel
 from ..backend_api.ops import KERNEL_OPS
 from ..backend_api.primitives import AllPrimitives
 from ..fallback.context import Fallback
@@ -50,6 +50,11 @@ def out_of_memory(op: str, error: MemoryError) -> NoReturn:
     raise OutOfMemoryError(f"{op} ran out of memory: {error}") from error
 
 
+def _as_invariant(call: Any) -> Any:
+    """That field is a record's last. This takes a third of the time of `_replace`."""
+    return tuple.__new__(type(call), (*call[:-1], True))
+
+
 @dataclass(eq=False)
 class Dispatcher:
     """Fallbacks are handed this, and run other ops through it so as to gain from their kernels."""
@@ -58,6 +63,8 @@ class Dispatcher:
     primitives: AllPrimitives
     kernels: Mapping[str, tuple[Kernel, ...]]
     strict: bool = False
+    invariant: frozenset[str] | None = None
+    """In that view: the ops that may run on generic code."""
 
     def __post_init__(self) -> None:
         self.bound: dict[Hashable, Bound] = {}
@@ -105,7 +112,18 @@ class Dispatcher:
 
     def route(self, op: str, call: Any) -> Run:
         """What runs records that differ from `call` only in their arrays and their seed."""
-        candidates = [x for x in self.kernels.get(op, ()) if x.lacks(call) is None]
+        candidates = [x for x in self.kernels.get(op, ()) if self._lacks(x, call) is None]
+        if self.invariant is None or INVARIANT not in call._fields:
+            return self._chosen(op, candidates, call)
+        run = self._chosen(op, candidates, _as_invariant(call))
+        return lambda call: run(_as_invariant(call))
+
+    def _lacks(self, kernel: Kernel, call: Any) -> str | None:
+        if self.invariant is not None and INVARIANT not in kernel.features:
+            return "is not invariant"
+        return kernel.lacks(call)
+
+    def _chosen(self, op: str, candidates: list[Kernel], call: Any) -> Run:
         while candidates and candidates[0].check is None:
             if not isinstance(run := self._bound_kernel(candidates.pop(0), call), str):
                 return run
@@ -127,13 +145,23 @@ class Dispatcher:
                     run = runs[kernel.name] = self._bound_kernel(kernel, call)
                 if not isinstance(run, str):
                     return run(call)
-        if self.strict and (declined := self.explain(op, call).declined):
-            reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
+        if self.invariant is not None and op not in self.invariant:
+            self.refuse_as_variant(op, self._reasons(op, call))
+        if self.strict and (reasons := self._reasons(op, call)):
             raise KernelDeclinedError(
                 f"{self.backend_name} declined this {op} call ({reasons}); "
                 "without strict or using() it would still run"
             )
         return self.logged(op, FALLBACKS[op])(self, call)
+
+    def _reasons(self, op: str, call: Any) -> str:
+        return "; ".join(f"{name}: {x}" for name, x in self.explain(op, call).declined.items())
+
+    def refuse_as_variant(self, op: str, reason: str = "") -> NoReturn:
+        raise KernelDeclinedError(
+            f"{self.backend_name} can't promise the same bits for this {op} call "
+            f"({reason or 'it has no invariant kernel'}); outside invariant() it would still run"
+        )
 
     def run(self, op: str, call: Any) -> Any:
         """Run one record of an op that can have kernels."""
@@ -143,6 +171,8 @@ class Dispatcher:
         self, op: str, work: Callable[..., Result], kernel: str = FALLBACK
     ) -> Callable[..., Result]:
         """Whatever runs an op is passed through this first."""
+        if self.invariant is not None and kernel == FALLBACK and op not in self.invariant:
+            self.refuse_as_variant(op)
         if not logger.isEnabledFor(logging.DEBUG):
             return work
 
@@ -164,8 +194,10 @@ class Dispatcher:
 
     def explain(self, op: str, call: Any) -> Explanation:
         declined: dict[str, str] = {}
+        if self.invariant is not None and INVARIANT in call._fields:
+            call = _as_invariant(call)
         for kernel in self.kernels.get(op, ()):
-            reason = kernel.declines(call)
+            reason = self._lacks(kernel, call) or kernel.declines(call)
             if reason is None:
                 return Explanation(kernel.name, declined)
             declined[kernel.name] = reason

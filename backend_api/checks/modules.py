@@ -119,7 +119,7 @@ def linear(p: AllPrimitives, x: Any, weight: Any, bias: Any) -> Builder[LinearCa
         _, dtype = arrays.array(p, "bias", bias, (stored, dtype))
     _vectors(p, dtype, matrix[0], "output", bias=bias)
     weight_dtype = stored if is_mixed else None
-    return lambda x, weight, bias: tuple.__new__(LinearCall, (x, weight, bias, weight_dtype))
+    return lambda x, weight, bias: tuple.__new__(LinearCall, (x, weight, bias, weight_dtype, False))
 
 
 def norm(p: AllPrimitives, x: Any, weight: Any, bias: Any, eps: Any) -> Builder[NormCall]:
@@ -127,7 +127,7 @@ def norm(p: AllPrimitives, x: Any, weight: Any, bias: Any, eps: Any) -> Builder[
     arrays.expect_axes("x", shape, 1)
     _vectors(p, dtype, shape[-1], "along x's last axis", weight=weight, bias=bias)
     eps = values.finite("eps", eps, 0)
-    return lambda x, weight, bias: tuple.__new__(NormCall, (x, eps, weight, bias))
+    return lambda x, weight, bias: tuple.__new__(NormCall, (x, eps, weight, bias, False))
 
 
 def rope(

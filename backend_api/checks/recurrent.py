@@ -76,7 +76,8 @@ def delta(
     if scale is None:
         scale = max(key_dim, 1) ** -0.5
     scale = values.finite("scale", scale, -FLOAT32_MAX, FLOAT32_MAX)
-    fixed = sizes, dtype, scale, values.flag("normalize", normalize), per_channel, bounds, None
+    normalize = values.flag("normalize", normalize)
+    fixed = sizes, dtype, scale, normalize, per_channel, bounds, None, False
     return lambda q, k, v, g, beta, state, cu_seqlens: tuple.__new__(
         DeltaCall, (q, k, v, g, beta, state, *fixed)
     )

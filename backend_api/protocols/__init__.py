@@ -79,6 +79,15 @@ class Backend(
     def as_strict(self) -> Self:
         """A view that raises when all of an op's kernels decline, instead of falling back."""
 
+    def invariant(self) -> Self:
+        """A view in which a token's result depends only on its own inputs, bit for bit.
+
+        It doesn't depend on the other rows, on whether the token came by prefill, in a chunk or by
+        decode, on pages against contiguous keys, or on threads. That holds on one machine and
+        build, and with a codec only for the other rows and the threads. A call for which the
+        backend can't promise this raises `KernelDeclinedError`.
+        """
+
     def with_kernels(self, *kernels: Kernel) -> Self:
         """A view of this backend that tries these `kernels` first. This backend is unchanged.
 

@@ -146,6 +146,27 @@ class Batch:
             "key_positions": key_positions,
         }
 
+    def from_page_starts(
+        self, call: AttentionCall, placed: dict[str, Any]
+    ) -> dict[str, Any] | None:
+        """`placement`, with the slots that a window has dropped from each first page as keys again.
+
+        The window hides them. A key's place in its tile then follows its position, and not how
+        the tokens came. It is None if the call or a gap would tell the difference.
+        """
+        dropped = np.array([x.start if x.window_floor else 0 for x in self.sequences], np.int64)
+        if not dropped.any():
+            return placed
+        if _counts_held_keys(call) or placed.get("key_positions") is not None:
+            return None
+        q_offset = placed.get("q_offset")
+        return {
+            "sizes": call.sizes._replace(keys=int((self.lengths + dropped).max())),
+            "q_offset": None if q_offset is None else q_offset + dropped,
+            "kv_lengths": self.lengths + dropped,
+            "pages": self.pages._replace(starts=self.pages.starts - dropped),
+        }
+
     def _offsets(self, call: AttentionCall) -> HostInts:
         """The position of each sequence's first query."""
         return self.next_positions - _query_counts(call) if call.q_offset is None else call.q_offset
@@ -155,7 +176,8 @@ class Batch:
         ids, starts, positions = [], [], []
         for sequence, own, offset in zip(self.sequences, self._ids, offsets.tolist(), strict=True):
             first = sequence.index_of(min(offset - left, sequence.next_position))
-            first = min(first, max(sequence.length - 1, 0))
+            # The keys that are seen must fall into the same tiles as they would among all the keys.
+            first = max(first // PAGE_SIZE - 1, 0) * PAGE_SIZE
             page, start = divmod(sequence.start + first, PAGE_SIZE)
             ids.append(own[page:])
             starts.append(start)

@@ -114,6 +114,10 @@ class Reader:
 
     def _placement(self, batch: Batch, call: AttentionCall) -> dict[str, Any]:
         fields = batch.placement(call)
+        if self._dispatcher.invariant is not None and not any(batch.section.codecs):
+            fields = batch.from_page_starts(call, fields) or self._dispatcher.refuse_as_variant(
+                self._op, "it counts or skips keys of a window that has dropped part of a page"
+            )
         if self._is_latent:
             fields["pages"] = fields["pages"]._replace(v_is_in_k=True)
         return fields

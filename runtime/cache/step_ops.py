@@ -209,6 +209,9 @@ def _bind_conv(dispatcher: Dispatcher, op: str, operands: Arguments, settings: A
     call = recurrent.causal_conv(p, *given, *settings)(*given)
     shape = p.shape(call.x)
     arrays.expect_shape("x", shape, (1, step.tokens, shape[2]), "to fit the step's counts")
+    kept = step.pool.form.dtype
+    if dispatcher.invariant is not None and kept not in (p.dtype_of(call.x), "float32", "float64"):
+        dispatcher.refuse_as_variant(op, f"the cache would round the inputs it keeps to {kept}")
     work = _Recurrence(dispatcher, "causal_conv1d", call, by_token=1, axis=1)
     return _bound_recurrence(op, step, ConvLayer(*p.shape(call.weight)), work)
 

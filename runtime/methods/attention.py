@@ -61,6 +61,8 @@ def _bind_ring(dispatcher: Dispatcher, op: str, _: Arguments, settings: Argument
     p, (chunk_size,) = dispatcher.primitives, settings
     if chunk_size is not None:
         chunk_size = values.integer("chunk_size", chunk_size, 1)
+    if dispatcher.invariant is not None:
+        dispatcher.refuse_as_variant(op, "its chunks follow the call's sizes")
 
     def work(q: Any, k: Any, v: Any, options: dict[str, Any], progress: Any) -> Any:
         check_names(op, options, without=(*LAYOUTS, "key_indices"))

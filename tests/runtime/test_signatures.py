@@ -190,16 +190,16 @@ def frames_of(work):
 
 
 def test_a_warm_op_enters_few_python_functions(cpu):
-    weight = np.ones((8, 8), np.float32)
+    weight = np.ones((64, 8), np.float32)
     for work in (
         lambda: cpu.attention(Q, K, V, causal=True),
-        lambda: cpu.linear(Q, weight),
         lambda: cpu.rms_norm(Q, weight[0]),
         lambda: cpu.add(Q, K),
         lambda: cpu.silu(Q),
         lambda: cpu.slice(Q, 1, 0, 1),
     ):
         assert frames_of(work) <= 6
+    assert frames_of(lambda: cpu.linear(Q, weight)) <= 7  # Its kernel checks each weight's strides.
     cache, x = cpu.create_cache(1, 2, 99, 8, num_layers=2), Q[:1]
     for _ in range(2):
         with cpu.cache_step(cache, 5) as step:
