@@ -15,9 +15,13 @@ def create(device: str | None = None) -> Backend[NDArray[Any]]:
         raise ArgumentError(f"device is {device!r}; the cpu backend has only one, so leave it out")
     threads = thread_count()
     primitives, simd_kernels, path = extension.load(threads)
+    details = {"attention": path, "threads": str(int(threads))}
+    if simd_kernels:
+        details["batch-invariant attention"] = "simd"
     return GenericBackend(
         primitives,
         name="cpu",
         kernels=[*simd_kernels, *blas_attention.KERNELS, *numpy_kernels.KERNELS],
-        details={"attention": path, "threads": str(int(threads))},
+        details=details,
+        invariant_primitives=True,
     )

@@ -6,13 +6,13 @@ from typing import Any
 from ....backend_api import Kernel
 from ....backend_api.calls import GeluCall
 from ..primitives import name_of
-from .calls import NO_FLOAT64, Run, Simd, mapped_elements
+from .calls import INVARIANT, NO_FLOAT64, Run, Simd, mapped_elements
 
 
 def kernels(simd: Simd) -> list[Kernel]:
     ops = "relu", "sigmoid", "silu", "mish", "leaky_relu", "softplus", "elu"
-    each = [simd.kernel(op, partial(_activation, op)) for op in ops]
-    return [*each, simd.kernel("gelu", _gelu, {"approximate"})]
+    each = [simd.kernel(op, partial(_activation, op), INVARIANT) for op in ops]
+    return [*each, simd.kernel("gelu", _gelu, INVARIANT | {"approximate"})]
 
 
 def _gelu(simd: Simd, call: GeluCall) -> Run | str:

@@ -18,7 +18,7 @@ from ....fallback.attention.tiling import pieces
 from ....runtime.outputs import output_allocator
 from ..blas_attention import saturated
 from ..primitives import Array, name_of, quietly
-from .calls import NO_FLOAT64, Run, Simd, main_thread
+from .calls import INVARIANT, NO_FLOAT64, Run, Simd, main_thread
 from .primitives import SimdPrimitives
 
 _SUM_ELEMENTS = 2**24
@@ -34,8 +34,8 @@ _FEATURES = frozenset({
 
 def kernels(simd: Simd) -> list[Kernel]:
     return [
-        simd.kernel("attention", _forward, _FEATURES),
-        simd.kernel("cache_attention", _forward, _FEATURES),
+        simd.kernel("attention", _forward, _FEATURES | INVARIANT),
+        simd.kernel("cache_attention", _forward, _FEATURES | INVARIANT),
         simd.kernel("attention_mass", _mass, _FEATURES),
         simd.kernel("attention_vjp", _vjp, _FEATURES | {"d_lse", "wants_dbias"}),
         simd.kernel("attention_jvp", _jvp, _FEATURES),
@@ -145,6 +145,7 @@ def _bound(simd: Simd, function: str, call: AttentionCall) -> Callable[..., None
         "softcap": call.softcap,
         "sequences": plan.sequences,
         "is_packed": plan.is_packed,
+        "is_invariant": call.invariant or None,
         "left": plan.left,
         "right": plan.right,
         "table": plan.page_table,

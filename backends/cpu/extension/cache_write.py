@@ -5,11 +5,11 @@ import numpy as np
 from ....backend_api import Kernel
 from ....backend_api.calls import CacheWriteCall
 from ..primitives import Array, name_of
-from .calls import NO_FLOAT64, Run, Simd
+from .calls import INVARIANT, NO_FLOAT64, Run, Simd
 
 
 def kernels(simd: Simd) -> list[Kernel]:
-    return [simd.kernel("update_cache", _write, {"codec"})]
+    return [simd.kernel("update_cache", _write, INVARIANT | {"codec"})]
 
 
 def _write(simd: Simd, call: CacheWriteCall) -> Run | str:

@@ -15,6 +15,8 @@ from ..primitives import Array
 
 NO_FLOAT64 = "computes in float32, so float64 would lose precision"
 
+INVARIANT = frozenset({"invariant"})
+
 Run = Callable[..., Any]
 """From an op's record to its result."""
 

@@ -10,7 +10,7 @@ from ....backend_api import Kernel
 from ....backend_api.calls import LinearCall, NormCall, RopeCall
 from ....fallback.rope import rope_frequencies
 from ..primitives import Array, name_of
-from .calls import NO_FLOAT64, Run, Simd, as_matrix, main_thread
+from .calls import INVARIANT, NO_FLOAT64, Run, Simd, as_matrix, main_thread
 
 _FEW_ROWS = 16  # `Linear::kFewRows` in problems.h.
 _NARROWEST_WEIGHT = 48
@@ -18,21 +18,23 @@ _NARROWEST_WEIGHT = 48
 
 def kernels(simd: Simd) -> list[Kernel]:
     return [
-        simd.kernel("linear", _linear, {"bias", "weight_dtype"}, _declines_strided_weight),
-        simd.kernel("rms_norm", partial(_norm, "rms_norm"), {"weight"}),
-        simd.kernel("layer_norm", partial(_norm, "layer_norm"), {"weight", "bias"}),
-        simd.kernel("rope", _rope, {"inv_freq", "interleaved", "rotary_dim"}),
+        simd.kernel(
+            "linear", _linear, INVARIANT | {"bias", "weight_dtype"}, _declines_strided_weight
+        ),
+        simd.kernel("rms_norm", partial(_norm, "rms_norm"), INVARIANT | {"weight"}),
+        simd.kernel("layer_norm", partial(_norm, "layer_norm"), INVARIANT | {"weight", "bias"}),
+        simd.kernel("rope", _rope, INVARIANT | {"inv_freq", "interleaved", "rotary_dim"}),
     ]
 
 
 def _declines_strided_weight(call: LinearCall) -> str | None:
-    is_packed = call.weight.strides[1] == call.weight.itemsize
+    is_packed = call.weight.strides[1] == call.weight.itemsize or call.invariant
     return None if is_packed else "reads the weight in place, so its rows must be packed"
 
 
 def _linear(simd: Simd, call: LinearCall) -> Run | str:
-    x, weight, bias, weight_dtype = call
-    if x.size > _FEW_ROWS * weight.shape[1]:
+    x, weight, bias, weight_dtype, is_invariant = call
+    if x.size > _FEW_ROWS * weight.shape[1] and not is_invariant:
         if sys.platform == "darwin":
             return f"leaves over {_FEW_ROWS} rows to Accelerate, which has the matrix units"
         if min(weight.shape) < _NARROWEST_WEIGHT:
@@ -42,7 +44,11 @@ def _linear(simd: Simd, call: LinearCall) -> Run | str:
     shape, dtype, is_deep = (*x.shape[:-1], len(weight)), x.dtype, x.ndim > 4
     bias_dtype = None if bias is None else name_of(bias.dtype)
     linear = simd.bound(
-        "linear", dtype=name_of(dtype), weight_dtype=weight_dtype, bias_dtype=bias_dtype
+        "linear",
+        dtype=name_of(dtype),
+        weight_dtype=weight_dtype,
+        bias_dtype=bias_dtype,
+        is_invariant=is_invariant or None,
     )
 
     def run(call: LinearCall) -> Array:
@@ -50,7 +56,7 @@ def _linear(simd: Simd, call: LinearCall) -> Run | str:
         linear(
             x=as_matrix(call.x) if is_deep else call.x,
             y=as_matrix(y) if is_deep else y,
-            weight=call.weight,
+            weight=np.ascontiguousarray(call.weight) if is_invariant else call.weight,
             bias=call.bias,
             interruptible=get_ident() == main_thread.ident,
         )

@@ -17,7 +17,7 @@ from ....backend_api.calls import (
 )
 from ....fallback.recurrent.sequences import sequence_table
 from ..primitives import Array, name_of
-from .calls import NO_FLOAT64, Run, Simd, main_thread
+from .calls import INVARIANT, NO_FLOAT64, Run, Simd, main_thread
 
 _DELTA_FEATURES = frozenset({"normalize", "per_channel", "cu_seqlens"})
 _CONV_FEATURES = frozenset({"bias", "state", "activation", "cu_seqlens"})
@@ -26,9 +26,9 @@ _MAX_WIDTH, _MAX_HEADS = 2**16, 2**12  # As in recurrent_methods.cpp.
 
 def kernels(simd: Simd) -> list[Kernel]:
     return [
-        simd.kernel("gated_delta_rule", _delta, _DELTA_FEATURES | {"slots"}),
+        simd.kernel("gated_delta_rule", _delta, _DELTA_FEATURES | INVARIANT | {"slots"}),
         simd.kernel("gated_delta_rule_vjp", _delta_vjp, _DELTA_FEATURES | {"d_state"}),
-        simd.kernel("causal_conv1d", _conv, _CONV_FEATURES | {"slots"}),
+        simd.kernel("causal_conv1d", _conv, _CONV_FEATURES | INVARIANT | {"slots"}),
         simd.kernel("causal_conv1d_vjp", _conv_vjp, _CONV_FEATURES | {"d_state"}),
     ]
 
@@ -59,6 +59,7 @@ def _bound_delta(simd: Simd, function: str, call: DeltaCall) -> Run | str:
         scale=call.scale,
         normalize=call.normalize,
         per_channel=call.per_channel,
+        is_invariant=call.invariant or None,
         sequences=sequence_table(call, len(call.q), tokens),
     )
 

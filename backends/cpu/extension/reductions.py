@@ -10,7 +10,7 @@ from ....backend_api import Kernel
 from ....backend_api.calls import AxisCall, BatchNormCall, TopkCall
 from ....backend_api.dtypes import FLOATS
 from ..primitives import Array, name_of, quietly
-from .calls import NO_FLOAT64, Run, Simd, as_matrix
+from .calls import INVARIANT, NO_FLOAT64, Run, Simd, as_matrix
 
 _SMALL_IMAGE = 32
 """Under this many pixels, batch_norm takes a whole sample as one row, and not each channel."""
@@ -18,9 +18,9 @@ _SMALL_IMAGE = 32
 
 def kernels(simd: Simd) -> list[Kernel]:
     return [
-        *(simd.kernel(op, partial(_softmax, op)) for op in ("softmax", "log_softmax")),
-        simd.kernel("argmax", _largest),
-        simd.kernel("topk", _largest),
+        *(simd.kernel(op, partial(_softmax, op), INVARIANT) for op in ("softmax", "log_softmax")),
+        simd.kernel("argmax", _largest, INVARIANT),
+        simd.kernel("topk", _largest, INVARIANT),
         simd.kernel("batch_norm", _batch_norm, {"weight", "bias", "training"}),
     ]
 
@@ -29,6 +29,8 @@ def _softmax(op: str, simd: Simd, call: AxisCall) -> Run | str:
     if call.x.itemsize == 8:
         return NO_FLOAT64
     shape, dtype, axis = call.x.shape, call.x.dtype, call.axis
+    if call.invariant and axis != len(shape) - 1:
+        return "is invariant only along the last axis"
     outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     seen_as: tuple[int, ...] = (outer, shape[axis]) if inner == 1 else (outer, shape[axis], inner)
     if axis == len(shape) - 1 and len(shape) <= 4:

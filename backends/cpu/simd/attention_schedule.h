@@ -1,5 +1,6 @@
 // Cuts attention into tasks. Each sequence is cut on its own, for the kernel that suits it, and
-// into as many tasks as its share of the work calls for.
+// into as many tasks as its share of the work calls for. Only the kernel and the parts of the keys
+// decide a result's bits, so those follow the sequence's own sizes, and never its share.
 #pragma once
 
 #include "chunks.h"
@@ -17,26 +18,30 @@ struct Cut {
   int64_t task_rows = 0;
   int64_t task_heads = 1;
   int64_t chunks = 1;  // tasks along the rows of one head
-  int64_t splits = 1;  // tasks along the keys of one chunk
+  int64_t splits = 1;  // tasks along the keys of one chunk, which share out the parts
+  KeyParts parts = {};
+  int64_t first_part = 0, part_count = 1;  // those that have keys in sight
   int64_t first_task = 0;
   int64_t first_partial = 0;  // in floats
 
-  int64_t tasks() const { return ceil_div(heads, task_heads) * chunks * splits; }
+  int64_t unsplit_tasks() const { return ceil_div(heads, task_heads) * chunks; }
+  int64_t tasks() const { return unsplit_tasks() * splits; }
 };
 
 class AttentionSchedule {
  public:
   // For the forward pass, whose tasks may split the keys.
   AttentionSchedule(const Problem& p, const Build& build, int threads)
-      : p_(p), build_(build), most_rows_(most_rows(kTaskStateBytes, p.head_dim + p.value_dim + 1)) {
+      : p_(p),
+        build_(build),
+        block_rows_(p.is_invariant ? build.decode_rows : build.block_rows),
+        most_rows_(p.is_invariant ? block_rows_
+                                  : most_rows(kTaskStateBytes, p.head_dim + p.value_dim + 1)) {
     list_sequences(build.prefill, threads);
     for (Cut& cut : cuts_) {
-      if (p.rows_together(cut.sequence) <= build.decode_rows)
-        cut_for_decode(cut);
-      else if (p.rows_together(cut.sequence) == p.group && !p.is_sparse())
-        cut_for_large_groups(cut);
-      else
-        cut_for_prefill(cut);
+      // Where a row's sums may not follow the number of queries, one kernel has to take them all.
+      const bool decodes = p.is_invariant || p.rows_together(cut.sequence) <= build.decode_rows;
+      decodes ? cut_for_decode(cut) : cut_for_prefill(cut);
     }
     number_tasks();
   }
@@ -44,7 +49,10 @@ class AttentionSchedule {
   // For a kernel whose tasks have all of their rows' keys, and keep `row_floats` for each row.
   AttentionSchedule(const Problem& p, const Build& build, int threads, const Kernel& kernel,
                     int64_t row_floats)
-      : p_(p), build_(build), most_rows_(most_rows(kWholeRowsStateBytes, row_floats)) {
+      : p_(p),
+        build_(build),
+        block_rows_(build.block_rows),
+        most_rows_(most_rows(kWholeRowsStateBytes, row_floats)) {
     list_sequences(kernel, threads);
     for (Cut& cut : cuts_)
       p.lists_keys ? cut_groups(cut, 1) : cut_rows(cut, ceil_div(share_of(cut), cut.heads));
@@ -58,11 +66,6 @@ class AttentionSchedule {
   size_t all_partial_floats() const { return partial_floats_; }
   const std::vector<Cut>& cuts() const { return cuts_; }
 
-  // What one of a cut's tasks leaves for `merge`.
-  int64_t partial_floats_of(const Cut& cut) const {
-    return cut.splits > 1 ? cut.task_heads * cut.task_rows * partial_floats(p_.value_dim) : 0;
-  }
-
   const Cut& cut_of(int64_t index) const {
     const auto is_before = [](int64_t index, const Cut& cut) { return index < cut.first_task; };
     return std::upper_bound(cuts_.begin(), cuts_.end(), index, is_before)[-1];
@@ -74,17 +77,19 @@ class AttentionSchedule {
     const Chunk chunk = chunk_of(cut, index / cut.splits % cut.chunks);
     Task task = task_of(p_, cut.sequence, cut.first_head + head, chunk);
     task.heads = static_cast<int>(std::min(cut.task_heads, cut.heads - head));
+    task.parts = cut.parts;
+    task.first_part = cut.first_part, task.stop_part = cut.first_part + cut.part_count;
     if (cut.splits == 1) return task;
 
-    task.partial = partials + cut.first_partial + index * partial_floats_of(cut);
-    if (p_.lists_keys) return task;  // It takes its share once it has its list.
-
-    // Each split gets as many of the visible keys.
-    const KeyRange keys = {task.first_key, task.stop_key};
-    const MaskLines lines(p_, task);
-    const int64_t share = round_up(ceil_div(lines.count_shown(keys), cut.splits), kTileKeys);
-    task.first_key = lines.shown_after(keys, index % cut.splits * share);
-    task.stop_key = lines.shown_after({task.first_key, keys.stop}, share);
+    const int64_t split = index % cut.splits;
+    task.first_part = first_part_of(cut, task, split);
+    task.stop_part = first_part_of(cut, task, split + 1);
+    task.part_stride = part_stride(cut);
+    const int64_t earlier = index / cut.splits * cut.part_count + task.first_part - cut.first_part;
+    task.partial = partials + cut.first_partial + earlier * task.part_stride;
+    if (p_.lists_keys) return task;  // It takes its parts once it has its list.
+    const KeyRange keys = task.keys_of_parts().within({task.first_key, task.stop_key});
+    task.first_key = std::min(keys.first, keys.stop), task.stop_key = keys.stop;
     return task;
   }
 
@@ -93,8 +98,11 @@ class AttentionSchedule {
   static constexpr int64_t kTaskStateBytes = 384 << 10;
   // The derivatives keep more a row, and a second visit to the keys costs them more.
   static constexpr int64_t kWholeRowsStateBytes = 576 << 10;
-  static constexpr int64_t kMaxTaskRows = 768, kMaxTaskHeads = 32, kMaxGroupRows = 192;
-  static constexpr int64_t kMinSplitKeys = 4 * kTileKeys;
+  static constexpr int64_t kMaxTaskRows = 768, kMaxGroupRows = 192;
+  // A part costs `decode` about as much as 8 more keys, and `prefill` as much as a tile.
+  static constexpr int64_t kDecodePartKeys = 512, kPrefillPartKeys = 1024;
+  // A sequence with so many blocks of rows has work for many threads, and needs no parts.
+  static constexpr int64_t kAmpleBlocks = 64;
 
   int64_t rows_of(const Cut& cut) const { return p_.sequences[cut.sequence].queries * p_.group; }
 
@@ -125,7 +133,7 @@ class AttentionSchedule {
       scores = sequence.queries * scores_worth(p_.group, cut.keys);
     }
     if (p_.is_sparse()) {
-      cut.sparse = SparseChunks(p_, cut.sequence, build_.block_rows, most_rows_);
+      cut.sparse = SparseChunks(p_, cut.sequence, block_rows_, most_rows_);
       cut.keys = cut.sparse.most_keys(), scores = cut.sparse.scores();
     }
     cut.work = cut.heads * scores * (p_.head_dim + p_.value_dim + 1);
@@ -160,54 +168,90 @@ class AttentionSchedule {
       cut.task_rows = cut.sparse.most_rows(), cut.chunks = cut.sparse.size();
       return;
     }
-    const int64_t block = build_.block_rows, blocks = ceil_div(rows_of(cut), block);
-    const int64_t each = most_rows_ / block;
-    cut.task_rows = ceil_div(blocks, std::max(ceil_div(blocks, each), least)) * block;
+    const int64_t blocks = ceil_div(rows_of(cut), block_rows_), each = most_rows_ / block_rows_;
+    cut.task_rows = ceil_div(blocks, std::max(ceil_div(blocks, each), least)) * block_rows_;
     cut.chunks = ceil_div(rows_of(cut), cut.task_rows);
   }
 
   // Gives each query's rows chunks of their own: `least` of them, if they fill that many blocks.
   void cut_groups(Cut& cut, int64_t least) const {
-    const int64_t parts = std::max(least, ceil_div(p_.group, kMaxGroupRows));
-    cut.task_rows = std::min(p_.group, round_up(ceil_div(p_.group, parts), build_.block_rows));
+    const int64_t most = p_.is_invariant ? most_rows_ : kMaxGroupRows;
+    const int64_t chunks = std::max(least, ceil_div(p_.group, most));
+    cut.task_rows = std::min(p_.group, round_up(ceil_div(p_.group, chunks), block_rows_));
     cut.chunks = p_.sequences[cut.sequence].queries * ceil_div(p_.group, cut.task_rows);
   }
 
-  // For one query at a time, on many heads that share keys. Each key is read once, unless there are
-  // too few to give every thread some.
-  void cut_for_large_groups(Cut& cut) const {
-    const int64_t groups = cut.heads * p_.sequences[cut.sequence].queries;
-    const int64_t wanted = share_of(cut), for_threads = ceil_div(wanted, kTasksPerThread);
-    split_keys(cut, ceil_div(std::min(wanted, 2 * for_threads), groups));
-    cut_groups(cut, ceil_div(for_threads, groups * cut.splits));
+  // What parts have to cover: whole tiles of the sequence's keys, or of each query's list.
+  KeyRange span_of(const Cut& cut) const {
+    if (p_.lists_keys) return {0, cut.keys};
+    const Sequence& sequence = p_.sequences[cut.sequence];
+    const KeyRange keys = visible_range(p_, cut.sequence, 0, sequence.queries - 1);
+    return {sequence.tile_start(keys.first), keys.stop};
   }
 
-  void split_keys(Cut& cut, int64_t most) const {
-    cut.splits = std::clamp<int64_t>(cut.keys / kMinSplitKeys, 1, most);
+  static void cut_keys(Cut& cut, KeyRange span, KeyParts parts) {
+    cut.parts = parts, cut.first_part = parts.index_of(span.first);
+    cut.part_count = parts.index_of(std::max(span.first, span.stop - 1)) + 1 - cut.first_part;
+  }
+
+  // Each split gets about as many of the keys that `whole` can see.
+  int64_t first_part_of(const Cut& cut, const Task& whole, int64_t split) const {
+    if (p_.lists_keys || cut.splits == cut.part_count || split % cut.splits == 0)
+      return cut.first_part + split * cut.part_count / cut.splits;
+    const KeyRange keys = {whole.first_key, whole.stop_key};
+    const MaskLines lines(p_, whole);
+    const int64_t key = lines.shown_after(keys, lines.count_shown(keys) / cut.splits * split);
+    const int64_t part = cut.parts.nearest(std::max(key, cut.parts.origin));
+    return std::clamp(part, cut.first_part, cut.first_part + cut.part_count);
+  }
+
+  // The floats that a task leaves for `merge`, for each of its parts.
+  int64_t part_stride(const Cut& cut) const {
+    return cut.splits > 1 ? cut.task_heads * cut.task_rows * partial_floats(p_.value_dim) : 0;
   }
 
   void cut_for_prefill(Cut& cut) const {
-    const int64_t blocks = ceil_div(rows_of(cut), build_.block_rows), wanted = share_of(cut);
-    // Every chunk reads K and V again. So where there are keys enough to split, chunks stay big.
-    const int64_t most = cut.keys >= wanted_ * kMinSplitKeys ? ceil_div(blocks, 4) : blocks;
-    cut_rows(cut, std::min(most, ceil_div(wanted, cut.heads)));
-    split_keys(cut, ceil_div(wanted, cut.heads * cut.chunks));
+    const int64_t queries = p_.sequences[cut.sequence].queries;
+    const int64_t blocks = cut.heads * ceil_div(rows_of(cut), block_rows_);
+    const KeyRange span = span_of(cut);
+    const int64_t keys = span.stop - span.first;
+    if (blocks < kAmpleBlocks && keys >= 8 * queries) {
+      const int64_t most = std::min<int64_t>(16, ceil_div(kAmpleBlocks, blocks));
+      const int64_t each = ceil_div(keys, std::clamp<int64_t>(keys / kPrefillPartKeys, 1, most));
+      // A list's length may be a neighbour's, so it must not move the parts.
+      cut_keys(cut, span,
+               {span.first, p_.lists_keys ? kPrefillPartKeys : round_up(each, kTileKeys)});
+    }
+    cut.splits = cut.part_count;
+    const int64_t wanted = share_of(cut);
+    if (p_.rows_together(cut.sequence) == p_.group && !p_.is_sparse()) {
+      // One query at a time. Each key is read once, unless a thread would then have no task.
+      const int64_t threads = ceil_div(wanted, kTasksPerThread);
+      return cut_groups(cut, ceil_div(threads, cut.heads * queries * cut.splits));
+    }
+    cut_rows(cut, ceil_div(wanted, cut.heads * cut.splits));
   }
 
   void cut_for_decode(Cut& cut) const {
-    const int64_t wanted = share_of(cut);
     cut.kernel = &build_.decode;
     if (p_.lists_keys) {
       cut_groups(cut, 1);
-      return split_keys(cut, ceil_div(wanted, cut.heads * cut.chunks));
+    } else {
+      cut_rows(cut, 1);
+      cut.task_rows = std::min(cut.task_rows, rows_of(cut));
     }
-    cut.task_rows = rows_of(cut);
-    if (p_.is_sparse()) cut_rows(cut, 1);
-    if (!p_.has_adjacent_heads() && !p_.has_small_pages())
-      return split_keys(cut, ceil_div(wanted, cut.heads));
-    // One head alone would read a little of every token or page, so tasks share out the keys first.
-    const int64_t least = ceil_div(cut.heads, kMaxTaskHeads);
-    split_keys(cut, ceil_div(wanted, least));
+    const KeyRange span = span_of(cut);
+    if (!p_.is_invariant || p_.lists_keys)
+      cut_keys(cut, span, {span.first, kDecodePartKeys});
+    else if (p_.left == kUnbounded)  // Behind a window, which key is the first follows the chunks.
+      cut_keys(cut, span, {p_.sequences[cut.sequence].tile_start(0), kDecodePartKeys});
+    else
+      cut_keys(cut, span, {span.first, kUnbounded});
+
+    // Heads that are best read together are parted only when there are no more keys to share out.
+    const int64_t wanted = ceil_div(share_of(cut), cut.chunks);
+    const int64_t least = ceil_div(cut.heads, cut.chunks > 1 ? 1 : p_.heads_together());
+    cut.splits = std::min(cut.part_count, ceil_div(wanted, least));
     cut.task_heads = ceil_div(cut.heads, std::max(least, ceil_div(wanted, cut.splits)));
   }
 
@@ -220,7 +264,7 @@ class AttentionSchedule {
     for (Cut& cut : cuts_) {
       cut.first_task = tasks_, cut.first_partial = partial_floats_;
       tasks_ += cut.tasks();
-      partial_floats_ += cut.tasks() * partial_floats_of(cut);
+      partial_floats_ += cut.unsplit_tasks() * cut.part_count * part_stride(cut);
       scratch_floats_ =
           std::max(scratch_floats_, cut.kernel->scratch_floats(p_, cut.task_heads, cut.task_rows));
     }
@@ -228,7 +272,7 @@ class AttentionSchedule {
 
   const Problem& p_;
   const Build& build_;
-  const int64_t most_rows_;
+  const int64_t block_rows_, most_rows_;
   std::vector<Cut> cuts_;
   double work_ = 0;
   int threads_ = 1;

@@ -13,25 +13,32 @@ struct Chunk {
   int64_t rows() const { return stop_row - first_row; }
 };
 
-// A chunk's task for one head. It has all the keys that the band and the key ranges leave in sight.
-inline Task task_of(const Problem& p, int64_t sequence_index, int64_t kv_head, Chunk chunk) {
-  const Sequence& sequence = p.sequences[sequence_index];
-  Task task{};
-  task.sequence = sequence_index, task.kv_head = kv_head, task.heads = 1;
-  task.lowest_member = chunk.lowest_member, task.members = chunk.members;
-  task.first_query = chunk.first_row / chunk.members;
-  task.first_member = chunk.first_row % chunk.members;
-  task.rows = static_cast<int>(chunk.rows());
-
+// The keys that the band and the key ranges leave in sight of the queries from `first` to `last`.
+inline KeyRange visible_range(const Problem& p, int64_t index, int64_t first, int64_t last) {
+  const Sequence& sequence = p.sequences[index];
   const auto key = [&, positions = p.positions_of(sequence)](int64_t position) {
     return positions ? count_before(positions, sequence.keys, position)
                      : std::clamp<int64_t>(position, 0, sequence.keys);
   };
-  const int64_t first = task.first_query, last = task.last_query();
   const KeyRange band = {key(sequence.offset + first - p.left),
                          key(sequence.offset + last + p.right + 1)};
-  const KeyRange keys = band.within(JointRanges(p, sequence_index, first, last).any);
-  task.first_key = std::min(keys.first, keys.stop), task.stop_key = keys.stop;
+  const KeyRange keys = band.within(JointRanges(p, index, first, last).any);
+  return {std::min(keys.first, keys.stop), keys.stop};
+}
+
+// A chunk's task for one head, with all the keys in sight. They start where a tile does, so that a
+// row meets the same tiles in whichever chunk it is.
+inline Task task_of(const Problem& p, int64_t sequence, int64_t kv_head, Chunk chunk) {
+  Task task{};
+  task.sequence = sequence, task.kv_head = kv_head, task.heads = 1;
+  task.lowest_member = chunk.lowest_member, task.members = chunk.members;
+  task.first_query = chunk.first_row / chunk.members;
+  task.first_member = chunk.first_row % chunk.members;
+  task.rows = static_cast<int>(chunk.rows());
+  const KeyRange keys = visible_range(p, sequence, task.first_query, task.last_query());
+  task.first_key = keys.first, task.stop_key = keys.stop;
+  if (!p.lists_keys && keys.first < keys.stop)
+    task.first_key = std::max<int64_t>(p.sequences[sequence].tile_start(keys.first), 0);
   return task;
 }
 

@@ -15,17 +15,16 @@ class KeyLists {
         each_(round_up(p.list_length + 1 + bit_words_, 8)),
         memory_(p.lists_keys ? new int64_t[workers * each_] : nullptr) {}
 
-  // Turns a task on a range of keys into one on the listed keys there, or on a part of those. The
-  // list lasts until the worker's next.
-  void narrow(Task& task, int worker, int64_t part = 0, int64_t parts = 1) const {
+  // Turns a task on a range of keys into one on the listed keys there, whose parts count
+  // along the list. The list lasts until the worker's next.
+  void narrow(Task& task, int worker) const {
     int64_t* const list = memory_.get() + worker * each_;
     const int64_t count =
         p_.has_long_indices ? read<int64_t>(task, list) : read<int32_t>(task, list);
     const int64_t kept = sort_and_drop_repeats(list, count, {task.first_key, task.stop_key});
-    const int64_t share = round_up(ceil_div(kept, parts), kTileKeys);
     task.listed = list;
-    task.first_key = std::min(part * share, kept);
-    task.stop_key = std::min(task.first_key + share, kept);
+    task.first_key = std::min(task.keys_of_parts().first, kept);
+    task.stop_key = std::min(task.keys_of_parts().stop, kept);
   }
 
  private:

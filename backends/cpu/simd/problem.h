@@ -1,14 +1,13 @@
 // A call of attention as the kernels see it, and the interface of one instruction set's build.
 #pragma once
 
+#include "key_parts.h"
 #include "views.h"
 
 namespace anyattn {
 
 // Keys in a tile. One uint64_t says which of them a query sees.
 constexpr int kTileKeys = 64;
-// Further than any key is from any query, yet safe to add to a position.
-constexpr int64_t kUnbounded = int64_t{1} << 56;
 
 constexpr float kCoarseLse = 256;  // `COARSE_LSE` in calls.py
 
@@ -21,6 +20,10 @@ struct Sequence {
   // Where its parts of `table`, `key_positions` and `key_ranges` start.
   size_t first_page = 0, first_position = 0, first_range = 0;
   int64_t first_center = 0, stop_center = 0;  // among `key_centers`
+
+  // Tiles start where large pages do, so they cross only pages that are small or of an odd size.
+  // The first tile may start before key 0.
+  int64_t tile_start(int64_t key) const { return key - (first_slot + key) % kTileKeys; }
 };
 
 // Keys by their index within a sequence.
@@ -69,6 +72,7 @@ inline int64_t count_before(const int64_t* positions, int64_t count, int64_t pos
 struct Problem {
   int64_t batch, kv_heads, group, queries, keys, head_dim, value_dim;
   bool is_packed;
+  bool is_invariant;        // A row's sums must not follow the number of its sequence's queries.
   View q, k, v;             // with pages, k and v are [pages, Hkv, page_size, D]; the mass has no v
   View k_scales, v_scales;  // [pages, Hkv, page_size, 1], where k and v hold codes
   View key_centers;  // float32 [1, Hkv, C, D], if each is to be added to a run of decoded keys
@@ -125,6 +129,11 @@ struct Problem {
   bool has_adjacent_heads() const {
     return k.strides[1] && (!k.strides[2] || std::abs(k.strides[1]) < std::abs(k.strides[2]));
   }
+  // How many heads a decode task should have. One alone could read a little of every token or page.
+  int64_t heads_together() const {
+    const bool mingle = !lists_keys && (has_adjacent_heads() || has_small_pages());
+    return mingle ? ceil_div(kv_heads, ceil_div(kv_heads, 32)) : 1;
+  }
 };
 
 // Lets tasks that share sums add to them in a fixed order. Each says up to which key it has
@@ -162,10 +171,15 @@ struct Task {
   // A task on listed keys has one query, which sees all of these. They rise, and `first_key` and
   // `stop_key` then count along them.
   const int64_t* listed;
-  // Null if the task has all of its rows' keys. Otherwise it leaves `partial_floats` a row here.
+  KeyParts parts;
+  int64_t first_part = 0, stop_part = 1;  // Only `decode` may have several.
+  // Null if the task has all the parts. Otherwise it leaves `partial_floats` here for each of its
+  // rows, and each part's `part_stride` after the last part's.
   float* partial;
+  int64_t part_stride;
   Turn turn;
 
+  KeyRange keys_of_parts() const { return {parts.start_of(first_part), parts.start_of(stop_part)}; }
   int64_t last_query() const { return first_query + (first_member + rows - 1) / members; }
 };
 
@@ -182,13 +196,14 @@ struct Build {
   int decode_rows;  // up to this many rows a head, `decode` is the faster kernel
   int block_rows;   // `prefill` works on this many rows at a time
   Kernel decode, prefill, jvp, vjp, mass;
-  // Joins the partial results of `count` tasks that split the keys, `stride` floats apart.
-  void (*merge)(const Problem&, const Task&, int64_t count, int64_t stride);
+  // Joins `count` partial results, of which the task has left the first.
+  void (*merge)(const Problem&, const Task&, int64_t count);
   // If this build has only a few kernels, and those only for some problems: the one for the rest.
   const Build* general = nullptr;
 
   Build for_problem(const Problem& p) const {
     if (!general) return *this;
+    if (p.is_invariant) return *general;  // Which calls the others take follows their strides.
     Build joined = *general;
     for (Kernel Build::*kernel : {&Build::decode, &Build::prefill, &Build::vjp})
       if ((this->*kernel).takes(p)) joined.*kernel = this->*kernel;

@@ -34,7 +34,7 @@ bool run_tasks(const Problem& p, const AttentionSchedule& schedule, const Memory
   const auto run_task = [&](int64_t index, int worker, StopCheck& stop_check) {
     const Cut& cut = schedule.cut_of(index);
     Task task = schedule.task(cut, index - cut.first_task, memory.extra());
-    if (p.lists_keys) lists.narrow(task, worker, (index - cut.first_task) % cut.splits, cut.splits);
+    if (p.lists_keys) lists.narrow(task, worker);
     cut.kernel->run(p, task, memory.scratch(worker), stop_check);
   };
   return parallel_for(schedule.tasks(), schedule.threads(), std::cref(run_task), interrupted);
@@ -126,8 +126,7 @@ bool attend(const Problem& p, const Build& build, int threads, InterruptCheck in
 
   for (const Cut& cut : schedule.cuts())
     for (int64_t index = 0; cut.splits > 1 && index < cut.tasks(); index += cut.splits)
-      build.merge(p, schedule.task(cut, index, memory.extra()), cut.splits,
-                  schedule.partial_floats_of(cut));
+      build.merge(p, schedule.task(cut, index, memory.extra()), cut.part_count);
   write_padding(p);
   return true;
 }

@@ -20,14 +20,22 @@ class Decode {
         floats_(scratch.take(task.heads * head_floats_)),
         centers_(p, task, scratch),
         before_(scratch.take(task.rows * v_.padded)),
-        trial_(scratch.take(task.rows * v_.padded)) {}
+        trial_(scratch.take(task.rows * v_.padded)),
+        joined_(scratch.take(task.heads * task.rows * partial_floats(v_.dim))) {}
 
   void run(StopCheck& stop_check) {
     const Sight sight(p_, task_, 0, task_.rows);
     for (int h = 0; h < task_.heads; ++h) start_head(h);
-    for (TileWalk walk(p_, task_); walk.tile().count && !stop_check.stopped(); walk.advance())
-      attend_tile(sight, walk.tile(), walk.next());
-    for (int h = 0; h < task_.heads; ++h) finish_head(h);
+    TileWalk walk(p_, task_);
+    for (int64_t part = task_.first_part; part < task_.stop_part; ++part) {
+      for (int h = 0; h < task_.heads; ++h) start_part(heads_[h]);
+      const int64_t stop = task_.parts.start_of(part + 1);
+      for (; walk.tile().count && walk.tile().first < stop; walk.advance()) {
+        if (stop_check.stopped()) return;
+        attend_tile(sight, walk.tile(), walk.next());
+      }
+      for (int h = 0; h < task_.heads; ++h) finish_part(h, part);
+    }
   }
 
  private:
@@ -51,10 +59,13 @@ class Decode {
     int first, tile_keys;
   };
 
-  // A slab is one of the usual small pages, or two if they aren't too much to fetch at a time.
+  // A slab is one of the usual small pages, or two if they aren't too much to fetch at a time. Each
+  // slab's values are summed apart, so its size must not follow how many heads the task was given.
   int slab_keys() const {
-    if (task_.heads == 1 && !p_.has_small_pages() && !p_.lists_keys) return kTileKeys;
-    const bool two_fit = 2 * kLeastSlabKeys * task_.heads * k_.bytes <= kLeadBytes;
+    const int64_t heads = p_.heads_together();
+    if (p_.is_invariant || (heads == 1 && !p_.has_small_pages() && !p_.lists_keys))
+      return kTileKeys;
+    const bool two_fit = 2 * kLeastSlabKeys * heads * k_.bytes <= kLeadBytes;
     return two_fit ? 2 * kLeastSlabKeys : kLeastSlabKeys;
   }
 
@@ -75,17 +86,27 @@ class Decode {
     const Row row(p_, head.task, 0);
     products_.read_queries(row, head.queries);
     if (p_.key_centers) centers_.start_head(h, row);
+  }
+
+  void start_part(Head& head) {
     for (int r = 0; r < task_.rows; ++r) head.row_maxes[r] = kLowestMax, head.row_sums[r] = Vec{};
     std::memset(head.weighted, 0, task_.rows * v_.padded * sizeof(float));
   }
 
-  void finish_head(int h) {
+  void finish_part(int h, int64_t part) {
     const Head& head = heads_[h];
+    const int64_t dim = v_.dim, floats = partial_floats(dim), earlier = part - task_.first_part;
     products_.finish(head.weighted);
+    float* kept = task_.partial ? task_.partial + earlier * task_.part_stride : joined_;
+    kept += h * task_.rows * floats;
     Row row(p_, head.task, 0);
-    for (int r = 0; r < task_.rows; ++r, ++row)
-      finish_row(task_, h * task_.rows + r, row, head.row_maxes[r], sum_of_lanes(head.row_sums[r]),
-                 head.weighted + r * v_.padded);
+    for (int r = 0; r < task_.rows; ++r, ++row, kept += floats) {
+      const auto add = task_.partial || !earlier ? keep_part : join_part;
+      add(kept, head.row_maxes[r], sum_of_lanes(head.row_sums[r]), head.weighted + r * v_.padded,
+          dim);
+      if (!task_.partial && part + 1 == task_.stop_part)
+        write_result(row, kept[0], kept[1], kept + 2);
+    }
   }
 
   void find_visible(const Sight& sight, const Tile& tile) {
@@ -292,5 +313,6 @@ class Decode {
   int64_t scattered_[kTileKeys];
   CenterScores centers_;
   float *const before_, *const trial_;  // copies of a head's `weighted`
+  float* const joined_;                 // the parts so far, if the task has them all
   float key_distances_[kTileKeys];      // for ALiBi
 };

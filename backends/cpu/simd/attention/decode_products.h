@@ -118,7 +118,7 @@ class DecodeProducts {
         : DecodeOperand(view, dim),
           in_place(view.strides[3] == item_size(view.dtype) &&
                    dim % (item_size(view.dtype) == 1 ? 2 * kLanes : kLanes) == 0),
-          in_pairs(in_place && view.dtype == Dtype::kBFloat16 && dim % (2 * kLanes) == 0) {}
+          in_pairs(view.dtype == Dtype::kBFloat16 && dim % (2 * kLanes) == 0) {}
   };
 
   DecodeProducts(const Problem& p, int rows, int slab_keys, Scratch& scratch)
@@ -167,7 +167,7 @@ class DecodeProducts {
   // Calls f(format, pass), with a pass whose tokens can be read as whole vectors.
   template <class F>
   ANYATTN_INLINE void read_slab(const Operand& x, Pass pass, F f) {
-    if (x.in_pairs && !pass.blanked) return f(BFloat16Pairs{}, pass);
+    if (x.in_place && x.in_pairs && !pass.blanked) return f(BFloat16Pairs{}, pass);
     if (x.in_place && !pass.blanked)
       return with_stored_dtype(x.view.dtype, [&](auto dtype) { f(Plain<dtype.value>{}, pass); });
     pass.fetch_scattered(bytes_to_fetch(x.view, x.dim)), pass.scattered = nullptr;

@@ -16,7 +16,9 @@ class Prefill : RowBlocks {
     };
     for_each_tile(stop_check, nothing, step, nothing);
     lanes_to_rows(weighted_, value_dim_, [&](int i, const Row& row, const float* weighted) {
-      finish_row(task_, i, row, row_maxes_[i], row_sums_[i], weighted);
+      if (!task_.partial) return write_result(row, row_maxes_[i], row_sums_[i], weighted);
+      keep_part(task_.partial + i * partial_floats(p_.value_dim), row_maxes_[i], row_sums_[i],
+                weighted, p_.value_dim);
     });
   }
 

@@ -111,31 +111,37 @@ inline void add_floats(char* to, const float* from, int64_t count) {
   }
 }
 
-// `index` counts within the task, through one head's rows after another's.
-inline void finish_row(const Task& task, int index, const Row& row, float row_max, float row_sum,
-                       const float* weighted) {
-  if (!task.partial) return write_result(row, row_max, row_sum, weighted);
-  float* partial = task.partial + index * partial_floats(row.p.value_dim);
-  partial[0] = row_max;
-  partial[1] = row_sum;
-  std::memcpy(partial + 2, weighted, row.p.value_dim * sizeof(float));
+// A part keeps (row_max, row_sum) and not its lse, which a huge bias would make too coarse.
+inline void keep_part(float* kept, float row_max, float row_sum, const float* weighted,
+                      int64_t dim) {
+  kept[0] = row_max, kept[1] = row_sum;
+  std::memcpy(kept + 2, weighted, dim * sizeof(float));
 }
 
-// Parts carry (row_max, row_sum) and not their lse, which a huge bias would make too coarse.
-inline void merge_partials(const Problem& p, const Task& task, int64_t count, int64_t stride) {
-  const int64_t floats = partial_floats(p.value_dim);
-  float* merged = task.partial;
+// Adds a row's next part to those that are kept. A part that has no keys changes nothing. It is
+// never inlined, so that whoever joins the parts rounds alike.
+__attribute__((noinline)) inline void join_part(float* kept, float row_max, float row_sum,
+                                                const float* weighted, int64_t dim) {
+  const float top = std::max(kept[0], row_max);
+  const Vec old = exp(splat(kept[0] - top)), own = exp(splat(row_max - top));
+  kept[0] = top, kept[1] = kept[1] * old[0] + row_sum * own[0];
+  float* const sums = kept + 2;
+  int64_t d = 0;
+  for (; d + kLanes <= dim; d += kLanes)
+    store(sums + d, fma(load(sums + d), old, load(weighted + d) * own));
+  for (; d < dim; ++d) sums[d] = sums[d] * old[0] + weighted[d] * own[0];
+}
+
+inline void merge_partials(const Problem& p, const Task& task, int64_t count) {
+  float* kept = task.partial;
   for (Task head = task; head.kv_head < task.kv_head + task.heads; ++head.kv_head) {
     Row row(p, head, 0);
-    for (int index = 0; index < task.rows; ++index, ++row, merged += floats) {
+    for (int index = 0; index < task.rows; ++index, ++row, kept += partial_floats(p.value_dim)) {
       for (int64_t part = 1; part < count; ++part) {
-        const float* other = merged + part * stride;
-        const float row_max = std::max(merged[0], other[0]);
-        const float mine = std::exp(merged[0] - row_max), theirs = std::exp(other[0] - row_max);
-        merged[0] = row_max;
-        for (int64_t i = 1; i < floats; ++i) merged[i] = merged[i] * mine + other[i] * theirs;
+        const float* other = kept + part * task.part_stride;
+        join_part(kept, other[0], other[1], other + 2, p.value_dim);
       }
-      write_result(row, merged[0], merged[1], merged + 2);
+      write_result(row, kept[0], kept[1], kept + 2);
     }
   }
 }

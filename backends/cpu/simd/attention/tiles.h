@@ -78,10 +78,11 @@ class TileWalk {
   void locate(Tile& tile, int64_t first) const {
     const Sequence& sequence = p_.sequences[task_.sequence];
     if (task_.listed) return locate_listed(tile, sequence, first);
-    if (p_.block_mask) first = lines_.shown_after({first, task_.stop_key}, 0);
-    // Tiles start where large pages do, so they cross only pages that are small or of an odd size.
-    const int64_t along = sequence.first_slot + first;
-    const int64_t room = p_.page_size ? kTileKeys - along % kTileKeys : kTileKeys;
+    if (p_.block_mask) {
+      const int64_t shown = lines_.shown_after({first, task_.stop_key}, 0);
+      first = shown < task_.stop_key ? std::max(first, sequence.tile_start(shown)) : shown;
+    }
+    const int64_t along = sequence.first_slot + first, room = kTileKeys - along % kTileKeys;
     tile.first = first, tile.listed = nullptr;
     tile.count = static_cast<int>(std::min(room, task_.stop_key - first));
     if (!tile.count) return;

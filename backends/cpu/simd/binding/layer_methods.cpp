@@ -17,6 +17,7 @@ void linear_layer(Arguments& a, Buffers& buffers) {
   Linear p{};
   p.x = buffers.get_padded("x", a.object("x"), dtype, p.x_shape);
   p.inputs = p.x_shape[3];
+  p.is_invariant = a.integer("is_invariant", false);
   const Py_buffer& weight = buffers.get("weight", a.object("weight"), size, {kAny, p.inputs});
   p.outputs = weight.shape[0];
   require(weight.strides[1] == size || p.inputs < 2 || !p.outputs, "weight", "has strided rows");

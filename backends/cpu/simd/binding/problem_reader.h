@@ -18,6 +18,7 @@ class ProblemReader {
     read_keys_and_values(pass != Pass::kMass);
     read_sequences();
     read_results(pass);
+    if (pass == Pass::kForward) p_.is_invariant = a_.integer("is_invariant", false);
     read_score_options();
     if (is_paged()) read_table();
     if (a_.has("key_positions")) read_key_positions();

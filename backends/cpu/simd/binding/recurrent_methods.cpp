@@ -80,6 +80,7 @@ void delta(Arguments& a, Buffers& buffers) {
           "v", "has the wrong shape");
   p.scale = a.number("scale");
   p.normalize = a.integer("normalize"), p.per_channel = a.integer("per_channel");
+  p.is_invariant = a.integer("is_invariant", false);
   const std::array<int64_t, 4> keys{lines, p.key_heads, tokens, p.key_dim},
       values{lines, p.heads, tokens, p.value_dim}, by_head{1, lines, p.heads, tokens},
       by_channel{lines, p.heads, tokens, p.key_dim}, states{kAny, p.heads, p.key_dim, p.value_dim};

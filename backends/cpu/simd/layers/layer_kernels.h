@@ -27,9 +27,11 @@ ANYATTN_INLINE Vec multiply_add(Vec a, Vec b, Vec sums) { return fma(a, b, sums)
 #include "depthwise.h"
 #include "linear.h"
 #include "linear_blocks.h"
+#include "linear_dots.h"
 
 const LayerBuild build = {
-    {LinearBlocks::kOutputs, linear_scratch_floats, run_linear_task, run_convolution<DenseBand>},
+    {kLinearKernel<LinearBlocks>, run_convolution<DenseBand>},
+    kLinearKernel<LinearDots>,
     widen_linear_rows,
     linear_outputs,
     find_loop,

@@ -45,22 +45,25 @@ bool map_columns(const RowOp& p, const LayerBuild& build, int threads,
 
 // Every task converts its rows of x and transposes its part of the weight, so tasks are as large as
 // leaves each thread several.
-bool linear_by_blocks(const Linear& p, const ProductBuild& build, int threads,
+bool linear_by_blocks(const Linear& p, const LinearKernel& kernel, int threads,
                       const InterruptCheck& interrupted) {
+  constexpr int64_t kWholeRowFloats = 3 << 15;  // The invariant kernel keeps whole rows in L2.
+  const int64_t fitting = p.is_invariant ? kWholeRowFloats / (p.inputs + 1) : LinearTask::kMaxRows;
+  const int64_t most = std::clamp<int64_t>(fitting, 24, LinearTask::kMaxRows);
   const int64_t wanted = threads == 1 ? 1 : threads * kTasksPerThread / 2;
-  const int64_t rows = round_up(ceil_div(p.rows, ceil_div(p.rows, LinearTask::kMaxRows)), 8);
+  const int64_t rows = round_up(ceil_div(p.rows, ceil_div(p.rows, most)), p.is_invariant ? 6 : 8);
   const int64_t down = ceil_div(p.rows, rows);
   const int64_t cuts =
       std::max(ceil_div(p.outputs, LinearTask::kMaxOutputs), ceil_div(wanted, down));
-  const int64_t outputs = round_up(ceil_div(p.outputs, cuts), build.panel_outputs);
+  const int64_t outputs = round_up(ceil_div(p.outputs, cuts), kernel.outputs_together);
   const int64_t across = ceil_div(p.outputs, outputs), count = down * across;
   const Memory memory(std::min<int64_t>(threads, count),
-                      build.linear_scratch_floats(p, {0, rows, 0, outputs, rows}));
+                      kernel.scratch_floats(p, {0, rows, 0, outputs, rows}));
   const auto run_task = [&](int64_t index, int worker, StopCheck& stop_check) {
     const int64_t row = index / across * rows, output = index % across * outputs;
     const LinearTask task{row, std::min(rows, p.rows - row), output,
                           std::min(outputs, p.outputs - output), rows};
-    build.linear_block(p, task, memory.scratch(worker), stop_check);
+    kernel.run(p, task, memory.scratch(worker), stop_check);
   };
   return parallel_for(count, threads, std::cref(run_task), interrupted);
 }
@@ -105,9 +108,10 @@ bool linear(const Linear& p, const LayerBuild& build, int threads, InterruptChec
       (p.rows + 16.0) * p.inputs * p.outputs;  // Reading a weight costs 16 products.
   threads = static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, threads));
   if (p.rows <= Linear::kFewRows) return linear_of_few_rows(p, build, threads, interrupted);
+  if (p.is_invariant) return linear_by_blocks(p, build.invariant_linear, threads, interrupted);
   if (build.pair_products && has_packed_pairs(p))
-    return linear_by_blocks(as_pairs(p), *build.pair_products, threads, interrupted);
-  return linear_by_blocks(p, build.products, threads, interrupted);
+    return linear_by_blocks(as_pairs(p), build.pair_products->linear, threads, interrupted);
+  return linear_by_blocks(p, build.products.linear, threads, interrupted);
 }
 
 bool in_ranges(int64_t count, int64_t elements_each, int64_t scratch_floats, int threads,

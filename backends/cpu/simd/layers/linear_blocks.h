@@ -105,14 +105,20 @@ class LinearBlocks {
   float* const staging_;  // kLanes rows of the weight
 };
 
-inline size_t linear_scratch_floats(const Linear& p, const LinearTask& task) {
+template <class TaskKernel>
+size_t linear_scratch_floats(const Linear& p, const LinearTask& task) {
   Scratch scratch{nullptr};
-  LinearBlocks(p, task, scratch);
+  TaskKernel(p, task, scratch);
   return scratch.used;
 }
 
-inline void run_linear_task(const Linear& p, const LinearTask& task, float* memory,
-                            StopCheck& stop_check) {
+template <class TaskKernel>
+void run_linear_task(const Linear& p, const LinearTask& task, float* memory,
+                     StopCheck& stop_check) {
   Scratch scratch{memory};
-  LinearBlocks(p, task, scratch).run(stop_check);
+  TaskKernel(p, task, scratch).run(stop_check);
 }
+
+template <class TaskKernel>
+constexpr LinearKernel kLinearKernel = {TaskKernel::kOutputs, linear_scratch_floats<TaskKernel>,
+                                        run_linear_task<TaskKernel>};

@@ -13,5 +13,4 @@ ANYATTN_INLINE Vec multiply_add(Vec a, Vec b, Vec sums) { return dot_pairs(a, b,
 #include "convolution.h"
 #include "linear_blocks.h"
 
-const ProductBuild products = {LinearBlocks::kOutputs, linear_scratch_floats, run_linear_task,
-                               run_convolution<DenseBand>};
+const ProductBuild products = {kLinearKernel<LinearBlocks>, run_convolution<DenseBand>};

@@ -16,6 +16,7 @@ struct Linear {
   int64_t rows, inputs, outputs;
   View x, weight, bias, y;
   int64_t x_shape[4];
+  bool is_invariant;  // Many rows must be summed as a few are.
 
   const char* x_row(int64_t row) const {
     const int64_t outer = row / x_shape[2];
@@ -97,16 +98,22 @@ struct TopK {
 using ConvolutionKernel = void(const ConvolutionPlan&, const ConvolutionTask&, float* scratch,
                                StopCheck&);
 
+// For more than a few rows.
+struct LinearKernel {
+  int outputs_together;
+  size_t (*scratch_floats)(const Linear&, const LinearTask&);
+  void (*run)(const Linear&, const LinearTask&, float* scratch, StopCheck&);
+};
+
 // The kernels whose cost is all in multiplying.
 struct ProductBuild {
-  int panel_outputs;
-  size_t (*linear_scratch_floats)(const Linear&, const LinearTask&);
-  void (*linear_block)(const Linear&, const LinearTask&, float* scratch, StopCheck&);
+  LinearKernel linear;
   ConvolutionKernel* convolution;
 };
 
 struct LayerBuild {
   ProductBuild products;
+  LinearKernel invariant_linear;
   // Converts x to rows of `padded_inputs` floats; and from those, computes a range of outputs.
   void (*widen_rows)(const Linear&, float* x);
   void (*linear)(const Linear&, const float* x, int64_t first_output, int64_t stop);

@@ -15,9 +15,10 @@ class DeltaForward {
     Matrix state = length ? place_of(p_.state, read, task) : own_state_;
     const Matrix last = length ? place_of(p_.last_state, write, task) : own_state_;
     if (state.data == own_state_.data) chunk_.read_state(p_.state, read, head, column, state);
-    for (int64_t token = start, stop = start + length; token < stop; token += kChunk) {
+    const int64_t each = p_.is_invariant ? 1 : kChunk;
+    for (int64_t token = start, stop = start + length; token < stop; token += each) {
       if (stop_check.stopped()) return;
-      const int count = static_cast<int>(std::min<int64_t>(kChunk, stop - token));
+      const int count = static_cast<int>(std::min(each, stop - token));
       chunk_.prepare(line, head, token, count, kChunk);
       chunk_.read_values(p_.v, p_.v.at(line, head, token, column), values_);
       chunk_.solve<true>(state, values_);

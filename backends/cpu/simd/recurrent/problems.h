@@ -22,6 +22,7 @@ struct Delta {
   int64_t key_heads, heads, key_dim, value_dim;
   float scale;
   bool normalize, per_channel;
+  bool is_invariant;  // Each token is then a chunk of its own, as in decode.
   View q, k, v, g, beta, state;
   View out, last_state;                                     // of the forward pass
   View d_out, d_last_state, dq, dk, dv, dg, dbeta, dstate;  // of the vjp
