@@ -33,4 +33,5 @@ def assembled(name: str, device: Device) -> Backend[Any]:
         ],
         emulated=device.emulated,
         details=details,
+        invariant_primitives=True,
     )

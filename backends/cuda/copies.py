@@ -102,5 +102,5 @@ def kernels(device: Device) -> list[Kernel]:
     bind_write = guarded(partial(_bind_write, device, Recent()))
     return [
         kernel(op="attention_reshape", bind=lambda call: device.lacks_cpp() or reshape),
-        kernel(op="update_cache", bind=bind_write, features={"codec"}),
+        kernel(op="update_cache", bind=bind_write, features={"codec", "invariant"}),
     ]

@@ -37,7 +37,7 @@ def _bind(device: Device, is_centered: bool, call: NormCall) -> Callable[[NormCa
         x, out = call.x.contiguous(), new_out()
         weight, bias = (y if y is None else y.contiguous() for y in (call.weight, call.bias))
         addresses = [0 if y is None else y.data_ptr() for y in (x, weight, bias, out)]
-        is_aligned = reduce(or_, addresses, width * size) % 16 == 0
+        is_aligned = reduce(or_, addresses, width * size) % 16 == 0 and not call.invariant
         launch(*addresses, rows, width, team, is_centered, is_aligned, eps)
         return out
 
@@ -48,6 +48,6 @@ def kernels(device: Device) -> list[Kernel]:
     kernel = partial(Kernel, name="cupy", trusted=True)
     layer_norm, rms_norm = (guarded(partial(_bind, device, each)) for each in (True, False))
     return [
-        kernel(op="layer_norm", bind=layer_norm, features={"weight", "bias"}),
-        kernel(op="rms_norm", bind=rms_norm, features={"weight"}),
+        kernel(op="layer_norm", bind=layer_norm, features={"weight", "bias", "invariant"}),
+        kernel(op="rms_norm", bind=rms_norm, features={"weight", "invariant"}),
     ]

@@ -71,7 +71,7 @@ def _bind_delta(device: Device, call: DeltaCall) -> Run | str:
     table = sequence_table(call, len(call.q), tokens)
     if call.dtype == "float64":
         return _NO_FLOAT64
-    if table[:, 2].max(initial=0) > _DECODE_TOKENS:
+    if table[:, 2].max(initial=0) > _DECODE_TOKENS and not call.invariant:
         return f"is for decode, with at most {_DECODE_TOKENS} tokens of a sequence"
     if not 0 < key_dim <= _MOST_KEY_DIM:
         return f"keeps the state in registers, so it takes Dk from 1 to {_MOST_KEY_DIM}"
@@ -124,16 +124,17 @@ def _bind_conv(device: Device, call: CausalConvCall) -> Run | str:
 
 
 def kernels(device: Device) -> list[Kernel]:
-    kernel, layouts = partial(Kernel, name="triton", trusted=True), {"cu_seqlens", "slots"}
+    kernel = partial(Kernel, name="triton", trusted=True)
+    shared = {"cu_seqlens", "slots", "invariant"}
     return [
         kernel(
             op="gated_delta_rule",
             bind=partial(_bind_delta, device),
-            features=layouts | {"normalize", "per_channel"},
+            features=shared | {"normalize", "per_channel"},
         ),
         kernel(
             op="causal_conv1d",
             bind=partial(_bind_conv, device),
-            features=layouts | {"bias", "state", "activation"},
+            features=shared | {"bias", "state", "activation"},
         ),
     ]

@@ -91,9 +91,10 @@ def kernels(device: Device) -> list[Kernel]:
         for work in (fp8.attend, derivatives.vjp, derivatives.jvp)
     )
     of_caches = "pages", "codes", "key_centers", "key_positions", "cu_seqlens_q"
+    forward_only = "key_indices", "invariant"
     return [
-        kernel("attention", attend, _declines, *_PACKING, "block_table", "key_indices"),
-        kernel("cache_attention", attend, _declines, *of_caches, "key_indices"),
+        kernel("attention", attend, _declines, *_PACKING, "block_table", *forward_only),
+        kernel("cache_attention", attend, _declines, *of_caches, *forward_only),
         kernel("flash_attention_fp8", attend_fp8, fp8_declines),
         kernel("attention_vjp", vjp, derivative_declines, *_PACKING, "wants_dbias", "d_lse"),
         kernel("attention_jvp", jvp, derivative_declines, *_PACKING, "dbias", "dsinks"),

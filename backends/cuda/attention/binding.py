@@ -89,6 +89,6 @@ def _step_shape(call: AttentionCall, plan: AttentionPlan) -> Hashable:
         call.sizes[:4], call.sizes[5:], plan.queries.tobytes(), widths, call.key_range is None,
         call.dtype, call.k.dtype, call.codes and call.codes.codec, *call.pages[2:], *per_head,
         call.key_indices is None or call.key_indices.shape[3],
-        call.scale, call.softcap, call.return_lse,
+        call.scale, call.softcap, call.return_lse, call.invariant,
         call.causal, call.window,  # Layers that differ in these would refill each other's tables.
     )  # fmt: skip

@@ -55,7 +55,8 @@ def prepared(tables: PlanTables, call: AttentionCall) -> Attend:
         k, v = _viewer(in_place, call.k), _viewer(in_place, call.v)
     else:
         k, v = _viewer(as_view, call.k), _viewer(as_view, call.v)
-        tma = problem.rows > tuning.DECODE_ROWS and problem.can_stream_keys(k(call.k), v(call.v))
+        tma = problem.rows > tuning.DECODE_ROWS and not call.invariant
+        tma = tma and problem.can_stream_keys(k(call.k), v(call.v))
 
     if problem.plan.is_packed:
         launches = _packed(problem)
@@ -124,7 +125,11 @@ def _constants(problem: Problem, tiles: tuning.Tiles, tma: bool = False) -> Cons
 
 
 def _tiles(problem: Problem, demand: tuning.Demand) -> tuning.Tiles:
+    if is_invariant := problem.call.invariant:  # Then one shape of tile serves every call.
+        demand = demand._replace(rows=16, is_packed=False)
     tiles = tuning.tiles_for("forward", demand)
+    if is_invariant:  # A cache places its keys alike only within a page.
+        tiles = tiles._replace(keys=min(tiles.keys, 64))
     # Triton shares the stages between the loads of indices, of page numbers and of their tokens.
     levels = 1 + (problem.page_size > 0) + (problem.listed is not None)
     return tiles._replace(stages=levels * (tiles.stages - 1) + 1)
@@ -136,6 +141,7 @@ def padded(problem: Problem, tiles: tuning.Tiles, constants: Constants) -> Launc
         return _in_turn(problem, [])
     keys = problem.keys_in_sight(tiles.rows)(problem.plan)
     splits = tuning.splits(problem.device.card, programs, keys, tiles.rows)
+    splits = 1 if problem.call.invariant else splits
     stage = _Stage(problem.launcher(kernels.forward, work, tiles, constants, splits))
     if splits > 1:
         rows = problem.rows * problem.pairs
@@ -150,16 +156,15 @@ def _packed(problem: Problem) -> Launches:
         (decodes, min(width_of(problem.group), tuning.DECODE_ROWS)),
         (chunks, tuning.MOST_ROWS),
     ]
-    if problem.listed is not None:  # Each query has tiles of its own, as a decode does.
+    if problem.listed is not None or problem.call.invariant:  # All queries have a decode's tiles.
         kinds = [(problem.plan.queries.nonzero()[0], problem.demand().rows)]
     stages = []
     for sequences, rows in kinds:
         if not len(sequences):
             continue
         tiles = _tiles(problem, problem.demand()._replace(rows=rows))
-        tiling = schedule.Tiling(
-            tiles.rows, problem.query_rows(tiles.rows), problem.keys_in_sight(tiles.rows)
-        )
+        sizes = tiles.rows, problem.query_rows(tiles.rows), problem.keys_in_sight(tiles.rows)
+        tiling = schedule.Tiling(*sizes, may_split=not problem.call.invariant)
         work = schedule.with_splits(problem.tables, sequences, tiling, name=rows)
         stage = _Stage(problem.launcher(kernels.forward, work, tiles, _constants(problem, tiles)))
         if work.merges is not None:

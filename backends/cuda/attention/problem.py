@@ -224,6 +224,7 @@ class Problem:
         # Centers make scores too large for the inner tiles' fused exponents.
         all_edges = is_float32 or self._dense_bytes > 0 or call.key_centers is not None
         all_edges |= call.key_positions is not None or self.listed is not None
+        all_edges |= call.invariant  # Which tiles are inner ones follows the other rows.
         wide_blocks = block_keys % tiles.keys == 0 or block_keys >= call.sizes.keys
         return Constants(
             grain=self.grain,

@@ -79,6 +79,7 @@ class Tiling(NamedTuple):
     rows: int  # in a tile
     query_rows: int  # that each query takes up
     keys_in_sight: Callable[[AttentionPlan], int]  # of a tile, at most
+    may_split: bool = True
 
 
 class Splitter:
@@ -91,14 +92,14 @@ class Splitter:
     def __init__(self, tables: PlanTables, sequences: HostInts, tiling: Tiling) -> None:
         plan, self._card, self._tiling = tables.source, tables.device.card, tiling
         kv_heads, queries = plan.sizes.kv_heads, plan.queries[sequences]
-        tile_rows, query_rows, _ = tiling
+        tile_rows, query_rows, *_ = tiling
         counts = -(-queries * query_rows // tile_rows)
         self._owners, self._tiles = sequences.repeat(counts), _ranks(counts)
         self._first_queries = self._tiles * tile_rows // query_rows
 
         tiles = len(self._tiles)
         wanted = tuning.wanted_programs(self._card, tiles * kv_heads, tile_rows)
-        spare = min(wanted // kv_heads, tiles * (tuning.MOST_SPLITS - 1))
+        spare = min(wanted // kv_heads, tiles * (tuning.MOST_SPLITS - 1) * tiling.may_split)
         self.blocks = tiles + spare
         rows = min(tile_rows, int(queries.max()) * query_rows)
         self.parts = min(self.blocks, 2 * spare) * rows * kv_heads
@@ -139,6 +140,8 @@ class Splitter:
     def _splits(self, plan: AttentionPlan) -> HostInts:
         """For each tile, in proportion to its sequence's keys."""
         keys = np.minimum(plan.keys[self._owners], self._tiling.keys_in_sight(plan))
+        if not self._tiling.may_split:
+            return np.ones_like(keys)
         longest, tiles = max(int(keys.max()), 1), len(keys)
         # Short decodes end early, and would leave a long one alone.
         if self._tiling.rows <= tuning.DECODE_ROWS:
