@@ -24,6 +24,7 @@ from .watching import Watched
 PASSED, FAILED, DECLINED, UNSUPPORTED = STATUSES = "passed", "failed", "declined", "unsupported"
 CHECKS = "checks"
 """Stands for the kernel in cases that end before one is chosen."""
+_UNPINNED_OPS = "compile", "invariant"
 INPUTS_RULE = "No op changes its inputs."
 _USING_RULE = "using() takes the name of any kernel that the backend lists, and 'fallback'."
 
@@ -90,7 +91,7 @@ def runs(profile: Profile, case: Case) -> Iterator[Run]:
     kernels = [*profile.kernels.get(case.op, ()), FALLBACK]
     if case.op in ("cache_attention", "flash_attention_fp8"):  # Their fallbacks run on these.
         kernels[-1:-1] = profile.kernels["attention"]
-    if case.stage in ("signatures", "errors") or case.op == "compile":  # These pin no kernel.
+    if case.stage in ("signatures", "errors") or case.op in _UNPINNED_OPS:
         kernels = [CHECKS]
     for dtype in dtypes_of(case, profile.dtypes):
         # A dtype that the backend lacks is listed once.

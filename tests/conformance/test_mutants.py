@@ -9,7 +9,7 @@ import meaning_mutants
 import numpy as np
 import pytest
 import size_mutants
-from mutating import attend, kernel, method, primitive
+from mutating import attend, kernel, method, primitive, rightly
 
 from anyattn.conformance import cases, judge, runner
 from anyattn.conformance.runner import FAILED, Profile, outcome, runs
@@ -57,6 +57,11 @@ WRAPPED = {
 def test_the_kernels_that_mutants_wrap_pass(name):
     op, be = WRAPPED[name]
     assert list(failures(be, op)) == []
+
+
+def test_a_false_claim_of_the_same_bits_is_caught():
+    _, be = kernel("linear", lambda call: rightly("linear", call._replace(invariant=False)))
+    assert "elements differ" in next(failures(be, "invariant"))
 
 
 def test_a_broken_primitive_fails_before_the_ops_built_on_it():
