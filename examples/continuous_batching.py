@@ -196,8 +196,8 @@ def load_any(args: argparse.Namespace) -> tuple[Any, Any, list[int]]:
     if config.get("model_type") in FAMILIES and not args.transformers:
         llama, tokenizer = load(args)
         return CompiledModel(llama), tokenizer, ends
-    if args.backend is not None:
-        raise ValueError("--backend goes only with the models that generate.py runs")
+    if args.backend is not None or args.invariant:
+        raise ValueError("--backend and --invariant go only with the models that generate.py runs")
     from transformers import AutoTokenizer
 
     return (

@@ -65,8 +65,10 @@ def own_dtype(be: anyattn.Backend[Array], weights: dict[str, Any]) -> str:
 
 
 class Llama:
-    def __init__(self, be: anyattn.Backend[Array], folder: Path, dtype: str = "auto") -> None:
-        self.be = be
+    def __init__(
+        self, be: anyattn.Backend[Array], folder: Path, dtype: str = "auto", invariant: bool = False
+    ) -> None:
+        self.be = be = be.invariant() if invariant else be
         self.config = config = json.loads((folder / "config.json").read_text())
         family = config.get("model_type")
         if family not in FAMILIES or config.get("use_sliding_window"):
@@ -83,6 +85,7 @@ class Llama:
         self.inv_freq = be.asarray(rope_frequencies(config, self.head_dim), "float32")
         weights = read_weights(folder)
         self.dtype = own_dtype(be, weights) if dtype == "auto" else dtype
+        self.may_round = self.dtype == "bfloat16" and not invariant
         self.weights = {
             name: be.asarray(weight, "float32" if "norm" in name else self.dtype)
             for name, weight in weights.items()
@@ -175,7 +178,7 @@ class Llama:
         while True:
             if budget and not self.window and cache.next_positions[0] + len(tokens) > self.limit:
                 self.close_gaps(cache)
-            rounded = self.dtype == "bfloat16" and len(tokens) >= ROUNDED_TOKENS
+            rounded = self.may_round and len(tokens) >= ROUNDED_TOKENS
             hidden = self.forward(tokens, cache, rounded)
             if budget is not None:
                 self.record_entropy(hidden, cache)
@@ -193,7 +196,7 @@ def model_folder(model: str) -> Path:
 def load(args: argparse.Namespace) -> tuple[Llama, Tokenizer]:
     be, folder = anyattn.get_backend(args.backend), model_folder(args.model)
     tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
-    return Llama(be, folder, args.dtype), tokenizer
+    return Llama(be, folder, args.dtype, args.invariant), tokenizer
 
 
 def stream_text(
@@ -232,6 +235,9 @@ def model_arguments(description: str, *, prompt: bool = True) -> argparse.Argume
         choices=["auto", "float32"],
         default="auto",
         help="auto keeps the weights' own, and may round a long prompt to it; float32 is exact",
+    )
+    parser.add_argument(
+        "--invariant", action="store_true", help="the same bits in any batch and any chunks"
     )
     if prompt:
         parser.add_argument("prompt")

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import ROOT, load, python
+from helpers import ROOT, load, python, script
 from PIL import Image
 
 generate, classify = load("examples/generate.py"), load("examples/classify.py")
@@ -81,6 +81,54 @@ def test_the_speculative_command(smollm):
     _, tokenizer, _, expected = smollm
     done = python(ROOT / "examples/speculative.py", PROMPT)
     assert done.stdout == PROMPT + tokenizer.decode(expected) + "\n"
+
+
+LOGITS = """
+    import hashlib, sys, numpy as np, anyattn
+    from generate import DEFAULT_MODEL, Llama, model_folder
+
+    be, rng = anyattn.get_backend("cpu"), np.random.default_rng(0)
+    model = Llama(be, model_folder(DEFAULT_MODEL), invariant=True)
+    prompt, later = (rng.integers(99, 9999, size=n).tolist() for n in (530, 4))
+
+    def show(hidden):
+        print(hashlib.sha256(model.logits(hidden).tobytes()).hexdigest())
+
+    def read(chunk):
+        cache = model.new_cache("bfloat16")
+        for start in range(0, len(prompt), chunk):
+            hidden = model.step([prompt[start : start + chunk]], [cache])
+        return cache, hidden[:, -1:]
+
+    def decoded(cache, last):
+        return np.concatenate([last, *(model.step([[x]], [cache]) for x in later)], 1)
+
+    cache, last = read(512)
+    show(decoded(be.clone_cache(cache), last))
+    if sys.argv[1:]:
+        for chunk in 7, 1:
+            show(decoded(*read(chunk)))
+
+        others, among = [be.clone_cache(cache) for _ in range(16)], [last]
+        for index, other in enumerate(others[1:]):
+            be.truncate_cache(other, 35 * index)
+        for token in later:
+            tokens = [[token], *(prompt[: 1 + 8 * (index % 3)] for index in range(15))]
+            among.append(model.step(tokens[::-1], others[::-1])[:, -1:])
+        show(np.concatenate(among, 1))
+
+        guessed = model.step([later[:2] + [5, 6, 7]], [cache])[:, :2]
+        be.truncate_cache(cache, len(prompt) + 2)
+        show(np.concatenate([last, guessed, model.step([later[2:]], [cache])], 1))
+"""
+
+
+def test_invariant_logits_keep_their_bits_in_any_chunks_batch_or_threads(smollm):
+    """With one thread, the prompt also comes in chunks, among 15 others, and with speculation."""
+    options = {"cwd": ROOT / "examples"}
+    digests = script(LOGITS, "every way", ANYATTN_NUM_THREADS=1, **options).split()
+    digests += [script(LOGITS, ANYATTN_NUM_THREADS=n, **options).strip() for n in (2, 5)]
+    assert len(digests) == 7 and len(set(digests)) == 1
 
 
 @pytest.fixture

@@ -9,6 +9,8 @@ With --llama-cpp, generate.py runs beside llama.cpp instead, on float32 weights 
 model's own. That needs `pip install gguf llama-cpp-python`. llama.cpp keeps its cache in float16,
 so only the first tokens after a short prompt must be the same. At the long context, generate.py has
 a float16 cache too.
+
+With --invariant, generate.py runs beside itself in that view.
 """
 
 import argparse
@@ -85,7 +87,7 @@ def line(work: str, rounds: list[dict[str, float]]) -> str:
     each round's ratio.
     """
     medians = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
-    peers = [name for name in medians if name.startswith(("sdpa", "llama.cpp"))]
+    peers = [name for name in medians if name.startswith(("sdpa", "llama.cpp", "default"))]
     peer = min(peers, key=medians.__getitem__)
     cells = [work, f"{medians[peer] * 1e3:.5g} ms" + " (flash)" * peer.endswith("flash")]
     for name in [name for name in medians if name not in peers]:
@@ -99,7 +101,7 @@ def print_rows(
 ) -> None:
     text = "".join(path.read_text() for path in [ROOT / "LICENSE", *sorted(ROOT.glob("docs/*.md"))])
     tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
-    timed = partial(race, must_agree=not args.llama_cpp)
+    timed = partial(race, must_agree=not (args.llama_cpp or args.invariant))
 
     def started(length: int, kv_cache: str | None = None) -> dict[str, Iterator[int]]:
         ours = model.generate(tokens[:length], model.new_cache(kv_cache))
@@ -130,10 +132,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="of prefill")
     parser.add_argument("--turns", type=int, default=11, help=f"of {TURN_TOKENS} decoded tokens")
     parser.add_argument("--llama-cpp", action="store_true", help="race it, and not transformers")
+    parser.add_argument("--invariant", action="store_true", help="race that view and the default")
     parser.add_argument("--dtype", choices=["auto", "float32"], help="only these weights")
     args = parser.parse_args()
-    if args.dtype == "auto" and not args.llama_cpp:
-        parser.error("--dtype auto goes with --llama-cpp")
+    if args.dtype == "auto" and not (args.llama_cpp or args.invariant):
+        parser.error("--dtype auto goes with --llama-cpp or --invariant")
     folder, be = generate.model_folder(args.model), anyattn.get_backend("cpu")
     if args.llama_cpp:
         print("| weights | work | llama.cpp | generate.py |\n|---|---|---|---|")
@@ -141,6 +144,11 @@ def main() -> None:
         for dtype in [args.dtype] if args.dtype else ["float32", "auto"]:
             model = generate.Llama(be, folder, dtype)
             print_rows(args, folder, model, with_llama_cpp(folder, model.dtype, context))
+    elif args.invariant:
+        print("| weights | work | default | invariant |\n|---|---|---|---|")
+        for dtype in [args.dtype] if args.dtype else ["float32", "auto"]:
+            default, model = (generate.Llama(be, folder, dtype, x) for x in (False, True))
+            print_rows(args, folder, model, {"default": default.generate})
     else:
         print("| weights | work | sdpa | PagedCache | generate.py |\n|---|---|---|---|---|")
         others = {name: with_transformers(folder, name) for name in ("sdpa", "anyattn")}
