@@ -7,7 +7,7 @@ from typing import Any
 from ...backend_api import Backend, Kernel
 from ...backend_api.calls import AxisCall, MaskedSoftmaxCall, NormCall
 from ...runtime.backend import GenericBackend
-from .attention import cache_write, forward
+from .attention import cache_write, forward, vjp
 from .device.array import Array
 from .device.device import Device
 from .layers import images, products, recurrent, rope, rows
@@ -54,25 +54,37 @@ KERNELS = (
         for op in ("attention", "cache_attention")
         for name in ("decode", "flash")
     ),
+    Kernel(
+        name="flash",
+        op="attention_vjp",
+        bind=vjp.bind,
+        features=vjp.FEATURES,
+        check=vjp.declines,
+        trusted=True,
+    ),
     *(
-        _fused(op, bind=partial(_activation, op))
+        _fused(op, "invariant", bind=partial(_activation, op))
         for op in ("relu", "leaky_relu", "sigmoid", "silu", "mish", "softplus", "elu")
     ),
-    _fused("gelu", "approximate", bind=partial(_activation, "gelu")),
-    _fused("softmax", bind=_unless(_long_axis, partial(rows.softmax, False))),
-    _fused("log_softmax", bind=_unless(_long_axis, partial(rows.softmax, True))),
+    _fused("gelu", "approximate invariant", bind=partial(_activation, "gelu")),
+    _fused("softmax", "invariant", bind=_unless(_long_axis, partial(rows.softmax, False))),
+    _fused("log_softmax", "invariant", bind=_unless(_long_axis, partial(rows.softmax, True))),
     _fused(
         "softmax_scaled_masked", "mask bias", bind=_unless(_long_rows, rows.softmax_scaled_masked)
     ),
-    _fused("layer_norm", "weight bias", bind=_unless(_long_rows, partial(rows.norm, True))),
-    _fused("rms_norm", "weight bias", bind=_unless(_long_rows, partial(rows.norm, False))),
+    _fused(
+        "layer_norm", "weight bias invariant", bind=_unless(_long_rows, partial(rows.norm, True))
+    ),
+    _fused(
+        "rms_norm", "weight bias invariant", bind=_unless(_long_rows, partial(rows.norm, False))
+    ),
     _fused(
         "batch_norm",
         "weight bias training",
         bind=_unless(images.batch_norm_declines, images.batch_norm),
     ),
-    _fused("rope", "interleaved rotary_dim inv_freq", bind=rope.bind),
-    _fused("linear", "bias weight_dtype", bind=products.bind_linear),
+    _fused("rope", "interleaved rotary_dim inv_freq invariant", bind=rope.bind),
+    _fused("linear", "bias weight_dtype invariant", bind=products.bind_linear),
     _fused(
         "conv2d",
         "bias stride padding dilation groups",
@@ -89,7 +101,7 @@ KERNELS = (
         for op in ("max_pool2d", "avg_pool2d")
     ),
     *recurrent.KERNELS,
-    _fused("update_cache", "codec", bind=cache_write.bind),
+    _fused("update_cache", "codec invariant", bind=cache_write.bind),
 )
 
 
@@ -99,6 +111,7 @@ def backend_on(device: Device) -> Backend[Array]:
         name="webgpu",
         device=device.name,
         kernels=KERNELS,
+        invariant_primitives=True,
         emulated=device.is_software,
         details={
             "driver": device.adapter.info["description"],

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from ....backend_api import dropout
+from ....backend_api import KernelDeclinedError
 from ..dispatch.layout import Layout, packed
 from ..dispatch.pieces import MEMORY_WORK, Piece, ceil_div
 from ..dispatch.programs import THREADS, Dispatch, Program, dispatch, program_of
@@ -28,10 +28,16 @@ class Pass(NamedTuple):
     scratch: int  # floats
 
 
-def by_queries(all_pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
+def by_queries(problem: Problem, all_pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
     """Groups of pieces that have the same rows, and between them all of those rows' keys."""
     for _, same in groupby(all_pieces, lambda piece: [piece.starts[axis] for axis in "bhgi"]):
-        yield list(same)
+        parts = list(same)
+        if problem.is_invariant and len(parts) > 1:
+            raise KernelDeclinedError(
+                "webgpu can't promise the same bits for this attention call (one head's keys don't "
+                "fit one binding); outside invariant() it would still run"
+            )
+        yield parts
 
 
 class ProgramBuilder:
@@ -64,6 +70,7 @@ class ProgramBuilder:
             {"ROWS": tiling.rows},
             count=count,
             has_ranges="ranges" in piece.operands,
+            has_owners=False,
             block_queries=problem.block_size[0],
             first_sequence=piece.starts["b"],
             first_head=piece.starts["h"] * group + piece.starts["g"],
@@ -81,14 +88,8 @@ class ProgramBuilder:
             "WIDTH": tiling.width,
             "QUADS_EACH": 2 * tiling.width,
             "MAX_HEAD_DIM": DECODE_HEAD_DIM,
-            "SUBGROUPS": problem.has_teams,
-            "ALIGNED": problem.is_aligned,
-            "CODED": problem.codec is not None,
-            "CENTERED": problem.has_centers,
-            "LISTED": problem.is_listed,
-            "OPTIONS": problem.has_options,
+            **problem.constants(),
         }
-        slot_axis = "s" if "s" in piece.sizes else "j"
         sequences, heads, splits, tiles = tasks.shape
         self._add(
             tiling.shader,
@@ -98,25 +99,9 @@ class ProgramBuilder:
             sequences * heads * splits * tiles,
             work,
             constants,
-            scale=problem.scale,
-            softcap=problem.softcap,
-            keys=len(keys),
-            first_key=keys.start,
-            page_count=piece.sizes["p"],
-            first_page=piece.starts["p"],
-            slot_count=piece.sizes[slot_axis],
-            first_slot=piece.starts[slot_axis],
-            first_sequence=piece.starts["b"],
-            first_kv_head=piece.starts["h"],
-            page_size=problem.page_size,
-            positions=problem.positions,
+            **problem.key_params(piece, keys),
+            alignment=tiling.threads if problem.is_invariant else 1,
             resumes=resumes,
-            is_sparse=not (
-                problem.is_listed or {"ranges", "block_mask"}.isdisjoint(piece.operands)
-            ),
-            block_keys=problem.block_size[1],
-            drop_threshold=dropout.threshold(problem.dropout_p),
-            kept_scale=dropout.kept_scale(problem.dropout_p),
         )
 
     def finish(self, tiling: Tiling, piece: Piece, tiles: Tasks, rows_at_once: int) -> None:
@@ -146,18 +131,12 @@ class ProgramBuilder:
             operands["counters"] = packed((2,), "int32")
         if self._problem.has_centers:
             operands |= centers.LAYOUTS
-        params |= {
+        params |= self._problem.row_params(piece) | {
             "tasks": tasks.shape,
             "is_packed": tasks.lines is not None,
-            "group_heads": piece.sizes["g"],
-            "queries": piece.sizes["i"],
-            "run_rows": piece.count("g" if tiling.listed else "gi"),
-            "first_query": piece.starts["i"],
-            "head_dim": self._problem.sizes.head_dim,
             "value_dim": len(tiling.values),
             "first_packed": self._partial_quads,
             "row_quads": tiling.row_quads,
-            "key_blocks": self._problem.key_blocks,
         }
         limits = self._problem.limits
         self._dispatches.append(

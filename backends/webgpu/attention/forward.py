@@ -11,13 +11,21 @@ import numpy as np
 from ....backend_api import dropout
 from ....backend_api.calls import AttentionCall
 from ....backend_api.plan import AttentionPlan
-from ..device.array import Array, Owner, layout_of
+from ..device.array import Array, Owner, Table, layout_of
 from ..dispatch.layout import Layout
 from ..dispatch.pieces import ceil_div
 from ..layers.elementwise import with_rows_in_reach
 from . import centers, listed, packed, padded
 from .builder import Pass
-from .problem import FLASH_HEAD_DIM, WIDE_HEAD_DIM, Problem, decode_rows, has_room_for_a_tile
+from .problem import (
+    DECODE_HEAD_DIM,
+    FLASH_HEAD_DIM,
+    INVARIANT_KEYS,
+    WIDE_HEAD_DIM,
+    Problem,
+    decode_rows,
+    has_room_for_a_tile,
+)
 from .sequences import Sequences, sequences_of, widest_line
 
 FEATURES = (
@@ -26,7 +34,7 @@ FEATURES = (
     "cu_seqlens_q", "cu_seqlens_k", "block_table", "key_range", "block_mask", "block_size",
     "dropout_p", "seed", "key_centers",
 )  # fmt: skip
-DECODE_FEATURES = *FEATURES, "key_indices"
+DECODE_FEATURES = *FEATURES, "key_indices", "invariant"
 
 LONGEST = 2**28
 """Of queries, keys and the span of their positions, so that differences fit int32."""
@@ -37,7 +45,6 @@ _OPERANDS = (
     ("q", "q"), ("k", "k"), ("v", "v"), ("lines_or_mask", "extra_bias"), ("lines_or_mask", "mask"),
     ("bias", "bias"), ("slopes", "alibi_slopes"), ("sinks", "sinks"), ("block_mask", "block_mask"),
 )  # fmt: skip
-"""The shaders' name for each array, and the record's."""
 _OPTION_OPERANDS = "lines_or_mask", "bias", "slopes", "block_mask", "ranges"
 
 Launch = list[tuple[Pass, Array | None]]
@@ -52,7 +59,15 @@ def _too_many_rows(plan: AttentionPlan) -> str | None:
     return None
 
 
-def _refusal(device: Owner, plan: AttentionPlan, widest: int, key_blocks: int) -> str | None:
+def _too_wide_a_window(plan: AttentionPlan) -> str | None:
+    """Behind a window, which key is the first follows the chunks, so runs can't count from it."""
+    keys = plan.keys_in_sight(4) if plan.key_positions is None else plan.sizes.keys
+    if plan.left is not None and keys > (most := INVARIANT_KEYS - 64):
+        return f"is invariant in a window of up to {most} keys"
+    return None
+
+
+def refusal(device: Owner, plan: AttentionPlan, widest: int, blocks: int) -> str | None:
     sizes, positions = plan.sizes, plan.key_positions
     if sizes.head_dim > widest:
         return f"takes head sizes up to {widest}, not {sizes.head_dim}"
@@ -61,13 +76,23 @@ def _refusal(device: Owner, plan: AttentionPlan, widest: int, key_blocks: int) -
         return f"takes up to {LONGEST} queries, keys and positions"
     if not device.limits.binds(4 * widest_line(plan)):
         return "a row's page table and positions don't fit one binding"
-    if not has_room_for_a_tile(device.limits, sizes, key_blocks):
+    if not has_room_for_a_tile(device.limits, sizes, blocks):
         return "a tile of rows doesn't fit one binding"
     return None
 
 
-def _key_blocks(call: AttentionCall) -> int:
+def key_blocks(call: AttentionCall) -> int:
     return ceil_div(call.sizes.keys, call.block_size[1]) if call.block_size else 0
+
+
+def fields_of(call: AttentionCall) -> dict[str, str]:
+    """For each array that the call has: the shaders' name, and the record's."""
+    return {name: field for name, field in _OPERANDS if getattr(call, field) is not None}
+
+
+def counters_table(device: Owner, seed: int) -> Table:
+    """Dropout's counters are in a table, so that a new seed needs no new program."""
+    return device.table(np.array(dropout.counters(seed), np.uint32).view(np.int32))
 
 
 def declines(call: AttentionCall) -> str | None:
@@ -82,11 +107,15 @@ def declines(call: AttentionCall) -> str | None:
 def bind(is_decode: bool, call: AttentionCall) -> "_Attention | str":
     device, plan = call.q.device, AttentionPlan(call)
     widest = WIDE_HEAD_DIM if is_decode else FLASH_HEAD_DIM
-    refusal = _refusal(device, plan, widest, _key_blocks(call))
-    if is_decode and not refusal:
-        # Queries that list their keys each have their own tiles, so there may be any number.
-        refusal = _too_many_rows(plan) if call.key_indices is None else listed.declines(call)
-    return refusal or _Attention(is_decode, call, plan)
+    reason = refusal(device, plan, DECODE_HEAD_DIM if call.invariant else widest, key_blocks(call))
+    if is_decode and not reason:
+        if (
+            call.key_indices is not None
+        ):  # Each query has its own tiles, so there may be any number.
+            reason = listed.declines(call)
+        else:
+            reason = _too_wide_a_window(plan) if call.invariant else _too_many_rows(plan)
+    return reason or _Attention(is_decode, call, plan)
 
 
 class _Attention:
@@ -99,7 +128,7 @@ class _Attention:
         batch, heads, _, queries, _, _, value_dim = call.sizes
         self._shape = batch, heads, queries, value_dim
         self._owned_queries = int(plan.queries.sum()) if plan.is_packed else queries
-        fields = {name: field for name, field in _OPERANDS if getattr(call, field) is not None}
+        fields = fields_of(call)
         self._names, self._arrays_of = tuple(fields), attrgetter(*fields.values())
         self._launches: dict[tuple[Layout, ...], Launch] = {}
 
@@ -119,9 +148,8 @@ class _Attention:
             launch = self._launch(call, operands)
 
         operands["sequences"], operands["ranges"] = self._sequences.table, self._sequences.ranges
-        if call.seed is not None:  # In a table, so that a new seed needs no new program.
-            counters = np.array(dropout.counters(call.seed), np.uint32)
-            operands["counters"] = device.table(counters.view(np.int32))
+        if call.seed is not None:
+            operands["counters"] = counters_table(device, call.seed)
         if call.key_centers:
             operands |= centers.operands_of(call.key_centers)
         for (program, scratch), lines in launch:
@@ -140,7 +168,7 @@ class _Attention:
         if 0 in self._shape[:3]:
             return []
         operands.update({name: with_rows_in_reach(operands[name]) for name in "qkv"})
-        problem = _problem(call, self._is_decode, self._sequences, operands)
+        problem = problem_of(call, self._is_decode, self._sequences, operands)
         launch: Launch = (
             [(padded.pass_of(problem), None)]
             if self._packed_plan is None
@@ -152,7 +180,7 @@ class _Attention:
         return launch
 
 
-def _problem(
+def problem_of(
     call: AttentionCall, is_decode: bool, sequences: Sequences, operands: dict[str, Any]
 ) -> Problem:
     device, sizes, k, v = call.q.device, sequences.sizes, operands["k"], operands["v"]
@@ -166,7 +194,7 @@ def _problem(
         sizes = sizes._replace(keys=ceil_div(sizes.keys, page_size) * page_size)
     is_aligned = k.layout.has_aligned_quads and v.layout.has_aligned_quads
     has_options = any(name in layouts for name in _OPTION_OPERANDS)
-    has_options |= bool(call.softcap or call.dropout_p or sequences.positions)
+    has_options |= bool(call.softcap or call.dropout_p or sequences.positions or call.invariant)
     return Problem(
         device.limits,
         is_decode,
@@ -181,9 +209,11 @@ def _problem(
         page_size if call.block_table is None else k.shape[2],
         sequences.positions,
         call.block_size or (0, 0),
-        _key_blocks(call),
+        key_blocks(call),
         "listed" in layouts,
         float(call.dropout_p),
         is_aligned,
         has_options or not is_aligned,  # Odd layouts are slow anyway, so they share one shader.
+        call.invariant,
+        call.invariant and (call.window or [None])[0] is not None and "listed" not in layouts,
     )

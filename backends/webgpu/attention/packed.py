@@ -44,9 +44,9 @@ def _regions(problem: Problem) -> tuple[tuple[Region, ...], tuple[list[Piece], .
     """The regions, and for each the parts of K and V that fit a binding."""
     regions, all_parts = [], []
     for tiling in tilings(problem):
-        operands = operands_of(problem, tiling)
+        operands = operands_of(problem, tiling.values)
         for parts in by_queries(
-            pieces(problem.limits, operands, WHOLE_AXES, _budgets(problem, tiling))
+            problem, pieces(problem.limits, operands, WHOLE_AXES, _budgets(problem, tiling))
         ):
             sizes, starts, _ = parts[0]
             sequences, tokens = (range(starts[axis], starts[axis] + sizes[axis]) for axis in "bi")
@@ -81,6 +81,7 @@ def _pass_and_lines(
     # Regions don't depend on where arrays start, so a model's layers all find the same schedule.
     regions, _ = _regions(problem)
     grows = problem.is_decode and plan.page_table is not None and not problem.is_listed
+    grows &= not problem.is_invariant
     key = device, problem.limits, regions, outline(plan, grows, problem.is_listed)
     if (found := _schedules.get(key)) is None:
         if len(_schedules) >= _MOST_SCHEDULES:

@@ -21,10 +21,13 @@ def _tiles(tiling: Tiling, sizes: Sizes) -> int:
 
 
 def _work(tiling: Tiling, sizes: Sizes) -> int:
-    return _tiles(tiling, sizes) * sizes["j"] * tiling.work_per_key
+    keys = min(sizes["j"], tiling.most_keys) if tiling.is_invariant else sizes["j"]
+    return _tiles(tiling, sizes) * keys * tiling.work_per_key
 
 
 def _splits(limits: Limits, tiling: Tiling, sizes: Sizes) -> int:
+    if tiling.is_invariant:
+        return 1
     most = min(MOST_SPLITS, tiling.room // (_rows(sizes) * tiling.partial_quads))
     return key_splits(sizes["j"], _tiles(tiling, sizes), limits.workgroups, tiling.least_keys, most)
 
@@ -37,6 +40,8 @@ def _budgets(limits: Limits, tiling: Tiling) -> list[Budget]:
     def is_light(sizes: Sizes) -> bool:
         return _work(tiling, sizes) <= limits.work
 
+    if tiling.is_invariant:
+        return [("bhig", has_room), ("bhig", is_light)]
     return [
         ("bhig", has_room),
         ("j", lambda sizes: is_light(sizes) or sizes["j"] <= tiling.most_keys),
@@ -45,15 +50,21 @@ def _budgets(limits: Limits, tiling: Tiling) -> list[Budget]:
     ]
 
 
-def _add_rows(builder: ProgramBuilder, limits: Limits, tiling: Tiling, parts: list[Piece]) -> None:
+def _add_rows(
+    builder: ProgramBuilder, problem: Problem, tiling: Tiling, parts: list[Piece]
+) -> None:
     first = parts[0]
     sequences, heads, rows = first.sizes["b"], first.sizes["h"], first.count("gi")
-    splits = _splits(limits, tiling, first.sizes)
+    splits = _splits(problem.limits, tiling, first.sizes)
     tasks = Tasks((sequences, heads, splits, tiling.tiles(*first.of("gi"))))
     builder.start(tiling, first, tasks, partials=_rows(first.sizes) * splits)
     for part in parts:
         keys = range(part.starts["j"], part.starts["j"] + part.sizes["j"])
-        builder.attend(tiling, part, tasks, keys, _work(tiling, part.sizes), part is not first)
+        has_runs = problem.is_invariant and not problem.has_one_run
+        each = tiling.most_keys if has_runs else max(len(keys), 1)
+        for start in range(0, max(len(keys), 1), each):
+            run, resumes = keys[start : start + each], part is not first or start > 0
+            builder.attend(tiling, part, tasks, run, _work(tiling, part.sizes), resumes)
     builder.finish(tiling, first, Tasks((sequences, heads, splits, rows)), rows_at_once=1)
 
 
@@ -61,7 +72,9 @@ def _add_rows(builder: ProgramBuilder, limits: Limits, tiling: Tiling, parts: li
 def pass_of(problem: Problem) -> Pass:
     builder, limits = ProgramBuilder(problem), problem.limits
     for tiling in tilings(problem):
-        operands = operands_of(problem, tiling)
-        for parts in by_queries(pieces(limits, operands, WHOLE_AXES, _budgets(limits, tiling))):
-            _add_rows(builder, limits, tiling, parts)
+        operands = operands_of(problem, tiling.values)
+        for parts in by_queries(
+            problem, pieces(limits, operands, WHOLE_AXES, _budgets(limits, tiling))
+        ):
+            _add_rows(builder, problem, tiling, parts)
     return builder.built()

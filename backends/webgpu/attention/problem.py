@@ -5,11 +5,12 @@ i (query), j (key), p (page of a pool), s (slot of a page, or token of packed ke
 (a block mask's blocks of queries and of keys).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ....backend_api import dropout
 from ....backend_api.calls import AttentionSizes, Pair
 from ..dispatch.layout import Layout
-from ..dispatch.pieces import MAX_ITERATIONS, MEMORY_WORK, Limits, Operands, ceil_div
+from ..dispatch.pieces import MAX_ITERATIONS, MEMORY_WORK, Limits, Operands, Piece, ceil_div
 
 DECODE_ROWS, DECODE_HEAD_DIM = 16, 256
 """The most rows that a sequence may have for each KV head, and the widest head, in that shader."""
@@ -17,10 +18,13 @@ WIDE_ROWS, WIDE_HEAD_DIM = 512, 1024
 """The same for the shader that decodes on wider heads."""
 FLASH_HEAD_DIM = 4096
 MOST_SPLITS = 128
+INVARIANT_KEYS = 8192
+"""In an invariant call, one workgroup sums a row's keys in runs of this many, one after another."""
 WHOLE_AXES = "dyz"
 """No piece of a call cuts these."""
 
 _SCRATCH_BYTES = 2**26
+_BY_QUERY = "q", "out", "lse", "dq", "d_out", "d_lse", "d_sinks"
 _FLASH_ROWS = 64
 _MOST_VALUES, _MOST_WIDE_VALUES = 128, 512
 _OPTION_QUADS, _BLOCKS_A_QUAD = 2, 128  # As in `attention_rows.wgsl`.
@@ -45,6 +49,54 @@ class Problem(NamedTuple):
     dropout_p: float
     is_aligned: bool  # whether K and V can be read four elements at a time
     has_options: bool  # whether it takes the shaders' slower form, which has every option
+    is_invariant: bool
+    has_one_run: bool  # whether a window bounds the keys of an invariant call's rows
+
+    def constants(self) -> dict[str, bool]:
+        """Those of `attention_keys.wgsl` and `attention_scores.wgsl`."""
+        return {
+            "SUBGROUPS": self.has_teams,
+            "ALIGNED": self.is_aligned,
+            "CODED": self.codec is not None,
+            "CENTERED": self.has_centers,
+            "LISTED": self.is_listed,
+            "OPTIONS": self.has_options,
+        }
+
+    def row_params(self, piece: Piece) -> dict[str, Any]:
+        """Those of `attention_rows.wgsl` that no tiling changes."""
+        return {
+            "group_heads": piece.sizes["g"],
+            "queries": piece.sizes["i"],
+            "run_rows": piece.count("g" if self.is_listed else "gi"),
+            "first_query": piece.starts["i"],
+            "head_dim": self.sizes.head_dim,
+            "key_blocks": self.key_blocks,
+        }
+
+    def key_params(self, piece: Piece, keys: range) -> dict[str, Any]:
+        """Those of `attention_keys.wgsl` and `attention_scores.wgsl` that no tiling changes."""
+        slot_axis = "s" if "s" in piece.sizes else "j"
+        has_holes = not {"ranges", "block_mask"}.isdisjoint(piece.operands)
+        return {
+            "scale": self.scale,
+            "softcap": self.softcap,
+            "keys": len(keys),
+            "first_key": keys.start,
+            "first_column": piece.starts["j"],
+            "page_count": piece.sizes["p"],
+            "first_page": piece.starts["p"],
+            "slot_count": piece.sizes[slot_axis],
+            "first_slot": piece.starts[slot_axis],
+            "first_sequence": piece.starts["b"],
+            "first_kv_head": piece.starts["h"],
+            "page_size": self.page_size,
+            "positions": self.positions,
+            "is_sparse": has_holes and not self.is_listed,
+            "block_keys": self.block_size[1],
+            "drop_threshold": dropout.threshold(self.dropout_p),
+            "kept_scale": dropout.kept_scale(self.dropout_p),
+        }
 
 
 class Tiling(NamedTuple):
@@ -62,6 +114,7 @@ class Tiling(NamedTuple):
     partial_quads: int  # of scratch for one split of one row
     listed: int  # entries in each query's list of keys, or 0
     room: int  # quads of scratch for the packed rows, and as many for the partial results
+    is_invariant: bool
 
     @property
     def packed_quads(self) -> int:
@@ -87,17 +140,19 @@ def _shader(problem: Problem) -> str:
     return "decode" if problem.sizes.head_dim <= DECODE_HEAD_DIM else "wide"
 
 
-def _room(limits: Limits) -> int:
+def scratch_room(limits: Limits) -> int:
     return min(limits.binding // 2, _SCRATCH_BYTES) // 16
 
 
-def _row_quads(head_dim: int, key_blocks: int) -> int:
+def row_quads(head_dim: int, key_blocks: int) -> int:
     return ceil_div(head_dim, 4) + _OPTION_QUADS + ceil_div(key_blocks, _BLOCKS_A_QUAD)
 
 
 def has_room_for_a_tile(limits: Limits, sizes: AttentionSizes, key_blocks: int) -> bool:
     partial_quads = ceil_div(min(sizes.value_dim, _MOST_VALUES), 4) + 1
-    return _FLASH_ROWS * max(_row_quads(sizes.head_dim, key_blocks), partial_quads) <= _room(limits)
+    return _FLASH_ROWS * max(row_quads(sizes.head_dim, key_blocks), partial_quads) <= scratch_room(
+        limits
+    )
 
 
 def tilings(problem: Problem) -> list[Tiling]:
@@ -113,13 +168,14 @@ def _tiling(problem: Problem, values: range) -> Tiling:
     head_dim, width = problem.sizes.head_dim, 1 if len(values) <= 64 else 2
     if (shader := _shader(problem)) == "decode":
         threads, rows, least_keys, most_keys = 64, 4, 128, 4096
+        most_keys = INVARIANT_KEYS if problem.is_invariant else most_keys
     elif shader == "wide":  # It sums all its keys in registers, where rounding would pile up.
         threads, rows, least_keys, most_keys, width = 128, 16, 128, 512, _MOST_WIDE_VALUES // 64
     else:
         iterations = 64 + 15 * ceil_div(head_dim, 32)  # For each tile of keys.
         threads, rows, least_keys = 64 * width, _FLASH_ROWS, 256
         most_keys = min(4096, (MAX_ITERATIONS // iterations - 1) * 32)
-    row_quads = 0 if shader == "decode" else ceil_div(head_dim, 4)
+    query_quads = 0 if shader == "decode" else ceil_div(head_dim, 4)
     return Tiling(
         shader,
         values,
@@ -129,10 +185,11 @@ def _tiling(problem: Problem, values: range) -> Tiling:
         least_keys,
         most_keys,
         work_per_key=(MEMORY_WORK if problem.is_decode else rows) * (head_dim + 64 * width),
-        row_quads=_row_quads(head_dim, problem.key_blocks) if problem.has_options else row_quads,
+        row_quads=row_quads(head_dim, problem.key_blocks) if problem.has_options else query_quads,
         partial_quads=ceil_div(len(values), 4) + 1,
         listed=problem.sizes.keys if problem.is_listed else 0,
-        room=_room(problem.limits),
+        room=scratch_room(problem.limits),
+        is_invariant=problem.is_invariant,
     )
 
 
@@ -150,26 +207,29 @@ def _keys_operand(problem: Problem, x: Layout) -> tuple[Layout, str]:
     return Layout(shape, strides, x.offset, x.dtype), "bhpsd"
 
 
-def operands_of(problem: Problem, tiling: Tiling) -> Operands:
-    """Packed arrays are broadcast along b, and their axis i is the token."""
+def operands_of(problem: Problem, values: range) -> Operands:
+    """With these columns of V. Packed arrays are broadcast along b, and their i is the token."""
     batch, q_heads, heads, queries, keys, _, _ = problem.sizes
     # This one only sets the order of the axes, so that a piece's keys come one after another.
     everything = Layout((batch, heads, q_heads // heads, queries, keys), (0,) * 5, 0, "int32")
     operands = {"everything": (everything, "bhgij")}
     for name, x in problem.layouts:
         if name in ("out", "v"):
-            x = x.sliced(len(x.shape) - 1, tiling.values)
-        if name in ("q", "out", "lse"):
+            x = x.sliced(len(x.shape) - 1, values)
+        if name in _BY_QUERY:
             x = x.expanded((batch, *x.shape[1:])).divided(1, heads)
             operands[name] = x, "bhgid"[: len(x.shape)]
-        elif name in ("k", "v"):
+        elif name in ("k", "v", "dk", "dv"):
             operands[name] = _keys_operand(problem, x._replace(dtype=problem.codec or x.dtype))
         elif name in ("k_scales", "v_scales"):
             operands[name] = _keys_operand(problem, x)
         elif name in ("slopes", "sinks"):
             operands[name] = x.expanded((batch, q_heads)).divided(1, heads), "bhg"
         elif name == "ranges":
-            operands[name] = x.expanded((batch, q_heads, queries, 2)).divided(1, heads), "bhgid"
+            operands[name] = (
+                x.expanded((batch, q_heads, queries, x.shape[3])).divided(1, heads),
+                "bhgid",
+            )
         elif name == "listed":
             by_head = x.expanded((batch, heads, queries, keys)).inserted(2, q_heads // heads)
             operands[name] = by_head, "bhgid"

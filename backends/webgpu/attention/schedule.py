@@ -152,6 +152,8 @@ def _tiles(plan: AttentionPlan, sequences: HostInts, region: Region, lag: int) -
         low, high = plan.diagonals(-(2**30), 2**30, lag)
         earliest, latest = first_query + first_row // group, first_query + (row_stop - 1) // group
         first_key = np.clip(earliest + low[owners], 0, key_stop)
+        if region.tiling.is_invariant:
+            first_key -= first_key % KEY_TILE
         key_stop = np.clip(latest + high[owners] + 1, first_key, key_stop)
     zeros, rows = np.zeros_like(owners), row_stop - first_row
     sequence = owners - region.sequences.start
@@ -162,6 +164,8 @@ def _tiles(plan: AttentionPlan, sequences: HostInts, region: Region, lag: int) -
 def _keys_a_split(limits: Limits, region: Region, keys: HostInts) -> int:
     """So that the tile with the most keys takes no longer than its share of the whole."""
     tiling, longest = region.tiling, int(keys.max(initial=1))
+    if tiling.is_invariant:
+        return ceil_div(longest, KEY_TILE) * KEY_TILE
     tasks = region.heads * max(1, int(keys.sum()) // longest)  # As if all were that long.
     room = most_quads(limits, tiling) // (region.heads * tiling.rows * tiling.partial_quads)
     splits = key_splits(
@@ -203,7 +207,8 @@ def _portions(limits: Limits, region: Region, tasks: _Lines, first_line: int) ->
     """
     work_per_key = region.heads * region.tiling.work_per_key
     affordable = max(1, limits.work // (work_per_key * KEY_TILE)) * KEY_TILE
-    each = min(region.tiling.most_keys, affordable)
+    each = region.tiling.most_keys
+    each = each if region.tiling.is_invariant else min(each, affordable)
     keys = np.maximum(tasks.key_stop - tasks.first_key, 1)
     for first in range(0, int(keys[0]), each):
         remaining = keys[keys > first] - first

@@ -12,7 +12,7 @@ from ..device.array import Array
 from ..dispatch.layout import ITEM_BYTES, Layout, merged, packed
 from ..dispatch.pieces import MEMORY_WORK, Limits, Piece, Sizes, ceil_div, leading_axes, pieces
 from ..dispatch.programs import Dispatch, Program, dispatch, program_of
-from .elementwise import reshape
+from .elementwise import contiguous, reshape
 from .rows import row_dispatch
 
 TILE = 64
@@ -54,7 +54,9 @@ def _thin_dispatch(limits: Limits, piece: Piece) -> Dispatch:
 
 
 @lru_cache(maxsize=4096)
-def _program(limits: Limits, a: Layout, b: Layout, addend: Layout | None, y: Layout) -> Program:
+def _program(
+    limits: Limits, a: Layout, b: Layout, addend: Layout | None, y: Layout, is_thin: bool
+) -> Program:
     """y = a @ b.T + addend."""
     if not y.size:
         return ()
@@ -70,7 +72,6 @@ def _program(limits: Limits, a: Layout, b: Layout, addend: Layout | None, y: Lay
     simple = merged(list(given.values()), keep=3, rank=2)
     axes = leading_axes(len(simple[0].shape) - 3)
     operands = {name: (x, axes + "mnk") for name, x in zip(given, simple, strict=True)}
-    is_thin = rows <= THIN
 
     def is_light(sizes: Sizes) -> bool:
         side, cost = (1, MEMORY_WORK) if is_thin else (TILE, 1)
@@ -98,10 +99,12 @@ def _swapped(x: Layout) -> Layout:
     return x.with_last(len(x.shape) - 2)
 
 
-def _multiply_into(y: Array, place: Layout, a: Array, b: Array, addend: Array | None) -> None:
-    """`place`, a view of `y`, becomes a @ b.T + addend."""
+def _multiply_into(
+    y: Array, place: Layout, a: Array, b: Array, addend: Array | None, as_thin: bool = False
+) -> None:
+    """`place`, a view of `y`, becomes a @ b.T + addend. `as_thin` sums any rows as it does one."""
     device, depth = a.device, a.layout.shape[-1]
-    if place.shape[-1] <= THIN < place.shape[-2]:
+    if place.shape[-1] <= THIN < place.shape[-2] and not as_thin:
         if addend is not None:
             addend = addend.view(_swapped(addend.layout.expanded(place.shape)))
         a, b, place = b, a, _swapped(place)
@@ -120,6 +123,7 @@ def _multiply_into(y: Array, place: Layout, a: Array, b: Array, addend: Array | 
             right,
             None if addend is None else addend.layout,
             place if is_last else total.layout,
+            as_thin or place.shape[-2] <= THIN,
         )
         device.run(program, {"a": a, "b": b, "addend": addend, "y": total})
         addend = total
@@ -140,7 +144,10 @@ def bind_linear(call: LinearCall) -> Callable[[LinearCall], Array]:
 
     def run(call: LinearCall) -> Array:
         y: Array = device.empty(shape, dtype)
-        _multiply_into(y, place, reshape(call.x, rows), call.weight, call.bias)
+        x, weight = reshape(call.x, rows), call.weight
+        if call.invariant:  # Strides decide how threads share a sum.
+            x, weight = contiguous(x), contiguous(weight)
+        _multiply_into(y, place, x, weight, call.bias, call.invariant)
         return y
 
     return run

@@ -21,7 +21,7 @@ from ..dispatch.pieces import (
 )
 from ..dispatch.programs import THREADS, Dispatch, Program, dispatch, program_of
 from ..dispatch.wgsl import Constant
-from .elementwise import with_rows_in_reach
+from .elementwise import contiguous, with_rows_in_reach
 
 PASSES = 3
 """The most that a kernel makes over a row."""
@@ -134,8 +134,13 @@ def reduce(x: Array, axis: int, op: str) -> Array:
     return y
 
 
+def _as_rows(x: Array, is_invariant: bool) -> Array:
+    """Threads share out strided rows by how many of them lie side by side."""
+    return contiguous(x) if is_invariant else with_rows_in_reach(x)
+
+
 def softmax(is_log: bool, call: AxisCall) -> Array:
-    x, axis = with_rows_in_reach(_along(call.x, call.axis)), call.axis
+    x, axis = _as_rows(_along(call.x, call.axis), call.invariant), call.axis
     y = x.device.empty(call.x.shape, x.dtype)
     rows, limits = _along(y, axis), x.device.limits
     if not limits.binds(4 * rows.shape[-1] * rows.strides[-1]):
@@ -159,7 +164,7 @@ def softmax_scaled_masked(call: MaskedSoftmaxCall) -> Array:
 
 
 def norm(is_centred: bool, call: NormCall) -> Array:
-    x = with_rows_in_reach(call.x)
+    x = _as_rows(call.x, call.invariant)
     y = x.device.empty(x.layout.shape, x.layout.dtype)
     arrays = {"x": x, "weight": _in_reach(call.weight), "bias": _in_reach(call.bias), "y": y}
     over_rows("norm", (("CENTRED", is_centred),), (("eps", float(call.eps)),), arrays)

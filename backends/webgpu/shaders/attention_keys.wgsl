@@ -8,6 +8,7 @@
 
 #param keys: u32
 #param first_key: u32  // counted from the task's first
+#param alignment: u32  // Tiles start at its multiples, however many keys they then skip. A power of two.
 #param page_count: u32  // These four say which part of k and v is bound.
 #param first_page: u32
 #param slot_count: u32
@@ -56,7 +57,7 @@ fn sequence_of(task: Task, together: u32) -> Sequence {
         stop = min(stop, i32(p.first_slot + p.slot_count) - first_slot);
     }
     if (!LISTED && p.positions == 0u) {
-        first = max(first, earliest + least_distance);
+        first = max(first, (earliest + least_distance) & -i32(p.alignment));
         stop = min(stop, latest + greatest_distance + 1);
     }
     stop = select(max(first, stop), first, earliest >= sequences[at + QUERY_COUNT]);

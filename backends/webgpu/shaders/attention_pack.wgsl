@@ -5,6 +5,7 @@
 
 #param count: u32
 #param has_ranges: u32
+#param has_owners: u32  // whether `ranges` also has each token's sequence and query, as in the vjp
 #param block_queries: u32
 #param first_sequence: u32  // These three place this dispatch's piece within the whole call.
 #param first_head: u32  // a query head
@@ -23,10 +24,10 @@ fn query_words(index: vec4<u32>, quad: u32) -> vec4<u32> {
     return bitcast<vec4<u32>>(values);
 }
 
-fn score_words(index: vec4<u32>) -> vec4<u32> {
+fn score_words(index: vec4<u32>, in_sequence: vec4<u32>) -> vec4<u32> {
     var range = vec2(0, 0x7fffffff);
     if (p.has_ranges != 0u) { range = vec2(ranges[ranges_at(index, 0u)], ranges[ranges_at(index, 1u)]); }
-    return vec4(bitcast<u32>(slopes_or(0.0, slopes_at(index, 0u))), vec2<u32>(range), 0u);
+    return vec4(bitcast<u32>(slopes_or(0.0, slopes_at(in_sequence, 0u))), vec2<u32>(range), 0u);
 }
 
 fn dropout_words(index: vec4<u32>, query: u32) -> vec4<u32> {
@@ -52,15 +53,20 @@ fn main(thread: Thread) {
     let row = n / p.row_quads % ROWS;
     let task = tile_at(n / p.row_quads / ROWS);
     let index = index_of_row(task, row);
-    let query = u32(task.first_query + i32(index.w));
+    var in_sequence = index;
+    var query = u32(task.first_query + i32(index.w));
+    if (p.has_owners != 0u) {
+        in_sequence.x = u32(ranges[ranges_at(index, 2u)]);
+        query = u32(ranges[ranges_at(index, 3u)]);
+    }
     let head_quads = quads_in(p.head_dim);
     var words = vec4(0u);
     if (quad < head_quads) {
         words = query_words(index, quad);
     } else if (quad == head_quads + SCORE_QUAD) {
-        words = score_words(index);
+        words = score_words(index, in_sequence);
     } else if (quad == head_quads + DROPOUT_QUAD) {
-        words = dropout_words(index, query);
+        words = dropout_words(in_sequence, query);
     } else {
         words = block_words(index, query, (quad - head_quads - BLOCK_QUADS) * BLOCKS_A_QUAD);
     }

@@ -6,6 +6,7 @@
 
 #param scale: f32
 #param softcap: f32  // or 0
+#param first_column: u32  // the key at which the bound part of a mask or a bias starts
 #param is_sparse: u32  // whether there are key ranges or a block mask
 #param block_keys: u32  // or 0
 #param drop_threshold: u32  // or 0
@@ -58,7 +59,7 @@ fn score_of(sequence: Sequence, row: Row, key: u32, is_held: bool, product: f32)
         let near = f32(distance - sequences[sequence.at + NEAR_OFFSET]);
         score -= row.slope * abs(near - bitcast<f32>(sequences[sequence.at + FAR_OFFSET]));
     }
-    let column = key - p.first_key;
+    let column = key - p.first_column;
     let mask_at = lines_or_mask_at(row.index, column);
     let has_bool_mask = p.lines_or_mask_dtype == BOOL;
     if (has_bias()) {
@@ -94,7 +95,6 @@ fn dropout_factor(row: Row, key: u32) -> f32 {
     return select(0.0, p.kept_scale, stays(row.dropout_word, mixed(row.key_counter + key), p.drop_threshold));
 }
 
-#if OPTIONS
 var<workgroup> nearest_so_far: atomic<u32>;
 var<workgroup> nearest: u32;
 var<private> own_nearest = 0u;  // Kept, so that a long hidden stretch is searched once.
@@ -103,7 +103,7 @@ var<private> own_nearest = 0u;  // Kept, so that a long hidden stretch is search
 fn first_visible(row: Row, start: u32, stop: u32) -> u32 {
     let end = min(stop, row.stop);
     var key = max(start, row.start);
-    while (p.block_keys != 0u && key < end) {
+    while (OPTIONS && p.block_keys != 0u && key < end) {
         let block = key / p.block_keys;
         let ahead = blocks_from(row, block);
         if ((ahead & 1u) != 0u) { break; }
@@ -112,7 +112,16 @@ fn first_visible(row: Row, start: u32, stop: u32) -> u32 {
     }
     return select(stop, key, key < end);
 }
-#end
+
+// The least of `stop` and all the threads' `own_nearest`. Every thread must call this.
+fn nearest_of_all(stop: u32) -> u32 {
+    if (thread_index == 0u) { atomicStore(&nearest_so_far, stop); }
+    workgroupBarrier();
+    atomicMin(&nearest_so_far, own_nearest);
+    workgroupBarrier();
+    if (thread_index == 0u) { nearest = atomicLoad(&nearest_so_far); }
+    return workgroupUniformLoad(&nearest);
+}
 
 // Where the next tile of keys starts: past those from `start` on that are hidden from all the rows.
 // Every thread must call this, and between them they must give every row.
@@ -120,12 +129,8 @@ fn next_tile(sequence: Sequence, row: Row, start: u32) -> u32 {
     #if OPTIONS
     if (p.is_sparse != 0u && start < sequence.stop) {
         if (own_nearest <= start) { own_nearest = first_visible(row, start, sequence.stop); }
-        if (thread_index == 0u) { atomicStore(&nearest_so_far, sequence.stop); }
-        workgroupBarrier();
-        atomicMin(&nearest_so_far, own_nearest);
-        workgroupBarrier();
-        if (thread_index == 0u) { nearest = atomicLoad(&nearest_so_far); }
-        return workgroupUniformLoad(&nearest);
+        let key = nearest_of_all(sequence.stop);
+        return select(key, key - key % p.alignment, key < sequence.stop);
     }
     #end
     return start;

@@ -95,6 +95,13 @@ def record_attention(be, device):
             be.using(kernel).cache_attention(x, cache, softcap=softcap, return_lse=teams)
 
 
+def record_vjp(be):
+    for dtype, dim, softcap in product(FLOATS, (7, 64, 128), (None, 9)):
+        x, lse = be.full((1, 1, 2, dim), 1, dtype), be.full((1, 1, 2), 1)
+        sinks = softcap and be.full((1,), 1)
+        be.using("flash").attention_vjp(x, x, x, x, lse, x, softcap=softcap, sinks=sinks)
+
+
 def dawn_device():
     utils.supported_backends["Null"] = dawn.WGPUBackendType_Null
     os.environ["BACKEND_TYPE"] = "Null"
@@ -123,6 +130,7 @@ if __name__ == "__main__":
     for each in FLOATS:
         record_float_ops(backend, each)
     record_attention(backend, recorder)
+    record_vjp(backend)
     compiler = dawn_device()
     complaints = {
         name: text for x, name in recorder.shaders.items() if (text := complaint(compiler, x))

@@ -29,7 +29,7 @@ def test_the_kit_passes_and_every_kernel_runs(be):
     passed = {(x["op"], x["kernel"], x["dtype"]) for x in report["runs"] if x["status"] == "passed"}
     kernels = [(op, "fused") for op in FUSED.split()]
     kernels += [(op, x) for op in ("attention", "cache_attention") for x in ("decode", "flash")]
-    kernels.append(("gated_delta_rule", "decode"))
+    kernels += [("gated_delta_rule", "decode"), ("attention_vjp", "flash")]
     for dtype in ("float32", "float16", "bfloat16"):
         assert {(*each, dtype) for each in kernels} <= passed
     for layout in ("packed-", "table-", "step-"):
