@@ -57,4 +57,5 @@ def _assembled(
         kernels=kernels,
         emulated=name != "metal",
         details=details,
+        invariant_primitives=True,
     )

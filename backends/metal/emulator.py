@@ -100,7 +100,8 @@ class Emulator:
             buffers[f"{name}_strides"] = np.array(host.strides, np.int64) // host.itemsize
         for name, (shape, dtype) in launch.outputs.items():
             # NaN, so that an element which the kernel leaves out shows.
-            buffers[name] = np.full(shape, np.nan, numpy_dtype(dtype_name(dtype)))
+            filler = 0 if launch.clears else np.nan
+            buffers[name] = np.full(shape, filler, numpy_dtype(dtype_name(dtype)))
         with _running:
             run_grid, names = self._load(launch, inputs)
             pointers = (ctypes.c_void_p * len(names))(*(buffers[x].ctypes.data for x in names))

@@ -29,13 +29,13 @@ def kernels(p: MlxPrimitives) -> list[Kernel]:
         kernel(op="rms_norm", bind=norms.bind_rms_norm, features={"weight"}),
         kernel(op="layer_norm", bind=norms.bind_layer_norm, features={"weight", "bias"}),
         kernel(op="rope", bind=Rope(p).bind, features={"interleaved", "rotary_dim", "inv_freq"}),
-        kernel(op="sigmoid", run=ops.sigmoid),
-        kernel(op="silu", run=ops.silu),
-        kernel(op="topk", run=ops.topk),
+        kernel(op="sigmoid", run=ops.sigmoid, features={"invariant"}),
+        kernel(op="silu", run=ops.silu, features={"invariant"}),
+        kernel(op="topk", run=ops.topk, features={"invariant"}),
         kernel(
             op="gated_delta_rule", bind=partial(delta_rule.bind, p), features=delta_rule.FEATURES
         ),
-        kernel(op="update_cache", bind=partial(store.bind, p)),
+        kernel(op="update_cache", bind=partial(store.bind, p), features={"invariant"}),
     ]
 
 

@@ -13,6 +13,14 @@ SOURCES = Path(__file__).parent / "msl"
 DEVICE_ELEMENTS = 8
 """MLX declares a smaller input `constant`, and our kernels take only `device` pointers."""
 _BODY_MARK = "// The kernel's body\n"
+_SCORING = "dropout", "common", "scores"
+_PARTS = {
+    "merge": ((), ()),
+    "decode": ((*_SCORING, "centers"), ("arrays",)),
+    "prefill": ((*_SCORING, "centers", "matrices"), ("arrays",)),
+    **dict.fromkeys(("vjp_rows", "vjp_keys"), ((*_SCORING, "matrices", "vjp"), ("vjp_arrays",))),
+}
+"""For each kernel, the files that go before its functions, and before its body."""
 
 
 class Launch(NamedTuple):
@@ -24,6 +32,7 @@ class Launch(NamedTuple):
     outputs: dict[str, tuple[Shape, mx.Dtype]]
     threadgroups: tuple[int, int, int]
     threads: int  # in each
+    clears: bool = False  # whether the outputs start as zeros
 
 
 Run = Callable[[list[mx.array]], list[mx.array]]
@@ -45,6 +54,7 @@ def launch_on_gpu(launch: Launch) -> Run:
         threadgroup=threadgroup,
         output_shapes=shapes,
         output_dtypes=dtypes,
+        init_value=0 if launch.clears else None,
         stream=mx.gpu,
     )
 
@@ -57,15 +67,13 @@ def _kernel(folder: Path, program: str, inputs: tuple[str, ...], outputs: tuple[
         return (folder / f"{name}.metal").read_text("utf-8")
 
     functions, body = text(program).split(_BODY_MARK)
-    if program != "merge":
-        functions = "".join(map(text, ("dropout", "common", "centers", "scores"))) + functions
-        body = text("arrays") + body
+    headers, first_statements = _PARTS[program]
     return mx.fast.metal_kernel(
         name=f"anyattn_{program}",
         input_names=inputs,
         output_names=outputs,
-        header=text("plan") + text("spans") + functions,
-        source=body,
+        header="".join(map(text, ("plan", "spans", *headers))) + functions,
+        source="".join(map(text, first_statements)) + body,
         ensure_row_contiguous=False,
         compile_options={"math_mode": "safe"},  # The kernels rely on infinities and NaN.
     )

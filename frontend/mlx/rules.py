@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NoReturn
 
 import mlx.core as mx
@@ -64,31 +65,44 @@ class Call:
     def _arguments(self, arrays: Arrays) -> dict[str, Any]:
         return {**self.options, **dict(zip(self.names, arrays, strict=True))}
 
+    def _backend_for(self, arrays: Arrays) -> Backend[mx.array]:
+        """The emulator needs its inputs' values at once."""
+        lacks_values = self.be.emulated and not tracing.have_values([*arrays])
+        return self.be.using("fallback") if lacks_values else self.be
+
     def _forward(self, *arrays: mx.array) -> Any:
-        be = self.be
-        if be.emulated and not tracing.have_values([*arrays]):  # The emulator needs them at once.
-            be = be.using("fallback")
+        be = self._backend_for(arrays)
         results = be.attention(**self._arguments(arrays), return_lse=self.has_lse)
         return results if self.has_lse else (results,)
 
     def _vjp(self, arrays: Arrays, cotangents: Arrays, results: Arrays) -> Arrays:
         out, lse = results if self.has_lse else replace(self, has_lse=True)(*arrays)
-        d_out, d_lse = cotangents[0], cotangents[1] if self.has_lse else None
-        found = self.be.attention_vjp(
-            out=out, lse=lse, d_out=d_out, d_lse=d_lse, **self._arguments(arrays)
-        )
+        # MLX can't transform a kernel, so a transform of the gradients gets the fallback's ops.
+        plain = partial(self._gradients, self.be.using("fallback"))
+        fused: Any = mx.custom_function(lambda *x: self._gradients(self._backend_for(x), *x))
+        fused.vjp(lambda x, cotangents, _: tuple(mx.vjp(plain, x, cotangents)[1]))
+        fused.jvp(lambda x, given: tuple(mx.jvp(plain, x, self._tangents(x, given))[1]))
+        fused.vmap(lambda x, axes: (found := mx.vmap(plain, axes)(*x), (0,) * len(found)))
+        found = iter(fused(*arrays, out, lse, *cotangents))
         return tuple(
-            getattr(found, f"d{name}") if name in _DIFFERENTIABLE else self._zeros_like(x)
+            next(found) if name in _DIFFERENTIABLE else self._zeros_like(x)
             for name, x in zip(self.names, arrays, strict=True)
         )
 
+    def _gradients(self, be: Backend[mx.array], *arrays: mx.array) -> Arrays:
+        """Of the arrays that have one. The call's are followed by out, lse and their gradients."""
+        count = len(self.names)
+        results = dict(zip(("out", "lse", "d_out", "d_lse"), arrays[count:], strict=False))
+        found = be.attention_vjp(**self._arguments(arrays[:count]) | results)
+        return tuple(getattr(found, f"d{name}") for name in self.names if name in _DIFFERENTIABLE)
+
+    def _tangents(self, arrays: Arrays, given: tuple[mx.array | None, ...]) -> list[mx.array]:
+        return [self._zeros_like(x) if y is None else y for x, y in zip(arrays, given, strict=True)]
+
     def _jvp(self, arrays: Arrays, given: tuple[mx.array | None, ...]) -> Arrays:
         be, arguments = self.be, self._arguments(arrays)
-        tangents = {
-            name: self._zeros_like(x) if tangent is None else tangent
-            for name, x, tangent in zip(self.names, arrays, given, strict=True)
-            if name in _DIFFERENTIABLE
-        }
+        named = zip(self.names, self._tangents(arrays, given), strict=True)
+        tangents = {name: x for name, x in named if name in _DIFFERENTIABLE}
         moves: dict[str, Any] = {f"d{name}": tangent for name, tangent in tangents.items()}
         _, d_out = be.attention_jvp(**moves, **arguments)
         if not self.has_lse:

@@ -7,14 +7,15 @@ import math
 from functools import partial
 
 from ....backend_api import Kernel
-from ....backend_api.calls import AttentionCall
+from ....backend_api.calls import AttentionCall, AttentionVjpCall
 from ....backend_api.plan import AttentionPlan
 from ..primitives import MLX_DTYPES, MlxPrimitives
 from ..programs import Launcher
 from . import inputs, probes, schedule
 from .launches import Launches, storage_of
-from .schedule import DECODE, PREFILL, Program
+from .schedule import DECODE, PREFILL, VJP, Program
 from .self_check import Run, SelfCheck
+from .vjp import Vjp
 
 FEATURES = frozenset({
     "causal", "window", "mask", "bias", "extra_bias", "alibi_slopes", "softcap", "sinks",
@@ -29,17 +30,26 @@ _MOST_INDICES = 2**30  # Kernels count rows, keys and columns in 32 bits, with r
 
 def kernels(p: MlxPrimitives, launch: Launcher, self_check: SelfCheck) -> list[Kernel]:
     fused = FusedAttention(p, launch, self_check)
-    return [
+    of_caches = {"pages", "codes", "key_positions", "key_centers", "block_table"}
+    vjp = Kernel(
+        name=_kernel_name(VJP),
+        op="attention_vjp",
+        bind=fused.bind_vjp,
+        features=FEATURES - of_caches | {"d_lse"},
+        trusted=True,
+    )
+    forward = [
         Kernel(
             name=_kernel_name(program),
             op=op,
             bind=partial(fused.bind, program),
-            features=FEATURES | {"key_indices"} if program is DECODE else FEATURES,
+            features=FEATURES | {"key_indices", "invariant"} if program is DECODE else FEATURES,
             trusted=True,
         )
         for op in ("attention", "cache_attention")
         for program in (DECODE, PREFILL)
     ]
+    return [*forward, vjp]
 
 
 class FusedAttention:
@@ -49,20 +59,29 @@ class FusedAttention:
     def bind(self, program: Program, call: AttentionCall) -> Run | str:
         sizes, plan = call.sizes, AttentionPlan(call)
         queries = int(plan.queries.max(initial=0)) if plan.is_packed else sizes.queries
+        rows = sizes.q_heads // sizes.kv_heads * queries
         most_rows, listed = schedule.most_decode_rows(sizes), inputs.listed_keys(call)
         if listed is not None:
             if inputs.has_wide_bias(call):
                 return "beside key_indices, takes only one bias, in q's dtype"
-        elif program is DECODE and sizes.q_heads // sizes.kv_heads * queries > most_rows:
+        elif program is DECODE and not call.invariant and rows > most_rows:
             return f"is for at most {most_rows} queries of each KV head's group"
-        if max(math.prod(call.q.shape[:3]), *sizes, listed or 0) > _MOST_INDICES:
-            return "counts in 32 bits, so takes no more than 2**30 rows, keys or columns"
+        if reason := _too_large(call):
+            return reason
         # PREFILL leaves a call's short sequences to DECODE, if that passes its self-check.
         programs: tuple[Program, ...] = (program,)
         is_mixed = program is PREFILL and not plan.is_uniform and schedule.is_mixed(plan)
         if is_mixed and self._failure((DECODE,), call) is None:
             programs = DECODE, PREFILL
         return self._failure(programs, call) or self._bound(programs, call, plan)
+
+    def bind_vjp(self, call: AttentionVjpCall) -> Run | str:
+        forward, bound = call.forward, partial(Vjp, self._p, self._launch)
+        if 0 in forward.sizes:
+            return "takes no empty array"
+        build = forward.dtype, VJP.width(forward.sizes), forward.cu_seqlens_q is not None
+        check = partial(self._self_check.failure, _kernel_name(VJP), build, bound, probes.for_vjp)
+        return _too_large(forward) or check(call) or bound(call)
 
     def _failure(self, programs: tuple[Program, ...], call: AttentionCall) -> str | None:
         """Checks each build once, and once more for each layout of sequences that it meets."""
@@ -90,6 +109,12 @@ class FusedAttention:
         if sizes.value_dim == 0:
             return lambda call: (p.full(out_shape, 0, dtype), launches(call)[1])
         return launches
+
+
+def _too_large(call: AttentionCall) -> str | None:
+    if max(math.prod(call.q.shape[:3]), *call.sizes, inputs.listed_keys(call) or 0) > _MOST_INDICES:
+        return "counts in 32 bits, so takes no more than 2**30 rows, keys or columns"
+    return None
 
 
 def _kernel_name(program: Program) -> str:

@@ -69,7 +69,7 @@ class Inputs:
             return inputs
         named = {"q": call.q, "k": call.k, "v": call.v, **_optional_arrays(self._p, call)}
         for name, x in named.items():
-            inputs[_PLACES[name]] = _bindable(self._p, x)
+            inputs[_PLACES[name]] = bindable(self._p, x)
         if call.seed is not None or call.key_centers:
             row_counter, key_counter = dropout.counters(call.seed or 0)
             settings = self._settings._replace(row_counter=row_counter, key_counter=key_counter)
@@ -178,7 +178,7 @@ def _biases(p: MlxPrimitives, call: AttentionCall) -> dict[str, mx.array | None]
     return {"own_bias": own, "wide_bias": wide}
 
 
-def _bindable(p: MlxPrimitives, x: mx.array) -> mx.array:
+def bindable(p: MlxPrimitives, x: mx.array) -> mx.array:
     """A small array of rank 4 has an axis of size 1, along which it can seem larger."""
     if x.size >= DEVICE_ELEMENTS:
         return x

@@ -36,7 +36,7 @@ class Launches:
         self._types = MLX_DTYPES[like.dtype], _STORED_TYPES[storage_of(like)]
         self._inputs = inputs.Inputs(p, plan, like)
         self._no_partials = inputs.unread(mx.float32)
-        *early, last = schedule.stages(plan, programs, inputs.listed_keys(like))
+        *early, last = schedule.stages(plan, programs, inputs.listed_keys(like), not like.invariant)
         self._early = [(launcher(self._early_launch(stage)), stage.table) for stage in early]
         self._last, self._last_table = launcher(self._last_launch(last)), last.table
         self._only_merges = last.program is None

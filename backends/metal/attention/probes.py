@@ -7,7 +7,15 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ....backend_api.calls import AttentionCall, AttentionSizes, Codes, HostInts, KeyCenters, Pages
+from ....backend_api.calls import (
+    AttentionCall,
+    AttentionSizes,
+    AttentionVjpCall,
+    Codes,
+    HostInts,
+    KeyCenters,
+    Pages,
+)
 from ....backend_api.codes import LARGEST
 from ....backend_api.dtypes import numpy_dtype
 from ..primitives import from_host
@@ -92,6 +100,24 @@ def for_msl(like: AttentionCall) -> Iterator[AttentionCall]:
         key_centers=centers if like.codes else None,
         return_lse=True,
     )
+
+
+def for_vjp(call: AttentionVjpCall) -> Iterator[AttentionVjpCall]:
+    """The forward probes, with the last key hidden, since its NaN would reach every gradient."""
+    like, rng = call.forward, np.random.default_rng(4)
+    if like.cu_seqlens_q is None:
+        plain, rich = for_msl(like)
+        bias = _array(np.full((1, 1, 1, 1), 1000), "float32")  # It makes the lse coarse.
+        probes = [
+            plain._replace(kv_lengths=np.array([plain.sizes.keys - 1]), bias=bias),
+            rich._replace(key_positions=None, q_offset=np.array([rich.sizes.keys - 20])),
+        ]
+    else:
+        probes = [x._replace(kv_lengths=None) for x in for_layout(like)]
+    for forward in probes:
+        d_out = rng.standard_normal((*forward.q.shape[:3], forward.sizes.value_dim))
+        d_lse = _array(d_out[..., 0], "float32")
+        yield AttentionVjpCall(forward, None, None, _array(d_out, like.dtype), False, d_lse)
 
 
 def for_layout(like: AttentionCall) -> Iterator[AttentionCall]:

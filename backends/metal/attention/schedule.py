@@ -40,6 +40,8 @@ class Program(NamedTuple):
 
     def slices(self, sizes: AttentionSizes) -> int:
         """How many threadgroups share the columns of V."""
+        if self is VJP:  # It shares out those of K too.
+            return _pieces(max(sizes.head_dim, sizes.value_dim), self.width(sizes))
         return _pieces(sizes.value_dim, min(self.width(sizes), self.most_columns))
 
 
@@ -50,6 +52,10 @@ DECODE = Program(
 PREFILL = Program(
     "prefill", rows=32, widths=(32, 64, 80, 96, 128, 192, 256), most_columns=128,
     holds_queries=True, ample_threadgroups=256, least_keys=128,
+)  # fmt: skip
+VJP = Program(
+    "vjp", rows=32, widths=(64, 96, 128), most_columns=128, holds_queries=True,
+    ample_threadgroups=0, least_keys=0,
 )  # fmt: skip
 _MOST_DECODE_ROWS = 16
 THREADS = 128
@@ -64,6 +70,7 @@ class Header(NamedTuple):
     kv_heads: int
     group: int
     tokens: int
+    keys: int
     head_dim: int
     value_dim: int
     left: int
@@ -130,7 +137,9 @@ def is_mixed(plan: AttentionPlan) -> bool:
     return all(len(sequences) for sequences in plan.by_rows(most_decode_rows(plan.sizes)))
 
 
-def stages(plan: AttentionPlan, programs: tuple[Program, ...], listed: int | None) -> list[Stage]:
+def stages(
+    plan: AttentionPlan, programs: tuple[Program, ...], listed: int | None, may_split: bool = True
+) -> list[Stage]:
     """`programs` is one for all the sequences, or `(DECODE, PREFILL)` for a mixed plan. `listed` is
     how many keys each query lists, if the call has `key_indices`.
     """
@@ -148,7 +157,7 @@ def stages(plan: AttentionPlan, programs: tuple[Program, ...], listed: int | Non
         else:
             owners, first_rows = _tiles_within_queries(plan, program.rows)
             keys = listed
-        splits = _splits(plan, program, chosen, owners, keys)
+        splits = _splits(plan, program, chosen, owners, keys if may_split else 0)
         partials = plan.queries * splits * sizes.q_heads
         ends = partials.cumsum()
         sequences = _sequences(plan, splits, ends - partials)
@@ -161,6 +170,19 @@ def stages(plan: AttentionPlan, programs: tuple[Program, ...], listed: int | Non
         spans.append(_lines(_merges(sequences, sizes.q_heads, earlier)))
         found.append(_stage(plan, program, *work, [], max(ends.item(-1), DEVICE_ELEMENTS)))
     return [*found, _stage(plan, None, _NO_LINES, _NO_LINES, spans)]
+
+
+def vjp_stages(plan: AttentionPlan) -> tuple[Stage, Stage]:
+    """The pass by rows, and that by keys. Neither splits its work, or has spans."""
+    count, size = len(plan.keys), VJP.rows
+    sequences = _lines(_sequences(plan, np.ones(count, np.int64), np.zeros(count, np.int64)))
+    by_rows = plan.row_tiles(np.arange(count), size).T
+    by_keys = _enumerated(-(-plan.keys // size))
+    first, second = (
+        _stage(plan, VJP, sequences, _lines(Tiles(owners, tiles * size, tiles * 0)), [])
+        for owners, tiles in (by_rows, by_keys)
+    )
+    return first, second
 
 
 _NO_LINES: HostInts = np.zeros((0, 0), np.int64)
@@ -257,9 +279,9 @@ def _stage(
     positions_at = len(plan.sequences) * table_width
     ranges_at = positions_at + len(plan.sequences) * positions_width
     header = Header(
-        sizes.kv_heads, sizes.q_heads // sizes.kv_heads, sizes.queries, sizes.head_dim,
-        sizes.value_dim, left, right, table_width, positions_width, positions_at, ranges_at,
-        partials == 0, len(sequences), len(tiles),
+        sizes.kv_heads, sizes.q_heads // sizes.kv_heads, sizes.queries, sizes.keys,
+        sizes.head_dim, sizes.value_dim, left, right, table_width, positions_width, positions_at,
+        ranges_at, partials == 0, len(sequences), len(tiles),
     )  # fmt: skip
     table = np.concatenate([header, sequences, tiles, *spans], None, dtype=np.int64)
     slices = program.slices(sizes) if program else _pieces(sizes.value_dim, _MERGE_COLUMNS)

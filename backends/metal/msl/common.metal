@@ -2,7 +2,7 @@
 
 namespace anyattn {
 
-enum { LAST_POSITION = 0x7fffffff };
+enum { LAST_POSITION = 0x7fffffff, KEY_ALIGNMENT = 32 };
 
 // An array of rank 4. Its strides may be zero or negative.
 template <typename E>
@@ -152,8 +152,9 @@ inline const device int32_t* range_of(const thread A& a, const thread Task& t, i
   return a.tables + t.ranges_start + 2 * long(query);
 }
 
+// All but its keys.
 template <typename A>
-inline Task task_of(const thread A& a, uint3 place, int rows, int tile_keys, int columns) {
+inline Task bare_task(const thread A& a, uint3 place, int columns) {
   Task t;
   t.kv_heads = int(a.plan[HEADER_KV_HEADS]);
   t.group = int(a.plan[HEADER_GROUP]);
@@ -189,13 +190,23 @@ inline Task task_of(const thread A& a, uint3 place, int rows, int tile_keys, int
   t.table_start = t.sequence * a.plan[HEADER_TABLE_WIDTH];
   t.positions_start = a.plan[HEADER_POSITIONS_AT] + t.sequence * a.plan[HEADER_POSITIONS_WIDTH];
   t.ranges_start = a.plan[HEADER_RANGES_AT] + 2 * (long(t.batch) * t.tokens + t.first_token);
+  return t;
+}
 
+template <typename A>
+inline int key_count(const thread A& a, const thread Task& t) {
+  return int(sequence_line(a.plan, t.sequence)[SEQUENCE_KEYS]);
+}
+
+template <typename A>
+inline Task task_of(const thread A& a, uint3 place, int rows, int tile_keys, int columns) {
+  Task t = bare_task(a, place, columns);
   // Keys that none of these rows sees are never read. The splits share the rest, in whole tiles.
   const int first_query = t.first_row / t.group;
   const bool is_listed = (t.given & GIVEN_INDICES) != 0;
   const int last_query =
       is_listed ? first_query : metal::min((t.first_row + rows - 1) / t.group, t.queries - 1);
-  const int keys = int(sequence[SEQUENCE_KEYS]);
+  const int keys = key_count(a, t);
   int first = keys_before(a, t, keys, t.offset + first_query - t.left);
   int stop = keys_before(a, t, keys, t.offset + last_query + t.right + 1);
   if (t.given & GIVEN_RANGES) {
@@ -213,6 +224,8 @@ inline Task task_of(const thread A& a, uint3 place, int rows, int tile_keys, int
     stop = first < stop ? a.settings[SETTING_LISTED_KEYS] : 0;
     first = 0;
   }
+  // A key then has the same place in its tile, and its simdgroup, whichever rows share the task.
+  if (first < stop) first -= first % KEY_ALIGNMENT;
   const long share = long(pieces_in(pieces_in(stop - first, tile_keys), t.splits)) * tile_keys;
   t.first_entry = bounded(first + t.split * share, first, stop);
   t.stop_entry = bounded(t.first_entry + share, first, stop);

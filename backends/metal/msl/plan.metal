@@ -15,6 +15,7 @@ enum {
   HEADER_KV_HEADS,
   HEADER_GROUP,
   HEADER_TOKENS,  // L, the length of q
+  HEADER_KEYS,    // S, the length of k
   HEADER_HEAD_DIM,
   HEADER_VALUE_DIM,
   HEADER_LEFT,

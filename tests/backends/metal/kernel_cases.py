@@ -42,10 +42,11 @@ _OPTIONS = (
     r"attention/packed-key_range",
     r"attention/key_indices-",
 )
+_GRADIENTS = (r"attention_vjp/(causal-|group-|no-|packed-|pairs-\d\[|nan-past)",)
 _IN_BFLOAT16 = r"attention/(table-(mixed|decode)-5-|bias-and-mask-2x4x7x70)"
 ADDRESSING = "|".join(
     [
-        *(rf"/{labels}.*float32-msl" for labels in (*_LAYOUTS, *_SIZES, *_OPTIONS)),
+        *(rf"/{labels}.*float32-msl" for labels in (*_LAYOUTS, *_SIZES, *_OPTIONS, *_GRADIENTS)),
         rf"/{_IN_BFLOAT16}.*bfloat16-msl",
     ]
 )
@@ -88,10 +89,11 @@ def backend(launch):
     return anyattn.GenericBackend(primitives, name="msl", kernels=kernels, emulated=True)
 
 
-def results(be, kernel, only):
+def results(be, kernel, only, full=False):
     """How many runs passed, and the messages of those that failed."""
     profile = Profile.of(be)
-    chosen = [run for case in cases() for run in runs(profile, case) if run.kernel == kernel]
+    tier = cases(full=full)
+    chosen = [run for case in tier for run in runs(profile, case) if run.kernel == kernel]
     outcomes = {str(run): outcome(be, run) for run in chosen if re.search(only, str(run))}
     failures = [f"{run}: {text}" for run, (status, text) in outcomes.items() if status == FAILED]
     return sum(status == PASSED for status, _ in outcomes.values()), failures

@@ -187,7 +187,7 @@ def test_generate_gives_the_same_first_tokens_as_cpu(be, cpu, caplog):
 
 @pytest.mark.parametrize("suite", SUITES)
 def test_the_benchmarks_check_their_contenders_and_run(be, suite):
-    queries = 48 if suite in ("prefill", "window", "alibi", "softcap") else 1
+    queries = 48 if suite in ("prefill", "backward", "window", "alibi", "softcap") else 1
     work = Workload("tiny", 4, 2, 16, queries, 48, causal=queries > 1)
     if suite == "latent":
         work = work._replace(kv_heads=1)

@@ -20,9 +20,12 @@ HARNESS = "tests/backends/metal/kernel_cases.py"
 kernel_cases = load(HARNESS)
 HALVES_AND_FLOAT = "float32", "float16", "bfloat16"
 DECODE_CASE = r"/attention/decode\[float32"
+PREFILL_CASE = "msl-prefill", r"/attention/prefill\[float32"
 SEVERAL_TILES = {
-    "decode": r"/attention/decode-group-3\[float32",
-    "prefill": r"/attention/prefill\[float32",
+    "decode": ("msl-decode", r"/attention/decode-group-3\[float32"),
+    "prefill": PREFILL_CASE,
+    "matrices": PREFILL_CASE,
+    "vjp": ("msl-vjp", r"/attention_vjp/(causal-129|head-300-4)\[float32"),
 }
 
 
@@ -51,7 +54,7 @@ def asan():
 
 def failures(kernel, only, backward=False):
     be = kernel_cases.backend(emulator.Emulator(["c++"], backward=backward))
-    passed, failed = kernel_cases.results(be, kernel, only)
+    passed, failed = kernel_cases.results(be, kernel, only, full=kernel == "msl-vjp")
     assert passed or failed
     return failed
 
@@ -64,6 +67,7 @@ def test_the_kit_passes_and_the_msl_kernels_ran():
         for kernel in ("msl-prefill", "msl-decode"):
             assert passed.count(("attention", kernel, dtype)) > 100
             assert passed.count(("cache_attention", kernel, dtype)) > 30
+        assert passed.count(("attention_vjp", "msl-vjp", dtype)) > 30
     for layout in ("/packed-", "/table-", "/step-"):
         ran = [x["kernel"] for x in runs if layout in x["id"] and x["status"] == "passed"]
         assert ran.count("msl-prefill") > 15 and ran.count("msl-decode") > 3
@@ -74,7 +78,9 @@ def test_the_kit_passes_and_the_msl_kernels_ran():
     assert not [x for x in runs if x["kernel"] == "msl-prefill" and x["status"] != "passed"][:3]
 
 
-@pytest.mark.parametrize(("kernel", "least"), [("msl-prefill", 230), ("msl-decode", 145)])
+@pytest.mark.parametrize(
+    ("kernel", "least"), [("msl-prefill", 230), ("msl-decode", 145), ("msl-vjp", 20)]
+)
 def test_the_cases_that_vary_addresses_pass_backward_under_asan(asan, kernel, least):
     assert int(python(ROOT / HARNESS, kernel, **asan).stdout) > least
 
@@ -89,7 +95,7 @@ BARRIERS = [
 @pytest.mark.parametrize(("program", "barrier"), BARRIERS, ids=lambda x: x.split("// ")[-1])
 def test_any_missing_barrier_fails(plant, program, barrier):
     plant(program, re.escape(barrier))
-    kernel, case = f"msl-{program}", SEVERAL_TILES[program]
+    kernel, case = SEVERAL_TILES[program]
     found = failures(kernel, case) or failures(kernel, case, backward=True)
     assert "elements are wrong" in found[0]
 
@@ -148,6 +154,9 @@ def every_launch():
             if stored != "bfloat16":
                 getattr(be, f"quantize_cache_{stored}")(cache)
             view.cache_attention(be.full((1, 1, 1, 1), 0, dtype), cache)
+    for width in schedule.VJP.widths:
+        x = be.full((1, 1, 1, width), 0)
+        be.using("msl-vjp").attention_vjp(x, x, x, x, be.full((1, 1, 1), 0), x)
     return list(launches.values())
 
 
@@ -162,7 +171,8 @@ def clang_complaints(launch, arrays):
 
 def test_clang_accepts_the_address_spaces_of_mlxs_own_signatures():
     launches = every_launch()
-    assert {launch.program for launch, _ in launches} == {"decode", "prefill", "merge"}
+    names = {"decode", "prefill", "merge", "vjp_rows", "vjp_keys"}
+    assert {launch.program for launch, _ in launches} == names
     for launch in launches:
         assert not clang_complaints(*launch)
         assert emulator.metal_source(*launch).count("[[buffer(") <= 31  # Metal's limit.
@@ -247,6 +257,24 @@ def test_the_join_of_two_programs_has_a_self_check_of_its_own(plant):
     assert be.explain("attention", x, x, x, q_lengths=[20, 19]).kernel == "msl-prefill"
     with pytest.warns(RuntimeWarning, match="msl-prefill"):
         assert be.explain("attention", x, x, x, q_lengths=[20, 1]).kernel == "fallback"
+
+
+def test_a_vjp_that_fails_its_self_check_warns_and_declines(plant):
+    plant("vjp", r"d_weight \* kept - totals.delta", "d_weight * kept")
+    be, x = create_emulated(), mx.ones((1, 1, 3, 8))
+    with pytest.warns(RuntimeWarning, match="(?s)msl-vjp.*dq disagrees"):
+        assert be.explain("attention_vjp", x, x, x, x, x[..., 0], x).kernel == "fallback"
+
+
+@pytest.mark.parametrize("tokens", [64, 4096])
+def test_a_vjp_is_two_launches_with_linear_memory(tokens):
+    launches, x = [], mx.ones((1, 2, tokens, 64))
+    be = kernel_cases.backend(kernel_cases.watched(lambda *each: launches.append(each)))
+    be.attention_vjp(x, x, x, x, x[..., 0], x, causal=True)
+    assert [launch.program for launch, _ in launches] == ["vjp_rows", "vjp_keys"]
+    for launch, arrays in launches:
+        sizes = [np.prod(shape) for shape, _ in launch.outputs.values()]
+        assert max(*sizes, *(each.size for each in arrays)) <= x.size
 
 
 def test_each_build_checks_itself_once():
