@@ -15,7 +15,7 @@ from .. import workloads
 from ..suites import Bench, Suite
 from ..timing import Measurement, race
 from ..workloads import Answer, Workload
-from . import host_time
+from . import backward, host_time
 
 PACKAGES = ("mlx",)
 
@@ -110,6 +110,20 @@ def decode(bench: Bench, work: Workload) -> Measurement:
     cache = be.create_cache(work.batch, work.kv_heads, work.keys, work.head_dim, dtype=k.dtype)
     be.update_cache(cache, k, v)
     return contest.race({"paged": partial(be.cache_attention, q, cache), "MLX": contest.sdpa()})
+
+
+def gradients(bench: Bench, work: Workload) -> Measurement:
+    """MLX keeps no lse, so its time includes the scores and weights, but not the output."""
+    import mlx.core as mx
+
+    _refuse_if_endless(bench, work)
+    options = {"scale": work.head_dim**-0.5, "mask": "causal" if work.causal else None}
+    attend = partial(mx.fast.scaled_dot_product_attention, **options)
+
+    def by_mlx(q: Any, k: Any, v: Any, d_out: Any) -> Attend:
+        return lambda: mx.vjp(attend, [q, k, v], [d_out])[1]
+
+    return backward.measure("msl-vjp", "float16", {"MLX": by_mlx}, bench, work)
 
 
 def window(bench: Bench, work: Workload) -> Measurement:
@@ -208,6 +222,9 @@ def _rig(be: Backend[Any]) -> Iterator[host_time.Rig]:
 SUITES = {
     "prefill": Suite("float16 prefill, against MLX's attention", workloads.PREFILL, prefill),
     "decode": Suite("float16 GQA decode, against MLX's attention", workloads.DECODE, decode),
+    "backward": Suite(
+        "The float16 backward pass, against MLX's and the fallback", workloads.UNFUSED, gradients
+    ),
     "window": Suite("A window of 512, against MLX's attention with a mask", AT_4K, window),
     "alibi": Suite("ALiBi, against MLX's attention with a bias", AT_4K, alibi),
     "softcap": Suite("Softcap, against MLX's ops under mx.compile", AT_4K, softcap),

@@ -24,7 +24,7 @@ from ..peers import Prepared
 from ..suites import Bench, Suite
 from ..timing import Measurement, race
 from ..workloads import Answer, Host, Workload
-from . import host_time
+from . import backward, host_time
 
 PACKAGES = ("wgpu", "tinygrad", "dawn-python", "onnx", "onnxruntime", "onnxruntime-ep-webgpu")
 
@@ -294,6 +294,11 @@ def _host_time(bench: Bench, work: Workload) -> Measurement:
 SUITES = {
     "prefill": Suite("float32 prefill, against the fallback and tinygrad", PREFILL, _prefill),
     "long": Suite("Longer float32 prefill", LONG_PREFILL, partial(_prefill, with_peers=False)),
+    "backward": Suite(
+        "The float32 backward pass, against the fallback and the forward pass",
+        PREFILL,
+        partial(backward.measure, "flash", "float32", {}),
+    ),
     "decode": Suite("Decoding a token in float32, against onnxruntime", DECODE, _decode),
     "latent": Suite("float32 decoding on one latent head, against flash", LATENT, _latent),
     "chosen": Suite(f"float32 decoding on {_CHOSEN_KEYS} listed keys", CHOSEN, _chosen),
