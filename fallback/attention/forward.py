@@ -183,12 +183,12 @@ class BlockAttention:
         if pages is None:
             return part(x, block.sequences, block.kv_heads, keys).cast(self.dtype)
         slots = np.concatenate([pages.slots(row, keys) for row in block.sequences])
-        tile = pool_tokens(x, call.codes, side, slots, block.kv_heads).cast(self.dtype)
+        tile = pool_tokens(x, call.codes, side, slots, block.kv_heads)
         heads, dim = len(block.kv_heads), x.shape[2]
         if side == 0 and call.key_centers is not None:
             centers = key_centers(self.p, call.key_centers, block.sequences, keys, block.kv_heads)
-            tile = tile + centers.cast(self.dtype)
-        return tile.reshape(heads, len(block.sequences), len(keys), dim).swap(0, 1)
+            tile = tile + centers  # In float32, as `get_cache` gives them.
+        return tile.cast(self.dtype).reshape(heads, len(block.sequences), len(keys), dim).swap(0, 1)
 
     def guarded(self, v: Expr, keys: Keys) -> tuple[Expr, Expr | None]:
         """A tile of V, which is `defused` if some row may not see some key; and then its marks."""
