@@ -72,7 +72,7 @@ def _read(call: AttentionCall, side: int, block: Block, keys: range, dtype: Any)
         tile *= _part(call.codes.scales[side], block.kv_heads).take(slots, 1)
         if side == 0 and (centers := call.key_centers) is not None:
             chosen = np.stack([centers.of_keys(row, keys) for row in block.sequences])
-            tile = tile + _part(centers.vectors, block.kv_heads).take(chosen, 1).astype(dtype)
+            tile = tile + _part(centers.vectors, block.kv_heads).take(chosen, 1)
     return tile.swapaxes(0, 1).astype(dtype, copy=False)
 
 
