@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .mods.program import Mods
+
 HostInts = NDArray[np.int64]
 Pair = tuple[int, int]
 Window = tuple[int | None, int | None]
@@ -103,7 +105,11 @@ class AttentionCall(NamedTuple):
     L are q's, also when q is packed.
 
     A quantised cache may store its keys less some centers. A sequence's only center moves all of a
-    query's scores alike, so it is left out unless `softcap`, `sinks` or `return_lse` can tell.
+    query's scores alike, so it is left out unless `softcap`, `sinks`, `mods` or `return_lse` can
+    tell.
+
+    `AttentionPlan.mod_lines` gives the b, i and j that `mods` are to see. With `return_max`,
+    `return_lse` is set too, and the lse is `[B, Hq, L, 2]`: each row's lse, and its largest score.
     """
 
     q: Any  # [B, Hq, L, D]
@@ -137,7 +143,14 @@ class AttentionCall(NamedTuple):
     dropout_p: float = 0.0
     seed: int | None = None  # set exactly when `dropout_p` is; see `backend_api/dropout.py`
     key_centers: KeyCenters | None = None  # only with `codes`
+    mods: Mods | None = None
+    mod_origins: HostInts | None = None  # [B, 2]: what mods get as b, and add to every position
+    return_max: bool = False
     invariant: bool = False  # a row's sums must then not follow the other rows, or `keys`
+
+    @property
+    def lse_shape(self) -> tuple[int, ...]:
+        return self.sizes.batch, self.sizes.q_heads, self.sizes.queries, *[2] * self.return_max
 
 
 COARSE_LSE = 256.0
@@ -159,6 +172,7 @@ class AttentionVjpCall(NamedTuple):
     d_out: Any  # like out
     wants_dbias: bool = False
     d_lse: Any = None  # like lse; it adds `weight * d_lse` to each score's gradient
+    wants_dmod_arrays: bool = False  # the kernel then returns `ModGradients`
 
 
 class AttentionGradients(NamedTuple):
@@ -170,6 +184,22 @@ class AttentionGradients(NamedTuple):
     dbias: Any = None
     dsinks: Any = None
 
+    @property
+    def dmod_arrays(self) -> tuple[Any, ...]:
+        """A call that has `mod_arrays` gives `ModGradients` instead."""
+        return ()
+
+
+class ModGradients(NamedTuple):
+    """`AttentionGradients`, and one for each of `mod_arrays`, or None if that holds no floats."""
+
+    dq: Any
+    dk: Any
+    dv: Any
+    dbias: Any
+    dsinks: Any
+    dmod_arrays: tuple[Any, ...]
+
 
 class AttentionJvpCall(NamedTuple):
     """A kernel returns `(out, d_out)`. Its features are this record's and `forward`'s."""
@@ -180,6 +210,7 @@ class AttentionJvpCall(NamedTuple):
     dv: Any
     dbias: Any = None  # with the shape of `forward.bias`, in any float dtype
     dsinks: Any = None  # [Hq]
+    dmod_arrays: tuple[Any, ...] | None = None  # like the mods' arrays; None for some stands for 0
 
 
 class CacheWriteCall(NamedTuple):

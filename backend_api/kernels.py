@@ -63,7 +63,8 @@ class Kernel:
 
     `bind` may be given in place of `run`, to do work once for many calls. It returns a reason to
     decline, or a function like `run` for records that differ only in their arrays' contents and
-    strides, their `key_centers` and their `seed`. That function must keep no array of the record.
+    strides, their `key_centers`, their `seed` and the numbers of their `mods`. That function must
+    keep no array of the record.
 
     The shapes and dtypes of a kernel's results are checked on every call, unless it is `trusted`.
     """

@@ -10,8 +10,10 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .calls import AttentionCall, HostInts
+from .errors import ArgumentError
 from .lazy import cached_property
 
 
@@ -46,7 +48,8 @@ class AttentionPlan:
     def __init__(self, call: AttentionCall) -> None:
         self.sizes = sizes = call.sizes
         self.pages, self.key_positions = call.pages, call.key_positions
-        self.key_range = call.key_range
+        self.key_range, self._mod_origins = call.key_range, call.mod_origins
+        self.return_max = call.return_max
         self.left, right = call.window or (None, None)
         self.right = 0 if call.causal else right
         self.is_packed = call.cu_seqlens_q is not None
@@ -80,6 +83,20 @@ class AttentionPlan:
     def runs(self) -> list[Run]:
         """Of a padded batch. Sequences whose keys have positions of their own each stand alone."""
         return list(self._find_runs())
+
+    @cached_property
+    def mod_lines(self) -> NDArray[np.int32]:
+        """`[B, 3]`: what mods get as b, as i for query 0, and as j for a key at position 0."""
+        origins = self._mod_origins
+        numbers, starts = (np.arange(len(self.keys)), 0) if origins is None else origins.T
+        ends = self.keys if self.key_positions is None else self.key_positions.max(1, initial=0) + 1
+        firsts = starts + self.offsets
+        reach = np.stack([-firsts, firsts + self.queries, starts + ends])[:, self.queries > 0]
+        if reach.max(initial=0) > 2**31:
+            raise ArgumentError(
+                f"the call has a position of size {reach.max() - 1}, but mods count in int32"
+            )
+        return np.stack(np.broadcast_arrays(numbers, firsts, starts), 1).astype(np.int32)
 
     def visible_keys(self, run: Run, queries: range) -> range:
         """From the first key that any of these queries sees to the last."""

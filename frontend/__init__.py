@@ -3,6 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
+from . import mods
 from .backend_api import (
     ActivationOps,
     AnyAttnError,
@@ -70,6 +71,7 @@ __all__ = [
     "get_backend",
     "get_num_threads",
     "list_backends",
+    "mods",
     "register_backend",
     "set_num_threads",
 ]

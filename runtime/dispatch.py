@@ -121,6 +121,8 @@ class Dispatcher:
     def _lacks(self, kernel: Kernel, call: Any) -> str | None:
         if self.invariant is not None and INVARIANT not in kernel.features:
             return "is not invariant"
+        if self.invariant is not None and getattr(call, "seed", None) is not None:
+            return "has dropout, which follows a token's place in the call"
         return kernel.lacks(call)
 
     def _chosen(self, op: str, candidates: list[Kernel], call: Any) -> Run:

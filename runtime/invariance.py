@@ -6,7 +6,7 @@ Generic code that sums does so through the backend's `sum` or `matmul`, whose or
 EXACT = frozenset({
     "asarray", "to_numpy", "full", "arange", "cast", "contiguous", "synchronize",
     "reshape", "permute", "transpose", "slice", "expand", "concat", "take", "embedding",
-    "split_heads", "merge_heads", "attention_reshape",
+    "split_heads", "merge_heads", "attention_reshape", "split_lse",
     "less", "equal", "where", "mask_fill", "clamp", "maximum", "max", "argmax", "topk", "relu",
     "create_cache", "cache_step", "step.read", "update_cache", "get_cache", "cache_length",
     "clear_cache", "clone_cache", "truncate_cache", "reorder_cache", "save_cache", "load_cache",

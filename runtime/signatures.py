@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..backend_api.checks.options import FIXED_SETTINGS
+from ..backend_api.mods.tracing import TracedMods
 from ..backend_api.primitives import AllPrimitives
 from .stand_ins import StandIn, Stateful, real
 
@@ -81,5 +82,5 @@ def of_operands(p: AllPrimitives) -> Mapping[type, Signer]:
 
     known: dict[type, Signer] = dict.fromkeys((type(None), tuple, list), type)
     known[p.array_type] = p.array_signature
-    of_data = _ByType({**known, int: type}, lambda kind: of_other)
+    of_data = _ByType({**known, int: type, TracedMods: attrgetter("signature")}, lambda kind: of_other)
     return _ByType({**known, dict: of_options}, choose)

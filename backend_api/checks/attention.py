@@ -15,8 +15,10 @@ from .options import (
     INTEGERS_OPTIONS,
     LAYOUTS,
     OPTIONS,
+    RESULTS,
     SETTINGS,
     IntegersOption,
+    ModOption,
     Setting,
     check_names,
 )
@@ -26,6 +28,7 @@ Options = Mapping[str, Any]
 Q_LAYOUT = ("B", "Hq", "L", "D")
 _K_LAYOUT = ("B", "Hkv", "S", "D")
 _V_LAYOUT = ("B", "Hkv", "S", "Dv")
+_MODS_INDEX = AttentionCall._fields.index("mods")
 
 
 def sizes_of(q: Shape, k: Shape, v: Shape, keys_name: str = "k") -> AttentionSizes:
@@ -137,6 +140,8 @@ def checked_options(
             continue
         if isinstance(option, Setting):
             fields[name] = option.check(name, value)
+        elif isinstance(option, ModOption):
+            fields["mods"] = options["score_mod"].on(options["mod_arrays"])
         elif isinstance(option, IntegersOption):
             fields[name] = option.read(
                 p, name, value, sizes if option.is_per_query else by_sequence
@@ -147,12 +152,14 @@ def checked_options(
             has_queries = "L" in option.axes and not is_a_line
             option.check(p, name, value, sizes if has_queries else by_sequence)
             fields[_field_of(p, name, options)] = _to_rank(p, value, len(option.axes))(value)
+    if fields.get("return_max"):
+        fields["return_lse"] = True
     _settle_companions(p, fields, options.get("block_mask"), sizes)
     return AttentionCall(None, None, None, sizes, dtype, **fields)
 
 
 def builder(p: AllPrimitives, call: AttentionCall, options: Options) -> Builder[AttentionCall]:
-    """Makes records like `call`, from another q, k and v, and other array options and seed."""
+    """Makes records like `call`, from another q, k and v, and other arrays, seed and mods' numbers."""
     template, converters = list(call[3:]), []
     for name, value in options.items():
         if value is not None and name in ARRAY_OPTIONS:
@@ -165,11 +172,15 @@ def builder(p: AllPrimitives, call: AttentionCall, options: Options) -> Builder[
             continue
         template[index - 3] = None
         converters.append((index, name, convert))
+    if has_mods := options.get("score_mod") is not None:
+        template[_MODS_INDEX - 3] = None
 
     def build(q: Any, k: Any, v: Any, given: Options) -> AttentionCall:
         fields = [q, k, v, *template]
         for index, name, convert in converters:
             fields[index] = convert(given[name])
+        if has_mods:
+            fields[_MODS_INDEX] = given["score_mod"].on(given["mod_arrays"])
         return tuple.__new__(AttentionCall, fields)
 
     return build
@@ -214,14 +225,14 @@ def step_queries(
 
 def weights(p: AllPrimitives, q: Any, k: Any, options: Options) -> AttentionCall:
     """There is no V. The record has a value size of 1, which broadcasts over the keys."""
-    check_names("attention_weights", options, without=("return_lse", *LAYOUTS))
+    check_names("attention_weights", options, without=(*RESULTS, *LAYOUTS))
     sizes, dtype = operands(p, q, k, k)
     return checked_options(p, sizes._replace(value_dim=1), dtype, options)._replace(q=q, k=k)
 
 
 def mass(p: AllPrimitives, q: Any, k: Any, v: None, options: Options) -> Builder[AttentionCall]:
     """There is no V, so the record has a value size of 0."""
-    check_names("attention_mass", options, without=("return_lse", *DROPOUT))
+    check_names("attention_mass", options, without=(*RESULTS, *DROPOUT))
     sizes, dtype = any_operands(p, q, k, k, options)
     return with_options(p, sizes._replace(value_dim=0), dtype, options, k)
 
@@ -237,7 +248,7 @@ def vjp(
     d_out: Any,
     d_lse: Any,
 ) -> Builder[AttentionVjpCall]:
-    check_names("attention_vjp", options, without=("return_lse", "block_table"))
+    check_names("attention_vjp", options, without=(*RESULTS, "block_table"))
     sizes, dtype = operands(p, q, k, v)
     forward = with_options(p, sizes, dtype, options, k)
     rows, why = p.shape(q)[:3], "as attention gives it"
@@ -248,8 +259,10 @@ def vjp(
         shape, _ = arrays.array(p, name, x, (working_dtype(dtype),))
         arrays.expect_shape(name, shape, rows, why)
     wants_dbias = options.get("bias") is not None
+    mods = forward(q, k, v, options).mods
+    wants_dmod_arrays = mods is not None and bool(mods.program.partials)
     return lambda q, k, v, options, out, lse, d_out, d_lse: AttentionVjpCall(
-        forward(q, k, v, options), out, lse, d_out, wants_dbias, d_lse
+        forward(q, k, v, options), out, lse, d_out, wants_dbias, d_lse, wants_dmod_arrays
     )
 
 
@@ -264,8 +277,9 @@ def jvp(
     dv: Any,
     dbias: Any,
     dsinks: Any,
+    *dmod_arrays: Any,
 ) -> Builder[AttentionJvpCall]:
-    check_names("attention_jvp", options, without=("return_lse", "block_table"))
+    check_names("attention_jvp", options, without=(*RESULTS, "block_table"))
     sizes, dtype = operands(p, q, k, v)
     forward = with_options(p, sizes, dtype, options, k)
     for name, x, tangent in (("q", q, dq), ("k", k, dk), ("v", v, dv)):
@@ -277,7 +291,13 @@ def jvp(
                 raise ArgumentError(f"d{name} is given without {name}; give both or neither")
             shape, _ = arrays.array(p, f"d{name}", tangent)
             arrays.expect_shape(f"d{name}", shape, p.shape(options[name]), f"like {name}")
+    for index, tangent in enumerate(dmod_arrays):
+        if tangent is not None:
+            name, like = f"mod_arrays[{index}]", options["mod_arrays"][index]
+            shape, _ = arrays.array(p, f"d{name}", tangent)
+            arrays.expect_shape(f"d{name}", shape, arrays.array(p, name, like)[0], f"like {name}")
     like_bias = None if dbias is None else _to_rank(p, dbias, 4)
-    return lambda q, k, v, options, dq, dk, dv, dbias, dsinks: AttentionJvpCall(
-        forward(q, k, v, options), dq, dk, dv, like_bias and like_bias(dbias), dsinks
+    return lambda q, k, v, options, dq, dk, dv, dbias, dsinks, *dmod_arrays: AttentionJvpCall(
+        forward(q, k, v, options),
+        *(dq, dk, dv, like_bias and like_bias(dbias), dsinks, dmod_arrays or None),
     )

@@ -52,6 +52,9 @@ class SharedOptions(ScoreOptions[Array], IndexedOptions, total=False):
     block_mask: Array | None
     block_size: int | Sequence[int] | None
     key_indices: Array | None
+    score_mod: Callable[..., Any] | None
+    mask_mod: Callable[..., Any] | None
+    mod_arrays: Sequence[Array] | None
 
 
 class RingOptions(ScoreOptions[Array], IndexedOptions, total=False):
@@ -67,6 +70,7 @@ class VariantOptions(SharedOptions[Array], total=False):
 
     window: Sequence[int | None] | None
     return_lse: bool
+    return_max: bool
 
 
 class WindowedOptions(SharedOptions[Array], total=False):
@@ -75,6 +79,7 @@ class WindowedOptions(SharedOptions[Array], total=False):
     mask: Array | None
     causal: bool
     return_lse: bool
+    return_max: bool
 
 
 class CacheOptions(SharedOptions[Array], total=False):
@@ -86,7 +91,7 @@ class CacheOptions(SharedOptions[Array], total=False):
 
 
 class AttentionOptions(CacheOptions[Array], total=False):
-    """All but `return_lse`, which changes the type of the result."""
+    """All but `return_lse` and `return_max`, which change the type of the result."""
 
     causal: bool
 
@@ -130,7 +135,15 @@ class IntegersOption(NamedTuple):
     default: None = None
 
 
-Option = Setting | ArrayOption | IntegersOption
+class ModOption(NamedTuple):
+    """A mod, or their arrays. They are traced before a call is checked, and share a field."""
+
+    name: str
+    uses_positions: bool = True
+    default: None = None
+
+
+Option = Setting | ArrayOption | IntegersOption | ModOption
 
 
 def _window(name: str, window: Any) -> Window | None:
@@ -206,6 +219,8 @@ OPTIONS: dict[str, Option] = {
         ArrayOption("key_indices", sparsity.key_indices, ("B", "Hkv", "L", "K")),
         Setting("dropout_p", partial(values.finite, low=0, high=1), "float", default=0.0),
         Setting("seed", partial(values.integer, low=0, high=MAX_SEED), "seed"),
+        *map(ModOption, ("score_mod", "mask_mod", "mod_arrays")),
+        Setting("return_max", values.flag, "bool", default=False),
     )
 }
 
@@ -219,6 +234,9 @@ LAYOUTS = "cu_seqlens_q", "cu_seqlens_k", "block_table"
 """The options that say where sequences lie in q, k and v."""
 
 DROPOUT = "dropout_p", "seed"
+RESULTS = "return_lse", "return_max"
+MOD_OPTIONS = frozenset({"score_mod", "mask_mod", "mod_arrays", "return_max"})
+"""A call that names one of these takes a longer way in and out."""
 
 FIELD_AXES = {name: x.axes for name, x in ARRAY_OPTIONS.items()} | {"extra_bias": SCORE_AXES}
 """The axes of each optional array in an `AttentionCall`."""

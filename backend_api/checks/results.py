@@ -34,10 +34,11 @@ def _wanted(p: AllPrimitives, op: str, call: Any) -> Wanted | list[Wanted]:
             return (lines, kv_heads, keys), wide
         if op == "attention_vjp":
             bias = forward.bias if call.wants_dbias else None
-            return [*map(like, (forward.q, forward.k, forward.v, bias, forward.sinks))]
+            likes = forward.q, forward.k, forward.v, bias, forward.sinks
+            return [*map(like, likes), *[None] * call.wants_dmod_arrays]
         if op == "attention_jvp":
             return [out, out]
-        return [out, ((batch, heads, queries), wide) if call.return_lse else None]
+        return [out, (call.lse_shape, wide) if call.return_lse else None]
     if isinstance(forward, calls.DeltaCall):
         state: Wanted = forward.sizes.state_shape, working_dtype(forward.dtype)
         if forward is not call:

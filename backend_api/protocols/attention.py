@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol, Unpack, overload, runtime_checkable
 
 from ..calls import AttentionGradients, DeltaGradients
@@ -30,6 +30,7 @@ class AttentionOps(Protocol[Array]):
         v: Array,
         *,
         return_lse: Literal[False] = False,
+        return_max: Literal[False] = False,
         **options: Unpack[AttentionOptions[Array]],
     ) -> Array: ...
     @overload
@@ -40,6 +41,7 @@ class AttentionOps(Protocol[Array]):
         v: Array,
         *,
         return_lse: Literal[True],
+        return_max: Literal[False] = False,
         **options: Unpack[AttentionOptions[Array]],
     ) -> tuple[Array, Array]: ...
     @overload
@@ -49,7 +51,8 @@ class AttentionOps(Protocol[Array]):
         k: Array,
         v: Array,
         *,
-        return_lse: bool,
+        return_lse: bool = False,
+        return_max: bool = False,
         **options: Unpack[AttentionOptions[Array]],
     ) -> Any: ...
     @spells_out()
@@ -98,13 +101,22 @@ class AttentionOps(Protocol[Array]):
                 keys that it lists. An entry outside the keys means none, and a repeat counts once.
             dropout_p: the probability that a weight is zeroed after the softmax.
             seed: from 0 to `2**64 - 1`. It fixes dropout's mask, and `dropout_p` needs it.
+            score_mod: `score_mod(score, b, h, i, j, *mod_arrays)` gives a new score, after the cap
+                and the biases. b is the sequence, h the query head, and i and j are the positions
+                of the query and the key. It is traced, so it may use only operators, indexing of
+                `mod_arrays`, and the functions of `anyattn.mods`.
+            mask_mod: `mask_mod(b, h, i, j, *mod_arrays)` gives True to attend.
+            mod_arrays: a tuple of up to 32 arrays, of any dtypes, for the mods to index.
+            return_max: also return each row's largest score, like the lse, as the last result. A
+                sink doesn't count.
 
         Raises:
             ArgumentTypeError: q, k and v aren't floats of one dtype, `mask` holds integers, or an
                 option is unknown or of the wrong type.
             ArgumentError: the shapes disagree, Hkv doesn't divide Hq, a value is out of range, or
                 an option is given beside one that refuses it or without one that it needs.
-            OutOfRangeError: `block_table` names a page that k doesn't have.
+            OutOfRangeError: `block_table` names a page that k doesn't have. Or a mod uses an index
+                out of range or divides an integer by zero; a GPU's kernel gives such a row NaN.
         """
 
     def flash_attention(
@@ -285,12 +297,14 @@ class AttentionOps(Protocol[Array]):
         *,
         dbias: Array | None = None,
         dsinks: Array | None = None,
+        dmod_arrays: Sequence[Array | None] | None = None,
         **options: Unpack[AttentionOptions[Array]],
     ) -> tuple[Array, Array]:
         """`attention(q, k, v, **options)` and its derivative along some tangents: `(out, d_out)`.
 
         Both are `[B, Hq, L, Dv]`. The tangents `dq`, `dk` and `dv` have the shapes and dtype of q,
         k and v. `dbias` and `dsinks` have the shapes of `bias` and `sinks`, in any float dtype.
+        `dmod_arrays` has such a tangent, or None, for each of `mod_arrays`.
 
         Raises:
             ArgumentTypeError: as in `attention`, or a tangent has the wrong dtype, or `return_lse`

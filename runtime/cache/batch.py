@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ...backend_api.calls import AttentionCall, HostInts, KeyCenters, Pages
 from ...backend_api.errors import ArgumentError
 from ...backend_api.lazy import cached_property
+from ...fallback.attention.parts import mod_origins
 from ...fallback.pages import gathered
 from .centers import Centers, joined
 from .form import PAGE_SIZE
@@ -43,6 +44,13 @@ def _query_counts(call: AttentionCall) -> HostInts | int:
     if (bounds := call.cu_seqlens_q) is not None:
         return bounds[1:] - bounds[:-1]
     return call.sizes.queries if call.q_lengths is None else call.q_lengths
+
+
+def _moved(call: AttentionCall, origins: HostInts) -> dict[str, Any]:
+    """Where a kernel counts each sequence's positions from its origin, mods must add that back."""
+    if call.mods is None:
+        return {}
+    return {"mod_origins": np.stack([mod_origins(call)[:, 0], origins], 1)}
 
 
 class Batch:
@@ -98,7 +106,7 @@ class Batch:
         """Of one layer, whose centers are `each`, as a placed `call` needs them."""
         if not any(each):
             return None
-        cancels = call and call.softcap is None and call.sinks is None and not call.return_lse
+        cancels = call and call.softcap is call.sinks is call.mods is None and not call.return_lse
         skipped = [0] * len(each)
         if call and call.kv_lengths is not None and call.pages is not vars(self).get("pages"):
             skipped = (self.lengths - call.kv_lengths).tolist()  # `_within_window` made its pages.
@@ -130,8 +138,8 @@ class Batch:
         held, is_default = self.lengths, q_offset is None and call.kv_lengths is None
         if self._gaps or not is_default:
             offsets, left = self._offsets(call), call.window and call.window[0]
-            # A gap behind all the queries matters only to ALiBi, or to a window that reaches it.
-            reach = (0 if call.alibi_slopes is None else math.inf) if left is None else left
+            # A gap behind all the queries matters only to ALiBi, mods, or a window that reaches it.
+            reach = (0 if call.alibi_slopes is call.mods is None else math.inf) if left is None else left
             if any(offsets.item(index) - reach < end for index, end in self._gaps):
                 if left is not None and not _counts_held_keys(call):
                     return self._within_window(call, offsets, left)
@@ -140,6 +148,7 @@ class Batch:
             elif not is_default:
                 q_offset = offsets - (self.next_positions - held)
         return {
+            **(_moved(call, self.next_positions - held) if key_positions is None else {}),
             "q_offset": q_offset,
             "kv_lengths": held if call.kv_lengths is None else np.minimum(held, call.kv_lengths),
             "pages": self.pages,
@@ -161,6 +170,7 @@ class Batch:
             return None
         q_offset = placed.get("q_offset")
         return {
+            **_moved(call, self.next_positions - self.lengths - dropped),
             "sizes": call.sizes._replace(keys=int((self.lengths + dropped).max())),
             "q_offset": None if q_offset is None else q_offset + dropped,
             "kv_lengths": self.lengths + dropped,

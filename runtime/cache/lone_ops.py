@@ -10,7 +10,7 @@ from ...backend_api.calls import CacheWriteCall
 from ...backend_api.checks import arrays
 from ...backend_api.checks import cache as cache_checks
 from ...backend_api.checks.attention import cached_operands
-from ...backend_api.checks.options import DROPOUT, LAYOUTS, check_names
+from ...backend_api.checks.options import DROPOUT, LAYOUTS, RESULTS, check_names
 from ...backend_api.errors import ArgumentError
 from ...backend_api.layers import KVLayer, Layer
 from ..dispatch import BINDERS, Arguments, Bound, Dispatcher
@@ -71,7 +71,7 @@ def _bind_read(dispatcher: Dispatcher, op: str, operands: Arguments, _: Argument
     is_mass, (cache, given) = op == "cache_mass", operands[1:]
     options = {name: x for name, x in given.items() if name != "layer"}
     if is_mass:
-        check_names("attention_mass of a cache", options, ("return_lse", *LAYOUTS, *DROPOUT))
+        check_names("attention_mass of a cache", options, (*RESULTS, *LAYOUTS, *DROPOUT))
     else:
         check_names(op, options, LAYOUTS)
     op = "attention_mass" if is_mass else op

@@ -150,7 +150,7 @@ class Reader:
             or not (cut := groups.groups_of(call, batch.table_widths()))
         ):
             if not sizes.queries and bounds is not None:  # No score is left for them to change.
-                call, options = call._replace(mask=None, bias=None, extra_bias=None), {}
+                call, options = call._replace(mask=None, bias=None, extra_bias=None, mods=None), {}
             return _Launch(
                 builder(p, call._replace(**self._placement(batch, call)), options), {}, None
             )

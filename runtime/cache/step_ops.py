@@ -9,9 +9,10 @@ import numpy as np
 from ...backend_api.checks import arrays, recurrent
 from ...backend_api.checks import cache as cache_checks
 from ...backend_api.checks.attention import step_queries
-from ...backend_api.checks.options import LAYOUTS, check_names
+from ...backend_api.checks.options import LAYOUTS, MOD_OPTIONS, check_names
 from ...backend_api.errors import ArgumentError
 from ...backend_api.layers import ConvLayer, DeltaLayer, Layer
+from .. import modded
 from ..dispatch import BINDERS, Arguments, Bound, Dispatcher
 from .by_layer import ByLayer, Kinds
 from .form import head_sizes
@@ -40,6 +41,8 @@ class StepMethods:
         **options: Any,
     ) -> Any:
         options["causal"], options["layer"] = causal, layer
+        if not MOD_OPTIONS.isdisjoint(options):
+            return modded.attend(self.dispatcher, "step.attention", self, q, k, v, options)
         result = self.dispatcher.call("step.attention", (self, q, k, v, options))
         return (result[0], result[1]) if options.get("return_lse") else result[0]
 

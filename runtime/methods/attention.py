@@ -1,20 +1,21 @@
 """`AttentionOps`."""
 
-from collections.abc import Callable
-from typing import Any, Literal, Unpack, overload
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Unpack, cast, overload
 
 import numpy as np
 
-from ...backend_api.calls import AttentionGradients
+from ...backend_api.calls import AttentionGradients, ModGradients
 from ...backend_api.checks import arrays, values
 from ...backend_api.checks import attention as checks
-from ...backend_api.checks.options import LAYOUTS, AttentionOptions, check_names, spells_out
+from ...backend_api.checks.options import LAYOUTS, MOD_OPTIONS, AttentionOptions, check_names, spells_out
 from ...backend_api.dtypes import FLOATS
 from ...backend_api.errors import ArgumentError, ArgumentTypeError
 from ...backend_api.primitives import AllPrimitives, Array
 from ...backend_api.protocols import AttentionOps
 from ...fallback.attention import ring
 from ...fallback.attention.forward import attention_weights
+from .. import modded
 from ..binders import Work, generic
 from ..cache.state import Cache, own_cache
 from ..dispatch import BINDERS, Arguments, Bound, Dispatcher
@@ -65,7 +66,7 @@ def _bind_ring(dispatcher: Dispatcher, op: str, _: Arguments, settings: Argument
         dispatcher.refuse_as_variant(op, "its chunks follow the call's sizes")
 
     def work(q: Any, k: Any, v: Any, options: dict[str, Any], progress: Any) -> Any:
-        check_names(op, options, without=(*LAYOUTS, "key_indices"))
+        check_names(op, options, without=(*LAYOUTS, "key_indices", "return_max"))
         if progress is not None and not callable(progress):
             raise ArgumentTypeError(f"progress is {values.describe(progress)}; give a function")
         q_shape, dtype = arrays.array(p, "q", q, FLOATS, checks.Q_LAYOUT)
@@ -88,6 +89,7 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
         v: Array,
         *,
         return_lse: Literal[False] = False,
+        return_max: Literal[False] = False,
         **options: Unpack[AttentionOptions[Array]],
     ) -> Array: ...
     @overload
@@ -98,6 +100,7 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
         v: Array,
         *,
         return_lse: Literal[True],
+        return_max: Literal[False] = False,
         **options: Unpack[AttentionOptions[Array]],
     ) -> tuple[Array, Array]: ...
     @overload
@@ -107,11 +110,14 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
         k: Array,
         v: Array,
         *,
-        return_lse: bool,
+        return_lse: bool = False,
+        return_max: bool = False,
         **options: Unpack[AttentionOptions[Array]],
     ) -> Any: ...
     @spells_out()
     def attention(self, q: Array, k: Array, v: Array, **options: Any) -> Any:
+        if not MOD_OPTIONS.isdisjoint(options):
+            return modded.attend(self._dispatcher, "attention", q, k, v, options)
         result = self._dispatcher.call("attention", (q, k, v, options))
         return (result[0], result[1]) if options.get("return_lse") else result[0]
 
@@ -140,8 +146,7 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
     ) -> Any:
         check_names("flash_attention_fp8", options)
         options.update(mask=mask, scale=scale, causal=causal)
-        out, lse = self._dispatcher.call("flash_attention_fp8", (q, k, v, options))
-        return (out, lse) if options.get("return_lse") else out
+        return modded.attend(self._dispatcher, "flash_attention_fp8", q, k, v, options)
 
     def grouped_query_attention(
         self,
@@ -203,7 +208,7 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
         **options: Any,
     ) -> Any:
         options.update(mask=mask, scale=scale, causal=causal)
-        operands = q, k, v, options, progress
+        operands = q, k, v, self._traced(options), progress
         out, lse = self._dispatcher.call("ring_attention", operands, (chunk_size,))
         return (out, lse) if options.get("return_lse") else out
 
@@ -216,12 +221,24 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
     def attention_vjp(
         self, q: Array, k: Array, v: Array, out: Array, lse: Array, d_out: Array, **options: Any
     ) -> AttentionGradients:
-        operands = q, k, v, options, out, lse, d_out, options.pop("d_lse", None)
-        gradients = AttentionGradients(*self._dispatcher.call("attention_vjp", operands))
+        d_lse, options = options.pop("d_lse", None), self._traced(options)
+        found = self._dispatcher.call("attention_vjp", (q, k, v, options, out, lse, d_out, d_lse))
+        gradients = AttentionGradients(*found[:5])
         if (bias := options.get("bias")) is not None:  # The record has it at rank 4.
             dbias = self._call("reshape", (gradients.dbias,), (self._p.shape(peeked(bias)),))
             gradients = gradients._replace(dbias=dbias)
-        return gradients
+        if not (given := options.get("mod_arrays")):
+            return gradients
+        each = found[5] if len(found) > 5 else [*map(self._zeros_if_floats, given)]
+        return cast(AttentionGradients, ModGradients(*gradients, tuple(each)))
+
+    def _traced(self, options: dict[str, Any]) -> dict[str, Any]:
+        is_plain = MOD_OPTIONS.isdisjoint(options)
+        return options if is_plain else modded.with_traced_mods(self._p, options)
+
+    def _zeros_if_floats(self, x: Array) -> Array | None:
+        shape, dtype = self._p.shape(peeked(x)), self._p.dtype_of(peeked(x))
+        return self._call("full", (), (shape, 0, dtype)) if dtype in FLOATS else None
 
     def attention_jvp(
         self,
@@ -234,16 +251,21 @@ class AttentionMethods(Methods[Array], AttentionOps[Array]):
         *,
         dbias: Array | None = None,
         dsinks: Array | None = None,
+        dmod_arrays: Sequence[Array | None] | None = None,
         **options: Any,
     ) -> tuple[Array, Array]:
-        operands = q, k, v, options, dq, dk, dv, dbias, dsinks
+        options, tangents = self._traced(options), modded.listed("dmod_arrays", dmod_arrays)
+        if tangents and len(tangents) != len(options.get("mod_arrays", ())):
+            raise ArgumentError("dmod_arrays must have an array or None for each of mod_arrays")
+        operands = q, k, v, options, dq, dk, dv, dbias, dsinks, *tangents
         out, d_out = self._dispatcher.call("attention_jvp", operands)
         return out, d_out
 
     def attention_weights(self, q: Array, k: Array, **options: Any) -> Array:
-        return self._call("attention_weights", (q, k, options))
+        return self._call("attention_weights", (q, k, self._traced(options)))
 
     def attention_mass(self, q: Array, k: Any, *, layer: int = 0, **options: Any) -> Array:
+        options = self._traced(options)
         if isinstance(k, Cache):
             options = {"causal": True, **options, "layer": layer}
             return self._call("cache_mass", (q, own_cache(self._p, k, "k"), options))

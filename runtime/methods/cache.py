@@ -11,6 +11,8 @@ from ...backend_api.checks import arrays, values
 from ...backend_api.checks import cache as cache_checks
 from ...backend_api.checks.arrays import MAX_POSITION
 from ...backend_api.dtypes import FLOATS
+from ...backend_api.checks.options import MOD_OPTIONS
+from .. import modded
 from ...backend_api.errors import ArgumentError
 from ...backend_api.layers import KVLayer, Layer
 from ...backend_api.primitives import AllPrimitives, Array
@@ -156,7 +158,10 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         self, q: Array, cache: KVCache, *, layer: int = 0, causal: bool = True, **options: Any
     ) -> Any:
         options["causal"], options["layer"] = causal, layer
-        out, lse = self._dispatcher.call("cache_attention", (q, own_cache(self._p, cache), options))
+        operands = q, own_cache(self._p, cache), options
+        if not MOD_OPTIONS.isdisjoint(options):
+            return modded.attend(self._dispatcher, "cache_attention", *operands)
+        out, lse = self._dispatcher.call("cache_attention", operands)
         return (out, lse) if options.get("return_lse") else out
 
     def quantize_cache_fp8(self, cache: KVCache) -> None:

@@ -17,8 +17,10 @@ X = np.ones((1, 2, 5, 8), np.float32)
 
 
 def test_every_option_has_a_type_and_a_field():
-    assert set(OPTIONS) == {*AttentionOptions.__annotations__, "return_lse"}
+    assert set(OPTIONS) == {*AttentionOptions.__annotations__, "return_lse", "return_max"}
     defaults = {name: option.default for name, option in OPTIONS.items() if name != "scale"}
+    for name in "score_mod", "mask_mod", "mod_arrays":
+        defaults["mods"] = defaults.pop(name)
     assert defaults.items() <= AttentionCall._field_defaults.items()
 
 

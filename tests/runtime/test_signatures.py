@@ -199,7 +199,7 @@ def test_a_warm_op_enters_few_python_functions(cpu):
         lambda: cpu.slice(Q, 1, 0, 1),
     ):
         assert frames_of(work) <= 6
-    assert frames_of(lambda: cpu.linear(Q, weight)) <= 7  # Its kernel checks each weight's strides.
+    assert frames_of(lambda: cpu.linear(X, weight)) <= 7  # Its kernel checks each weight's strides.
     cache, x = cpu.create_cache(1, 2, 99, 8, num_layers=2), Q[:1]
     for _ in range(2):
         with cpu.cache_step(cache, 5) as step:
