@@ -11,6 +11,7 @@ from ...backend_api.calls import (
     AttentionJvpCall,
     AttentionVjpCall,
     Keys,
+    ModGradients,
     indices_of,
 )
 from ...backend_api.dtypes import working_dtype
@@ -18,7 +19,8 @@ from ...backend_api.primitives import AllPrimitives, Shape
 from ..context import Context
 from ..expr import Expr, concat
 from . import packed
-from .forward import BlockAttention, Partial, blocks_of, defused, part, safe_max, unnormalised
+from .mod_arrays import unpacked
+from .forward import BlockAttention, Partial, blocks_of, defused, mods_of, part, safe_max, unnormalised
 
 
 class TileSums:
@@ -72,13 +74,14 @@ class _Vjp:
 
         for keys in block.key_tiles:
             k = a.read(0, keys)
-            scores, tanh = a.scores(k, keys)
+            scores, tanh, modded = a.scores(k, keys)
             is_hidden = scores.equals(-math.inf)
             weights = ((scores - row_max).exp() / row_sum).fill(is_hidden, 0)
             d_weights, kept = a.unstacked(d_out @ a.read(1, keys).swap()), weights
             if (factors := a.dropout_factors(keys)) is not None:
                 d_weights, kept = d_weights * factors, weights * factors
             d_scores = weights * (d_weights - expected)
+            d_scores = d_scores if modded is None else modded.pulled(d_scores)
             if self.dbias is not None:
                 d_biases.append(self.dbias.reduced(d_scores.fill(is_hidden, 0)))
             d_scores = d_scores if tanh is None else d_scores * (1 - tanh * tanh)
@@ -121,16 +124,22 @@ def _normaliser(a: BlockAttention, lse: Expr) -> tuple[Expr, Expr]:
     return safe_max(state.row_max.where(is_coarse, lse)), state.row_sum.where(is_coarse, 1)
 
 
-def attention_vjp(context: Context, call: AttentionVjpCall) -> AttentionGradients:
-    if packed.has_layout(call.forward):
+def attention_vjp(context: Context, call: AttentionVjpCall) -> AttentionGradients | ModGradients:
+    p, forward = context.primitives, call.forward
+    if packed.has_layout(forward):
         return packed.attention_vjp(context, call)
-    vjp = _Vjp(context.primitives, call)
-    for block in blocks_of(context.primitives, call.forward):
-        vjp.add_block(BlockAttention(context.primitives, call.forward, block))
-    return vjp.result()
+    vjp, mods = _Vjp(p, call), mods_of(p, forward)
+    if mods and call.wants_dmod_arrays:
+        mods.start_sums()
+    for block in blocks_of(p, forward, mods):
+        vjp.add_block(BlockAttention(p, forward, block))
+    if not (mods and call.wants_dmod_arrays):
+        return vjp.result()
+    sums = p.from_numpy(mods.sums.astype(working_dtype(*p.dtypes)))
+    return ModGradients(*vjp.result(), unpacked(p, mods.arrays, sums))
 
 
-def _block_jvp(a: BlockAttention, call: AttentionJvpCall) -> tuple[Expr, Expr]:
+def _block_jvp(a: BlockAttention, call: AttentionJvpCall, d_floats: Any) -> tuple[Expr, Expr]:
     """With t a score's tangent, `d_out = E[t v + dv] - E[t] out`, where E is under the weights.
 
     So one online softmax over the columns `(v, t v + dv, t)` gives everything. Dropout multiplies
@@ -148,12 +157,13 @@ def _block_jvp(a: BlockAttention, call: AttentionJvpCall) -> tuple[Expr, Expr]:
             for x in (call.dk, call.dv)
         )
         (v, marks), (dv, dv_marks) = a.guarded(a.read(1, keys), keys), a.guarded(dv, keys)
-        scores, tanh = a.scores(k, keys, marks)
+        scores, tanh, modded = a.scores(k, keys, marks)
         tangents = a.unstacked(dq @ k.swap() + a.products(a.q, dk, dv_marks))
         if tanh is not None:
             tangents = tangents * (1 - tanh * tanh)
         if call.dbias is not None:
             tangents = tangents + a.per_score(call.dbias, keys)
+        tangents = tangents if modded is None else modded.pushed(tangents, d_floats)
         tile = unnormalised(scores)
         weights = a.stacked(tile.weighted)
         moved = a.stacked((tile.weighted * tangents).fill(scores.equals(-math.inf), 0))
@@ -175,8 +185,10 @@ def attention_jvp(context: Context, call: AttentionJvpCall) -> tuple[Any, Any]:
     p, forward, sizes = context.primitives, call.forward, call.forward.sizes
     shape = sizes.batch, sizes.q_heads, sizes.queries, sizes.value_dim
     out, d_out = (TileSums(p, shape, forward.dtype) for _ in range(2))
-    for block in blocks_of(p, forward):
-        tiles = _block_jvp(BlockAttention(p, forward, block), call)
+    mods = mods_of(p, forward)
+    d_floats = mods.on_host(call.dmod_arrays) if mods and call.dmod_arrays else None
+    for block in blocks_of(p, forward, mods):
+        tiles = _block_jvp(BlockAttention(p, forward, block), call, d_floats)
         for whole, tile in zip((out, d_out), tiles, strict=True):
             whole.add((block.sequences, block.q_heads, block.queries), tile)
     return out.result(forward.dtype), d_out.result(forward.dtype)

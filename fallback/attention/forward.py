@@ -15,6 +15,7 @@ from ..context import Context
 from ..expr import Expr, concat
 from ..pages import key_centers, pool_tokens
 from . import chosen, packed
+from .mods import HostMods, ModdedTile
 from .tiling import Block, BlockMask, blocks
 
 TILE_ELEMENTS = 2**19
@@ -41,6 +42,12 @@ class Partial(NamedTuple):
         """The output and lse, `[..., Dv]` and `[..., 1]`."""
         out = (self.weighted / self.row_sum).fill(self.row_sum.equals(0), 0)
         return out, self.row_max + self.row_sum.log()
+
+
+class Scored(NamedTuple):
+    scores: Expr  # [rows, q_heads, queries, keys], with -inf for each hidden key
+    tanh: Expr | None  # softcap's
+    modded: ModdedTile | None
 
 
 def safe_max(row_max: Expr) -> Expr:
@@ -88,12 +95,18 @@ def _chosen_on_host(p: AllPrimitives, call: AttentionCall) -> Any:
     return None if call.key_indices is None else p.to_numpy(call.key_indices)
 
 
-def blocks_of(p: AllPrimitives, call: AttentionCall) -> Iterator[Block]:
+def blocks_of(p: AllPrimitives, call: AttentionCall, mods: HostMods | None = None) -> Iterator[Block]:
     """`key_indices` or a block mask is read back from the device, as it decides on the tiles."""
     if call.key_indices is not None:
-        return chosen.blocks(AttentionPlan(call), TILE_ELEMENTS, _chosen_on_host(p, call))
-    mask = call.block_size and BlockMask(p.to_numpy(call.block_mask), call.block_size)
-    return blocks(AttentionPlan(call), TILE_ELEMENTS, mask)
+        found = chosen.blocks(AttentionPlan(call), TILE_ELEMENTS, _chosen_on_host(p, call))
+    else:
+        mask = call.block_size and BlockMask(p.to_numpy(call.block_mask), call.block_size)
+        found = blocks(AttentionPlan(call), TILE_ELEMENTS, mask)
+    return map(mods.shown_tiles, found) if (mods := mods or mods_of(p, call)) else found
+
+
+def mods_of(p: AllPrimitives, call: AttentionCall) -> HostMods | None:
+    return None if call.mods is None else HostMods(p, call)
 
 
 class BlockAttention:
@@ -109,12 +122,15 @@ class BlockAttention:
     def attend(self) -> tuple[Expr, Expr]:
         state = self.sink()
         state = state._replace(weighted=self.q.full((*self.shape, self.call.sizes.value_dim), 0))
+        largest = state.row_max.full(state.row_max.shape, -math.inf)
         for keys in self.block.key_tiles:
             v, marks = self.guarded(self.read(1, keys), keys)
             tile = unnormalised(self.scores(self.read(0, keys), keys, marks)[0])
             weighted = self.unstacked(self.stacked(self.dropped(tile.weighted, keys)) @ v)
             state = state.merged(tile._replace(weighted=weighted))
-        return state.result()
+            largest = largest.maximum(tile.row_max) if self.call.return_max else largest
+        out, lse = state.result()
+        return out, concat([lse, largest], 3) if self.call.return_max else lse
 
     def normaliser(self) -> Partial:
         """Each row's maximum and sum, with no values."""
@@ -125,7 +141,7 @@ class BlockAttention:
         return state
 
     def weights(self, keys: Keys) -> Expr:
-        scores, _ = self.scores(self.read(0, keys), keys)
+        scores = self.scores(self.read(0, keys), keys).scores
         weights = self.sink().merged(unnormalised(scores)).result()[0]
         return self.dropped(hidden_as_zero(weights, scores), keys)
 
@@ -203,13 +219,23 @@ class BlockAttention:
     def may_hide(self, keys: Keys) -> bool:
         """False only if every row of the block sees all of `keys`."""
         call = self.call
-        if any(x is not None for x in (call.bias, call.mask, call.block_size, call.key_indices)):
+        hiders = call.bias, call.mask, call.block_size, call.key_indices, call.mods
+        if any(x is not None for x in hiders):
             return True
         sides = *self._range_bounds(keys), *self._band_bounds(keys)
         return any(side is not None for side in sides)
 
-    def scores(self, k: Expr, keys: Keys, marks: Expr | None = None) -> tuple[Expr, Expr | None]:
-        """`[rows, q_heads, queries, keys]`, with -inf for each hidden key; and softcap's tanh."""
+    def scores(self, k: Expr, keys: Keys, marks: Expr | None = None) -> Scored:
+        if self.block.mods is None:
+            return Scored(*self._unmodded(k, keys, marks), None)
+        tile, (scores, ratios) = ModdedTile(self.block.mods, self.block, keys), self._unmodded(k, keys)
+        scores = tile.scores(scores)
+        if marks is not None:  # A mod could have made a number of their NaN.
+            marked = self.unstacked(self.stacked(scores) + marks.swap())
+            scores = scores.where(scores.equals(-math.inf), marked)
+        return Scored(scores, ratios, tile)
+
+    def _unmodded(self, k: Expr, keys: Keys, marks: Expr | None = None) -> tuple[Expr, Expr | None]:
         call, block = self.call, self.block
         spans = block.sequences, block.q_heads, block.queries, keys
         scores, ratios = self.unstacked(self.products(self.q, k, marks)), None
@@ -309,15 +335,15 @@ def tiled(p: AllPrimitives, call: AttentionCall, kind: type[BlockAttention]) -> 
     count, lse_dtype = math.prod(shape), working_dtype(call.dtype)
     # Blocks are put into place, since joining them at the end would hold the output twice.
     out = Expr(p, p.full((count, sizes.value_dim), 0, call.dtype))
-    lse = Expr(p, p.full((count,), -math.inf, lse_dtype))
+    lse = Expr(p, p.full((count, 1 + call.return_max), -math.inf, lse_dtype))
     for block in blocks_of(p, call):
         block_out, block_lse = kind(p, call, block).attend()
         places = np.ravel_multi_index(
             np.ix_(block.sequences, block.q_heads, block.queries), shape
         ).ravel()
         out = out.put(places, block_out.reshape(places.size, sizes.value_dim).cast(call.dtype), 0)
-        lse = lse.put(places, block_lse.reshape(places.size).cast(lse_dtype), 0)
-    return out.reshape(*shape, sizes.value_dim).data, lse.reshape(*shape).data
+        lse = lse.put(places, block_lse.reshape(places.size, 1 + call.return_max).cast(lse_dtype), 0)
+    return out.reshape(*shape, sizes.value_dim).data, lse.reshape(*call.lse_shape).data
 
 
 def in_dtype(p: AllPrimitives, result: tuple[Any, Any], call: AttentionCall) -> tuple[Any, Any]:
@@ -332,7 +358,7 @@ def attention_weights(p: AllPrimitives, call: AttentionCall) -> Any:
     """`call` has a value size of 1, which broadcasts over the keys."""
     q, sizes = Expr(p, call.q), call.sizes
     parts = [q.full((0, sizes.q_heads, sizes.queries, sizes.keys), 0)]
-    plan, listed = AttentionPlan(call), _chosen_on_host(p, call)
+    plan, listed, mods = AttentionPlan(call), _chosen_on_host(p, call), mods_of(p, call)
     for sequences, queries, keys, offset in plan.runs:
         shape = len(sequences), sizes.q_heads
         if queries and keys and sizes.q_heads:
@@ -342,7 +368,7 @@ def attention_weights(p: AllPrimitives, call: AttentionCall) -> Any:
                 if listed is None
                 else chosen.part_of(listed, sequences, heads[0], range(queries))
             )
-            block = Block(plan, sequences, *heads, range(queries), offset, [], None, own)
+            block = Block(plan, sequences, *heads, range(queries), offset, [], None, own, mods)
             weights = BlockAttention(p, call, block).weights(range(keys)).cast(call.dtype)
         else:
             weights = q.full((*shape, queries, keys), 0)
@@ -374,3 +400,10 @@ def merge_attention(context: Context, call: MergeCall) -> tuple[Any, Any]:
 
     out, lse = partial(out_a, lse_a).merged(partial(out_b, lse_b)).result()
     return out.cast(out_a.dtype).data, lse.reshape(*lse_a.shape).data
+
+
+def refuse_faults(p: AllPrimitives, call: AttentionCall) -> None:
+    """For a kernel that gave NaN: raises if the cause was a fault of the mods."""
+    for own in (x.call for x in packed.parts(p, call)) if packed.has_layout(call) else [call]:
+        for block in blocks_of(p, own):
+            BlockAttention(p, own, block).normaliser()

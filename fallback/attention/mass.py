@@ -33,7 +33,7 @@ def attention_mass(context: Context, call: AttentionCall) -> Any:
         a = BlockAttention(p, call, block)
         _, row_max, row_sum = a.normaliser()
         for keys in block.key_tiles:
-            scores, _ = a.scores(a.read(0, keys), keys)
+            scores = a.scores(a.read(0, keys), keys).scores
             weights = hidden_as_zero((scores - safe_max(row_max)).exp() / row_sum, scores)
             mass.add((block.sequences, block.kv_heads, keys), a.stacked(weights).sum(2).swap())
     return p.reshape(mass.result(dtype), shape)

@@ -13,8 +13,9 @@ from ...backend_api.calls import (
     AttentionJvpCall,
     AttentionVjpCall,
     KeyCenters,
+    ModGradients,
 )
-from ...backend_api.dtypes import working_dtype
+from ...backend_api.dtypes import FLOATS, working_dtype
 from ...backend_api.plan import AttentionPlan
 from ...backend_api.primitives import AllPrimitives
 from ..context import Context
@@ -121,7 +122,7 @@ def _per_query(
 ) -> Any:
     """An output, a tangent of it or an lse, from each sequence's."""
     batch, heads, _, queries, _, _, value_dim = call.sizes
-    shape = (batch, heads, queries) if is_lse else (batch, heads, queries, value_dim)
+    shape = call.lse_shape if is_lse else (batch, heads, queries, value_dim)
     dtype, filler = (working_dtype(call.dtype), -math.inf) if is_lse else (call.dtype, 0)
     if call.cu_seqlens_q is not None or not pieces:
         return placed(p, pieces, shape, dtype, filler)
@@ -156,27 +157,31 @@ def attention_jvp(context: Context, call: AttentionJvpCall) -> tuple[Any, Any]:
     return _per_query(p, call.forward, outs), _per_query(p, call.forward, tangents)
 
 
-def attention_vjp(context: Context, call: AttentionVjpCall) -> AttentionGradients:
+def attention_vjp(context: Context, call: AttentionVjpCall) -> AttentionGradients | ModGradients:
     p, whole = context.primitives, call.forward
-    sinks, dq, dk, dv = whole.sinks, [], [], []
-    if sinks is not None:  # So that each sequence's part of their gradient isn't rounded.
-        whole = whole._replace(sinks=Expr(p, sinks).widened().data)
-        dsinks = Expr(p, whole.sinks).full(p.shape(sinks), 0)
+    # What all the sequences share is widened, so that their parts of its gradient aren't rounded.
+    shared = whole.sinks, *(whole.mods.arrays if whole.mods and call.wants_dmod_arrays else ())
+    floats = [n for n, x in enumerate(shared) if x is not None and p.dtype_of(x) in FLOATS]
+    wide = [Expr(p, x).widened().data if n in floats else x for n, x in enumerate(shared)]
+    sums = {n: Expr(p, wide[n]).full(p.shape(wide[n]), 0) for n in floats}
+    whole = whole._replace(sinks=wide[0])
+    if whole.mods and call.wants_dmod_arrays:
+        whole = whole._replace(mods=whole.mods._replace(arrays=tuple(wide[1:])))
+    dq, dk, dv = [], [], []
     for forward, queries, keys in parts(p, whole):
         if queries:
             own = {
                 x: _tokens(p, getattr(call, x), queries) for x in ("out", "lse", "d_out", "d_lse")
             }
-            found = AttentionGradients(
-                *context.run("attention_vjp", call._replace(forward=forward, **own))
-            )
-            dq.append((queries, found.dq))
-            dk.append((keys, found.dk))
-            dv.append((keys, found.dv))
-            if sinks is not None:
-                dsinks = dsinks + Expr(p, found.dsinks)
+            found = context.run("attention_vjp", call._replace(forward=forward, **own))
+            dq.append((queries, found[0]))
+            dk.append((keys, found[1]))
+            dv.append((keys, found[2]))
+            sums = {n: x + x.wrap(found[5][n - 1] if n else found[4]) for n, x in sums.items()}
     pairs = (dq, whole.q), (dk, whole.k), (dv, whole.v)
     gradients = [placed(p, pieces, p.shape(like), whole.dtype) for pieces, like in pairs]
-    if sinks is None:
-        return AttentionGradients(*gradients)
-    return AttentionGradients(*gradients)._replace(dsinks=dsinks.cast(p.dtype_of(sinks)).data)
+    dsinks, *others = (
+        sums[n].cast(p.dtype_of(x)).data if n in sums else None for n, x in enumerate(shared)
+    )
+    result = AttentionGradients(*gradients)._replace(dsinks=dsinks)
+    return ModGradients(*result, tuple(others)) if call.wants_dmod_arrays else result

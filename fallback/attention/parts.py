@@ -2,18 +2,28 @@
 
 from typing import Any
 
+import numpy as np
+
 from ...backend_api import dropout
-from ...backend_api.calls import AttentionCall
+from ...backend_api.calls import AttentionCall, HostInts
 from ...backend_api.checks.options import FIELD_AXES
 from ...backend_api.checks.sparsity import clipped
 from ...backend_api.primitives import AllPrimitives
 from ..expr import Expr
 
 
+def mod_origins(call: AttentionCall) -> HostInts:
+    """The call's, or their default."""
+    if call.mod_origins is not None:
+        return call.mod_origins
+    count = call.sizes.batch if call.cu_seqlens_q is None else len(call.cu_seqlens_q) - 1
+    return np.arange(count)[:, None] * np.array([1, 0])
+
+
 def options_within(
     p: AllPrimitives, call: AttentionCall, keys: range, sequences: range | None = None
 ) -> dict[str, Any]:
-    """The arrays, blocks, ranges and seed of a call on `keys` alone, and on `sequences` if given.
+    """The options of a call on `keys` alone, and on `sequences` if given.
 
     With a block mask, `keys` must start at the edge of a block, or lie within one. With
     `key_indices`, they must start at 0.
@@ -43,4 +53,7 @@ def options_within(
     if call.seed is not None:
         first = sequences.start if sequences else 0
         changes["seed"] = dropout.shifted(call.seed, sequences=first, keys=keys.start)
+    if call.mods is not None:
+        origins = mod_origins(call) + np.array([0, keys.start])
+        changes["mod_origins"] = origins if sequences is None else origins[sequences]
     return changes

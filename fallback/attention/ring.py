@@ -58,7 +58,7 @@ def _chunk_call(p: AllPrimitives, call: AttentionCall, keys: range) -> Attention
         "q_offset": None,
         "return_lse": True,
     }
-    if uses_positions(call._asdict()):
+    if call.mods is not None or uses_positions(call._asdict()):
         changes["q_offset"] = AttentionPlan(call).offsets - keys.start
     if call.kv_lengths is not None:
         changes["kv_lengths"] = np.clip(call.kv_lengths - keys.start, 0, len(keys))

@@ -1,4 +1,4 @@
-"""Takes the rounding of a half-precision output out of the gradients of a bias and of sinks.
+"""Takes the rounding of a half-precision output out of the gradients of what many scores share.
 
 A score's gradient is `weight * (d_out . v - d_out . out)`, so a row's gradients sum to 0. With a
 rounded `out` they don't, and a parameter that many scores share collects that error, which can be
@@ -20,7 +20,8 @@ _SAME_LSE = 2.0**-13, 2.0**-21
 
 def needs_exact_sums(call: AttentionVjpCall) -> bool:
     forward = call.forward
-    return forward.dtype in HALVES and (call.wants_dbias or forward.sinks is not None)
+    is_shared = call.wants_dbias or call.wants_dmod_arrays or forward.sinks is not None
+    return forward.dtype in HALVES and is_shared
 
 
 def with_d_lse(context: Context, call: AttentionVjpCall) -> AttentionVjpCall:

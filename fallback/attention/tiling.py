@@ -28,6 +28,7 @@ class Block(NamedTuple):
     key_tiles: Sequence[Keys]
     key_positions: HostInts | None = None  # of its one sequence, where key j isn't at j
     chosen: HostInts | None = None  # its part of `key_indices`, on the host
+    mods: Any = None  # the call's `HostMods`
 
     def corner(self, keys: Keys) -> int:
         """j - p for the first query and a tile's first key."""
