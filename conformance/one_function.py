@@ -9,7 +9,7 @@ import numpy as np
 
 from ..backend_api import ArgumentError, ArgumentTypeError, Backend, Kernel, KernelDeclinedError
 from ..backend_api.calls import AttentionCall
-from ..backend_api.checks.options import FIELD_AXES
+from ..backend_api.checks.options import FIELD_AXES, MOD_OPTIONS
 from ..backend_api.checks.values import describe
 from ..backend_api.dtypes import FLOATS, dtype_name
 from ..runtime.registry import get_backend
@@ -72,9 +72,9 @@ def _listed(name: str, value: Any) -> list[Any]:
 
 
 def _known_features(cpu: Backend[Any], features: Collection[str]) -> list[str]:
-    known = [*inspect.signature(cpu.attention).parameters][3:]
+    known = [x for x in inspect.signature(cpu.attention).parameters if x not in MOD_OPTIONS][3:]
     if unknown := [name for name in _listed("features", features) if name not in known]:
-        raise ArgumentError(f"features has {unknown}; the options of attention are {known}")
+        raise ArgumentError(f"features has {unknown}; the options that can be checked are {known}")
     return [name for name in features if name != "scale"]
 
 

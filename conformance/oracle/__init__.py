@@ -69,6 +69,8 @@ class Oracle:
         work = np.dtype(np.float64 if self.exact or dtype == np.float64 else np.float32)
 
         def convert(x: Any, target: Any) -> Any:
+            if type(x) in (tuple, list) and any(map(is_float, x)):  # as `mod_arrays` are
+                return tuple(convert(each, target) for each in x)
             with np.errstate(all="ignore"):
                 return x.astype(target) if is_float(x) else x
 
@@ -83,15 +85,18 @@ class Oracle:
             return convert(np.asarray(result), rounded)
         if op == "attention_vjp" and not self.exact:
             likes = (*args[:3], kwargs.get("bias"), kwargs.get("sinks"))
-            return tuple(
-                None if like is None else convert(x, like.dtype)
-                for x, like in zip(result, likes, strict=True)
-            )
+
+            def rounded_like(found: Any, likes: Any) -> tuple[Any, ...]:
+                pairs = zip(found, likes, strict=True)
+                return tuple(None if x is None else convert(np.asarray(x), y.dtype) for x, y in pairs)
+
+            dmods = (rounded_like(x, kwargs["mod_arrays"]) for x in result[5:])
+            return *rounded_like(result[:5], likes), *dmods
         if op in _ROUNDED_LIKE and not self.exact:
             return tuple(
                 x if at is None or x is None else convert(x, args[at].dtype)
                 for x, at in zip(result, _ROUNDED_LIKE[op], strict=True)
             )
         if op in _GIVE_LSE:
-            return convert(result[0], rounded), result[1]
+            return convert(result[0], rounded), *result[1:]
         return tuple(convert(x, rounded) for x in result)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from . import dropout
+from .mods import Grid, modded
 from .quantization import rotated, rounded
 
 VARIANTS = (
@@ -86,7 +87,7 @@ def after_dropout(weights: Any, options: dict[str, Any]) -> Any:
     return weights * dropout.factors(weights.shape, *seeding).astype(weights.dtype)
 
 
-def _scores(
+def key_scores(
     q: Any,
     k: Any,
     scale: Any = None,
@@ -108,11 +109,14 @@ def _scores(
     dropout_p: Any = 0,
     seed: Any = None,
     first_sequence: int = 0,
-) -> Any:
-    """`[B, Hq, L, S + 1]`, with -inf for each hidden key. The last score is the sink's.
+    score_mod: Any = None,
+    mask_mod: Any = None,
+    mod_arrays: Any = None,
+) -> Grid:
+    """`[B, Hq, L, S]`, with -inf for each hidden key, and with the derivatives of the mods.
 
     `key_positions` `[B, S]` is for caches, and replaces j. `first_sequence` says which of several
-    packed sequences this is, for dropout.
+    packed sequences this is, for dropout and the mods.
     """
     batch, heads, queries, _ = q.shape
     keys = k.shape[2]
@@ -142,10 +146,20 @@ def _scores(
         None if stop is None else slot < _per_query(stop, batch, queries),
         _of_blocks(block_mask, block_size, i, slot),
         None if key_indices is None else _listed(key_indices, k.shape[1], heads, slot),
+        i < q_lengths[:, None, None, None],
     )
+    b = first_sequence + np.arange(batch)[:, None, None, None]
+    grids = b, np.arange(heads)[:, None, None], p, j
+    return modded(scores, grids, score_mod, mask_mod, mod_arrays)
+
+
+def _scores(q: Any, k: Any, **options: Any) -> Any:
+    """`[B, Hq, L, S + 1]`. The last score is the sink's."""
+    (batch, heads, queries, _), sinks = q.shape, options.get("sinks")
     sink = np.full((batch, heads, queries, 1), -np.inf if sinks is None else sinks[:, None, None])
-    scores = np.concatenate([scores, sink.astype(q.dtype)], -1)
-    return _masked(scores, i < q_lengths[:, None, None, None])
+    q_lengths = _per_row(options.get("q_lengths"), queries, batch)[:, None, None, None]
+    sink = _masked(sink.astype(q.dtype), np.arange(queries)[:, None] < q_lengths)
+    return np.concatenate([key_scores(q, k, **options).values, sink], -1)
 
 
 def softmax_parts(q: Any, k: Any, **options: Any) -> tuple[Any, Any, Any]:
@@ -217,21 +231,29 @@ def attention_mass(q: Any, k: Any, **options: Any) -> Any:
     return weights.reshape(*k.shape[:2], q.shape[1] // k.shape[1], k.shape[2]).sum(2)
 
 
-def attention(q: Any, k: Any, v: Any, return_lse: bool = False, **options: Any) -> Any:
+def chosen_results(results: Any, return_lse: bool, return_max: bool) -> Any:
+    """Of an output, an lse and the largest scores."""
+    out, lse, largest = results
+    wanted = out, *[lse] * bool(return_lse), *[largest] * bool(return_max)
+    return wanted if len(wanted) > 1 else out
+
+
+def attention(
+    q: Any, k: Any, v: Any, return_lse: bool = False, return_max: bool = False, **options: Any
+) -> Any:
     k, v = from_pages(k, options), from_pages(v, options)
     if is_packed(options):
-        out, lse = (
-            np.zeros((*q.shape[:3], v.shape[3]), q.dtype),
-            np.full(q.shape[:3], -np.inf, q.dtype),
-        )
-        for queries, keys, own in sequences(options):
-            out[queries], lse[queries] = attention(q[queries], k[keys], v[keys], True, **own)
-        return (out, lse) if return_lse else out
+        out = np.zeros((*q.shape[:3], v.shape[3]), q.dtype)
+        lse, largest = np.full((2, *q.shape[:3]), -np.inf, q.dtype)
+        for i, j, own in sequences(options):
+            out[i], lse[i], largest[i] = attention(q[i], k[j], v[j], True, True, **own)
+        return chosen_results((out, lse, largest), return_lse, return_max)
     options.pop("block_table", None)
-    weights, lse, is_visible = softmax_parts(q, k, **options)
+    scores = _scores(q, k, **options)
+    (weights, lse), scores = _softmax(scores), scores[..., :-1]
     v = np.repeat(v, q.shape[1] // k.shape[1], 1)
-    out = visible_product(after_dropout(weights[..., :-1], options), is_visible, v)
-    return (out, lse) if return_lse else out
+    out = visible_product(after_dropout(weights[..., :-1], options), scores != -np.inf, v)
+    return chosen_results((out, lse, scores.max(-1, initial=-np.inf)), return_lse, return_max)
 
 
 def flash_attention(

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from .attention import options_of_sequence
+from .attention import chosen_results, options_of_sequence
 from .cache import ListCache, append, cache_length, clone_cache, get_cache, reorder_cache
 
 
@@ -48,6 +48,7 @@ class ListStep:
         v: Any = None,
         layer: int = 0,
         return_lse: bool = False,
+        return_max: bool = False,
         **options: Any,
     ) -> Any:
         if k is not None:
@@ -58,9 +59,10 @@ class ListStep:
             chosen = options_of_sequence(given, n, self.cu_seqlens)
             for name in chosen.keys() & {"mask", "bias"}:
                 chosen[name] = self._of_row(chosen[name], n, cache_length(alone))
-            results.append(self._attend(q[own], alone, layer=layer, return_lse=True, **chosen))
-        out, lse = (np.concatenate(parts, 2) for parts in zip(*results, strict=True))
-        return (out, lse) if return_lse else out
+            chosen |= {"return_lse": True, "return_max": True}
+            results.append(self._attend(q[own], alone, layer=layer, **chosen))
+        joined = [np.concatenate(parts, 2) for parts in zip(*results, strict=True)]
+        return chosen_results(joined, return_lse, return_max)
 
     def _of_row(self, x: Any, n: int, keys: int) -> Any:
         """Row n's part of a mask or a bias, `[1 or N, Hq, 1 or T, S]`."""

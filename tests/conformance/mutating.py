@@ -22,12 +22,14 @@ def record(op, run, without=(), check=None, layouts=False):
     """A kernel that claims every feature but those of `without`.
 
     `attend` can't read packed sequences or block tables, so they are claimed only with `layouts`.
-    Otherwise every mutant would be caught for that, whatever its own fault.
+    Nor can it read `key_indices` or mods. Otherwise every mutant would be caught for that,
+    whatever its own fault.
     """
     fields = KERNEL_OPS[op].record
     inner = AttentionCall if "forward" in fields._fields else fields
     features = {*fields._field_defaults, *inner._field_defaults} - set(without)
     features -= set() if layouts else set(LAYOUTS)
+    features -= {"key_indices", "mods", "return_max"}
     return anyattn.Kernel(name="mutant", op=op, run=quietly(run), features=features, check=check)
 
 

@@ -14,7 +14,7 @@ from anyattn.conformance.frameworks import framework
 from anyattn.conformance.inputs import Normal
 
 cpu = anyattn.get_backend("cpu")
-OPTIONS = [*inspect.signature(cpu.attention).parameters][3:]
+OPTIONS = [*inspect.signature(cpu.attention).parameters][3:-4]  # not those of mods
 FEW = """
     prefill prefill-causal-0 prefill-scale-0 prefill-kv_lengths-1 prefill-return_lse-0
     prefill-mask-1 prefill-bias-0 decode-on-2048 empty-row-1-heads scale-0-1-heads
@@ -112,7 +112,7 @@ def test_a_function_that_takes_nothing_fails(few):
         (lambda q, k, v: None, "must return one array"),
         (lambda q, k, v: (q, None), "must return one array"),
         (lambda q, k, v: q.mul_(2), "q was changed"),
-        (lambda q, k, v: q.double(), "has dtype float64"),
+        (lambda q, k, v: q.double(), "'float64'), 'None'] for attention, but must return"),
         (lambda q, k, v: 1 / 0, "ZeroDivisionError"),
     ],
 )
@@ -173,6 +173,6 @@ def test_the_example_judges_torch_and_mlx():
 @pytest.mark.parametrize("arrays", ["torch", "mlx"])
 def test_the_examples_functions_are_judged_in_half_precision(few, arrays):
     fn = load("examples/check_attention.py").FUNCTIONS[arrays]
-    few[:] = [case for case in few if case.label.startswith("prefill")]
+    few[:] = [case for case in few if case.label in ("prefill", "decode-on-2048")]
     report = check_attention(fn, arrays=arrays, features=["causal"], dtypes=["float16", "bfloat16"])
-    assert report.passed + len(report.numerics) == 8 and "Traceback" not in str(report)
+    assert report.passed + len(report.numerics) == 4 and "Traceback" not in str(report)

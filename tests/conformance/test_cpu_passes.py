@@ -13,10 +13,11 @@ def test_cpu_passes_the_quick_tier_on_all_three_paths():
     assert report["counts"]["failed"] == report["counts"]["unsupported"] == 0
     declined = [run for run in report["runs"] if run["status"] == "declined"]
     by_blas = [run for run in declined if run["kernel"] == "blas"]
-    lacking = "handle (cu_seqlens_q|block_table|weight_dtype)"
+    lacking = "handle (cu_seqlens_q|block_table|weight_dtype|key_indices|mods|return_max)"
     assert all(re.search(lacking, run["message"]) for run in by_blas)
     declined = [run for run in declined if run not in by_blas]
     assert {run["kernel"] for run in declined} == {"simd"}
+    declined = [run for run in declined if "beside key_indices" not in run["message"]]
     assert {run["dtype"] for run in declined if run["op"].endswith("attention")} == {"float64"}
     partly_fused = {"attention_jvp", "linear", "conv2d", "argmax", "topk"}
     partly_fused |= {"causal_conv1d", "causal_conv1d_vjp"}  # With no channels.

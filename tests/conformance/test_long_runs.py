@@ -63,7 +63,7 @@ def cant_add():
     class Primitives(NumpyPrimitives):
         def add(self, a, b):
             raise RuntimeError("not written yet")
-    return backend(None, Primitives())
+    return backend(lambda call: call.x, Primitives())
 
 def loads_once():
     if pathlib.Path("starts").exists():
