@@ -12,12 +12,16 @@ from ....backend_api.calls import (
     AttentionGradients,
     AttentionJvpCall,
     AttentionVjpCall,
+    ModGradients,
 )
 from ....backend_api.plan import AttentionPlan
+from ....fallback.attention.forward import refuse_faults
+from ....fallback.attention.mod_arrays import packed_floats, unpacked
 from ....fallback.attention.tiling import pieces
 from ....runtime.outputs import output_allocator
 from ..blas_attention import saturated
 from ..primitives import Array, name_of, quietly
+from . import mods
 from .calls import INVARIANT, NO_FLOAT64, Run, Simd, main_thread
 from .primitives import SimdPrimitives
 
@@ -29,16 +33,17 @@ _FEATURES = frozenset({
     "q_offset", "q_lengths", "kv_lengths", "pages", "return_lse", "codes", "key_positions",
     "cu_seqlens_q", "cu_seqlens_k", "block_table", "key_centers",
     "key_range", "block_mask", "block_size", "dropout_p", "seed", "key_indices",
+    "mods", "mod_origins",
 })  # fmt: skip
 
 
 def kernels(simd: Simd) -> list[Kernel]:
     return [
-        simd.kernel("attention", _forward, _FEATURES | INVARIANT),
-        simd.kernel("cache_attention", _forward, _FEATURES | INVARIANT),
+        simd.kernel("attention", _forward, _FEATURES | INVARIANT | {"return_max"}),
+        simd.kernel("cache_attention", _forward, _FEATURES | INVARIANT | {"return_max"}),
         simd.kernel("attention_mass", _mass, _FEATURES),
-        simd.kernel("attention_vjp", _vjp, _FEATURES | {"d_lse", "wants_dbias"}),
-        simd.kernel("attention_jvp", _jvp, _FEATURES),
+        simd.kernel("attention_vjp", _vjp, _FEATURES | {"d_lse", "wants_dbias", "wants_dmod_arrays"}),
+        simd.kernel("attention_jvp", _jvp, _FEATURES | {"dmod_arrays"}),
     ]
 
 
@@ -48,13 +53,16 @@ def _forward(simd: Simd, call: AttentionCall) -> Run | str:
     batch, heads, _, queries, _, _, value_dim = call.sizes
     shape, dtype, wants_lse = (batch, heads, queries, value_dim), call.q.dtype, call.return_lse
     attend, has_options = _bound(simd, "attention", call), bool(_options(call))
+    lse_shape = call.lse_shape
 
     def run(call: AttentionCall, out: Any = None) -> tuple[Any, Array | None]:
         """Given `out`, that and q, k and v may be a framework's tensors on the CPU."""
         out = output_allocator.get()(shape, dtype) if out is None else out
-        lse = np.empty(shape[:3], np.float32) if wants_lse else None
+        lse = np.empty(lse_shape, np.float32) if wants_lse else None
         if has_options:
             attend(**_operands(call), out=out, lse=lse)
+            if call.mods is not None:
+                _refuse_faults(call, out[..., :1] if lse is None else lse)
         else:
             is_main = get_ident() == main_thread.ident
             attend(q=call.q, k=call.k, v=call.v, out=out, lse=lse, interruptible=is_main)
@@ -74,6 +82,7 @@ def _mass(simd: Simd, call: AttentionCall) -> Run | str:
     def run(call: AttentionCall) -> Array:
         mass = np.zeros(shape, np.float32)
         add_mass(**_operands(call) | {"v": None, "v_scales": None}, mass=mass)
+        _refuse_faults(call, mass)
         return mass
 
     return run
@@ -87,7 +96,12 @@ def _jvp(simd: Simd, call: AttentionJvpCall) -> Run | str:
 
     def run(call: AttentionJvpCall) -> tuple[Array, Array]:
         out, d_out = (np.zeros(shape, call.forward.q.dtype) for _ in range(2))
-        jvp(**_operands(call.forward), dq=call.dq, dk=call.dk, dv=call.dv, out=out, d_out=d_out)
+        arguments, given = _operands(call.forward), call.forward.mods
+        if given is not None and call.dmod_arrays:
+            tangents = packed_floats(mods.PRIMITIVES, given.arrays, "float32", call.dmod_arrays)
+            arguments["mod_tangents"] = tangents
+        jvp(**arguments, dq=call.dq, dk=call.dk, dv=call.dv, out=out, d_out=d_out)
+        _refuse_faults(call.forward, out[..., :1])
         return out, d_out
 
     return run
@@ -101,7 +115,7 @@ def _vjp(simd: Simd, call: AttentionVjpCall) -> Run | str:
     heads_at_once = max(1, _SUM_ELEMENTS // max(1, sizes.keys * (sizes.head_dim + sizes.value_dim)))
 
     @quietly
-    def run(call: AttentionVjpCall) -> AttentionGradients:
+    def run(call: AttentionVjpCall) -> AttentionGradients | ModGradients:
         forward = call.forward
         q, k, v, sinks = forward.q, forward.k, forward.v, forward.sinks
         dq = np.zeros(q.shape, q.dtype)
@@ -110,6 +124,8 @@ def _vjp(simd: Simd, call: AttentionVjpCall) -> Run | str:
         dbias = np.empty(forward.bias.shape, np.float32) if call.wants_dbias else None
         arguments = _operands(forward) | {"out": call.out, "lse": call.lse}
         arguments.update(d_out=call.d_out, d_lse=call.d_lse, dq=dq, d_bias=dbias, d_sinks=by_row)
+        if call.wants_dmod_arrays:
+            arguments["mod_sums"] = np.zeros(len(arguments["mod_floats"]))
         if q.dtype == np.float32:
             vjp(**arguments, dk=dk, dv=dv, first_head=0)
         else:
@@ -122,9 +138,20 @@ def _vjp(simd: Simd, call: AttentionVjpCall) -> Run | str:
                 del sums  # Or two sets would be held at once.
         dsinks = None if by_row is None else by_row.sum((0, 2), np.float64).astype(sinks.dtype)
         dbias = None if dbias is None else p.cast(dbias, name_of(forward.bias.dtype))
-        return AttentionGradients(dq, dk.reshape(k.shape), dv.reshape(v.shape), dbias, dsinks)
+        _refuse_faults(forward, dq[..., :1])
+        gradients = AttentionGradients(dq, dk.reshape(k.shape), dv.reshape(v.shape), dbias, dsinks)
+        if forward.mods is None or not call.wants_dmod_arrays:
+            return gradients
+        each = unpacked(mods.PRIMITIVES, forward.mods.arrays, arguments["mod_sums"])
+        return ModGradients(*gradients, each)
 
     return run
+
+
+def _refuse_faults(call: AttentionCall, by_row: Array) -> None:
+    """The kernel marks a fault with NaN, and the fallback finds out whether that was the cause."""
+    if call.mods is not None and call.mods.program.fault is not None and np.isnan(by_row).any():
+        refuse_faults(mods.PRIMITIVES, call)
 
 
 def _declines(call: AttentionCall) -> str | None:
@@ -146,6 +173,7 @@ def _bound(simd: Simd, function: str, call: AttentionCall) -> Callable[..., None
         "sequences": plan.sequences,
         "is_packed": plan.is_packed,
         "is_invariant": call.invariant or None,
+        "wants_max": call.return_max or None,
         "left": plan.left,
         "right": plan.right,
         "table": plan.page_table,
@@ -153,6 +181,8 @@ def _bound(simd: Simd, function: str, call: AttentionCall) -> Callable[..., None
         "key_positions": plan.key_positions,
         "key_range": plan.key_range,
     }
+    if call.mods is not None:
+        constants |= mods.code_of(call.mods.program) | {"mod_lines": plan.mod_lines}
     if call.block_size is not None:
         constants["block_queries"], constants["block_keys"] = call.block_size
     if call.seed is not None:
@@ -174,7 +204,7 @@ def _operands(call: AttentionCall) -> dict[str, Any]:
 
 def _options(call: AttentionCall) -> dict[str, Any]:
     """What may differ between the calls of a bound kernel, beside q, k and v."""
-    found = {}
+    found = {} if call.mods is None else mods.operands_of(call.mods)
     for name in ("mask", "block_mask", "bias", "extra_bias", "key_indices"):
         if (array := getattr(call, name)) is not None:
             found[name] = array

@@ -11,14 +11,18 @@
 //   nonzero_bytes(from)           a bit for each of 64 bytes
 //   store_sums(to, a, b, c, d)    the sum of each vector's lanes, as four floats
 //   zip(a, b, low, high)          a0 b0 a1 b1 ..., over two vectors
+//   min(a, b), square_root(x)     as for the layers
 
 // Each header builds on those before it.
 #include "vectors/vec_math.h"
 #include "vectors/convert.h"
+#include "layers/functions.h"
 #include "attention/tiles.h"
 #include "attention/rows.h"
 #include "attention/visibility.h"
 #include "attention/dropout.h"
+#include "attention/mod_ops.h"
+#include "attention/mod_machine.h"
 #include "attention/float_terms.h"
 #include "attention/block_products.h"
 #include "attention/row_blocks.h"

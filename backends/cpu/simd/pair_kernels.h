@@ -14,10 +14,13 @@
 // Each header builds on those before it.
 #include "vectors/vec_math.h"
 #include "vectors/convert.h"
+#include "layers/functions.h"
 #include "attention/tiles.h"
 #include "attention/rows.h"
 #include "attention/visibility.h"
 #include "attention/dropout.h"
+#include "attention/mod_ops.h"
+#include "attention/mod_machine.h"
 #include "attention/pair_terms.h"
 #include "attention/block_products.h"
 #include "attention/row_blocks.h"

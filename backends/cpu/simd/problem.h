@@ -2,6 +2,7 @@
 #pragma once
 
 #include "key_parts.h"
+#include "mod_program.h"
 #include "views.h"
 
 namespace anyattn {
@@ -78,6 +79,7 @@ struct Problem {
   View key_centers;  // float32 [1, Hkv, C, D], if each is to be added to a run of decoded keys
   int64_t k_offsets[kTileKeys], v_offsets[kTileKeys];  // of consecutive tokens, from the first
   View out, lse;
+  bool wants_max;  // Each row's largest score then follows its lse.
   View mass;  // float32 [B, Hkv, S], which is added to; with pages it has a line a sequence
   View mask, bias, extra_bias;
   BlockMask block_mask;
@@ -87,6 +89,7 @@ struct Problem {
   int64_t list_length;
   View key_indices;
   Dropout dropout;
+  ModProgram mods;
   // The jvp reads dq, dk and dv, and writes d_out. The vjp reads d_out. It writes dq and each row's
   // part of d_sinks, and adds to dk and dv, which are float32 [1, head_count, S, D].
   View dq, dk, dv, d_out, d_sinks;
@@ -178,6 +181,7 @@ struct Task {
   float* partial;
   int64_t part_stride;
   Turn turn;
+  ModSums* mod_sums;  // for the vjp, if wanted
 
   KeyRange keys_of_parts() const { return {parts.start_of(first_part), parts.start_of(stop_part)}; }
   int64_t last_query() const { return first_query + (first_member + rows - 1) / members; }

@@ -19,7 +19,8 @@ void write_padding(const Problem& p) {
     for (int64_t i = used; i < p.queries; ++i)
       for (int64_t head = 0; head < p.kv_heads * p.group; ++head) {
         std::memset(p.out.at(line, head, i), 0, p.value_dim * item_size(p.out.dtype));
-        if (p.lse) std::memcpy(p.lse.at(line, head, i), &minus_infinity, sizeof(float));
+        for (int side = 0; p.lse && side <= p.wants_max; ++side)
+          std::memcpy(p.lse.at(line, head, i, side), &minus_infinity, sizeof(float));
       }
   }
 }
@@ -84,6 +85,7 @@ bool run_in_turns(const Problem& p, const AttentionSchedule& schedule,
   std::vector<const Turn::Progress*> lists(workers * workers);
   std::vector<Turn::Progress> progress(schedule.tasks());
   std::vector<int64_t> first_unfinished(workers);  // as each worker last saw it
+  std::vector<ModSums> mod_sums(workers, ModSums(p.mods));
   const auto is_done = [&](int64_t place) { return progress[place].load() == Turn::kDone; };
 
   const auto run_task = [&](int64_t place, int worker, StopCheck& stop_check) {
@@ -97,7 +99,13 @@ bool run_in_turns(const Problem& p, const AttentionSchedule& schedule,
     task.turn = {&progress[place], earlier};
     task.turn.pass(task.first_key);
     if (p.lists_keys) key_lists.narrow(task, worker);
+    if (p.mods.sums) task.mod_sums = &mod_sums[worker];
     schedule.cut_of(order[place]).kernel->run(p, task, memory.scratch(worker), stop_check);
+    if (task.mod_sums) {  // Any two tasks may share these.
+      const Turn::Progress* previous[] = {place ? &progress[place - 1] : nullptr, nullptr};
+      task.turn.pass(Turn::kDone - 1);
+      if (Turn{nullptr, previous}.wait_for(Turn::kDone, stop_check)) task.mod_sums->hand_over();
+    }
     task.turn.pass(Turn::kDone);
   };
   return parallel_for(schedule.tasks(), schedule.threads(), std::cref(run_task), interrupted);

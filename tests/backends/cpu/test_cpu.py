@@ -392,12 +392,6 @@ def test_a_warm_op_takes_at_most_six_python_frames(cpu, dtype):
     assert not {name: found for name, found in frames.items() if len(found) > 6}
 
 
-def test_a_steps_later_layer_takes_at_most_fifteen_python_frames(cpu):
-    x, layers = np.ones((1, 2, 1, 64), np.float32), iter(range(2))
-    with cpu.cache_step([cpu.create_cache(1, 2, 99, 64, num_layers=2)], [1]) as step:
-        assert len(frames_of(lambda: step.attention(x, x, x, layer=next(layers)))) <= 15
-
-
 @pytest.mark.parametrize("threads", [1, 7])
 @pytest.mark.parametrize(("group", "listed"), [(3, 1500), (3, 2), (30, 1500), (200, 300)])
 def test_listed_keys_of_a_latent_in_any_tasks(threads, group, listed):

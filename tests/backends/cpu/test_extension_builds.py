@@ -89,6 +89,7 @@ def test_bad_arguments_under_sanitizers(sanitized):
         "-q",
         "-s",
         "tests/backends/cpu/test_extension_arguments.py",
+        "tests/backends/cpu/test_mod_arguments.py",
         cwd=ROOT,
         **sanitized,
     )

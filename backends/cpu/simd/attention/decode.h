@@ -19,6 +19,7 @@ class Decode {
         heads_(reinterpret_cast<Head*>(scratch.take(task.heads * sizeof(Head) / sizeof(float)))),
         floats_(scratch.take(task.heads * head_floats_)),
         centers_(p, task, scratch),
+        mods_(p, task.heads * task.rows, false, scratch),
         before_(scratch.take(task.rows * v_.padded)),
         trial_(scratch.take(task.rows * v_.padded)),
         joined_(scratch.take(task.heads * task.rows * partial_floats(v_.dim))) {}
@@ -26,6 +27,7 @@ class Decode {
   void run(StopCheck& stop_check) {
     const Sight sight(p_, task_, 0, task_.rows);
     for (int h = 0; h < task_.heads; ++h) start_head(h);
+    if (p_.mods) mods_.start_task(task_);
     TileWalk walk(p_, task_);
     for (int64_t part = task_.first_part; part < task_.stop_part; ++part) {
       for (int h = 0; h < task_.heads; ++h) start_part(heads_[h]);
@@ -126,8 +128,40 @@ class Decode {
     }
   }
 
+  int row_among_heads(const Head& head, int r) const {
+    return static_cast<int>(&head - heads_) * task_.rows + r;
+  }
+
+  __attribute__((noinline)) void apply_mask_mod(const Tile& tile) {
+    mods_.start_tile(tile);
+    for (Head* head = heads_; p_.mods.has_mask() && head < heads_ + task_.heads; ++head) {
+      head->visible = 0;
+      for (int r = 0; r < task_.rows; ++r) {
+        if (!head->seen[r]) continue;
+        const ModLine mask = mods_.run(kMask, row_among_heads(*head, r), 0, kTileVectors);
+        uint64_t shown = 0;
+        for (int i = 0; i < kTileVectors; ++i) shown |= lanes_unequal(mask.at<Vec>(i), Vec{}) << i * kLanes;
+        head->seen[r] &= shown;
+        head->visible |= head->seen[r], head->common &= head->seen[r];
+      }
+    }
+  }
+
+  // A score of -inf hides its key.
+  __attribute__((noinline)) void apply_score_mod(Head& head, int r) {
+    float* const scores = head.scores + r * kTileKeys;
+    const ModLine made = mods_.run(kScore, row_among_heads(head, r), 0, kTileVectors, {scores, kLanes});
+    for (int i = 0; i < kTileVectors; ++i) {
+      const Vec score = lanes_in(head.seen[r] >> i * kLanes) ? made.at<Vec>(i) : splat(-INFINITY);
+      store(scores + i * kLanes, score);
+      head.seen[r] &= ~((bit_range(0, kLanes, kLanes) ^ lanes_unequal(score, splat(-INFINITY))) << i * kLanes);
+    }
+    head.common &= head.seen[r];
+  }
+
   void attend_tile(const Sight& sight, const Tile& tile, const Tile& next) {
     find_visible(sight, tile);
+    if (p_.mods) apply_mask_mod(tile);
     read_tile(k_, tile.k, tile.count, next.k, next.count, [&](Head& head, const Pass& pass) {
       products_.score(pass, head.queries, head.scores);
     });
@@ -230,7 +264,7 @@ class Decode {
 
   template <bool has_scales>
   void weigh_rows(Head& head, const Tile& tile, const float* k_scales, const float* v_scales) {
-    const bool adjusted = p_.softcap || !p_.slopes.empty() || p_.bias;
+    const bool adjusted = p_.softcap || !p_.slopes.empty() || p_.bias || p_.mods;
     for (int r = 0; r < task_.rows; ++r) {
       float* const row = head.scores + r * kTileKeys;
       Vec scores[kTileVectors];
@@ -243,6 +277,7 @@ class Decode {
       if (adjusted || ~head.seen[r]) {
         UNROLLED_FOR (int i = 0; i < kTileVectors; ++i) store(row + i * kLanes, scores[i]);
         adjust_scores(head, r, tile);
+        if (p_.mods && mods_.changes_scores()) apply_score_mod(head, r);
         UNROLLED_FOR (int i = 0; i < kTileVectors; ++i) scores[i] = load(row + i * kLanes);
       }
       exponentiate(head, r, scores);
@@ -312,6 +347,7 @@ class Decode {
   float* const floats_;  // what the heads point to
   int64_t scattered_[kTileKeys];
   CenterScores centers_;
+  ModMachine mods_;
   float *const before_, *const trial_;  // copies of a head's `weighted`
   float* const joined_;                 // the parts so far, if the task has them all
   float key_distances_[kTileKeys];      // for ALiBi

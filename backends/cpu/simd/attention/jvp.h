@@ -50,9 +50,12 @@ class Jvp : RowBlocks {
                      from_keys_);
     map_tile(tangents_, N, keys, [&, capped = p_.softcap != 0](Vec t, int j, int lane) {
       const int at = j * kBlockRows + lane;
-      t = (t + load(from_keys_ + at)) * load(scores_ + at);
+      t += load(from_keys_ + at);
       return capped ? t * load(cap_slopes_ + at) : t;
     });
+    if (p_.mods && mods_.changes_scores()) push_through_mods(N, block, keys);
+    map_tile(tangents_, N, keys,
+             [&](Vec t, int j, int lane) { return t * load(scores_ + j * kBlockRows + lane); });
     hide(tangents_, N, keys, 0);
     for (int n = 0; n < N; ++n) {
       Vec sum = {};
@@ -67,6 +70,24 @@ class Jvp : RowBlocks {
     products_.add_values<N>(moved, decay, tangents_, seen_);
     products_.add_weighted<N>(moved, no_decay_, scores_, d_values_, products_.value_stride,
                               p_.value_dim, seen_);
+  }
+
+  // `from_keys_` is free by now, and takes what the tangents of the mods' floats add.
+  __attribute__((noinline)) void push_through_mods(int vectors, int block, KeySpan keys) {
+    std::fill_n(from_keys_, kScoreFloats, 0.f);
+    const auto add = [&](int lane, ModLine places, ModLine factors) {
+      for (int j = keys.first; p_.mods.tangents && j < keys.stop; ++j) {
+        float* const at = from_keys_ + j * kBlockRows + lane;
+        const Vec moves = (Vec)gathered(p_.mods.tangents, p_.mods.float_count, places.at(j));
+        store(at, fma(moves, factors.at<Vec>(j), load(at)));
+      }
+    };
+    for_mod_slopes(vectors, block, keys, add, [&](int lane, ModLine slopes) {
+      for (int j = keys.first; j < keys.stop; ++j) {
+        const int at = j * kBlockRows + lane;
+        store(tangents_ + at, fma(load(tangents_ + at), slopes.at<Vec>(j), load(from_keys_ + at)));
+      }
+    });
   }
 
   void finish_rows() {

@@ -23,6 +23,8 @@ class RowBlocks {
         row_maxes_(scratch.take(lane_floats(1))),
         row_sums_(scratch.take(lane_floats(1))),
         scores_(scratch.take(kScoreFloats)),
+        mods_(p, task.rows, true, scratch),
+        unmodded_(scratch.take(p.mods && p.dq ? kScoreFloats : 0)),
         staging_(scratch.take(kLanes * std::max(head_dim_, value_dim_))),
         bias_(scratch.take(p.bias ? kScoreFloats : 0)),
         row_words_(scratch.take(p.dropout ? lane_floats(1) : 0)),
@@ -83,6 +85,7 @@ class RowBlocks {
     for (int block = 0; block < blocks_; ++block)
       new (sights_ + block) Sight(p_, task_, block * kBlockRows, rows_of(block));
     if (p_.dropout) fill_lanes(row_words_, row_word);
+    if (p_.mods) mods_.start_task(task_);
   }
 
   // For each tile that any row sees: start(tile); then step(n, block, tile, keys) for each block
@@ -93,7 +96,8 @@ class RowBlocks {
       const Tile& tile = walk.tile();
       bool packed = false;
       for (int block = 0; block < blocks_; ++block) {
-        const uint64_t visible = find_visible(block, tile);
+        uint64_t visible = find_visible(block, tile);
+        if (visible && p_.mods) visible = apply_mask_mod(block, tile, visible);
         if (!visible) continue;
         seen_.keys = KeySpan(visible);
         if (!packed) pack(tile, walk.next()), start(tile);
@@ -126,7 +130,19 @@ class RowBlocks {
     if (p_.softcap) cap_scores(N, keys, cap_slopes);
     if (!p_.slopes.empty()) add_alibi(N, block, tile, keys);
     if (p_.bias) add_bias(N, keys);
+    if (p_.mods && mods_.changes_scores()) apply_score_mod(N, block, keys);
     hide(scores_, N, keys, -INFINITY);
+  }
+
+  // Calls f(first lane, places, factors) for each float that the mods load, and then
+  // finish(first lane, slopes).
+  template <class F, class Finish>
+  ANYATTN_INLINE void for_mod_slopes(int vectors, int block, KeySpan keys, F f, Finish finish) {
+    for (int lane = 0; lane < vectors * kLanes; lane += kLanes) {
+      const auto each = [&](ModLine places, ModLine factors) { f(lane, places, factors); };
+      finish(lane, mods_.run_slopes(block * kBlockRows + lane, keys.first, keys.stop,
+                                    {unmodded_ + lane, kBlockRows}, each));
+    }
   }
 
   // Puts `value` wherever a row doesn't see a key.
@@ -189,6 +205,8 @@ class RowBlocks {
   const int64_t head_dim_, value_dim_;  // padded
   float *const queries_, *const row_maxes_, *const row_sums_;
   float* const scores_;
+  ModMachine mods_;
+  float* const unmodded_;  // for the derivatives: the scores that went into the mods
   BlockProducts::Seen seen_;  // of the block and the tile at hand
   const Vec no_decay_[kVectors] = {splat(1), splat(1), splat(1)};
 
@@ -222,6 +240,63 @@ class RowBlocks {
     }
     seen_.by_all = all;
     return any;
+  }
+
+  // Hides the pairs for which shows(first lane) has a false. It gives the keys that a row still sees.
+  template <class F>
+  ANYATTN_INLINE uint64_t narrow_seen(int block, KeySpan keys, F shows) {
+    const bool hid_any = seen_.hides_any(keys.first, keys.stop);
+    Bits any[2] = {}, hidden[2] = {};
+    for (int lane = 0, rows = rows_of(block); lane < rows; lane += kLanes) {
+      const auto line = shows(lane);
+      const Bits is_row = (Bits)(lane_numbers() < rows - lane);
+      for (int half = 0; half < 2; ++half) {
+        Bits bits = {};
+        for (int j = std::max(keys.first, 32 * half); j < std::min(keys.stop, 32 * half + 32); ++j)
+          bits |= (Bits)line(j) & 1u << j % 32;
+        if (hid_any) bits &= load<Bits>(seen_.by_row[half] + lane);
+        std::memcpy(seen_.by_row[half] + lane, &bits, sizeof bits);
+        any[half] |= bits & is_row, hidden[half] |= ~bits & is_row;
+      }
+    }
+    const auto joined = [](const Bits* halves) {
+      uint64_t bits = 0;
+      for (int lane = 0; lane < kLanes; ++lane) bits |= halves[0][lane] | uint64_t{halves[1][lane]} << 32;
+      return bits;
+    };
+    seen_.by_all = ~joined(hidden);
+    return joined(any);
+  }
+
+  __attribute__((noinline)) uint64_t apply_mask_mod(int block, const Tile& tile, uint64_t visible) {
+    mods_.start_tile(tile);
+    if (!p_.mods.has_mask()) return visible;
+    const KeySpan keys(visible);
+    return narrow_seen(block, keys, [&](int lane) {
+      const ModLine mask = mods_.run(kMask, block * kBlockRows + lane, keys.first, keys.stop);
+      return [mask](int j) { return mask.at(j); };
+    });
+  }
+
+  // A score of -inf hides its key.
+  __attribute__((noinline)) void apply_score_mod(int vectors, int block, KeySpan keys) {
+    if (p_.dq)
+      std::copy(scores_ + keys.first * kBlockRows, scores_ + keys.stop * kBlockRows,
+                unmodded_ + keys.first * kBlockRows);
+    Ints hides = {};
+    for (int lane = 0; lane < vectors * kLanes; lane += kLanes) {
+      const ModLine given = {scores_ + lane, kBlockRows};
+      const ModLine made = mods_.run(kScore, block * kBlockRows + lane, keys.first, keys.stop, given);
+      for (int j = keys.first; j < keys.stop; ++j) {
+        const Vec score = made.at<Vec>(j);
+        hides |= score == -INFINITY;
+        store(given.data + j * kBlockRows, score);
+      }
+    }
+    if (!any_lane(hides)) return;
+    narrow_seen(block, keys, [&](int lane) {
+      return [scores = scores_ + lane](int j) { return load(scores + j * kBlockRows) != -INFINITY; };
+    });
   }
 
   // A quicker way to fill `bias_`, for the usual whole tile that hides no key. False for any other.

@@ -95,6 +95,8 @@ inline void write_result(const Row& row, float row_max, float row_sum, const flo
   if (p.lse) {
     const float lse = sum.row_max + std::log(sum.row_sum);
     std::memcpy(row.in(p.lse), &lse, sizeof lse);
+    const float largest = row_sum > 0 ? row_max : std::log(row_sum);  // -inf with no key, or NaN
+    if (p.wants_max) std::memcpy(row.in(p.lse, 1), &largest, sizeof largest);
   }
 }
 

@@ -114,6 +114,7 @@ class Vjp : RowBlocks {
       weigh(N, block, keys, dropout_of(block));
     else
       weigh(N, block, keys, [](int, int) { return 1.f; });
+    if (p_.mods && mods_.changes_scores()) pull_through_mods(N, block, keys);
     if (p_.d_bias) add_to_bias(N, block, tile, keys, stop_check);
     if (p_.softcap)
       map_tile(d_scores_, N, keys, [&](Vec x, int j, int lane) {
@@ -140,6 +141,36 @@ class Vjp : RowBlocks {
         store(weights + at, weight * factor);
         store(d_scores + at, weight * (load(d_scores + at) * factor - expected));
       }
+    }
+  }
+
+  __attribute__((noinline)) void pull_through_mods(int vectors, int block, KeySpan keys) {
+    const auto add = [&](int lane, ModLine places, ModLine factors) {
+      if (task_.mod_sums) add_to_mod_sums(block, lane, keys, places, factors);
+    };
+    for_mod_slopes(vectors, block, keys, add, [&](int lane, ModLine slopes) {
+      for (int j = keys.first; j < keys.stop; ++j) {
+        float* const at = d_scores_ + j * kBlockRows + lane;
+        store(at, load(at) * slopes.at<Vec>(j));
+      }
+    });
+  }
+
+  // Neighbouring keys often load the same places, so their terms are summed in a register first.
+  void add_to_mod_sums(int block, int lane, KeySpan keys, ModLine places, ModLine factors) {
+    const Bits is_row = (Bits)(lane_numbers() < rows_of(block) - lane);
+    for (int j = keys.first; j < keys.stop;) {
+      const Ints own = places.at(j);
+      Vec sums = {};
+      do {
+        const Vec terms = load(d_scores_ + j * kBlockRows + lane) * factors.at<Vec>(j);
+        sums += (Vec)((Bits)terms & is_row & seen_.rows_that_see(j, lane));
+      } while (++j < keys.stop && !any_lane(places.at(j) ^ own));
+      if (!any_lane(own ^ own[0])) {
+        task_.mod_sums->add(own[0], sum_of_lanes(sums));
+        continue;
+      }
+      for (int n = 0; n < kLanes; ++n) task_.mod_sums->add(own[n], sums[n]);
     }
   }
 

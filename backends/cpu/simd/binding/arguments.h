@@ -63,7 +63,7 @@ class Arguments {
   }
 
  private:
-  static constexpr int kMaxArguments = 48;
+  static constexpr int kMaxArguments = 60;
 
   // Most options are absent from most calls, and this finds that out without a search.
   static constexpr uint64_t bit_of(std::string_view name) {

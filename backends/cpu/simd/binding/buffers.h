@@ -102,8 +102,8 @@ class Buffers {
     }
   }
 
-  std::array<Py_buffer, 24> held_;
-  Py_ssize_t axes_[24][8];  // of those that view tensors
+  std::array<Py_buffer, 32> held_;
+  Py_ssize_t axes_[32][8];  // of those that view tensors
   size_t count_ = 0;
 };
 

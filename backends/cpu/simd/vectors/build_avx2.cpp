@@ -8,6 +8,7 @@ ANYATTN_BEGIN_TARGET("avx2,fma,f16c")
 namespace anyattn::avx2 {
 
 #include "avx2.h"
+#include "../layers/more_avx2.h"
 #include "../kernels.h"
 
 }  // namespace anyattn::avx2

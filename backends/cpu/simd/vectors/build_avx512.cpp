@@ -8,6 +8,7 @@ ANYATTN_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx2,fma,f16c")
 namespace anyattn::avx512 {
 
 #include "avx512.h"
+#include "../layers/more_avx512.h"
 #include "../kernels.h"
 
 }  // namespace anyattn::avx512

@@ -8,6 +8,7 @@ ANYATTN_BEGIN_TARGET("avx512bf16,avx512vbmi,avx512f,avx512bw,avx512dq,avx2,fma,f
 namespace anyattn::avx512_bf16 {
 
 #include "avx512.h"
+#include "../layers/more_avx512.h"
 #include "avx512_bf16.h"
 #include "../pair_kernels.h"
 

@@ -7,6 +7,7 @@
 namespace anyattn::neon {
 
 #include "neon.h"
+#include "../layers/more_neon.h"
 #include "../kernels.h"
 
 }  // namespace anyattn::neon

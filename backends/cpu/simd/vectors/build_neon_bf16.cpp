@@ -12,6 +12,7 @@ ANYATTN_BEGIN_TARGET("+bf16")
 namespace anyattn::neon_bf16 {
 
 #include "neon.h"
+#include "../layers/more_neon.h"
 #include "neon_bf16.h"
 #include "../pair_kernels.h"
 
