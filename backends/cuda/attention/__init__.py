@@ -16,7 +16,7 @@ from . import binding, derivatives, fp8, self_check, tuning
 _OPTIONS = frozenset({
     "causal", "window", "mask", "bias", "extra_bias", "alibi_slopes", "softcap", "sinks",
     "q_offset", "q_lengths", "kv_lengths", "return_lse",
-    "key_range", "block_mask", "block_size", "dropout_p", "seed",
+    "key_range", "block_mask", "block_size", "dropout_p", "seed", "mods", "mod_origins",
 })  # fmt: skip
 _PACKING = "cu_seqlens_q", "cu_seqlens_k"
 MOST_HEAD_DIM = 256
@@ -44,6 +44,8 @@ def _declines(call: AttentionCall) -> str | None:
             return "takes key_indices with no key_range, block_mask or key centers"
         if sizes.queries * (sizes.q_heads // sizes.kv_heads + tuning.MOST_ROWS) > _MOST_TOKENS:
             return "takes fewer queries with key_indices"
+    if call.return_max and call.sinks is not None:
+        return "does not handle return_max beside sinks"
     if sizes.q_heads == 0:
         return "needs a query head"
     reach = max(sizes.keys, sizes.queries)
@@ -80,9 +82,14 @@ def kernels(device: Device) -> list[Kernel]:
     def fp8_declines(call: AttentionCall) -> str | None:
         if not has_fp8(device):
             return "needs FP8 tensor cores, which came with sm_89"
+        if call.mods is not None:
+            return "does not handle mods"
         return "takes no empty array" if 0 in call.sizes else _declines(call)
 
     def derivative_declines(call: Any) -> str | None:
+        has_dbias = getattr(call, "wants_dbias", False) or getattr(call, "dbias", None) is not None
+        if has_dbias and call.forward.mods is not None:
+            return "does not handle a bias's derivative beside mods"
         return _declines(call.forward)
 
     attend = partial(binding.with_launches, device, Recent())
@@ -91,11 +98,12 @@ def kernels(device: Device) -> list[Kernel]:
         for work in (fp8.attend, derivatives.vjp, derivatives.jvp)
     )
     of_caches = "pages", "codes", "key_centers", "key_positions", "cu_seqlens_q"
-    forward_only = "key_indices", "invariant"
+    forward_only = "key_indices", "return_max", "invariant"
+    of_vjp = "wants_dbias", "d_lse", "wants_dmod_arrays"
     return [
         kernel("attention", attend, _declines, *_PACKING, "block_table", *forward_only),
         kernel("cache_attention", attend, _declines, *of_caches, *forward_only),
         kernel("flash_attention_fp8", attend_fp8, fp8_declines),
-        kernel("attention_vjp", vjp, derivative_declines, *_PACKING, "wants_dbias", "d_lse"),
+        kernel("attention_vjp", vjp, derivative_declines, *_PACKING, *of_vjp),
         kernel("attention_jvp", jvp, derivative_declines, *_PACKING, "dbias", "dsinks"),
     ]

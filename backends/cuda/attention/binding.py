@@ -33,7 +33,7 @@ def with_tables(device: Device, work: Callable[[PlanTables, Any], Any], call: An
 
 def with_launches(device: Device, steps: Recent[Prepared], call: AttentionCall) -> Run:
     """For the forward pass, which keeps its launches too. A step takes those of an earlier one."""
-    own = call.mask, call.bias, call.block_mask, call.seed, call.key_centers
+    own = call.mask, call.bias, call.block_mask, call.seed, call.key_centers, call.mods
     if any(x is not None for x in own):  # These decide the kernel anew for each call.
         return with_tables(device, lambda tables, call: forward.prepared(tables, call)(call), call)
     plan = AttentionPlan(call)
@@ -89,6 +89,6 @@ def _step_shape(call: AttentionCall, plan: AttentionPlan) -> Hashable:
         call.sizes[:4], call.sizes[5:], plan.queries.tobytes(), widths, call.key_range is None,
         call.dtype, call.k.dtype, call.codes and call.codes.codec, *call.pages[2:], *per_head,
         call.key_indices is None or call.key_indices.shape[3],
-        call.scale, call.softcap, call.return_lse, call.invariant,
+        call.scale, call.softcap, call.return_lse, call.return_max, call.invariant,
         call.causal, call.window,  # Layers that differ in these would refill each other's tables.
     )  # fmt: skip

@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor
 
-from ....backend_api.calls import AttentionGradients, AttentionJvpCall, AttentionVjpCall
+from ....backend_api.calls import AttentionGradients, AttentionJvpCall, AttentionVjpCall, ModGradients
+from ....fallback.attention.mod_arrays import unpacked
+from ....fallback.defaults import completed
 from ..kernels import backward
 from ..kernels import jvp as tangents
+from ..primitives import TorchPrimitives
 from . import tuning
 from .operands import cdiv, per_head, streamed, view
 from .problem import Problem
@@ -22,10 +25,10 @@ def _scratch(problem: Problem, step: int) -> backward.Scratch:
     )
 
 
-def vjp(tables: PlanTables, call: AttentionVjpCall) -> AttentionGradients:
+def vjp(tables: PlanTables, call: AttentionVjpCall) -> AttentionGradients | ModGradients:
     forward, sizes = call.forward, call.forward.sizes
     device, dtype = tables.device, forward.q.dtype
-    problem = Problem(tables, forward, dtype)
+    problem = Problem(tables, forward, dtype, call.wants_dmod_arrays)
     demand = problem.demand()
     by_rows, by_keys = tuning.tiles_for("dq", demand), tuning.tiles_for("dkv", demand)
     q, k, v, out, d_out = map(
@@ -72,7 +75,10 @@ def vjp(tables: PlanTables, call: AttentionVjpCall) -> AttentionGradients:
     if dbias is not None:
         dbias = dbias.to(forward.bias.dtype)
     dsinks = None if forward.sinks is None else sink_parts.sum((0, 2)).to(forward.sinks.dtype)
-    return AttentionGradients(dq, dk, dv, dbias, dsinks)
+    if forward.mods is None or not call.wants_dmod_arrays:
+        return AttentionGradients(dq, dk, dv, dbias, dsinks)
+    p, sums = completed(TorchPrimitives(device)), problem.terms.mods.sums
+    return ModGradients(dq, dk, dv, dbias, dsinks, unpacked(p, forward.mods.arrays, sums))
 
 
 def jvp(tables: PlanTables, call: AttentionJvpCall) -> tuple[Tensor, Tensor]:

@@ -38,7 +38,7 @@ class _Stage(NamedTuple):
 def prepared(tables: PlanTables, call: AttentionCall) -> Attend:
     """For calls whose q, k and v have the strides and the alignment of this one's.
 
-    Of this call's arrays, the result holds only any masks, biases and centers.
+    Of this call's arrays, the result holds only any masks, biases, centers and mods.
     """
     is_mixed = call.codes is None and call.k.dtype != call.q.dtype
     problem = Problem(tables, call, torch.float32 if is_mixed else call.q.dtype)
@@ -178,7 +178,8 @@ def _in_turn(problem: Problem, stages: list[_Stage]) -> Launches:
     device, call = problem.device, problem.call
     null, dim = device.null(torch.float32), call.sizes.value_dim
     new_out = problem.per_query(call.q.dtype, dim)
-    new_lse = problem.per_query(torch.float32, filler=-math.inf) if call.return_lse else None
+    pair = call.lse_shape[3:]
+    new_lse = problem.per_query(torch.float32, *pair, filler=-math.inf) if call.return_lse else None
     # The stages run in turn, so they can share the room for their parts.
     lines = max((stage.parts for stage in stages), default=0)
     new_parts = device.allocator((lines * (dim + PART_TAIL),), torch.float32) if lines else None
@@ -203,6 +204,6 @@ def _merger(
     merges = device.null(torch.int32) if merges is None else merges
     grain = math.gcd(sizes.value_dim, PART_TAIL)
     widths = sizes.value_dim // grain, grain, _MERGED_COLUMNS, tuning.MOST_SPLITS
-    rest = merges, splits, sizes.q_heads, sizes.queries, *widths
+    rest = merges, splits, sizes.q_heads, sizes.queries, *widths, problem.call.return_max
     grid = rows, max(cdiv(sizes.value_dim, _MERGED_COLUMNS), 1)
     return device.launcher(kernels.merge_splits, Launch(grid)), rest

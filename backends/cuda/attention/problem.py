@@ -26,7 +26,7 @@ from ..kernels.records import (
     reciprocal,
 )
 from ..primitives import allows_tf32
-from . import centers, schedule, sequences
+from . import centers, mods, schedule, sequences
 from .operands import (
     cdiv,
     packed_vectors,
@@ -68,9 +68,11 @@ def _dropout(device: Device, call: AttentionCall) -> Dropout | None:
 
 
 class Problem:
-    """`dtype` is that of the tensor cores' operands."""
+    """`dtype` is that of the tensor cores' operands. `has_sums` asks for the mods' gradients."""
 
-    def __init__(self, tables: PlanTables, call: AttentionCall, dtype: torch.dtype) -> None:
+    def __init__(
+        self, tables: PlanTables, call: AttentionCall, dtype: torch.dtype, has_sums: bool = False
+    ) -> None:
         self.tables, self.plan, self.call, self.dtype = tables, tables.source, call, dtype
         self.device, sizes = tables.device, call.sizes
         device = self.device
@@ -106,7 +108,9 @@ class Problem:
             self._pairs = Layout.STRIDED
         wide = self._pairs == Layout.WIDE
         self._is_sparse = call.key_range is not None or call.block_size is not None
-        adds = call.bias is not None or call.alibi_slopes is not None
+        self._mods = call.mods and mods.functions_of(call.mods.program)
+        self._is_sparse |= bool(self._mods and self._mods.has_mask and self.listed is None)
+        adds = call.bias is not None or call.alibi_slopes is not None or call.mods is not None
         self._defers_scale = not adds and call.softcap is None and 1e-10 <= call.scale <= 1e10
         table, self._bounds = self._table()
         positions = None
@@ -129,6 +133,7 @@ class Problem:
             ranges=self._ranges() if self._is_sparse else None,
             blocks=_block_mask(device, call) if self._is_sparse else None,
             dropout=_dropout(device, call),
+            mods=call.mods and mods.on_device(device, call, self.plan, has_sums),
         )
 
     def _optional(self, x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -186,7 +191,7 @@ class Problem:
 
     def demand(self, tma: bool = False, more_dense_bytes: int = 0) -> Demand:
         call = self.call
-        is_indexed = self._is_sparse or self.terms.dropout is not None
+        is_indexed = self._is_sparse or self.terms.dropout is not None or call.mods is not None
         adds_work = is_indexed or call.softcap is not None or call.alibi_slopes is not None
         return Demand(
             card=self.device.card,
@@ -223,7 +228,7 @@ class Problem:
         # Beside float32 products a mask costs nothing, and one loop compiles in half the time.
         # Centers make scores too large for the inner tiles' fused exponents.
         all_edges = is_float32 or self._dense_bytes > 0 or call.key_centers is not None
-        all_edges |= call.key_positions is not None or self.listed is not None
+        all_edges |= not (call.key_positions is self.listed is call.mods is None)
         all_edges |= call.invariant  # Which tiles are inner ones follows the other rows.
         wide_blocks = block_keys % tiles.keys == 0 or block_keys >= call.sizes.keys
         return Constants(
@@ -246,6 +251,8 @@ class Problem:
             tail_width=self.tail_width,
             fp8=is_fp8,
             quick_tanh=quick_tanh and call.softcap is not None,
+            mods=self._mods,
+            with_max=call.return_max,
         )
 
     def launcher(

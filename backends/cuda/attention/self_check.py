@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from ....backend_api import AnyAttnError, OutOfMemoryError
+from ....backend_api import AnyAttnError, OutOfMemoryError, OutOfRangeError
 from ....fallback.defaults import completed
 from ....runtime.dispatch import Dispatcher
 from ....runtime.self_check import Verdicts
+from ....runtime.stand_ins import leaves
 from ..device import Device
 from ..guard import guarded
 from ..primitives import TorchPrimitives, allows_tf32
@@ -59,11 +60,12 @@ class SelfCheck:
             forward.pages and forward.pages.v_is_in_k,
         )
         size = queries * group > DECODE_ROWS, keys > _SEVERAL_TILES
-        variant = kind, size, bytes([x is not None for x in forward])
+        mods = forward.mods and forward.mods.program, forward.return_max
+        variant = kind, size, bytes([x is not None for x in forward]), mods
         verdicts = self._verdicts
         # Reading a result back would spoil a graph that is being captured.
         if (name, variant) not in verdicts.passed and not self._device.is_capturing():
-            with contextlib.suppress(OutOfMemoryError):
+            with contextlib.suppress(OutOfMemoryError, OutOfRangeError):  # The second is a mod's.
                 verdicts.of(name, variant, partial(guarded(self._fault), op, run, call))
         return verdicts.failures.get(name)
 
@@ -106,9 +108,8 @@ class SelfCheck:
         wanted = self._fallback.run(op, call)
         if forward is call and not call.return_lse:
             wanted = wanted[:1]
-        pairs = [
-            (x, y) for x, y in zip(results, wanted, strict=False) if y is not None and y.numel()
-        ]
+        both = zip(leaves(results), leaves(wanted), strict=False)
+        pairs = [(x, y) for x, y in both if y is not None and y.numel()]
         sizes = [max(float(y.nan_to_num(0, 0, 0).abs().max()), 1) for _, y in pairs]
         if forward is not call:  # One derivative may be the small difference of large terms.
             sizes = [max(sizes, default=1)] * len(sizes)

@@ -8,6 +8,7 @@ import triton.language as tl
 from ....backend_api import calls
 from .dropout import stays
 from .hidden import hides_keys, in_all_rows, only_finite, spoilt_vectors
+from .mod_ops import indices
 from .records import Bounds, Pairs, Sizes, Terms, View
 from .scores import (
     INF,
@@ -109,7 +110,7 @@ def _renormalised(
 def _d_products(
     d_scores: tl.tensor, slope: tl.tensor, scores: tl.tensor, terms: Terms, EDGE: tl.constexpr
 ) -> tl.tensor:
-    if terms.softcap is not None:
+    if terms.softcap is not None or terms.mods is not None:
         d_scores *= slope
     if EDGE:  # A hidden pair's weight is 0, but its other factors may be NaN.
         d_scores = tl.where(scores == -INF, 0.0, d_scores)
@@ -158,6 +159,12 @@ def _add_dq(
             tl.atomic_add(
                 places, d_scores, where_given(dbias.data, scores != -INF, P), sem="relaxed"
             )
+        if terms.mods is not None:  # noqa: SIM102 - Triton would read the field of a None.
+            if terms.mods.sums is not None:
+                given, _ = block_scores(products, terms, block, tile, key, P, EDGE, False)
+                rows, queries = block.head[:, None], block.query[:, None]
+                b, h, i, j = indices(terms.mods, batch, rows, queries, key[None, :])
+                P.mods.add_gradients(d_scores, scores != -INF, given, terms.mods, b, h, i, j)
         d_products = _d_products(d_scores, slope, scores, terms, EDGE)
         if EDGE:
             keys = only_finite(keys)

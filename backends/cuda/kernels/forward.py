@@ -335,6 +335,21 @@ def _store_parts(
 
 
 @triton.jit
+def _store_lse(
+    lse: tl.tensor,
+    index: tl.tensor,
+    exists: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    WITH_MAX: tl.constexpr,
+) -> None:
+    if WITH_MAX:  # A maximum passes over NaN, and the sum doesn't.
+        index *= 2
+        tl.store(lse + index + 1, row_max + 0 * row_sum, exists)
+    tl.store(lse + index, row_max + tl.log(row_sum), exists & is_given(lse))
+
+
+@triton.jit
 def forward(
     q: View,
     k: View,
@@ -392,7 +407,7 @@ def forward(
     row_max, row_sum = tl.where(block.live, row_max, -INF), tl.where(block.live, row_sum, 0.0)
 
     if task.splits == 1:
-        tl.store(lse + block.index, row_max + tl.log(row_sum), block.exists & is_given(lse))
+        _store_lse(lse, block.index, block.exists, row_max, row_sum, P.with_max)
         store_rows(out, block.index, block.exists, result, sizes.value_dim)
     else:
         packed_row = block.query * (sizes.kv_heads * sizes.group) + block.head
@@ -452,6 +467,7 @@ def merge_splits(
     GRAIN: tl.constexpr,
     WIDTH: tl.constexpr,
     MOST: tl.constexpr,
+    WITH_MAX: tl.constexpr,
 ) -> None:
     """One program for each `WIDTH` columns of a row.
 
@@ -474,4 +490,4 @@ def merge_splits(
     tile = tl.load(part[:, None] + column[None, :], exists[:, None] & (column < dim)[None, :], 0.0)
     result = tl.where(row_sum == 0, 0.0, tl.sum(tile * weights[:, None], 0) / row_sum)
     tl.store(out + row * dim + column, result, column < dim)
-    tl.store(lse + row, top + tl.log(row_sum), is_given(lse) & (tl.program_id(1) == 0))
+    _store_lse(lse, row, tl.program_id(1) == 0, top, row_sum, WITH_MAX)

@@ -104,6 +104,15 @@ class Dropout(NamedTuple):
     gain: float  # of the weights that stay
 
 
+class Mods(NamedTuple):
+    """What a user's mods read. `fallback/attention/mod_arrays.py` lays these out."""
+
+    table: Any
+    floats: Any
+    integers: Any
+    sums: Any  # None, or the gradient of the floats, in float64
+
+
 class Terms(NamedTuple):
     """All that makes a score of a product, and says where each sequence lies."""
 
@@ -122,6 +131,7 @@ class Terms(NamedTuple):
     ranges: Any  # if sparse, a view with a line for each row of q: every query's start and stop
     blocks: Any  # if sparse, a `BlockMask`
     dropout: Any  # a `Dropout` or None
+    mods: Any  # `Mods` or None
     tasks: Any = None  # None, null, or for packed sequences a `Task` for each program of a KV head
     end: None = None
 
@@ -212,10 +222,12 @@ class Constants:
     tma: bool  # What the loop streams comes as tensor descriptors, not as views.
     pairs: int  # the `Layout` of the masks and biases
     overlaps: bool = False  # The softmax runs beside a product. Only for plain calls with TMA.
-    sparse: bool = False  # There are key ranges or a block mask.
+    sparse: bool = False  # There are key ranges, a block mask or a mask mod.
     wide_blocks: bool = False  # Each tile of keys lies within one block of the block mask.
     paged: bool = False
     pool_page: int = 0  # The size of a cache's pages. It is 0 where they are the caller's.
     tail_width: int = 0  # In a latent cache, V is the first `width` columns of K, and these follow.
     fp8: bool = False
     quick_tanh: bool = False
+    mods: Any = None  # `ModFunctions`
+    with_max: bool = False  # Each row's largest score follows its lse.

@@ -6,6 +6,7 @@ from triton.language.extra import libdevice
 
 from ....backend_api import dtypes
 from .dropout import stays
+from .mod_ops import indices
 from .records import Bounds, Layout, Pairs, PerHead, Terms
 from .sparse import allowed
 from .tiles import Block, is_given, revealed, where_given, within
@@ -90,8 +91,9 @@ def adjusted(
     bounds: Bounds,
     visible: tl.tensor,
     P: tl.constexpr,
+    MODDED: tl.constexpr = True,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Scores, -inf where hidden, and the softcap's derivative (a scalar 1 if there is none).
+    """Scores, -inf where hidden, and the derivative of the softcap and the mods, or a scalar 1.
 
     The indices broadcast to the tile, which may lie either way. `visible` is None in a tile that is
     no edge. If the plan defers the scale, the scores are still to be multiplied by it.
@@ -122,6 +124,12 @@ def adjusted(
         if terms.mask is not None:
             places = pairs(terms.mask, batch, head, query, key, P.pairs)
             visible &= tl.load(places, where_given(terms.mask.data, inside, P), 1) != 0
+        if MODDED and terms.mods is not None:
+            b, h, i, j = indices(terms.mods, batch, head, query, position)
+            if P.mods.has_mask:
+                visible &= P.mods.shows(terms.mods, b, h, i, j)
+            modded, mod_slope = P.mods.score(scores, terms.mods, b, h, i, j)
+            scores, slope = tl.zeros_like(scores) + modded, slope * mod_slope
         scores = tl.where(visible, scores, -INF)
     return scores, slope
 
@@ -135,6 +143,7 @@ def block_scores(
     key: tl.tensor,
     P: tl.constexpr,
     EDGE: tl.constexpr,
+    MODDED: tl.constexpr = True,
 ) -> tuple[tl.tensor, tl.tensor]:
     """`adjusted`, for a tile of `[rows, keys]`."""
     bounds, query, head = block.bounds, block.query[:, None], block.head[:, None]
@@ -155,7 +164,9 @@ def block_scores(
                 visible, terms, block.batch, block.first_query,
                 head, query, tile * P.keys, key, bounds, P,
             )  # fmt: skip
-    return adjusted(products, terms, block.batch, head, query, key, position, bounds, visible, P)
+    return adjusted(
+        products, terms, block.batch, head, query, key, position, bounds, visible, P, MODDED
+    )
 
 
 @triton.jit

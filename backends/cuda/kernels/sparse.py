@@ -1,4 +1,4 @@
-"""Key ranges and block masks: which tiles they leave, and which scores of an edge.
+"""Key ranges, block masks and mask mods: which tiles they leave, and which scores of an edge.
 
 A program takes its tiles in *stretches* of 64. It first looks at the whole of a stretch, and notes
 in one 64-bit word the tiles that are wholly visible, and in another the edges. Its loops then go
@@ -10,6 +10,7 @@ one of them, the other is a null pointer, and hides nothing.
 import triton
 import triton.language as tl
 
+from .mod_ops import indices
 from .records import BlockMask, Bounds, Sizes, Terms
 from .tiles import Block, Span, is_given, key_span, nth_tile, part_of, quotient, revealed, within
 
@@ -131,6 +132,42 @@ def _sight(
 
 
 @triton.jit
+def _left_by_mod(
+    some: tl.tensor,
+    span: Span,
+    first: tl.tensor,
+    terms: Terms,
+    batch: tl.tensor,
+    kv_head: tl.tensor,
+    start: tl.tensor,
+    bounds: Bounds,
+    sizes: Sizes,
+    P: tl.constexpr,
+    OF_KEYS: tl.constexpr,
+) -> tl.tensor:
+    """`some`, less the tiles that a mask mod empties. `start` is the program's first row or key."""
+    if P.mods is not None:  # noqa: SIM102 - Triton would read the field of a None.
+        if P.mods.has_mask:
+            for nth in tl.range(0, tl.minimum(span.end - first, WORD), num_stages=1):
+                is_own = tl.arange(0, WORD) == nth
+                if _any(some & is_own):
+                    row = tl.arange(0, P.rows) + (start if OF_KEYS else (first + nth) * P.rows)
+                    key = tl.arange(0, P.keys) + ((first + nth) * P.keys if OF_KEYS else start)
+                    query, position = quotient(row, sizes.by_group), key
+                    if terms.positions is not None:
+                        line = terms.positions.data + batch * terms.positions.batch
+                        position = tl.load(line + key, key < bounds.keys, 0)
+                    head = kv_head * sizes.group + (row - query * sizes.group)
+                    b, h, i, j = indices(
+                        terms.mods, batch, head[:, None], query[:, None], position[None, :]
+                    )
+                    exists = (query < bounds.queries)[:, None] & (key < bounds.keys)[None, :]
+                    shown = exists & P.mods.shows(terms.mods, b, h, i, j)
+                    some &= ~is_own | _any(tl.max(shown.to(tl.int32), 1) > 0)
+    return some
+
+
+@triton.jit
 def stretch_count(span: Span, P: tl.constexpr) -> tl.tensor:
     return tl.cdiv(span.end - span.begin, WORD) if P.sparse else 1
 
@@ -161,6 +198,10 @@ def key_stretch(
             terms, block.batch, block.kv_head, block.first_query,
             block.start, tl.minimum(left, block.bounds.keys - 1), block.bounds, block.sizes, P,
         )  # fmt: skip
+        some = _left_by_mod(
+            some, span, first, terms, block.batch, block.kv_head,
+            block.start, block.bounds, block.sizes, P, True,
+        )  # fmt: skip
         span, inners, edges = _stretch(span, first, some, every)
     return span, inners, edges
 
@@ -184,6 +225,7 @@ def row_stretch(
         first = span.begin + nth * WORD
         row = (first + tl.arange(0, WORD))[None, :] * P.rows
         some, every = _sight(terms, batch, kv_head, first_query, row, left, bounds, sizes, P)
+        some = _left_by_mod(some, span, first, terms, batch, kv_head, left, bounds, sizes, P, False)
         span, inners, edges = _stretch(span, first, some, every)
     return span, inners, edges
 

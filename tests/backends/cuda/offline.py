@@ -96,6 +96,14 @@ def facts(kernel):
     }
 
 
+def relative(score, b, h, i, j, table):
+    return anyattn.mods.erf(score) + table[h, anyattn.mods.clamp(i - j, -4, 4)] * table[h, 0]
+
+
+def striped(b, h, i, j, table):
+    return (i - j) % 3 != j // 100
+
+
 def launch(be, name):
     """`name` is `op-head_dim`, then any of a dtype, a codec and options, joined by dashes."""
     op, dim, *words = name.split("-")
@@ -117,6 +125,10 @@ def launch(be, name):
     }
     options = {"causal": True} | {word: choices[word] for word in words if word in choices}
     options |= {"block_size": 24 if "narrow" in words else 128, "seed": 0}
+    if "mods" in words:
+        options |= {"score_mod": relative, "mask_mod": striped, "mod_arrays": [torch.ones(heads, 9)]}
+    if "max" in words:
+        options["return_max"] = True
     lse = torch.zeros(q.shape[:3])
     if "packed" in words:  # A decode beside a prefill chunk, as views of [T, H, D].
         q, k = (x[:1].transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k))

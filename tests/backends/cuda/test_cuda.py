@@ -46,6 +46,7 @@ def test_the_kit_passes_through_every_custom_kernel():
         if run["status"] == "declined" and run["kernel"] == "triton"
     ]
     known = "float64", "head sizes up to 256", "takes no empty array", "key_indices", "for decode"
+    known += "mod", "beside sinks"
     assert not [text for text in refusals if not any(reason in text for reason in known)]
 
 

@@ -18,6 +18,7 @@ CALLS = {
         "forward-128": TMA_AND_WGMMA,
         "forward-128-softcap-alibi_slopes-sinks-bias": TMA_AND_WGMMA | {"MUFU.TANH"},
         "forward-128-key_range-block_mask-dropout_p": TMA_AND_WGMMA,
+        "forward-64-mods-max": TMA_AND_WGMMA,
         "fp8-128": {"UTMALDG", "QGMMA"},
         "decode-128": PIPELINED_MMA,
         "backward-128": TMA_AND_WGMMA,
@@ -57,6 +58,7 @@ ON_OLDEST_TRITON = (
     *("sm_100", "forward-128", "backward-64", "jvp-64-key_range"),
     *("sm_90", "forward-64", "fp8-64", "mend-64", "decode-64-int8-centers-softcap-alibi_slopes"),
     *("sm_80", "latent-16-key_indices", "forward-16-float32-mask-dropout_p", "delta-64", "conv-64"),
+    "backward-16-mods",
 )
 """Every kernel at least once, and most options."""
 
