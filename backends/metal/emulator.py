@@ -114,7 +114,7 @@ class Emulator:
         return on_host(x)
 
     def _load(self, launch: Launch, inputs: Sequence[mx.array]) -> tuple[Any, list[str]]:
-        key = launch.program, str(launch.template)
+        key = launch.program, str(launch.template), launch.mods
         if key not in self._loaded:
             source, buffers = translated(metal_source(launch, inputs))
             run_grid = ctypes.CDLL(str(self._library(source))).run_grid

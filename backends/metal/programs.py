@@ -1,6 +1,7 @@
 """Our MSL files as MLX kernels, and how one is launched on Metal."""
 
 import functools
+import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,8 @@ SOURCES = Path(__file__).parent / "msl"
 DEVICE_ELEMENTS = 8
 """MLX declares a smaller input `constant`, and our kernels take only `device` pointers."""
 _BODY_MARK = "// The kernel's body\n"
-_SCORING = "dropout", "common", "scores"
+_MODS = "the mods' own functions"
+_SCORING = "dropout", "common", "mod_ops", _MODS, "scores"
 _PARTS = {
     "merge": ((), ()),
     "decode": ((*_SCORING, "centers"), ("arrays",)),
@@ -33,6 +35,7 @@ class Launch(NamedTuple):
     threadgroups: tuple[int, int, int]
     threads: int  # in each
     clears: bool = False  # whether the outputs start as zeros
+    mods: str = ""  # the source that attention/mods.py has written
 
 
 Run = Callable[[list[mx.array]], list[mx.array]]
@@ -43,7 +46,7 @@ Launcher = Callable[[Launch], Run]
 
 def launch_on_gpu(launch: Launch) -> Run:
     kernel: Callable[..., list[mx.array]]
-    kernel = _kernel(SOURCES, launch.program, launch.inputs, tuple(launch.outputs))
+    kernel = _kernel(SOURCES, launch.program, launch.inputs, tuple(launch.outputs), launch.mods)
     (x, y, z), template = launch.threadgroups, list(launch.template)
     grid, threadgroup = (x * launch.threads, y, z), (launch.threads, 1, 1)
     shapes, dtypes = zip(*launch.outputs.values(), strict=True)
@@ -59,17 +62,19 @@ def launch_on_gpu(launch: Launch) -> Run:
     )
 
 
-@functools.cache
-def _kernel(folder: Path, program: str, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Any:
+@functools.lru_cache(maxsize=1024)
+def _kernel(
+    folder: Path, program: str, inputs: tuple[str, ...], outputs: tuple[str, ...], mods: str
+) -> Any:
     """MLX writes the kernel's signature itself, between a file's functions and its body."""
 
     def text(name: str) -> str:
-        return (folder / f"{name}.metal").read_text("utf-8")
+        return mods if name == _MODS else (folder / f"{name}.metal").read_text("utf-8")
 
     functions, body = text(program).split(_BODY_MARK)
     headers, first_statements = _PARTS[program]
     return mx.fast.metal_kernel(
-        name=f"anyattn_{program}",
+        name=f"anyattn_{program}_{hashlib.sha256(mods.encode()).hexdigest()[:16]}",
         input_names=inputs,
         output_names=outputs,
         header="".join(map(text, ("plan", "spans", *headers))) + functions,

@@ -7,12 +7,14 @@ a compiled function would go on seeing the cache as it was.
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import mlx.core as mx
 
 from ...backend_api import ArgumentError
+from ...backend_api.checks.options import spells_out
 from ...runtime.backend import GenericBackend
+from ...runtime.stand_ins import mapped
 
 
 def _stand_in() -> mx.array:
@@ -63,8 +65,32 @@ def _outside_transforms(method: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
+def _refuse_derivative(*_: object) -> NoReturn:
+    raise ArgumentError("MLX can't differentiate attention with mods; use anyattn.mlx.attention")
+
+
+def _underivable(q: Any, k: Any, options: dict[str, Any]) -> Any:
+    """The fallback runs mods on the host, and MLX would take their results for constants."""
+    if options.get("score_mod") is None and options.get("mask_mod") is None:
+        return q, k, options
+    same: Any = mx.custom_function(lambda x: x)
+    same.vjp(_refuse_derivative)
+    same.jvp(_refuse_derivative)
+    return mapped(lambda x: same(x) if isinstance(x, mx.array) else x, (q, k, options))
+
+
 class MlxBackend(GenericBackend[mx.array]):
     """Each op that takes a cache raises inside a transform, before it has changed anything."""
+
+    @spells_out()
+    def attention(self, q: mx.array, k: mx.array, v: mx.array, **options: Any) -> Any:
+        if "score_mod" in options or "mask_mod" in options:
+            q, k, options = _underivable(q, k, options)
+        return super().attention(q, k, v, **options)
+
+    def attention_weights(self, q: mx.array, k: mx.array, **options: Any) -> mx.array:
+        q, k, options = _underivable(q, k, options)
+        return super().attention_weights(q, k, **options)
 
 
 for _op in (

@@ -21,7 +21,7 @@ FEATURES = frozenset({
     "causal", "window", "mask", "bias", "extra_bias", "alibi_slopes", "softcap", "sinks",
     "q_offset", "q_lengths", "kv_lengths", "pages", "return_lse", "codes", "key_positions",
     "cu_seqlens_q", "cu_seqlens_k", "block_table", "key_range", "block_mask", "block_size",
-    "dropout_p", "seed", "key_centers",
+    "dropout_p", "seed", "key_centers", "mods", "mod_origins", "return_max",
 })  # fmt: skip
 
 _CHECKED_APART = "cu_seqlens_q", "block_table", "key_indices"
@@ -66,6 +66,8 @@ class FusedAttention:
                 return "beside key_indices, takes only one bias, in q's dtype"
         elif program is DECODE and not call.invariant and rows > most_rows:
             return f"is for at most {most_rows} queries of each KV head's group"
+        if call.return_max and call.sinks is not None:
+            return "does not handle return_max beside sinks"
         if reason := _too_large(call):
             return reason
         # PREFILL leaves a call's short sequences to DECODE, if that passes its self-check.
@@ -90,6 +92,8 @@ class FusedAttention:
         build = call.dtype, storage_of(call), widths[-1]
         check = self._self_check.failure
         failure = check(name, build, partial(self._bound, last), probes.for_msl, call)
+        if call.mods is not None and not failure:
+            failure = check(name, "mods", partial(self._bound, last), probes.for_mods, call)
         layout = [x for x in _CHECKED_APART if getattr(call, x) is not None]
         if failure or not (layout or len(programs) > 1):
             return failure
@@ -101,10 +105,10 @@ class FusedAttention:
     ) -> Run:
         p, sizes, dtype = self._p, like.sizes, like.dtype
         rows = sizes.batch, sizes.q_heads, sizes.queries
-        out_shape = *rows, sizes.value_dim
+        out_shape, lse_shape = (*rows, sizes.value_dim), like.lse_shape
         p.expect_room(out_shape, MLX_DTYPES[dtype])
         if 0 in rows:
-            return lambda call: (p.full(out_shape, 0, dtype), p.full(rows, 0, "float32"))
+            return lambda call: (p.full(out_shape, 0, dtype), p.full(lse_shape, 0, "float32"))
         launches = Launches(p, self._launch, programs, plan or AttentionPlan(like), like)
         if sizes.value_dim == 0:
             return lambda call: (p.full(out_shape, 0, dtype), launches(call)[1])

@@ -12,6 +12,7 @@ from ....backend_api.calls import AttentionCall
 from ....backend_api.plan import AttentionPlan
 from ..primitives import MlxPrimitives, from_host
 from ..programs import DEVICE_ELEMENTS
+from . import mods
 
 ARRAYS = (
     "q", "k", "v", "k_scales", "v_scales", "centers", "mask", "blocks", "own_bias", "wide_bias",
@@ -49,10 +50,13 @@ class Settings(NamedTuple):
     row_counter: int
     key_counter: int
     listed_keys: int  # K of `key_indices`
+    mods_at: int = 0
 
 
 class Inputs:
-    """For calls that differ from `like` only in their arrays, their seed and their centers."""
+    """For calls that differ from `like` only in their arrays, their seed, their centers and their
+    mods' numbers.
+    """
 
     def __init__(self, p: MlxPrimitives, plan: AttentionPlan, like: AttentionCall) -> None:
         optional, (tables, given) = _optional_arrays(p, like), _tables(plan)
@@ -61,7 +65,9 @@ class Inputs:
         self._p, self._settings = p, _settings(like, given)
         self._rest = [*_absent(like.q.dtype), _uploaded(self._settings), _uploaded(*tables)]
         is_small = min(like.q.size, like.k.size, like.v.size) < DEVICE_ELEMENTS
-        self._are_plain = not (optional or is_small or like.seed is not None)
+        self._are_plain = not (optional or is_small or like.seed is not None or like.mods)
+        self._mod_lines = mods.lines_of(plan) if like.mods else _SPARE
+        self.mod_source = mods.source_of(like.mods.program if like.mods else None)
 
     def of(self, call: AttentionCall) -> list[mx.array]:
         inputs = [call.q, call.k, call.v, *self._rest]
@@ -70,13 +76,16 @@ class Inputs:
         named = {"q": call.q, "k": call.k, "v": call.v, **_optional_arrays(self._p, call)}
         for name, x in named.items():
             inputs[_PLACES[name]] = bindable(self._p, x)
-        if call.seed is not None or call.key_centers:
+        if call.seed is not None or call.key_centers or call.mods:
             row_counter, key_counter = dropout.counters(call.seed or 0)
             settings = self._settings._replace(row_counter=row_counter, key_counter=key_counter)
-            # The centers' tables follow the settings, since Metal has no buffer to spare.
+            # The centers' tables and the mods' words follow, since Metal has no buffer to spare.
             centers = call.key_centers
             tables = (centers.bounds, centers.first_keys) if centers else ()
-            inputs[len(ARRAYS)] = _uploaded(settings, *tables)
+            size = sum(map(len, (settings, *tables, _SPARE)))
+            words = mods.words_of(self._p, call.mods, self._mod_lines) if call.mods else []
+            first = _uploaded(settings._replace(mods_at=size), *tables)
+            inputs[len(ARRAYS)] = self._p.concat([first, *words], 0) if words else first
         return inputs
 
 

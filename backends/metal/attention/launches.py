@@ -32,7 +32,7 @@ class Launches:
         plan: AttentionPlan,
         like: AttentionCall,
     ) -> None:
-        self._p, self._sizes = p, plan.sizes
+        self._p, self._sizes, self._lse_shape = p, plan.sizes, like.lse_shape
         self._types = MLX_DTYPES[like.dtype], _STORED_TYPES[storage_of(like)]
         self._inputs = inputs.Inputs(p, plan, like)
         self._no_partials = inputs.unread(mx.float32)
@@ -63,7 +63,7 @@ class Launches:
         # Metal binds no empty buffer.
         outputs: Outputs = {
             "out": ((*rows, sizes.value_dim or 1), dtype),
-            "lse": (rows, mx.float32),
+            "lse": (self._lse_shape, mx.float32),
         }
         if stage.program:
             return self._launch(stage, outputs)
@@ -79,6 +79,5 @@ class Launches:
             "out": ((1,), dtype), "lse": ((1,), mx.float32), "partials": ((1,), mx.float32),
         }  # fmt: skip
         outputs = unwritten | written
-        return Launch(
-            program.name, template, _INPUTS, outputs, stage.threadgroups, schedule.THREADS
-        )
+        grid = stage.threadgroups, schedule.THREADS
+        return Launch(program.name, template, _INPUTS, outputs, *grid, mods=self._inputs.mod_source)

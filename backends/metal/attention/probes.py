@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from .... import mods
 from ....backend_api.calls import (
     AttentionCall,
     AttentionSizes,
@@ -18,6 +19,8 @@ from ....backend_api.calls import (
 )
 from ....backend_api.codes import LARGEST
 from ....backend_api.dtypes import numpy_dtype
+from ....backend_api.mods.tracing import traced
+from ....backend_api.mods.values import Recording
 from ..primitives import from_host
 
 _WIDEST = 320  # Wider heads only take more turns of the same loops.
@@ -67,6 +70,19 @@ def for_sdpa(like: AttentionCall) -> Iterator[AttentionCall]:
     call = _dense(like, 3 if like.sizes.queries <= 8 else 19, 70)
     yield call
     yield call._replace(causal=False, window=(1, 1))
+
+
+def _probing_score(score: Any, b: Any, h: Any, i: Any, j: Any, table: Any) -> Any:
+    rough = mods.erf(table[h, (i - j) // -3 % 5]) * mods.sqrt(abs(i - j) ** 2 + (j << 1 >> 2))
+    return mods.tanh(score) + mods.log(mods.sigmoid(rough / 9)) + rough // 100
+
+
+def for_mods(like: AttentionCall) -> Iterator[AttentionCall]:
+    """The user's own mods might have a fault, so this has most kinds of step in their place."""
+    recording, table = Recording(), _array(np.arange(10).reshape(2, 5) / 4 - 1, "float32")
+    items = [recording.array(table, table.shape, "float32")]
+    probing = traced(recording, _probing_score, lambda b, h, i, j, _: (j + h) % 4 != 1, items)
+    yield _dense(like, 3, 70)._replace(mods=probing.on([table]), return_lse=True, return_max=True)
 
 
 def for_msl(like: AttentionCall) -> Iterator[AttentionCall]:

@@ -80,6 +80,7 @@ class Header(NamedTuple):
     positions_at: int
     ranges_at: int
     is_last: bool
+    with_max: bool
     sequences: int
     tiles: int
 
@@ -281,7 +282,7 @@ def _stage(
     header = Header(
         sizes.kv_heads, sizes.q_heads // sizes.kv_heads, sizes.queries, sizes.keys,
         sizes.head_dim, sizes.value_dim, left, right, table_width, positions_width, positions_at,
-        ranges_at, partials == 0, len(sequences), len(tiles),
+        ranges_at, partials == 0, plan.return_max, len(sequences), len(tiles),
     )  # fmt: skip
     table = np.concatenate([header, sequences, tiles, *spans], None, dtype=np.int64)
     slices = program.slices(sizes) if program else _pieces(sizes.value_dim, _MERGE_COLUMNS)

@@ -31,7 +31,8 @@ class Vjp:
             if not stage.threadgroups[1]:
                 return lambda _: [mx.zeros(*x, stream=p.device) for x in outputs.values()]
             grid = stage.threadgroups, schedule.THREADS
-            run = launcher(Launch(name, template, _INPUTS, outputs, *grid, clears=True))
+            mods = self._inputs.mod_source
+            run = launcher(Launch(name, template, _INPUTS, outputs, *grid, clears=True, mods=mods))
             return lambda arrays: run([*arrays, stage.table])
 
         totals = (*like.lse.shape, 4), mx.float32

@@ -338,7 +338,7 @@ inline void write_total(const thread A& a, const thread Task& t, const thread Ro
                         float row_sum) {
   if (!r.exists || t.first_column != 0) return;
   if (t.is_last) {
-    a.lse[index_of(t, r)] = row_max + metal::precise::log(row_sum);
+    write_lse(a.plan, a.lse, index_of(t, r), row_max, row_sum);
   } else {
     a.partials[partial_of(t, r) + t.value_dim] = row_max;
     a.partials[partial_of(t, r) + t.value_dim + 1] = row_sum;

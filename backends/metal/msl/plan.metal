@@ -25,6 +25,7 @@ enum {
   HEADER_POSITIONS_AT,  // in `tables`
   HEADER_RANGES_AT,
   HEADER_IS_LAST,  // If so the launch writes the output, and otherwise partial sums.
+  HEADER_WITH_MAX,  // If so, each row's largest score follows its lse.
   HEADER_SEQUENCES,
   HEADER_TILES,
   HEADER_SIZE
@@ -57,6 +58,7 @@ enum {
   SETTING_ROW_COUNTER,
   SETTING_KEY_COUNTER,
   SETTING_LISTED_KEYS,
+  SETTING_MODS_AT,  // in `settings`
   SETTING_SIZE
 };
 

@@ -86,6 +86,8 @@ inline void prefill(const thread A& a, threadgroup float* tile, threadgroup floa
   float row_max = sink_of(a, t, r);  // What weights are relative to.
   float row_sum = pad.part == 0 ? weight_of(row_max, row_max) : 0.0f;  // Of this lane's keys.
 
+  // Rescaling is dear, and weights up to e^4 do no harm, so the maximum is let lag by that much.
+  const float lag = a.plan[HEADER_WITH_MAX] != 0 ? 0.0f : 4.0f;
   // Backward, since the nearest keys tend to score highest, and always do under a steep ALiBi.
   int done = 0;
   for (int index = pieces_in(t.stop_key - t.first_key, KEYS) - 1; index >= 0; --index) {
@@ -130,8 +132,7 @@ inline void prefill(const thread A& a, threadgroup float* tile, threadgroup floa
       scores[j] = score_of(a, t, r, first_key + column, scores[j]);
       top = metal::fmax(top, scores[j]);
     }
-    // Rescaling is dear, and weights up to e^4 do no harm, so the maximum is let lag by that much.
-    if (metal::simd_any(top > row_max + 4.0f)) {
+    if (metal::simd_any(top > row_max + lag)) {
       top = metal::fmax(top, metal::simd_shuffle_xor(top, ushort(1)));
       top = metal::fmax(top, metal::simd_shuffle_xor(top, ushort(2)));
       const float factor = weight_of(row_max, top);

@@ -12,12 +12,19 @@ inline bool sees_block(const thread A& a, const thread Task& t, const thread Row
   return element_of(a.blocks, t.sequence, r.head, r.query / t.block_queries, block);
 }
 
-// Whether whole tiles may be hidden between the task's first key and its last.
-inline bool is_sparse(const thread Task& t) {
-  return (t.given & (GIVEN_RANGES | GIVEN_BLOCKS | GIVEN_INDICES)) != 0;
+template <typename A>
+inline ModPair mod_pair(const thread A& a, const thread Task& t, const thread Row& r, int key) {
+  const device int32_t* words = a.settings + a.settings[SETTING_MODS_AT];
+  const device int32_t* line = words + words[MOD_LINES_AT] + 3 * t.sequence;
+  return ModPair{words, line[0], r.head, line[1] + r.query, line[2] + position_of(a, t, key)};
 }
 
-// False if the row's range, window or blocks hide all of the keys from `first` up to `stop`.
+// Whether whole tiles may be hidden between the task's first key and its last.
+inline bool is_sparse(const thread Task& t) {
+  return HAS_MASK_MOD != 0 || (t.given & (GIVEN_RANGES | GIVEN_BLOCKS | GIVEN_INDICES)) != 0;
+}
+
+// False if the row's range, window, blocks or mask mod hide all of the keys from `first` up to `stop`.
 template <typename A>
 inline bool may_see(const thread A& a, const thread Task& t, const thread Row& r, int first,
                     int stop) {
@@ -25,6 +32,10 @@ inline bool may_see(const thread A& a, const thread Task& t, const thread Row& r
   const int last = metal::min(stop, r.stop) - 1;
   if (last < first) return false;
   if (position_of(a, t, last) < r.earliest || position_of(a, t, first) > r.latest) return false;
+  if (HAS_MASK_MOD != 0) {
+    while (first <= last && !mod_shows(mod_pair(a, t, r, first))) ++first;
+    if (first > last) return false;
+  }
   if (!(t.given & GIVEN_BLOCKS)) return true;
   for (int block = first / t.block_keys; block <= last / t.block_keys; ++block) {
     if (sees_block(a, t, r, block)) return true;
@@ -32,10 +43,10 @@ inline bool may_see(const thread A& a, const thread Task& t, const thread Row& r
   return false;
 }
 
-// The score for a scaled product of q and k. A hidden key's is -inf, even if its product is NaN.
+// What the mods are given.
 template <typename A>
-inline float score_of(const thread A& a, const thread Task& t, const thread Row& r, int key,
-                      float product) {
+inline float unmodded_score(const thread A& a, const thread Task& t, const thread Row& r, int key,
+                            float product) {
   if (key < r.start || key >= r.stop) return -INFINITY;
   const int position = position_of(a, t, key);
   if (position < r.earliest || position > r.latest) return -INFINITY;
@@ -59,6 +70,16 @@ inline float score_of(const thread A& a, const thread Task& t, const thread Row&
     added += element_of(a.wide_bias, t.sequence, r.head, r.query, key);
   }
   return added == -INFINITY ? -INFINITY : score + added;
+}
+
+// The score for a scaled product of q and k. A hidden key's is -inf, even if its product is NaN.
+template <typename A>
+inline float score_of(const thread A& a, const thread Task& t, const thread Row& r, int key,
+                      float product) {
+  const float score = unmodded_score(a, t, r, key, product);
+  if (HAS_MODS == 0 || score == -INFINITY) return score;
+  const ModPair pair = mod_pair(a, t, r, key);
+  return mod_shows(pair) ? mod_score(pair, score) : -INFINITY;
 }
 
 // What multiplies a key's value. A row's sum counts the weight as it was.

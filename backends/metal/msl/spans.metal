@@ -12,6 +12,14 @@ inline float weight_of(float score, float row_max) {
 
 inline float mean_of(float sum, float row_sum) { return row_sum == 0.0f ? 0.0f : sum / row_sum; }
 
+// A maximum passes over NaN, and the sum doesn't.
+inline void write_lse(const device int64_t* plan, device float* lse, long index, float row_max,
+                      float row_sum) {
+  const bool with_max = plan[HEADER_WITH_MAX] != 0;
+  lse[with_max ? 2 * index : index] = row_max + metal::precise::log(row_sum);
+  if (with_max) lse[2 * index + 1] = row_max + 0.0f * row_sum;
+}
+
 // One KV head's rows of a span, in COLUMNS columns. A simdgroup takes a row, and a lane a column.
 template <int COLUMNS, int SIMDGROUPS, typename T>
 inline void merge_span(const device int64_t* plan, const device float* earlier, device T* out,
@@ -37,7 +45,7 @@ inline void merge_span(const device int64_t* plan, const device float* earlier, 
       const device float* totals = first + i * pitch + value_dim;
       row_sum += weight_of(totals[0], row_max) * totals[1];
     }
-    if (first_column + lane == 0) lse[index] = row_max + metal::precise::log(row_sum);
+    if (first_column + lane == 0) write_lse(plan, lse, index, row_max, row_sum);
 
     for (int column = first_column + lane; column < stop_column; column += LANES) {
       float sum = 0.0f;

@@ -153,7 +153,8 @@ inline PairGradient gradient_of(const thread A& a, const thread Task& t, const t
   const float weight = weight_of(score, totals.base) / totals.sum;
   const float kept = after_dropout(a, t, r, key, 1.0f);
   const float ratio = t.softcap != 0.0f ? metal::precise::tanh(product / t.softcap) : 0.0f;
-  const float slope = (1.0f - ratio) * (1.0f + ratio);
+  float slope = (1.0f - ratio) * (1.0f + ratio);
+  if (HAS_MODS != 0) slope *= mod_slope(mod_pair(a, t, r, key), unmodded_score(a, t, r, key, product));
   return PairGradient{weight * (d_weight * kept - totals.delta) * slope, weight * kept};
 }
 

@@ -98,10 +98,13 @@ T max(T a, T b) {
   return a < b ? b : a;
 }
 inline float fabs(float x) { return __builtin_fabsf(x); }
+inline float floor(float x) { return __builtin_floorf(x); }
 inline float fmax(float a, float b) { return a > b || b != b ? a : b; }
 
 namespace precise {
 inline float exp2(float x) { return __builtin_exp2f(x); }
+inline float exp(float x) { return __builtin_expf(x); }
+inline float sqrt(float x) { return __builtin_sqrtf(x); }
 inline float log(float x) { return __builtin_logf(x); }
 inline float tanh(float x) { return __builtin_tanhf(x); }
 }  // namespace precise

@@ -15,6 +15,7 @@ import anyattn
 from anyattn.backends.metal import assembly, create_emulated, emulator, programs
 from anyattn.backends.metal.attention import inputs, schedule
 from anyattn.conformance.oracle import Oracle
+from anyattn.conformance.suites import mods
 
 HARNESS = "tests/backends/metal/kernel_cases.py"
 kernel_cases = load(HARNESS)
@@ -75,7 +76,8 @@ def test_the_kit_passes_and_the_msl_kernels_ran():
         ran = [x["kernel"] for x in runs if option in x["id"] and x["status"] == "passed"]
         assert ran.count("msl-prefill") > 15 and ran.count("msl-decode") > 5
     assert passed.count(("attention", "sdpa", "float32")) > 15
-    assert not [x for x in runs if x["kernel"] == "msl-prefill" and x["status"] != "passed"][:3]
+    others = [x for x in runs if x["kernel"] == "msl-prefill" and x["status"] != "passed"]
+    assert all(re.search("handle (key_indices|return_max beside)", x["message"]) for x in others)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +143,7 @@ def every_launch():
 
     def record(launch, arrays):
         assert all(x.size >= 8 for x in arrays)
-        launches[launch.program, str(launch.template)] = launch, arrays
+        launches[launch.program, str(launch.template), launch.mods] = launch, arrays
 
     be = kernel_cases.backend(kernel_cases.watched(record))
     for program in (schedule.DECODE, schedule.PREFILL):
@@ -157,6 +159,9 @@ def every_launch():
     for width in schedule.VJP.widths:
         x = be.full((1, 1, 1, width), 0)
         be.using("msl-vjp").attention_vjp(x, x, x, x, be.full((1, 1, 1), 0), x)
+    table = be.full((4, 11), 1)
+    be.attention(x, x, x, score_mod=mods._all_floats, mod_arrays=[table])
+    be.attention(x, x, x, mask_mod=mods._all_integers, mod_arrays=[be.arange(11), table > 0])
     return list(launches.values())
 
 
