@@ -10,7 +10,7 @@ from ....backend_api import KernelDeclinedError
 from ..dispatch.layout import Layout, packed
 from ..dispatch.pieces import MEMORY_WORK, Piece, ceil_div
 from ..dispatch.programs import THREADS, Dispatch, Program, dispatch, program_of
-from . import centers
+from . import centers, mods
 from .problem import DECODE_HEAD_DIM, Problem, Tiling
 
 
@@ -110,7 +110,7 @@ class ProgramBuilder:
         count = sequences * heads * tiles_each * rows_at_once * max(tiling.partial_quads - 1, 1)
         groups, work = ceil_div(count, THREADS), 4 * self._partial_quads * MEMORY_WORK
         constants = {"ROWS": 1, "LSE": "lse" in piece.operands}
-        params = {"count": count, "rows_at_once": rows_at_once}
+        params = {"count": count, "rows_at_once": rows_at_once, "with_max": self._problem.with_max}
         self._add("finish", tiling, piece, tiles, groups, work, constants, **params)
 
     def _add(
@@ -129,6 +129,8 @@ class ProgramBuilder:
             operands["lines_or_mask"] = tasks.lines
         if self._problem.dropout_p:
             operands["counters"] = packed((2,), "int32")
+        if self._problem.mod_source:
+            operands |= mods.LAYOUTS
         if self._problem.has_centers:
             operands |= centers.LAYOUTS
         params |= self._problem.row_params(piece) | {

@@ -15,7 +15,7 @@ from ..device.array import Array, Owner, Table, layout_of
 from ..dispatch.layout import Layout
 from ..dispatch.pieces import ceil_div
 from ..layers.elementwise import with_rows_in_reach
-from . import centers, listed, packed, padded
+from . import centers, listed, mods, packed, padded
 from .builder import Pass
 from .problem import (
     DECODE_HEAD_DIM,
@@ -32,7 +32,7 @@ FEATURES = (
     "causal", "window", "mask", "bias", "extra_bias", "alibi_slopes", "softcap", "sinks",
     "q_offset", "q_lengths", "kv_lengths", "pages", "return_lse", "codes", "key_positions",
     "cu_seqlens_q", "cu_seqlens_k", "block_table", "key_range", "block_mask", "block_size",
-    "dropout_p", "seed", "key_centers",
+    "dropout_p", "seed", "key_centers", "mods", "mod_origins", "return_max",
 )  # fmt: skip
 DECODE_FEATURES = *FEATURES, "key_indices", "invariant"
 
@@ -101,7 +101,10 @@ def declines(call: AttentionCall) -> str | None:
         one_head = call.block_mask.layout.sliced(0, range(1)).sliced(1, range(1))
         if not call.q.device.limits.binds(one_head.reach):
             return "one head's block mask doesn't fit one binding"
-    return centers.declines(call.key_centers) if call.key_centers else None
+    # The parameters, K, V, the sequences, scratch, the mask, the bias, and q in `decode`.
+    buffers = 8 + 2 * bool(call.codes) + 2 * bool(call.key_centers) + (call.key_indices is not None)
+    reason = centers.declines(call.key_centers) if call.key_centers else None
+    return reason or mods.declines(call, buffers)
 
 
 def bind(is_decode: bool, call: AttentionCall) -> "_Attention | str":
@@ -126,7 +129,8 @@ class _Attention:
         self._is_decode, self._sequences = is_decode, sequences_of(self._device, plan)
         self._packed_plan = plan if plan.is_packed else None
         batch, heads, _, queries, _, _, value_dim = call.sizes
-        self._shape = batch, heads, queries, value_dim
+        self._shape, self._lse_shape = (batch, heads, queries, value_dim), call.lse_shape
+        self._mod_lines = mods.lines_of(plan) if call.mods else np.zeros(0, np.int32)
         self._owned_queries = int(plan.queries.sum()) if plan.is_packed else queries
         fields = fields_of(call)
         self._names, self._arrays_of = tuple(fields), attrgetter(*fields.values())
@@ -142,7 +146,7 @@ class _Attention:
         out = operands["out"] = device.empty(shape, call.dtype)
         lse = None
         if call.return_lse:
-            lse = operands["lse"] = device.empty(shape[:3], "float32")
+            lse = operands["lse"] = device.empty(self._lse_shape, "float32")
         launch = self._launches.get(tuple(map(layout_of, operands.values())))
         if launch is None:
             launch = self._launch(call, operands)
@@ -152,6 +156,8 @@ class _Attention:
             operands["counters"] = counters_table(device, call.seed)
         if call.key_centers:
             operands |= centers.operands_of(call.key_centers)
+        if call.mods:
+            operands["mod_words"] = mods.words_of(device, call.mods, self._mod_lines)
         for (program, scratch), lines in launch:
             if lines is not None:
                 operands["lines_or_mask"] = lines
@@ -195,6 +201,7 @@ def problem_of(
     is_aligned = k.layout.has_aligned_quads and v.layout.has_aligned_quads
     has_options = any(name in layouts for name in _OPTION_OPERANDS)
     has_options |= bool(call.softcap or call.dropout_p or sequences.positions or call.invariant)
+    has_options |= call.mods is not None
     return Problem(
         device.limits,
         is_decode,
@@ -216,4 +223,7 @@ def problem_of(
         has_options or not is_aligned,  # Odd layouts are slow anyway, so they share one shader.
         call.invariant,
         call.invariant and (call.window or [None])[0] is not None and "listed" not in layouts,
+        mods.source_of(call.mods.program) if call.mods else "",
+        call.mods is not None and call.mods.program.shown is not None,
+        call.return_max,
     )

@@ -51,8 +51,11 @@ class Problem(NamedTuple):
     has_options: bool  # whether it takes the shaders' slower form, which has every option
     is_invariant: bool
     has_one_run: bool  # whether a window bounds the keys of an invariant call's rows
+    mod_source: str  # or empty
+    has_mask_mod: bool
+    with_max: bool
 
-    def constants(self) -> dict[str, bool]:
+    def constants(self) -> dict[str, bool | str]:
         """Those of `attention_keys.wgsl` and `attention_scores.wgsl`."""
         return {
             "SUBGROUPS": self.has_teams,
@@ -61,6 +64,8 @@ class Problem(NamedTuple):
             "CENTERED": self.has_centers,
             "LISTED": self.is_listed,
             "OPTIONS": self.has_options,
+            "MODDED": bool(self.mod_source),
+            "MOD_FUNCTIONS": self.mod_source,
         }
 
     def row_params(self, piece: Piece) -> dict[str, Any]:
@@ -77,7 +82,7 @@ class Problem(NamedTuple):
     def key_params(self, piece: Piece, keys: range) -> dict[str, Any]:
         """Those of `attention_keys.wgsl` and `attention_scores.wgsl` that no tiling changes."""
         slot_axis = "s" if "s" in piece.sizes else "j"
-        has_holes = not {"ranges", "block_mask"}.isdisjoint(piece.operands)
+        has_holes = self.has_mask_mod or not {"ranges", "block_mask"}.isdisjoint(piece.operands)
         return {
             "scale": self.scale,
             "softcap": self.softcap,

@@ -19,7 +19,7 @@ from ..dispatch.pieces import MAX_ITERATIONS, MEMORY_WORK, Budget, Operands, Pie
 from ..dispatch.programs import THREADS, Dispatch, dispatch, program_of
 from ..layers.elementwise import copy, with_rows_in_reach
 from ..primitives import WebGpuPrimitives
-from . import forward
+from . import forward, mods
 from .builder import Pass, by_queries
 from .problem import FLASH_HEAD_DIM, WHOLE_AXES, Problem, operands_of, row_quads, scratch_room
 from .sequences import sequences_of
@@ -54,7 +54,7 @@ def spans_of(plan: AttentionPlan) -> NDArray[np.int32]:
 
 
 def declines(call: AttentionVjpCall) -> str | None:
-    return forward.declines(call.forward)
+    return forward.declines(call.forward) or mods.declines(call.forward, 9)
 
 
 def bind(call: AttentionVjpCall) -> "_Vjp | str":
@@ -78,6 +78,7 @@ class _Vjp:
         self._p, self._spans = WebGpuPrimitives(device), spans_of(plan)
         self._ranges = device.upload(self._spans, "int32")
         self._sequences = sequences_of(device, plan)
+        self._mod_lines = mods.lines_of(plan) if call.forward.mods else np.zeros(0, np.int32)
         self._latest: tuple[object, Pass | None] = None, None
 
     def __call__(self, call: AttentionVjpCall) -> AttentionGradients:
@@ -98,6 +99,8 @@ class _Vjp:
         operands |= {"sequences": self._sequences.table, "ranges": self._ranges}
         if like.seed is not None:
             operands["counters"] = forward.counters_table(device, like.seed)
+        if like.mods:
+            operands["mod_words"] = mods.words_of(device, like.mods, self._mod_lines)
         device.run(built.program, operands | {"scratch": device.scratch(built.scratch)})
 
         dsinks = None
@@ -241,6 +244,8 @@ class _Builder:
         operands: dict[str, Layout] = {"scratch": packed((4 * rows * self._quads,), "float32")}
         if problem.dropout_p:
             operands["counters"] = packed((2,), "int32")
+        if problem.mod_source:
+            operands |= mods.LAYOUTS
         params |= problem.row_params(piece) | {
             "tasks": (*piece.of("bh"), 1, ceil_div(piece.count("gi"), _OWNED)),
             "is_packed": False,

@@ -5,6 +5,7 @@
 
 #param count: u32
 #param rows_at_once: u32
+#param with_max: u32  // whether each row's largest score follows its lse
 #loose sinks
 #table sequences
 #output out
@@ -18,10 +19,14 @@ fn finish(task: Task, row: u32, quad: u32) {
     let first = partial_at(task, row);
 
     let sink = sinks_or(minus_infinity(), sinks_at(index, 0u));
-    var row_max = max(sink, LOWEST);
+    var largest = LOWEST;
+    var has_keys = false;
     for (var split = 0u; split < task.splits; split++) {
-        row_max = max(row_max, scratch_load(first + split * (quads + 1u) + quads).x);
+        let state = scratch_load(first + split * (quads + 1u) + quads);
+        largest = max(largest, state.x);
+        has_keys |= size_bits(state.y) != 0u;
     }
+    let row_max = max(sink, largest);
     var row_sum = weight_of(sink, row_max);
     var sum = vec4(0.0);
     for (var split = 0u; split < task.splits; split++) {
@@ -39,6 +44,8 @@ fn finish(task: Task, row: u32, quad: u32) {
     #if LSE
     if (quad == 0u) {
         lse_store(lse_at(index, 0u), select(row_max + log_of(row_sum), minus_infinity(), is_empty));
+        largest = select(minus_infinity(), nan_or(row_sum, largest), has_keys && !is_empty);
+        if (p.with_max != 0u) { lse_store(lse_at(index, 1u), largest); }
     }
     #end
 }

@@ -24,16 +24,16 @@ fn query_words(index: vec4<u32>, quad: u32) -> vec4<u32> {
     return bitcast<vec4<u32>>(values);
 }
 
-fn score_words(index: vec4<u32>, in_sequence: vec4<u32>) -> vec4<u32> {
+fn score_words(index: vec4<u32>, in_sequence: vec4<u32>, query: u32) -> vec4<u32> {
     var range = vec2(0, 0x7fffffff);
     if (p.has_ranges != 0u) { range = vec2(ranges[ranges_at(index, 0u)], ranges[ranges_at(index, 1u)]); }
-    return vec4(bitcast<u32>(slopes_or(0.0, slopes_at(in_sequence, 0u))), vec2<u32>(range), 0u);
+    return vec4(bitcast<u32>(slopes_or(0.0, slopes_at(in_sequence, 0u))), vec2<u32>(range), query);
 }
 
 fn dropout_words(index: vec4<u32>, query: u32) -> vec4<u32> {
     let counter = bitcast<u32>(counters[0]) + (p.first_sequence + index.x) * 0x9e3779b9u + query;
     let head = p.first_head + index.y * p.whole_group + index.z;
-    return vec4(mixed(mixed(counter) + head), bitcast<u32>(counters[1]), 0u, 0u);
+    return vec4(mixed(mixed(counter) + head), bitcast<u32>(counters[1]), p.first_sequence + index.x, head);
 }
 
 fn block_words(index: vec4<u32>, query: u32, first_block: u32) -> vec4<u32> {
@@ -64,7 +64,7 @@ fn main(thread: Thread) {
     if (quad < head_quads) {
         words = query_words(index, quad);
     } else if (quad == head_quads + SCORE_QUAD) {
-        words = score_words(index, in_sequence);
+        words = score_words(index, in_sequence, query);
     } else if (quad == head_quads + DROPOUT_QUAD) {
         words = dropout_words(in_sequence, query);
     } else {

@@ -36,8 +36,8 @@ const FIRST_SLOT = 6u;  // within its first page, or among packed keys
 const PAGES = 7u;
 
 // The quads that follow q in a packed row, where the call has options.
-const SCORE_QUAD = 0u;  // (slope, the range's start, its stop)
-const DROPOUT_QUAD = 1u;  // (the row's word, the first key's counter)
+const SCORE_QUAD = 0u;  // (slope, the range's start, its stop, the query)
+const DROPOUT_QUAD = 1u;  // (the row's word, the first key's counter, the sequence, the head)
 const BLOCK_QUADS = 2u;  // From here on, a bit for each block of keys.
 const BLOCKS_A_QUAD = 128u;
 

@@ -7,12 +7,15 @@
 #param scale: f32
 #param softcap: f32  // or 0
 #param first_column: u32  // the key at which the bound part of a mask or a bias starts
-#param is_sparse: u32  // whether there are key ranges or a block mask
+#param is_sparse: u32  // whether there are key ranges, a block mask or a mask mod
 #param block_keys: u32  // or 0
 #param drop_threshold: u32  // or 0
 #param kept_scale: f32
 #if OPTIONS
 #loose bias
+#end
+#if MODDED
+#include attention_mods
 #end
 
 // All but `index` comes from attention_pack.wgsl, and only with OPTIONS.
@@ -24,6 +27,9 @@ struct Row {
     dropout_word: u32,
     key_counter: u32,
     blocks_at: u32,
+    place: vec3<u32>,  // its sequence, query head and query, in the whole call
+    positions_at: u32,
+    first_slot: u32,  // In the vjp, keys count through all the packed sequences.
 }
 
 fn row_of(task: Task, row: u32) -> Row {
@@ -35,6 +41,7 @@ fn row_of(task: Task, row: u32) -> Row {
     result = Row(
         vec4(0u), bitcast<f32>(words.x), words.y, words.z,
         dropout.x, dropout.y, packed_at(task, first + BLOCK_QUADS, row),
+        vec3(dropout.zw, words.w), sequences_at(vec4(task.sequence, 0u, 0u, 0u), 0u) + p.positions, 0u,
     );
     #end
     result.index = index_of_row(task, row);
@@ -46,8 +53,8 @@ fn blocks_from(row: Row, block: u32) -> u32 {
     return scratch_words[row.blocks_at + block / BLOCKS_A_QUAD * ROWS][block / 32u % 4u] >> (block % 32u);
 }
 
-// From q.k to the score, or to minus infinity for a hidden key.
-fn score_of(sequence: Sequence, row: Row, key: u32, is_held: bool, product: f32) -> f32 {
+// What the mods are given.
+fn unmodded_score(sequence: Sequence, row: Row, key: u32, is_held: bool, product: f32) -> f32 {
     var distance = i32(key) - sequence.first_query - i32(row.index.w);
     var is_visible = is_held;
     #if OPTIONS
@@ -78,6 +85,18 @@ fn score_of(sequence: Sequence, row: Row, key: u32, is_held: bool, product: f32)
     return select(minus_infinity(), score, is_visible);
 }
 
+// From q.k to the score, or to minus infinity for a hidden key.
+fn score_of(sequence: Sequence, row: Row, key: u32, is_held: bool, product: f32) -> f32 {
+    let score = unmodded_score(sequence, row, key, is_held, product);
+    #if MODDED
+    if (is_minus_infinity(score)) { return score; }
+    let pair = mod_pair(row, key);
+    return select(minus_infinity(), mod_score(pair, score), mod_shows(pair));
+    #else
+    return score;
+    #end
+}
+
 // A hidden key weighs minus zero, which tells it from a visible one whose weight is too small to
 // hold. Only the visible one may pass an infinity or a NaN in its V on.
 fn marked(weights: vec4<f32>, scores: vec4<f32>) -> vec4<f32> {
@@ -99,16 +118,23 @@ var<workgroup> nearest_so_far: atomic<u32>;
 var<workgroup> nearest: u32;
 var<private> own_nearest = 0u;  // Kept, so that a long hidden stretch is searched once.
 
-// The first key from `start` on that a row's range and block mask let it see, or else `stop`.
+// The first key from `start` on that a row's range, block mask and mask mod let it see, or else `stop`.
 fn first_visible(row: Row, start: u32, stop: u32) -> u32 {
     let end = min(stop, row.stop);
     var key = max(start, row.start);
-    while (OPTIONS && p.block_keys != 0u && key < end) {
-        let block = key / p.block_keys;
-        let ahead = blocks_from(row, block);
-        if ((ahead & 1u) != 0u) { break; }
-        let hidden = select(firstTrailingBit(ahead), 32u - block % 32u, ahead == 0u);
-        key = min(block + hidden, p.key_blocks) * p.block_keys;
+    while (OPTIONS && key < end) {
+        var next = key;
+        if (p.block_keys != 0u) {
+            let block = key / p.block_keys;
+            let ahead = blocks_from(row, block);
+            let hidden = select(firstTrailingBit(ahead), 32u - block % 32u, ahead == 0u);
+            next = max(key, min(block + hidden, p.key_blocks) * p.block_keys);
+        }
+        #if MODDED
+        if (next == key && !mod_shows(mod_pair(row, key - row.first_slot))) { next++; }
+        #end
+        if (next == key) { break; }
+        key = next;
     }
     return select(stop, key, key < end);
 }

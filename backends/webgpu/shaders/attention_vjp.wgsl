@@ -165,16 +165,21 @@ fn query_of(head: Task, number: u32) -> Query {
     sequence.at = sequences_at(vec4(place.x, 0u, 0u, 0u), 0u);
     sequence.first_query = i32(place.y) - i32(row.index.w);
     sequence.first_slot = place.z;
+    row.first_slot = place.z;
     #end
     return Query(row, sequence, scratch_load(extra_at(task, TOTALS_QUAD, last % ROWS)));
 }
 
+fn unbounded(row: Row) -> Row {
+    var result = row;
+    result.start = 0u;
+    result.stop = NO_KEY;
+    return result;
+}
+
 fn score_in_span(query: Query, key: u32, product: f32) -> f32 {
-    var row = query.row;
-    let is_held = key >= row.start && key < row.stop;
-    row.start = 0u;
-    row.stop = NO_KEY;
-    return score_of(query.sequence, row, key - query.sequence.first_slot, is_held, product);
+    let is_held = key >= query.row.start && key < query.row.stop;
+    return score_of(query.sequence, unbounded(query.row), key - query.sequence.first_slot, is_held, product);
 }
 
 // The gradient of q.k, but for the scale, and then the weight that multiplied v.
@@ -186,6 +191,11 @@ fn gradient_and_weight(query: Query, key: u32, product: f32, score: f32, d_weigh
         let ratio = tanh_of(product * p.scale / p.softcap);
         slope = (1.0 - ratio) * (1.0 + ratio);
     }
+    #if MODDED
+    let own_key = key - query.sequence.first_slot;
+    let given = unmodded_score(query.sequence, unbounded(query.row), own_key, !is_minus_infinity(score), product);
+    slope *= mod_slope(mod_pair(query.row, own_key), given);
+    #end
     let weight = weight_of(score, query.totals.x) / query.totals.y;
     let both = vec2(weight * (d_weight * kept - query.totals.z) * slope, weight * kept);
     return select(both, vec2(0.0), is_minus_infinity(score));

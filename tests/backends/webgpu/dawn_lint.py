@@ -18,6 +18,7 @@ from anyattn import ConvLayer, DeltaLayer
 from anyattn.backends.webgpu.backend import backend_on
 from anyattn.backends.webgpu.device.adapters import chosen_device
 from anyattn.backends.webgpu.device.device import Device
+from anyattn.conformance.suites import mods
 
 FLOATS = "float32", "float16", "bfloat16"
 FUNCTIONS = "exp expm1 log log1p sqrt tanh sin cos erfc relu leaky_relu sigmoid gelu silu mish"
@@ -102,6 +103,18 @@ def record_vjp(be):
         be.using("flash").attention_vjp(x, x, x, x, lse, x, softcap=softcap, sinks=sinks)
 
 
+def record_mods(be):
+    """The kit's mods, which have every kind of step between them."""
+    x, lse, table = be.full((1, 1, 2, 8), 1), be.full((1, 1, 2), 1), be.full((4, 11), 1)
+    for options in (
+        {"score_mod": mods._all_floats, "mod_arrays": [table]},
+        {"mask_mod": mods._all_integers, "mod_arrays": [be.arange(11), be.less(table, 2)]},
+    ):
+        for kernel in ("decode", "flash"):
+            be.using(kernel).attention(x, x, x, return_max=True, **options)
+    be.using("flash").attention_vjp(x, x, x, x, lse, x, score_mod=mods._fixed_score)
+
+
 def dawn_device():
     utils.supported_backends["Null"] = dawn.WGPUBackendType_Null
     os.environ["BACKEND_TYPE"] = "Null"
@@ -131,6 +144,7 @@ if __name__ == "__main__":
         record_float_ops(backend, each)
     record_attention(backend, recorder)
     record_vjp(backend)
+    record_mods(backend)
     compiler = dawn_device()
     complaints = {
         name: text for x, name in recorder.shaders.items() if (text := complaint(compiler, x))

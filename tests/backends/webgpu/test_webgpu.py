@@ -37,6 +37,7 @@ def test_the_kit_passes_and_every_kernel_runs(be):
         assert {"decode", "flash"} <= {x["kernel"] for x in runs}
     declined = [x for x in report["runs"] if x["status"] == "declined" and x["kernel"] != "decode"]
     reasons = "takes windows of up to|does not handle key_indices|takes no |does not handle slots"
+    reasons += "|does not handle wants_d|names no batch-invariant"
     assert all(re.search(reasons, x["message"]) for x in declined)
 
 

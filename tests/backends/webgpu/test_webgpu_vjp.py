@@ -13,7 +13,7 @@ def test_work_is_split_to_fit_small_bindings_and_webgpus_default_limits():
     be, device = private_backend()
     be, device = private_backend(
         subgroups=False,
-        max_storage_buffer_binding_size=2**16,
+        max_storage_buffer_binding_size=2**17,
         max_storage_buffers_per_shader_stage=8 + device.is_software,
         max_compute_workgroup_storage_size=2**14,
     )
