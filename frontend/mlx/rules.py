@@ -16,6 +16,21 @@ _DIFFERENTIABLE = "q", "k", "v", *(name for name, x in ARRAY_OPTIONS.items() if 
 Arrays = tuple[mx.array, ...]
 
 
+def _is_of_mods(name: str) -> bool:
+    return name.startswith("mod_arrays[")
+
+
+def _has_gradient(name: str, x: mx.array) -> bool:
+    return name in _DIFFERENTIABLE or (_is_of_mods(name) and mx.issubdtype(x.dtype, mx.floating))
+
+
+def _refuse_beside_mods(*_: object) -> NoReturn:
+    raise ArgumentTypeError(
+        "beside score_mod or mask_mod, attention has only first gradients; "
+        "mx.jvp, and any transform of the gradients, need a mask or a bias in their place"
+    )
+
+
 def guarded(name: str, x: mx.array) -> Any:
     """`x`, which raises an error if it is asked for a derivative that attention lacks."""
 
@@ -25,9 +40,9 @@ def guarded(name: str, x: mx.array) -> Any:
             "give it as bias, or wrap it in mx.stop_gradient"
         )
 
-    if name in _DIFFERENTIABLE:
+    if _has_gradient(name, x):
         return x
-    if x.dtype == mx.bool_:
+    if x.dtype == mx.bool_ or _is_of_mods(name):
         return mx.stop_gradient(x)
     same: Any = mx.custom_function(lambda x: x)
     same.vjp(refuse)
@@ -44,7 +59,7 @@ def _refuse_beside_pages(*_: object) -> NoReturn:
 
 @dataclass(frozen=True)
 class Call:
-    """A function of the arrays called `names`, which gives `(out, lse)` or `(out,)`.
+    """A function of the arrays called `names`, which gives out, any lse, and any maximum.
 
     The lse has derivatives even if the caller ignores it, since the vjp uses it.
     """
@@ -53,17 +68,25 @@ class Call:
     names: tuple[str, ...]  # q, k and v come first
     options: dict[str, Any]  # the others
     has_lse: bool
+    has_max: bool = False
+
+    @property
+    def _has_mods(self) -> bool:
+        return any(self.options.get(name) is not None for name in ("score_mod", "mask_mod"))
 
     def __call__(self, *arrays: mx.array) -> Arrays:
         attend: Any = mx.custom_function(self._forward)
         is_paged = self.options.get("block_table") is not None
         attend.vjp(_refuse_beside_pages if is_paged else self._vjp)
-        attend.jvp(_refuse_beside_pages if is_paged else self._jvp)
+        jvp = _refuse_beside_mods if self._has_mods else self._jvp
+        attend.jvp(_refuse_beside_pages if is_paged else jvp)
         attend.vmap(self._vmap)
         return tuple(attend(*arrays))
 
     def _arguments(self, arrays: Arrays) -> dict[str, Any]:
-        return {**self.options, **dict(zip(self.names, arrays, strict=True))}
+        named = dict(zip(self.names, arrays, strict=True))
+        of_mods = [named.pop(name) for name in self.names if _is_of_mods(name)]
+        return {**self.options, **named, **({"mod_arrays": of_mods} if of_mods else {})}
 
     def _backend_for(self, arrays: Arrays) -> Backend[mx.array]:
         """The emulator needs its inputs' values at once."""
@@ -72,20 +95,24 @@ class Call:
 
     def _forward(self, *arrays: mx.array) -> Any:
         be = self._backend_for(arrays)
-        results = be.attention(**self._arguments(arrays), return_lse=self.has_lse)
+        wanted = {"return_lse": self.has_lse} | ({"return_max": True} if self.has_max else {})
+        results = be.attention(**self._arguments(arrays) | wanted)
         return results if self.has_lse else (results,)
 
     def _vjp(self, arrays: Arrays, cotangents: Arrays, results: Arrays) -> Arrays:
-        out, lse = results if self.has_lse else replace(self, has_lse=True)(*arrays)
+        out, lse = results[:2] if self.has_lse else replace(self, has_lse=True)(*arrays)
         # MLX can't transform a kernel, so a transform of the gradients gets the fallback's ops.
         plain = partial(self._gradients, self.be.using("fallback"))
         fused: Any = mx.custom_function(lambda *x: self._gradients(self._backend_for(x), *x))
         fused.vjp(lambda x, cotangents, _: tuple(mx.vjp(plain, x, cotangents)[1]))
         fused.jvp(lambda x, given: tuple(mx.jvp(plain, x, self._tangents(x, given))[1]))
         fused.vmap(lambda x, axes: (found := mx.vmap(plain, axes)(*x), (0,) * len(found)))
-        found = iter(fused(*arrays, out, lse, *cotangents))
+        if self._has_mods:  # The fallback runs those on the host, out of MLX's sight.
+            for rule in fused.vjp, fused.jvp, fused.vmap:
+                rule(_refuse_beside_mods)
+        found = iter(fused(*arrays, out, lse, *cotangents[:2]))
         return tuple(
-            next(found) if name in _DIFFERENTIABLE else self._zeros_like(x)
+            next(found) if _has_gradient(name, x) else self._zeros_like(x)
             for name, x in zip(self.names, arrays, strict=True)
         )
 
@@ -94,7 +121,8 @@ class Call:
         count = len(self.names)
         results = dict(zip(("out", "lse", "d_out", "d_lse"), arrays[count:], strict=False))
         found = be.attention_vjp(**self._arguments(arrays[:count]) | results)
-        return tuple(getattr(found, f"d{name}") for name in self.names if name in _DIFFERENTIABLE)
+        named = (getattr(found, f"d{name}") for name in self.names if name in _DIFFERENTIABLE)
+        return *named, *(x for x in found.dmod_arrays if x is not None)
 
     def _tangents(self, arrays: Arrays, given: tuple[mx.array | None, ...]) -> list[mx.array]:
         return [self._zeros_like(x) if y is None else y for x, y in zip(arrays, given, strict=True)]
@@ -114,7 +142,8 @@ class Call:
             return be.using("fallback").attention(**moved, return_lse=True)[1]
 
         (lse,), (d_lse,) = mx.jvp(lse_of, [arguments[x] for x in tangents], [*tangents.values()])
-        return d_out, be.mask_fill(d_lse, be.equal(lse, -math.inf), 0)
+        d_lse = be.mask_fill(d_lse, be.equal(lse, -math.inf), 0)
+        return d_out, d_lse, *[self._zeros_like(lse)] * self.has_max
 
     def _vmap(self, arrays: Arrays, axes: tuple[int | None, ...]) -> tuple[Arrays, tuple[int, ...]]:
         pairs = list(zip(arrays, axes, strict=True))
@@ -134,7 +163,7 @@ class Call:
 
     def _treats_heads_alike(self, arrays: Arrays, axes: tuple[int | None, ...]) -> bool:
         """If so, the mapped axis can join that of the heads, and one call does it all."""
-        return not self.options.get("dropout_p") and all(
+        return not (self.options.get("dropout_p") or self._has_mods) and all(
             axis is None and len(ARRAY_OPTIONS[name].axes) == 4 and x.shape[-3:-2] in ((), (1,))
             for name, x, axis in zip(self.names[3:], arrays[3:], axes[3:], strict=True)
         )

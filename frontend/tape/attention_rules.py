@@ -5,7 +5,8 @@ import math
 from typing import Any
 
 from ..backend_api import ArgumentError
-from ..backend_api.checks.options import DROPOUT, OPTIONS
+from ..backend_api.checks.options import DROPOUT, OPTIONS, RESULTS
+from ..runtime.modded import frozen
 from .rule import (
     Be,
     Gradients,
@@ -24,25 +25,35 @@ _FUSED = (
 
 
 def _with_lse(be: Be, op: str, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    if arguments.get("return_lse"):
-        raise ArgumentError("return_lse is set, but the tape has no rule for lse; leave it out")
+    for name in filter(arguments.get, RESULTS):
+        raise ArgumentError(f"{name} is set, but the tape has no rule for that; leave it out")
+    arguments = frozen(be, arguments)
     out, lse = getattr(be, op)(**arguments | {"return_lse": True})
-    return out, {"lse": lse}
+    return out, {"lse": lse, "score_mod": arguments.get("score_mod"), "mask_mod": None}
 
 
-@rule(_FUSED, "q k v bias sinks", forward=_with_lse, widens=False)
+def _without_score_mod(be: Be, op: str, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    if arguments.get("score_mod") is not None:
+        raise ArgumentError(f"the tape has no rule for {op} with score_mod; use attention")
+    arguments = frozen(be, arguments)
+    return getattr(be, op)(**arguments), {"score_mod": arguments.get("score_mod"), "mask_mod": None}
+
+
+@rule(_FUSED, "q k v bias sinks mod_arrays", forward=_with_lse, widens=False)
 def _fused(be: Be, s: Step) -> Gradients:
     """Only the output and lse were saved."""
-    options = {name: x for name, x in vars(s).items() if name in OPTIONS and name != "return_lse"}
+    options = {name: x for name, x in vars(s).items() if name in OPTIONS and name not in RESULTS}
     if s.op == "sliding_window_attention":
         options |= {"causal": True, "window": (s.window_size - 1, 0)}
     if "bias" not in s.watched and options.get("mask") is None:
         options["mask"] = options.pop("bias", None)  # The same, but its gradient isn't computed.
     gradients = be.attention_vjp(s.q, s.k, s.v, s.y, s.lse, s.g, **options)
-    return {name: functools.partial(getattr, gradients, f"d{name}") for name in s.watched}
+    each = {f"mod_arrays[{n}]": x for n, x in enumerate(gradients.dmod_arrays)}
+    each |= {name[1:]: x for name, x in gradients._asdict().items()}
+    return {name: functools.partial(each.get, name) for name in s.watched}
 
 
-@rule("attention_weights", "q k bias sinks")
+@rule("attention_weights", "q k bias sinks", forward=_without_score_mod)
 def _weights(be: Be, s: Step) -> Gradients:
     """The probabilities are computed again, in at least float32.
 

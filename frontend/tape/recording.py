@@ -145,21 +145,23 @@ class Tape(Generic[Array]):
             bound = inspect.signature(getattr(be, op)).bind(*args, **kwargs)
         except TypeError as error:
             raise ArgumentTypeError(f"{op}: {error}") from None
-        given = _by_name(bound)
+        given = _spread(_by_name(bound))
         inputs = {name: self._index(name, x) for name, x in given.items() if isinstance(x, Handle)}
-        if others := [name for name in inputs if name not in rule.inputs]:
+        if others := [name for name in inputs if name.partition("[")[0] not in rule.inputs]:
             raise ArgumentTypeError(
                 f"{others[0]} is a handle, but {op} has gradients only for {', '.join(rule.inputs)}"
             )
         if not inputs:
             raise ArgumentTypeError(f"{op} was given no handle; watch an array, or use the backend")
         bound.apply_defaults()
-        arguments = _by_name(bound) | {name: self._nodes[i].value for name, i in inputs.items()}
+        arguments = _spread(_by_name(bound))
+        arguments |= {name: self._nodes[index].value for name, index in inputs.items()}
         # The op is given the copies of arrays, since its result may be a view of one.
         results = {name for name, index in inputs.items() if self._nodes[index].inputs}
         arrays = {name for name, x in arguments.items() if be.owns(x)}
         arguments |= {name: copied_array(be, arguments[name]) for name in arrays - results}
         saved: dict[str, Any] = {}
+        arguments, arrays = _gathered(arguments), arrays | {"mod_arrays"}
         if rule.forward is None:
             value = getattr(be, op)(**arguments)
         else:
@@ -167,7 +169,7 @@ class Tape(Generic[Array]):
         if not isinstance(value, tuple) and be.dtype_of(value) not in FLOATS:
             raise ArgumentTypeError(f"{op} gives {be.dtype_of(value)}, which has no gradient")
         arguments |= {n: copied_option(be, x) for n, x in arguments.items() if n not in arrays}
-        options = tuple(name for name in given if name not in inputs)
+        options = tuple(name for name in given if name not in inputs and name in arguments)
         if not isinstance(value, tuple):
             return self._added(_Node(op, value, inputs, arguments | saved, options))
         return tuple(
@@ -215,6 +217,20 @@ def _by_name(bound: inspect.BoundArguments) -> dict[str, Any]:
     arguments = dict(bound.arguments)
     more: dict[str, Any] = arguments.pop("options", {})
     return arguments | more
+
+
+def _spread(arguments: dict[str, Any]) -> dict[str, Any]:
+    """With each of `mod_arrays` as an argument of its own, since any may be a handle."""
+    if not isinstance(arrays := arguments.get("mod_arrays"), tuple | list):
+        return arguments
+    others = {name: x for name, x in arguments.items() if name != "mod_arrays"}
+    return others | {f"mod_arrays[{index}]": x for index, x in enumerate(arrays)}
+
+
+def _gathered(arguments: dict[str, Any]) -> dict[str, Any]:
+    others = {name: x for name, x in arguments.items() if not name.startswith("mod_arrays[")}
+    arrays = tuple(x for name, x in arguments.items() if name not in others)
+    return others | {"mod_arrays": arrays} if arrays else others
 
 
 def _escaped(text: str) -> str:
