@@ -9,14 +9,14 @@ from torch import Tensor
 
 from ..backend_api import ArgumentError, ArgumentTypeError
 from ..backend_api.checks import values
-from ..backend_api.checks.options import ARRAY_OPTIONS, OPTIONS, SETTINGS
+from ..backend_api.checks.options import ARRAY_OPTIONS, MOD_OPTIONS, OPTIONS, SETTINGS
 from .bridge import Bridge
-from .seeds import drawn_seed
+from .seeds import drawn_seed, saved_seed
 
 DIFFERENTIABLE = "q", "k", "v", "bias", "sinks"
 """They come first among the arguments, in the order of `AttentionGradients`."""
 
-_ORDER = [*DIFFERENTIABLE[3:], *(name for name in OPTIONS if name not in DIFFERENTIABLE)]
+_ORDER = [*DIFFERENTIABLE[3:], *(x for x in OPTIONS if x not in (*DIFFERENTIABLE, *MOD_OPTIONS))]
 
 _SIDES = {
     "window": ("left", "right"),
@@ -96,6 +96,15 @@ def seed_of(options: Mapping[str, Any], device: torch.device) -> Any:
     if seed is None and _scalars("dropout_p", options.get("dropout_p"))[0]:
         seed = drawn_seed(device)
     return seed.item() % 2**64 if isinstance(seed, Tensor) else seed
+
+
+def seeded(a: Any) -> Any:
+    """The `Arguments`, with a seed if their dropout lacks one."""
+    if not a.dropout_p or a.seed is not None:
+        return a
+    inputs = a[: len(DIFFERENTIABLE)]
+    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+    return a._replace(seed=(saved_seed if trains else drawn_seed)(a.q.device))
 
 
 def _sides(name: str, value: Any) -> list[Tensor | None]:

@@ -5,28 +5,18 @@ from typing import Any, Literal, Unpack, overload
 import torch
 from torch import Tensor
 
-from ..backend_api.checks.options import AttentionOptions, check_names, spells_out
-from . import direct, eager
-from .arguments import DIFFERENTIABLE, Arguments, checked_tensor, flattened
+from ..backend_api.checks.options import MOD_OPTIONS, AttentionOptions, check_names, spells_out
+from . import direct, eager, modded
+from .arguments import Arguments, checked_tensor, flattened, seeded
 from .autograd import Attention, EagerAttention
 from .bridge import CPU
 from .layouts import Layout
-from .seeds import drawn_seed, saved_seed
-
-
-def _seeded(args: tuple[Any, ...]) -> Any:
-    a = Arguments(*args)
-    if not a.dropout_p or a.seed is not None:
-        return a
-    inputs = a[: len(DIFFERENTIABLE)]
-    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-    return a._replace(seed=(saved_seed if trains else drawn_seed)(a.q.device))
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _as_operator(*args: Any) -> Any:
     """Dynamo can't follow a Function that has a jvp, but the stage after it can."""
-    return Attention.apply(*_seeded(args))
+    return Attention.apply(*seeded(Arguments(*args)))
 
 
 def autocast(x: Tensor) -> Tensor:
@@ -55,7 +45,7 @@ def attend(
         return eager.attention(q, k, v, options, layout)
     args = *flattened(q, k, v, options), layout, deterministic
     if is_unwatched and eager.are_plain(given):
-        out, lse = EagerAttention.apply(*_seeded(args))
+        out, lse = EagerAttention.apply(*seeded(Arguments(*args)))
     else:
         out, lse = _as_operator(*args)
     return (out, lse) if options.get("return_lse") else out
@@ -70,6 +60,8 @@ def _checked(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], layout: L
     )
     if torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
+    if not MOD_OPTIONS.isdisjoint(options.keys()):
+        return modded.attend(q, k, v, options)
     return attend(q, k, v, options, layout)
 
 
@@ -80,6 +72,7 @@ def attention(
     v: Tensor,
     *,
     return_lse: Literal[False] = False,
+    return_max: Literal[False] = False,
     **options: Unpack[AttentionOptions[Tensor]],
 ) -> Tensor: ...
 @overload
@@ -89,6 +82,7 @@ def attention(
     v: Tensor,
     *,
     return_lse: Literal[True],
+    return_max: Literal[False] = False,
     **options: Unpack[AttentionOptions[Tensor]],
 ) -> tuple[Tensor, Tensor]: ...
 @overload
@@ -97,7 +91,8 @@ def attention(
     k: Tensor,
     v: Tensor,
     *,
-    return_lse: bool,
+    return_lse: bool = False,
+    return_max: bool = False,
     **options: Unpack[AttentionOptions[Tensor]],
 ) -> Any: ...
 @spells_out()
@@ -106,7 +101,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
 
     The shapes, options and errors are those of `Backend.attention`. Lengths and tables may be
     tensors. Without a `seed`, dropout draws one from torch's generator. Differentiating through
-    `alibi_slopes` or beside a `block_table` is an error.
+    `alibi_slopes` or beside a `block_table` is an error. Mods may also use torch's functions and
+    close over tensors, which get gradients as `mod_arrays` do.
     """
     return _checked(q, k, v, options, None)
 

@@ -9,48 +9,52 @@ from .arguments import COUNT, DIFFERENTIABLE, SCHEMA, Arguments, for_backend
 from .bridge import bridge_for
 from .layouts import new_output
 
+OF_VJP = "Tensor out, Tensor lse, Tensor d_out, bool wants_dbias, Tensor? d_lse"
+OF_JVP = "Tensor dq, Tensor dk, Tensor dv, Tensor? dbias, Tensor? dsinks"
+
 
 def run_attention(*args: Any) -> Any:
     a, bridge = Arguments(*args), bridge_for(args[0].device)
     return bridge.attention(a.q, a.k, a.v, for_backend(a, bridge) | {"return_lse": True}, a.layout)
 
 
-def _attention_shapes(*args: Any) -> tuple[Tensor, Tensor]:
+def attention_shapes(*args: Any) -> tuple[Tensor, Tensor]:
     a = Arguments(*args)
     lse = a.q.new_empty(a.q.shape[:3], dtype=torch.promote_types(a.q.dtype, torch.float32))
     return new_output(a.q, a.v, a.layout), lse
 
 
-def run_vjp(*args: Any) -> tuple[Tensor, ...]:
+def run_vjp(*args: Any, **mods: Any) -> tuple[Tensor, ...]:
     a, (*results, wants_dbias, d_lse) = Arguments(*args[:COUNT]), args[COUNT:]
     if a.bias is not None and not wants_dbias:  # As a mask it gets no gradient, which is faster.
         hidden = a.bias if a.mask is None else torch.where(a.mask, a.bias, -torch.inf)
         a = a._replace(mask=hidden, bias=None)
     bridge = bridge_for(a.q.device)
     be, arrays = bridge.be, [*map(bridge.array, (*a[:3], *results))]
-    options = for_backend(a, bridge) | {"d_lse": bridge.array(d_lse)}
+    options = for_backend(a, bridge) | mods | {"d_lse": bridge.array(d_lse)}
     # torch's flash backward, which `cuda` tries first, adds into dq in no fixed order.
     if a.deterministic and be.explain("attention_vjp", *arrays, **options).kernel == "flash":
         be = be.using("triton")
     gradients = bridge.run(be.attention_vjp, *arrays, **options)
-    return tuple(a.q.new_empty(0) if x is None else bridge.tensor(x) for x in gradients)
+    found = *gradients[:5], *gradients.dmod_arrays
+    return tuple(a.q.new_empty(0) if x is None else bridge.tensor(x) for x in found)
 
 
-def _vjp_shapes(*args: Any) -> tuple[Tensor, ...]:
+def vjp_shapes(*args: Any) -> tuple[Tensor, ...]:
     q, k, v, bias, sinks = args[: len(DIFFERENTIABLE)]
     likes = q, k, v, bias if args[-2] else None, sinks
     return tuple(q.new_empty(0) if x is None else x.new_empty(x.shape) for x in likes)
 
 
-def _jvp(*args: Any) -> Tensor:
+def run_jvp(*args: Any, **mods: Any) -> Tensor:
     bridge = bridge_for(args[0].device)
-    options = for_backend(args[:COUNT], bridge)
+    options = for_backend(args[:COUNT], bridge) | mods
     *arrays, dbias, dsinks = map(bridge.array, (*args[:3], *args[COUNT:]))
     _, d_out = bridge.run(bridge.be.attention_jvp, *arrays, dbias=dbias, dsinks=dsinks, **options)
     return bridge.tensor(d_out)
 
 
-def _jvp_shapes(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Tensor:
+def jvp_shapes(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Tensor:
     return new_output(q, v, None)
 
 
@@ -74,19 +78,18 @@ def operator(name: str, schema: str, run: Any, shapes: Any) -> Any:
 
 
 attention = operator(
-    "attention", f"({SCHEMA}) -> (Tensor, Tensor)", run_attention, _attention_shapes
+    "attention", f"({SCHEMA}) -> (Tensor, Tensor)", run_attention, attention_shapes
 )
 attention_vjp = operator(
     "attention_vjp",
-    f"({SCHEMA}, Tensor out, Tensor lse, Tensor d_out, bool wants_dbias, Tensor? d_lse) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"({SCHEMA}, {OF_VJP}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     run_vjp,
-    _vjp_shapes,
+    vjp_shapes,
 )
 attention_jvp = operator(
     "attention_jvp",
-    f"({SCHEMA}, Tensor dq, Tensor dk, Tensor dv, Tensor? dbias, Tensor? dsinks) -> Tensor",
-    _jvp,
-    _jvp_shapes,
+    f"({SCHEMA}, {OF_JVP}) -> Tensor",
+    run_jvp,
+    jvp_shapes,
 )
 attention_weights = operator("attention_weights", f"({SCHEMA}) -> Tensor", _weights, _weights_shape)

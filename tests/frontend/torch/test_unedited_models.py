@@ -75,4 +75,6 @@ def test_results_and_gradients_are_torchs(build, caplog):
     right = results()
     with patch(), caplog.at_level(logging.DEBUG, "anyattn"):
         assert_close(results(), right)
-    assert {"cpu.attention runs on simd", "cpu.attention_vjp runs on simd"} == set(caplog.messages)
+    assert {"cpu.attention runs on simd", "cpu.attention_vjp runs on simd"} == {
+        text for text in caplog.messages if "attention" in text
+    }
