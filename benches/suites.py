@@ -13,6 +13,7 @@ from . import (
     derivatives,
     latent,
     mapped,
+    mods,
     ops,
     peers,
     recurrent,
@@ -213,6 +214,8 @@ SUITES = {
     "bias": Suite(
         "A learned bias, forward and backward", training.WITH_BIAS, training.learned_bias
     ),
+    "score_mod": Suite("A score_mod, against compiled FlexAttention", mods.RELATIVE, mods.relative),
+    "mask_mod": Suite("A BlockMask, against compiled FlexAttention", mods.SPARSE, mods.sparse),
     "memory": Suite("Extra memory, forward and backward", training.LONG, training.memory),
     "delta_rule": Suite("The gated delta rule", recurrent.WORKLOADS, recurrent.delta_rule),
     # It writes 4 GiB of temporary files.
