@@ -1,5 +1,11 @@
 """The library's errors. Each is also the built-in that a caller would catch."""
 
+import numbers
+import reprlib
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlevel = 1
+
 
 class AnyAttnError(Exception):
     """Base of every error that anyattn raises."""
@@ -40,3 +46,11 @@ class KernelResultError(AnyAttnError, RuntimeError):
 
 class KernelDeclinedError(AnyAttnError, RuntimeError):
     """No kernel took a call on a backend that may not fall back."""
+
+
+def describe(value: object) -> str:
+    """A short account of a wrong argument."""
+    if value is None or isinstance(value, str | numbers.Number | tuple | list):
+        return _BRIEF.repr(value)
+    kind = type(value)
+    return f"a {kind.__module__}.{kind.__qualname__}".replace("builtins.", "")

@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import mods
 from .derivatives import check_agree
-from .memory import peak_bytes
+from .memory import PeakMemory
 from .timing import Measurement, Setup, race
 from .workloads import Workload
 
@@ -44,7 +44,13 @@ def relative(bench: Setup, work: Workload) -> Measurement:
     options: dict[str, Any] = {"score_mod": _relative, "mod_arrays": (be.asarray(table),)}
     first = be.slice(q, 2, 0, 1)
     start = time.perf_counter()
-    be.attention(first, first, first, score_mod=lambda *x: _relative(*x) * 1, mod_arrays=options["mod_arrays"])
+    be.attention(
+        first,
+        first,
+        first,
+        score_mod=lambda *x: _relative(*x) * 1,
+        mod_arrays=options["mod_arrays"],
+    )
     first_call = time.perf_counter() - start
 
     def both_passes(**given: Any) -> Any:
@@ -56,7 +62,8 @@ def relative(bench: Setup, work: Workload) -> Measurement:
 
     tensor, flex = torch.from_numpy(table), _compiled_flex(bench, inputs, score_mod=theirs)
     check_agree([be.to_numpy(be.attention(q, k, v, **options))], [flex()])
-    contenders = {
+    peak = PeakMemory().during(partial(both_passes, **options))[1]
+    contenders: dict[str, Callable[[], Any]] = {
         "anyattn": lambda: be.synchronize(be.attention(q, k, v, **options)),
         "FlexAttention": flex,
         "plain": lambda: be.synchronize(be.attention(q, k, v)),
@@ -69,7 +76,10 @@ def relative(bench: Setup, work: Workload) -> Measurement:
         "time over plain": seconds["anyattn"] / seconds["plain"],
         "the same with backward": seconds["with backward"] / seconds["plain with backward"],
     }
-    figures = {"peak MiB": peak_bytes(contenders["with backward"]) / 2**20, "first call, ms": 1e3 * first_call}
+    figures = {
+        "peak MiB": peak,
+        "first call, ms": 1e3 * first_call,
+    }
     return Measurement(seconds, ratios, figures)
 
 
@@ -91,9 +101,14 @@ def sparse(bench: Setup, work: Workload) -> Measurement:
     from ..torch import create_block_mask, flex_attention
 
     side, inputs = round(work.keys**0.5), work.inputs()
-    mask_mod = (lambda b, h, i, j: _neighbourhood(side, b, h, i, j)) if work.model == "NATTEN" else _dilated
+    mask_mod = (
+        (lambda b, h, i, j: _neighbourhood(side, b, h, i, j))
+        if work.model == "NATTEN"
+        else _dilated
+    )
     mask = create_block_mask(mask_mod, 1, 1, work.queries, work.keys, "cpu")
-    ours = partial(flex_attention, *map(torch.from_numpy, inputs), block_mask=mask)
+    q, k, v = map(torch.from_numpy, inputs)
+    ours = partial(flex_attention, q, k, v, block_mask=mask)
     flex = _compiled_flex(bench, inputs, block_mask=mask)
     check_agree([ours().numpy()], [flex()])
     seconds = race({"anyattn": ours, "FlexAttention": flex}, bench.rounds)

@@ -82,5 +82,7 @@ def of_operands(p: AllPrimitives) -> Mapping[type, Signer]:
 
     known: dict[type, Signer] = dict.fromkeys((type(None), tuple, list), type)
     known[p.array_type] = p.array_signature
-    of_data = _ByType({**known, int: type, TracedMods: attrgetter("signature")}, lambda kind: of_other)
+    of_data = _ByType(
+        {**known, int: type, TracedMods: attrgetter("signature")}, lambda kind: of_other
+    )
     return _ByType({**known, dict: of_options}, choose)

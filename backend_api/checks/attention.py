@@ -159,7 +159,7 @@ def checked_options(
 
 
 def builder(p: AllPrimitives, call: AttentionCall, options: Options) -> Builder[AttentionCall]:
-    """Makes records like `call`, from another q, k and v, and other arrays, seed and mods' numbers."""
+    """Makes records like `call`, from other arrays, another seed and the mods' other numbers."""
     template, converters = list(call[3:]), []
     for name, value in options.items():
         if value is not None and name in ARRAY_OPTIONS:

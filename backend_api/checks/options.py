@@ -190,39 +190,37 @@ def _sinks(p: AllPrimitives, name: str, sinks: Any, sizes: AttentionSizes) -> No
     arrays.expect_shape(name, shape, (sizes.q_heads,), "one logit a query head")
 
 
-OPTIONS: dict[str, Option] = {
-    option.name: option
-    for option in (
-        Setting("scale", partial(values.finite, low=-FLOAT32_MAX, high=FLOAT32_MAX), "float"),
-        Setting("causal", values.flag, "bool", default=False, uses_positions=True),
-        Setting("window", _window, "window", uses_positions=True),
-        ArrayOption("mask", _mask, SCORE_AXES),
-        ArrayOption("bias", _bias, SCORE_AXES, has_gradient=True),
-        ArrayOption("alibi_slopes", _slopes, ("B", "Hq"), uses_positions=True),
-        # Both the cap and its reciprocal must be ordinary float32 numbers.
-        Setting("softcap", partial(values.finite, low=1e-30, high=1e30), "float"),
-        ArrayOption("sinks", _sinks, ("Hq",), has_gradient=True),
-        IntegersOption("q_offset", _per_sequence(lambda sizes: (-MAX_POSITION, MAX_POSITION))),
-        IntegersOption("q_lengths", _per_sequence(lambda sizes: (0, sizes.queries))),
-        IntegersOption("kv_lengths", _per_sequence(lambda sizes: (0, sizes.keys))),
-        Setting("return_lse", values.flag, "bool", default=False),
-        IntegersOption(
-            "cu_seqlens_q",
-            packing.query_bounds,
-            excludes=("mask", "bias", "block_mask", "q_lengths"),
-        ),
-        IntegersOption("cu_seqlens_k", packing.key_bounds),
-        IntegersOption("block_table", packing.table, excludes=("cu_seqlens_k",)),
-        IntegersOption("key_range", sparsity.key_range, is_per_query=True),
-        ArrayOption("block_mask", sparsity.block_mask, ("B", "Hq", "query blocks", "key blocks")),
-        Setting("block_size", partial(values.pair, low=1), "pair"),
-        ArrayOption("key_indices", sparsity.key_indices, ("B", "Hkv", "L", "K")),
-        Setting("dropout_p", partial(values.finite, low=0, high=1), "float", default=0.0),
-        Setting("seed", partial(values.integer, low=0, high=MAX_SEED), "seed"),
-        *map(ModOption, ("score_mod", "mask_mod", "mod_arrays")),
-        Setting("return_max", values.flag, "bool", default=False),
-    )
-}
+_OPTIONS: tuple[Option, ...] = (
+    Setting("scale", partial(values.finite, low=-FLOAT32_MAX, high=FLOAT32_MAX), "float"),
+    Setting("causal", values.flag, "bool", default=False, uses_positions=True),
+    Setting("window", _window, "window", uses_positions=True),
+    ArrayOption("mask", _mask, SCORE_AXES),
+    ArrayOption("bias", _bias, SCORE_AXES, has_gradient=True),
+    ArrayOption("alibi_slopes", _slopes, ("B", "Hq"), uses_positions=True),
+    # Both the cap and its reciprocal must be ordinary float32 numbers.
+    Setting("softcap", partial(values.finite, low=1e-30, high=1e30), "float"),
+    ArrayOption("sinks", _sinks, ("Hq",), has_gradient=True),
+    IntegersOption("q_offset", _per_sequence(lambda sizes: (-MAX_POSITION, MAX_POSITION))),
+    IntegersOption("q_lengths", _per_sequence(lambda sizes: (0, sizes.queries))),
+    IntegersOption("kv_lengths", _per_sequence(lambda sizes: (0, sizes.keys))),
+    Setting("return_lse", values.flag, "bool", default=False),
+    IntegersOption(
+        "cu_seqlens_q",
+        packing.query_bounds,
+        excludes=("mask", "bias", "block_mask", "q_lengths"),
+    ),
+    IntegersOption("cu_seqlens_k", packing.key_bounds),
+    IntegersOption("block_table", packing.table, excludes=("cu_seqlens_k",)),
+    IntegersOption("key_range", sparsity.key_range, is_per_query=True),
+    ArrayOption("block_mask", sparsity.block_mask, ("B", "Hq", "query blocks", "key blocks")),
+    Setting("block_size", partial(values.pair, low=1), "pair"),
+    ArrayOption("key_indices", sparsity.key_indices, ("B", "Hkv", "L", "K")),
+    Setting("dropout_p", partial(values.finite, low=0, high=1), "float", default=0.0),
+    Setting("seed", partial(values.integer, low=0, high=MAX_SEED), "seed"),
+    *map(ModOption, ("score_mod", "mask_mod", "mod_arrays")),
+    Setting("return_max", values.flag, "bool", default=False),
+)
+OPTIONS = {option.name: option for option in _OPTIONS}
 
 SETTINGS = {name: x for name, x in OPTIONS.items() if isinstance(x, Setting)}
 FIXED_SETTINGS = frozenset(SETTINGS) - {"seed"}

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,17 +10,7 @@ import numpy as np
 from ..calls import Pair
 from ..dtypes import FLOATS
 from ..errors import ArgumentError, ArgumentTypeError, AxisError
-
-_BRIEF = reprlib.Repr()
-_BRIEF.maxlevel = 1
-
-
-def describe(value: object) -> str:
-    """A short account of a wrong argument."""
-    if value is None or isinstance(value, str | numbers.Number | tuple | list):
-        return _BRIEF.repr(value)
-    kind = type(value)
-    return f"a {kind.__module__}.{kind.__qualname__}".replace("builtins.", "")
+from ..errors import describe as describe
 
 
 def unboxed(value: Any) -> Any:

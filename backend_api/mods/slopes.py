@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from .graph import Graph
 
@@ -25,7 +26,8 @@ def _parts(g: Graph, y: int, slope: int) -> Iterator[tuple[int, int]]:
             return factor
         return g("where", g("eq", slope, 0.0), 0.0, g("mul", slope, factor))
 
-    match g.steps[y].op, *g.steps[y].operands:
+    step: tuple[Any, ...] = g.steps[y].op, *g.steps[y].operands
+    match step:
         case "add", a, b:
             yield from ((a, slope), (b, slope))
         case "sub", a, b:

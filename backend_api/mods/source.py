@@ -28,7 +28,7 @@ def name_of(step: int) -> str:
 
 
 def statements(program: Program, dialect: Dialect, *outputs: int | None) -> Iterator[str]:
-    """They read the `INPUTS` by name, or as `ops` says, and leave each output under its `name_of`."""
+    """They read the `INPUTS` by name, or as `ops` says, and name each output by `name_of`."""
     for index in program.needed(*outputs):
         op, kind, operands, literal, _ = program.steps[index]
         if op in INPUTS:

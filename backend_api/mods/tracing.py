@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..checks.values import describe
 from ..dtypes import FLOATS
-from ..errors import ArgumentError, ArgumentTypeError
+from ..errors import ArgumentError, ArgumentTypeError, describe
 from ..primitives import Shape
 from .lowering import Form, program_of
 from .program import Mods
@@ -52,7 +51,9 @@ def _places(layouts: Sequence[tuple[Shape, str]]) -> list[int]:
         for axis, size in enumerate(shape):
             numbers += size, packed_size(shape[axis + 1 :])
     if sum(ends) > MAX_ELEMENTS:
-        raise ArgumentError(f"the mods' arrays have {sum(ends)} entries; at most {MAX_ELEMENTS} fit")
+        raise ArgumentError(
+            f"the mods' arrays have {sum(ends)} entries; at most {MAX_ELEMENTS} fit"
+        )
     return numbers
 
 

@@ -5,9 +5,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..checks.values import describe
 from ..dtypes import FLOATS
-from ..errors import ArgumentError, ArgumentTypeError
+from ..errors import ArgumentError, ArgumentTypeError, describe
 from ..primitives import Shape
 from .program import Kind
 
@@ -56,7 +55,7 @@ class Recording:
         """For whatever is neither a number nor a recorded value."""
         if isinstance(x, Items):
             raise ArgumentTypeError(
-                f"a mod uses a whole array of shape {x.shape}; index it with an integer for each axis"
+                f"a mod uses a whole array of shape {x.shape}; give it an index for each axis"
             )
         raise ArgumentTypeError(
             f"a mod uses {describe(x)}; use Python numbers, and pass arrays in mod_arrays"
@@ -83,7 +82,9 @@ class Recording:
         return value if value.kind == kind else self.enter(kind, f"to_{kind}", value.index)
 
     def _alike(self, operands: tuple[Any, ...], least: Kind) -> list["Value"]:
-        has_floats = least == "float" or any(isinstance(x, Value) and x.kind == "float" for x in operands)
+        has_floats = least == "float" or any(
+            isinstance(x, Value) and x.kind == "float" for x in operands
+        )
         values = [self.lifted(x, has_floats) for x in operands]
         kind = max(least, *(x.kind for x in values), key=_ORDER.index)
         return [self.converted(x, kind) for x in values]
@@ -91,7 +92,10 @@ class Recording:
     def apply(self, op: str, *operands: Any) -> "Value":
         """`op` is one that `lowering.py` knows, or `clamp`."""
         if op == "where":
-            condition, values = self.converted(operands[0], "bool"), self._alike(operands[1:], "bool")
+            condition, values = (
+                self.converted(operands[0], "bool"),
+                self._alike(operands[1:], "bool"),
+            )
             return self.enter(values[0].kind, op, condition.index, *(x.index for x in values))
         if op == "clamp":
             x, low, high = operands
@@ -233,4 +237,10 @@ class Items(_Traced):
         kind: Kind = "float" if dtype in FLOATS else "bool" if dtype == "bool" else "int"
         return recording.enter(kind, "item", self._array, *indices)
 
+    def _as_operand(self, *_: Any) -> Any:
+        return self.recording.foreign(self)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _as_operand
+    __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = __and__ = __or__ = _as_operand
+    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _as_operand
     __iter__ = _refusal("loops over an array; index it with integers")

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from ...backend_api import ArgumentError
 from ...backend_api.checks.options import spells_out
@@ -69,14 +70,17 @@ def _refuse_derivative(*_: object) -> NoReturn:
     raise ArgumentError("MLX can't differentiate attention with mods; use anyattn.mlx.attention")
 
 
-def _underivable(q: Any, k: Any, options: dict[str, Any]) -> Any:
+def _underivable(results: Any, *inputs: Any) -> Any:
     """The fallback runs mods on the host, and MLX would take their results for constants."""
-    if options.get("score_mod") is None and options.get("mask_mod") is None:
-        return q, k, options
-    same: Any = mx.custom_function(lambda x: x)
-    same.vjp(_refuse_derivative)
-    same.jvp(_refuse_derivative)
-    return mapped(lambda x: same(x) if isinstance(x, mx.array) else x, (q, k, options))
+    leaves = [x for x in dict(tree_flatten(inputs)).values() if isinstance(x, mx.array)]
+    tied: Any = mx.custom_function(lambda result, *_: result)
+    tied.vjp(_refuse_derivative)
+    tied.jvp(_refuse_derivative)
+    return mapped(lambda result: tied(result, *leaves), results)
+
+
+def _has_mods(options: dict[str, Any]) -> bool:
+    return options.get("score_mod") is not None or options.get("mask_mod") is not None
 
 
 class MlxBackend(GenericBackend[mx.array]):
@@ -84,13 +88,12 @@ class MlxBackend(GenericBackend[mx.array]):
 
     @spells_out()
     def attention(self, q: mx.array, k: mx.array, v: mx.array, **options: Any) -> Any:
-        if "score_mod" in options or "mask_mod" in options:
-            q, k, options = _underivable(q, k, options)
-        return super().attention(q, k, v, **options)
+        results = super().attention(q, k, v, **options)
+        return _underivable(results, q, k, v, options) if _has_mods(options) else results
 
-    def attention_weights(self, q: mx.array, k: mx.array, **options: Any) -> mx.array:
-        q, k, options = _underivable(q, k, options)
-        return super().attention_weights(q, k, **options)
+    def attention_weights(self, q: mx.array, k: mx.array, **options: Any) -> Any:
+        weights = super().attention_weights(q, k, **options)
+        return _underivable(weights, q, k, options) if _has_mods(options) else weights
 
 
 for _op in (

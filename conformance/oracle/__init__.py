@@ -88,7 +88,9 @@ class Oracle:
 
             def rounded_like(found: Any, likes: Any) -> tuple[Any, ...]:
                 pairs = zip(found, likes, strict=True)
-                return tuple(None if x is None else convert(np.asarray(x), y.dtype) for x, y in pairs)
+                return tuple(
+                    None if x is None else convert(np.asarray(x), y.dtype) for x, y in pairs
+                )
 
             dmods = (rounded_like(x, kwargs["mod_arrays"]) for x in result[5:])
             return *rounded_like(result[:5], likes), *dmods

@@ -134,11 +134,24 @@ def _binary(op: str, x: Any, y: Any, is_float: bool) -> tuple[Any, tuple[Any, An
 
 
 def _add_operators() -> None:
-    for op in "add sub mul truediv floordiv mod pow lshift rshift and_ or_ xor".split():
+    for op in [
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "lshift",
+        "rshift",
+        "and_",
+        "or_",
+        "xor",
+    ]:
         name = op.rstrip("_")
         setattr(Grid, f"__{name}__", lambda a, b, op=op: a.binary(op, a, b))
         setattr(Grid, f"__r{name}__", lambda a, b, op=op: a.binary(op, b, a))
-    for op in "lt le gt ge eq ne".split():
+    for op in ["lt", "le", "gt", "ge", "eq", "ne"]:
         setattr(Grid, f"__{op}__", lambda a, b, op=op: a.binary(op, a, b))
 
 

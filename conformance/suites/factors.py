@@ -100,7 +100,8 @@ def _idle(row: Row) -> Iterator[str]:
 
 def sizes_of(row: Row) -> Sizes:
     heads = row["group"] * row["kv_heads"], row["kv_heads"]
-    return Sizes(row["queries"], row["keys"], *heads, *row["head"], batch=row["sequences"])
+    head_dim, value_dim = row["head"]
+    return Sizes(row["queries"], row["keys"], *heads, head_dim, value_dim, row["sequences"])
 
 
 def ragged(longest: int, sequences: int, turn: int = 0) -> list[int]:

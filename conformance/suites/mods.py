@@ -220,7 +220,9 @@ def _faults() -> Iterator[Case]:
     for label, sizes in ("prefill", _SMALL), ("decode", _DECODE):
         unchosen, hidden = _faulty(60), _faulty(999, key_range=(0, 60))
         yield from _passes(f"unchosen-fault-{label}", sizes.inputs(), unchosen, **exact)
-        yield call("attention", f"mods-hidden-fault-{label}", *sizes.inputs(), **hidden).but(**exact)
+        yield call("attention", f"mods-hidden-fault-{label}", *sizes.inputs(), **hidden).but(
+            **exact
+        )
         used = partial(_used_fault, sizes)
         yield Case("attention", f"mods-used-fault-{label}", used, asserts=True, **exact)
 

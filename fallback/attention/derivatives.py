@@ -19,8 +19,17 @@ from ...backend_api.primitives import AllPrimitives, Shape
 from ..context import Context
 from ..expr import Expr, concat
 from . import packed
+from .forward import (
+    BlockAttention,
+    Partial,
+    blocks_of,
+    defused,
+    mods_of,
+    part,
+    safe_max,
+    unnormalised,
+)
 from .mod_arrays import unpacked
-from .forward import BlockAttention, Partial, blocks_of, defused, mods_of, part, safe_max, unnormalised
 
 
 class TileSums:

@@ -95,7 +95,9 @@ def _chosen_on_host(p: AllPrimitives, call: AttentionCall) -> Any:
     return None if call.key_indices is None else p.to_numpy(call.key_indices)
 
 
-def blocks_of(p: AllPrimitives, call: AttentionCall, mods: HostMods | None = None) -> Iterator[Block]:
+def blocks_of(
+    p: AllPrimitives, call: AttentionCall, mods: HostMods | None = None
+) -> Iterator[Block]:
     """`key_indices` or a block mask is read back from the device, as it decides on the tiles."""
     if call.key_indices is not None:
         found = chosen.blocks(AttentionPlan(call), TILE_ELEMENTS, _chosen_on_host(p, call))
@@ -228,7 +230,10 @@ class BlockAttention:
     def scores(self, k: Expr, keys: Keys, marks: Expr | None = None) -> Scored:
         if self.block.mods is None:
             return Scored(*self._unmodded(k, keys, marks), None)
-        tile, (scores, ratios) = ModdedTile(self.block.mods, self.block, keys), self._unmodded(k, keys)
+        tile, (scores, ratios) = (
+            ModdedTile(self.block.mods, self.block, keys),
+            self._unmodded(k, keys),
+        )
         scores = tile.scores(scores)
         if marks is not None:  # A mod could have made a number of their NaN.
             marked = self.unstacked(self.stacked(scores) + marks.swap())
@@ -342,7 +347,9 @@ def tiled(p: AllPrimitives, call: AttentionCall, kind: type[BlockAttention]) -> 
             np.ix_(block.sequences, block.q_heads, block.queries), shape
         ).ravel()
         out = out.put(places, block_out.reshape(places.size, sizes.value_dim).cast(call.dtype), 0)
-        lse = lse.put(places, block_lse.reshape(places.size, 1 + call.return_max).cast(lse_dtype), 0)
+        lse = lse.put(
+            places, block_lse.reshape(places.size, 1 + call.return_max).cast(lse_dtype), 0
+        )
     return out.reshape(*shape, sizes.value_dim).data, lse.reshape(*call.lse_shape).data
 
 

@@ -51,7 +51,8 @@ def packed_integers(p: AllPrimitives, arrays: Sequence[Any]) -> Any:
 
 def unpacked(p: AllPrimitives, arrays: Sequence[Any], sums: Any) -> tuple[Any, ...]:
     """The gradient of each array, from that of the packed floats."""
-    gradients, first = [], 0
+    gradients: list[Any] = []
+    first = 0
     for x in arrays:
         shape, dtype = p.shape(x), p.dtype_of(x)
         if dtype not in FLOATS:
@@ -74,4 +75,6 @@ def table_of(mods: Mods, lines: NDArray[np.int32], floats: int) -> NDArray[np.in
     """
     first_line = HEADER + len(mods.numbers)
     size = first_line + lines.size
-    return np.concatenate([(first_line, size, size + floats), mods.words(), lines], None, dtype=np.int32)
+    return np.concatenate(
+        [(first_line, size, size + floats), mods.words(), lines], None, dtype=np.int32
+    )

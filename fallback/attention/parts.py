@@ -17,7 +17,7 @@ def mod_origins(call: AttentionCall) -> HostInts:
     if call.mod_origins is not None:
         return call.mod_origins
     count = call.sizes.batch if call.cu_seqlens_q is None else len(call.cu_seqlens_q) - 1
-    return np.arange(count)[:, None] * np.array([1, 0])
+    return np.outer(np.arange(count), [1, 0])
 
 
 def options_within(

@@ -25,8 +25,8 @@ def attention(
 ) -> Any:
     """`get_backend(backend).attention`, under `mx.grad`, `mx.jvp`, `mx.vmap` and `mx.compile`.
 
-    It is differentiable in q, k, v, `bias`, `sinks` and `mod_arrays`. Asking for a derivative in `mask` or
-    `alibi_slopes`, or for any beside `block_table`, is an error. With mods there are only
+    It is differentiable in q, k, v, `bias`, `sinks` and `mod_arrays`. Asking for a derivative in
+    `mask` or `alibi_slopes`, or for any beside `block_table`, is an error. With mods there are only
     first gradients.
 
     Without a `seed`, dropout draws one from MLX's generator. That is an error under `mx.compile`,
@@ -34,7 +34,9 @@ def attention(
     """
     be = backend_named(backend)
     named = {"q": q, "k": k, "v": v} | {x: options[x] for x in options if x in ARRAY_OPTIONS}
-    named |= {f"mod_arrays[{n}]": x for n, x in enumerate(listed("mod_arrays", options.get("mod_arrays")))}
+    named |= {
+        f"mod_arrays[{n}]": x for n, x in enumerate(listed("mod_arrays", options.get("mod_arrays")))
+    }
     arrays = {name: x for name, x in named.items() if isinstance(x, mx.array)}
     is_traced = tracing.are_traced([*arrays.values()])
     if options.get("seed") is None and SETTINGS["dropout_p"].check(

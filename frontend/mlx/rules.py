@@ -96,7 +96,8 @@ class Call:
     def _forward(self, *arrays: mx.array) -> Any:
         be = self._backend_for(arrays)
         wanted = {"return_lse": self.has_lse} | ({"return_max": True} if self.has_max else {})
-        results = be.attention(**self._arguments(arrays) | wanted)
+        arguments: dict[str, Any] = self._arguments(arrays) | wanted
+        results = be.attention(**arguments)
         return results if self.has_lse else (results,)
 
     def _vjp(self, arrays: Arrays, cotangents: Arrays, results: Arrays) -> Arrays:
@@ -120,7 +121,8 @@ class Call:
         """Of the arrays that have one. The call's are followed by out, lse and their gradients."""
         count = len(self.names)
         results = dict(zip(("out", "lse", "d_out", "d_lse"), arrays[count:], strict=False))
-        found = be.attention_vjp(**self._arguments(arrays[:count]) | results)
+        arguments: dict[str, Any] = self._arguments(arrays[:count]) | results
+        found = be.attention_vjp(**arguments)
         named = (getattr(found, f"d{name}") for name in self.names if name in _DIFFERENTIABLE)
         return *named, *(x for x in found.dmod_arrays if x is not None)
 

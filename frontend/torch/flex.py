@@ -16,7 +16,7 @@ _PAIRS_AT_ONCE = 2**22
 
 
 def _listed_blocks(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
-    """bool `[B, H, query blocks, columns]`. A list may be in any order, with junk past its count."""
+    """bool `[B, H, query blocks, columns]`. A list may be unsorted, with junk past its count."""
     is_used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
     is_used = is_used & (indices >= 0) & (indices < columns)
     blocks = indices.new_zeros((*indices.shape[:-1], columns + 1), dtype=torch.bool)
@@ -26,8 +26,9 @@ def _listed_blocks(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
 
 def _mask_options(mask: Any, queries: int, keys: int) -> dict[str, Any]:
     if tuple(mask.seq_lengths) != (queries, keys):
+        its_queries, its_keys = mask.seq_lengths
         raise ArgumentError(
-            f"block_mask was made for {mask.seq_lengths[0]} queries and {mask.seq_lengths[1]} keys, "
+            f"block_mask was made for {its_queries} queries and {its_keys} keys, "
             f"but the call has {queries} and {keys}"
         )
     (height, width), mask_mod = mask.BLOCK_SIZE, mask.mask_mod
@@ -92,7 +93,9 @@ def flex_attention(
     return out, flex.AuxOutput(rest[0] if wants_lse else None, rest[-1] if wants_max else None)
 
 
-def _shown_counts(mask_mod: Any, first: tuple[int, ...], sizes: Any, block: Any, device: Any) -> Any:
+def _shown_counts(
+    mask_mod: Any, first: tuple[int, ...], sizes: Any, block: Any, device: Any
+) -> Any:
     """How many pairs each block shows, in one head's rectangle from the indices `first` on."""
 
     def moved(*indices: Tensor) -> Any:

@@ -94,7 +94,10 @@ def _table() -> dict[str, Callable[..., Any]]:
     operators = "add sub mul pow abs neg eq ne lt le gt ge truediv floordiv mod lshift rshift xor"
     table |= {name: getattr(operator, name) for name in operators.split()}
     table |= {"and": operator.and_, "or": operator.or_}
-    for name in "add sub mul pow truediv floordiv mod lshift rshift and or xor".split():
+    for name in (
+        "add", "sub", "mul", "pow", "truediv", "floordiv", "mod", "lshift", "rshift", "and", "or",
+        "xor",
+    ):  # fmt: skip
         table[f"r{name}"] = lambda a, b, op=table[name]: op(b, a)
     for name in "and", "or", "xor":
         table[f"bitwise_{name}"] = table[name]
@@ -108,7 +111,8 @@ def _table() -> dict[str, Callable[..., Any]]:
     }  # fmt: skip
     table |= {name: table[other] for name, other in same.items()}
     for name in "float", "double", "half", "bfloat16", "int", "long", "bool":
-        table[name] = lambda x, dtype=getattr(torch, name): _cast(x, dtype)
+        dtype = getattr(torch, name)
+        table[name] = lambda x, dtype=dtype: _cast(x, dtype)
     return table | {
         "to": _cast, "type": _cast, "type_as": _cast,
         "div": _divided, "divide": _divided, "floor": _floor, "trunc": _trunc, "gelu": _gelu,
@@ -177,7 +181,9 @@ class TorchValue(Value):
         return lambda *args, **kwargs: _FUNCTIONS[name](self, *args, **kwargs)
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         name, kwargs = _name_of(function), kwargs or {}
         given = [*args, *kwargs.values()]
         if name == "getitem" and isinstance(args[1], tuple):
@@ -194,7 +200,9 @@ class TorchValue(Value):
 class IndexingMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Dynamo looks for no `__torch_function__` within a tuple of indices, but it asks a mode."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         is_indexing = _name_of(function) == "getitem" and isinstance(args[1], tuple)
         if is_indexing and any(isinstance(x, Value) for x in args[1]):
             return TorchValue.__torch_function__(function, types, args, kwargs)

@@ -37,7 +37,9 @@ _NO_SECOND_ORDER = "beside score_mod, mask_mod or return_max, attention has no s
 _SCHEMA = f"{SCHEMA}, str? form, Tensor numbers, Tensor[] arrays"
 
 
-def recorded(options: dict[str, Any], device: torch.device) -> tuple[str | None, Tensor, list[Tensor]]:
+def recorded(
+    options: dict[str, Any], device: torch.device
+) -> tuple[str | None, Tensor, list[Tensor]]:
     """The mods among `options`: their form, their numbers, and all the tensors that they read."""
     recording, given = TorchRecording(), listed("mod_arrays", options.get("mod_arrays"))
     score_mod, mask_mod = options.get("score_mod"), options.get("mask_mod")
@@ -66,7 +68,11 @@ def mod_options(bridge: Bridge, form: str | None, numbers: Tensor, arrays: Any) 
 
 
 def _attention(*args: Any) -> tuple[Tensor, ...]:
-    a, (*mods, return_max), bridge = Arguments(*args[:COUNT]), args[COUNT:], bridge_for(args[0].device)
+    a, (*mods, return_max), bridge = (
+        Arguments(*args[:COUNT]),
+        args[COUNT:],
+        bridge_for(args[0].device),
+    )
     options = for_backend(a, bridge) | mod_options(bridge, *mods) | {"return_max": return_max}
     found = bridge.run(bridge.be.attention, *map(bridge.array, a[:3]), return_lse=True, **options)
     return *map(bridge.tensor, found), *[a.q.new_empty(0)] * (not return_max)
@@ -83,7 +89,10 @@ def _vjp(*args: Any) -> list[Tensor]:
 
 
 def _vjp_shapes(*args: Any) -> list[Tensor]:
-    each = [x.new_empty(x.shape) if x.is_floating_point() else args[0].new_empty(0) for x in args[COUNT + 2]]
+    each = [
+        x.new_empty(x.shape) if x.is_floating_point() else args[0].new_empty(0)
+        for x in args[COUNT + 2]
+    ]
     return [*operators.vjp_shapes(*args), *each]
 
 
@@ -143,15 +152,21 @@ class ModdedAttention(torch.autograd.Function):  # type: ignore[misc]
         found = Underivable.apply(_NO_SECOND_ORDER, work, *a, numbers, *arrays, *rest)
         count = len(DIFFERENTIABLE)
         found = *found[:count], *[None] * (COUNT + 3 - count), *found[count:]
-        return tuple(x if wants else None for x, wants in zip(found, ctx.needs_input_grad, strict=True))
+        return tuple(
+            x if wants else None for x, wants in zip(found, ctx.needs_input_grad, strict=True)
+        )
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor, Tensor, None]:
         (a, numbers, arrays, _, lse), t = _saved(ctx), Arguments(*tangents[:COUNT])
         refuse_constants(Arguments(*[x is not None for x in t]))
         if a.lse_is_used:
-            raise ArgumentError("return_lse is set, but lse has no forward derivative; use backward")
-        moves = (torch.zeros_like(x) if dx is None else dx for x, dx in zip(a[:3], t[:3], strict=True))
+            raise ArgumentError(
+                "return_lse is set, but lse has no forward derivative; use backward"
+            )
+        moves = (
+            torch.zeros_like(x) if dx is None else dx for x, dx in zip(a[:3], t[:3], strict=True)
+        )
 
         def work(*given: Any) -> Tensor:
             both, count = given[COUNT + 1 : -5], len(arrays)
@@ -159,13 +174,23 @@ class ModdedAttention(torch.autograd.Function):  # type: ignore[misc]
             return _tangent(*given[:COUNT], ctx.form, given[COUNT], *lists, *given[-5:])
 
         rest = *arrays, *tangents[COUNT + 3 :], *moves, t.bias, t.sinks
-        return Underivable.apply(_NO_SECOND_ORDER, work, *a, numbers, *rest), torch.zeros_like(lse), None
+        return (
+            Underivable.apply(_NO_SECOND_ORDER, work, *a, numbers, *rest),
+            torch.zeros_like(lse),
+            None,
+        )
 
 
 def _saved(ctx: Any) -> tuple[Any, Tensor, list[Tensor], Tensor, Tensor]:
     saved = ctx.saved_tensors
     numbers, *arrays, out, lse = saved[len(TENSORS) :]
-    return ctx.scalars._replace(**dict(zip(TENSORS, saved, strict=False))), numbers, arrays, out, lse
+    return (
+        ctx.scalars._replace(**dict(zip(TENSORS, saved, strict=False))),
+        numbers,
+        arrays,
+        out,
+        lse,
+    )
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

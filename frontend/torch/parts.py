@@ -22,7 +22,9 @@ def attention_mass(q: Tensor, k: Tensor, **options: Any) -> Tensor:
     check_names("attention_mass", options, without=(*RESULTS, *DROPOUT))
     bridge = bridge_for(checked_tensor("q", q, False).device)
     plain = {name: x for name, x in options.items() if name not in MOD_OPTIONS}
-    given = for_backend((*flattened(q, checked_tensor("k", k, False), k, plain), None, False), bridge)
+    given = for_backend(
+        (*flattened(q, checked_tensor("k", k, False), k, plain), None, False), bridge
+    )
     given = {name: x for name, x in given.items() if name not in DROPOUT}
     given |= modded.mod_options(bridge, *modded.recorded(options, q.device))
     return bridge.tensor(bridge.run(bridge.be.attention_mass, *map(bridge.array, (q, k)), **given))
@@ -42,7 +44,9 @@ def merge_attention(
         checked_tensor(name, x, False)
     if out_a.shape != out_b.shape or not lse_a.shape == lse_b.shape == out_a.shape[:-1]:
         shapes = [tuple(x.shape) for x in (out_a, lse_a, out_b, lse_b)]
-        raise ArgumentError(f"the shapes are {shapes}; each lse must lack only the outputs' last axis")
+        raise ArgumentError(
+            f"the shapes are {shapes}; each lse must lack only the outputs' last axis"
+        )
     lses, outs = torch.stack([lse_a, lse_b]), torch.stack([out_a, out_b])
     is_empty = lses == -torch.inf
     has_no_keys = is_empty.all(0)

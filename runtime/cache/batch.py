@@ -139,7 +139,11 @@ class Batch:
         if self._gaps or not is_default:
             offsets, left = self._offsets(call), call.window and call.window[0]
             # A gap behind all the queries matters only to ALiBi, mods, or a window that reaches it.
-            reach = (0 if call.alibi_slopes is call.mods is None else math.inf) if left is None else left
+            reach = (
+                (0 if call.alibi_slopes is call.mods is None else math.inf)
+                if left is None
+                else left
+            )
             if any(offsets.item(index) - reach < end for index, end in self._gaps):
                 if left is not None and not _counts_held_keys(call):
                     return self._within_window(call, offsets, left)

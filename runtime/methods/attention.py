@@ -8,7 +8,13 @@ import numpy as np
 from ...backend_api.calls import AttentionGradients, ModGradients
 from ...backend_api.checks import arrays, values
 from ...backend_api.checks import attention as checks
-from ...backend_api.checks.options import LAYOUTS, MOD_OPTIONS, AttentionOptions, check_names, spells_out
+from ...backend_api.checks.options import (
+    LAYOUTS,
+    MOD_OPTIONS,
+    AttentionOptions,
+    check_names,
+    spells_out,
+)
 from ...backend_api.dtypes import FLOATS
 from ...backend_api.errors import ArgumentError, ArgumentTypeError
 from ...backend_api.primitives import AllPrimitives, Array

@@ -10,15 +10,15 @@ from ...backend_api.calls import HostInts
 from ...backend_api.checks import arrays, values
 from ...backend_api.checks import cache as cache_checks
 from ...backend_api.checks.arrays import MAX_POSITION
-from ...backend_api.dtypes import FLOATS
 from ...backend_api.checks.options import MOD_OPTIONS
-from .. import modded
+from ...backend_api.dtypes import FLOATS
 from ...backend_api.errors import ArgumentError
 from ...backend_api.layers import KVLayer, Layer
 from ...backend_api.primitives import AllPrimitives, Array
 from ...backend_api.protocols import KVCache, KVCacheOps
 from ...backend_api.protocols.cache import CacheStep
 from ...fallback.expr import Expr
+from .. import modded
 from ..binders import Work, generic
 from ..cache import edits, eviction, lone_ops, pickling
 from ..cache import scores as policy

@@ -114,7 +114,9 @@ def test_the_oracles_derivatives_are_the_slopes_of_its_results():
 def test_new_numbers_lengths_and_contents_make_no_new_program(cpu):
     def attend(slope, size):
         mod = lambda score, b, h, i, j, x: score + slope * x[j % size]  # noqa: E731
-        return cpu.attention(Q, K[:, :, :size], V[:, :, :size], score_mod=mod, mod_arrays=[K[0, 0, :size, 0]])
+        return cpu.attention(
+            Q, K[:, :, :size], V[:, :, :size], score_mod=mod, mod_arrays=[K[0, 0, :size, 0]]
+        )
 
     attend(0.5, 30)
     before = program_of.cache_info().misses
@@ -164,7 +166,9 @@ def test_a_fault_is_raised_with_its_pair(cpu, kernel, mod, array, where):
 
 
 def test_a_nan_in_the_inputs_is_no_fault(cpu):
-    out = cpu.attention(Q * np.nan, K, V, score_mod=lambda x, b, h, i, j, t: x + t[h, 0], mod_arrays=[TABLE])
+    out = cpu.attention(
+        Q * np.nan, K, V, score_mod=lambda x, b, h, i, j, t: x + t[h, 0], mod_arrays=[TABLE]
+    )
     assert np.isnan(out).all()
 
 
@@ -211,7 +215,13 @@ def test_no_name_or_number_of_the_users_reaches_a_shader(cpu):
         return secret_score * 0.987654 + secret_table[h, (i + 456789) % 7]
 
     seen = []
-    spy = anyattn.Kernel(name="spy", op="attention", run=print, features=["mods"], check=lambda call: seen.append(call.mods.program) or "only looks")
+    spy = anyattn.Kernel(
+        name="spy",
+        op="attention",
+        run=print,
+        features=["mods"],
+        check=lambda call: seen.append(call.mods.program) or "only looks",
+    )
     cpu.with_kernels(spy).attention(Q, K, V, score_mod=secret_mod, mod_arrays=[TABLE])
     for text in _source(seen[0], ""), metal.source_of(seen[0]), webgpu.source_of(seen[0]):
         assert "floor_divided" in text and not any(x in text for x in ("secret", "98765", "456789"))

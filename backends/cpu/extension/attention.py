@@ -42,7 +42,9 @@ def kernels(simd: Simd) -> list[Kernel]:
         simd.kernel("attention", _forward, _FEATURES | INVARIANT | {"return_max"}),
         simd.kernel("cache_attention", _forward, _FEATURES | INVARIANT | {"return_max"}),
         simd.kernel("attention_mass", _mass, _FEATURES),
-        simd.kernel("attention_vjp", _vjp, _FEATURES | {"d_lse", "wants_dbias", "wants_dmod_arrays"}),
+        simd.kernel(
+            "attention_vjp", _vjp, _FEATURES | {"d_lse", "wants_dbias", "wants_dmod_arrays"}
+        ),
         simd.kernel("attention_jvp", _jvp, _FEATURES | {"dmod_arrays"}),
     ]
 

@@ -1,7 +1,7 @@
 """What a bound kernel keeps from one call to the next."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, cast
 
 from ....backend_api.calls import AttentionCall
 from ....backend_api.plan import AttentionPlan
@@ -60,8 +60,7 @@ def with_launches(device: Device, steps: Recent[Prepared], call: AttentionCall) 
             latest = layout, prepared
             if results is not None:
                 return results
-        attend: forward.Attend
-        tables, attend = prepared
+        tables, attend = cast(tuple[Tables[Any], forward.Attend], prepared)
         with tables.lock:
             tables.refill(plan)
             return attend(call)

@@ -3,7 +3,12 @@
 import torch
 from torch import Tensor
 
-from ....backend_api.calls import AttentionGradients, AttentionJvpCall, AttentionVjpCall, ModGradients
+from ....backend_api.calls import (
+    AttentionGradients,
+    AttentionJvpCall,
+    AttentionVjpCall,
+    ModGradients,
+)
 from ....fallback.attention.mod_arrays import unpacked
 from ....fallback.defaults import completed
 from ..kernels import backward

@@ -205,6 +205,7 @@ class Problem:
             is_packed=self.plan.is_packed,
             is_indexed=is_indexed,
             is_latent=self.tail_width > 0,
+            has_mods=call.mods is not None,
         )
 
     def can_stream(self, *operands: View) -> bool:

@@ -34,7 +34,8 @@ def _ranks(counts: HostInts) -> HostInts:
 
 
 def _starts(counts: HostInts) -> HostInts:
-    return counts.cumsum() - counts
+    starts: HostInts = counts.cumsum() - counts
+    return starts
 
 
 def _lines(*columns: HostInts, width: int = len(Task._fields)) -> NDArray[np.int32]:
@@ -139,7 +140,7 @@ class Splitter:
 
     def _splits(self, plan: AttentionPlan) -> HostInts:
         """For each tile, in proportion to its sequence's keys."""
-        keys = np.minimum(plan.keys[self._owners], self._tiling.keys_in_sight(plan))
+        keys: HostInts = np.minimum(plan.keys[self._owners], self._tiling.keys_in_sight(plan))
         if not self._tiling.may_split:
             return np.ones_like(keys)
         longest, tiles = max(int(keys.max()), 1), len(keys)

@@ -50,6 +50,7 @@ class Demand(NamedTuple):
     is_packed: bool
     is_indexed: bool  # by key ranges, a block mask or dropout
     is_latent: bool = False
+    has_mods: bool = False
 
 
 Table = dict[int, Tiles]
@@ -125,6 +126,8 @@ def _first_choice(table: str, demand: Demand) -> Tiles:
         needs_registers = demand.is_packed or demand.is_indexed
         table = special if needs_registers and special in TABLES else f"{family} {table}"
     tiles = _in_table(table, demand)
+    if demand.has_mods:  # A mod holds several values for each score at once.
+        return tiles._replace(keys=min(tiles.keys, 32), registers=None)
     if demand.dense_bytes or demand.is_indexed:
         return tiles._replace(keys=min(tiles.keys, 64), registers=None)
     return tiles

@@ -25,7 +25,10 @@ _MSL = Dialect(
     "  const {kind} {name} = {value};\n",
     OPERATORS
     | {op: f"metal::precise::{op}({{0}})" for op in ("exp", "log", "sqrt", "tanh")}
-    | {f"int {op}": "wrapped(" + OPERATORS[op].format("uint({0})", "uint({1})") + ")" for op in ("add", "sub", "mul", "shl")}
+    | {
+        f"int {op}": "wrapped(" + OPERATORS[op].format("uint({0})", "uint({1})") + ")"
+        for op in ("add", "sub", "mul", "shl")
+    }
     | {name: f"pair.{name}" for name in "bhij"}
     | {
         "int number": f"pair.words[{HEADER} + {{0}}]",
@@ -81,4 +84,8 @@ def words_of(p: MlxPrimitives, mods: Mods, lines: NDArray[np.int32]) -> list[mx.
     """The parts of their buffer, all as int32."""
     whole = completed(p)
     floats = mx.view(packed_floats(whole, mods.arrays, "float32"), mx.int32, stream=p.device)
-    return [from_host(table_of(mods, lines, floats.size)), floats, packed_integers(whole, mods.arrays)]
+    return [
+        from_host(table_of(mods, lines, floats.size)),
+        floats,
+        packed_integers(whole, mods.arrays),
+    ]

@@ -46,7 +46,8 @@ class SelfCheck:
 
     def _fault(self, bind: Bind, probes: Iterable[Call]) -> str | None:
         for probe in map(self._completed, probes):
-            op, names = "attention_vjp", AttentionGradients._fields
+            op = "attention_vjp"
+            names: tuple[str, ...] = AttentionGradients._fields
             if isinstance(probe, AttentionCall):
                 op, names = "attention", ("output", "lse")[: 1 + probe.return_lse]
             wanted = _on_host(names, self._reference.run(op, probe))

@@ -43,7 +43,7 @@ class Vjp:
 
     def __call__(self, call: AttentionVjpCall) -> AttentionGradients:
         named = dict(zip(inputs.NAMES, self._inputs.of(call.forward), strict=True))
-        shared = [*map(named.get, _SHARED), inputs.bindable(self._own, call.d_out)]
+        shared = [*(named[name] for name in _SHARED), inputs.bindable(self._own, call.d_out)]
         dq, totals = self._by_rows([*shared, inputs.bindable(self._own, self._totals(call))])
         dk, dv = self._by_keys([*shared, inputs.bindable(self._own, totals)])
         dsinks, sinks = None, call.forward.sinks

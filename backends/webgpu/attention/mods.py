@@ -1,6 +1,7 @@
 """Writes a mods' program as WGSL functions, and packs what they read."""
 
 import functools
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from ....backend_api.plan import AttentionPlan
 from ....fallback.attention.mod_arrays import HEADER, packed_floats, packed_integers, table_of
 from ....fallback.defaults import completed
 from ..device.array import Array, Owner
+from ..device.device import Device
 from ..dispatch.layout import packed
 from ..primitives import WebGpuPrimitives
 
@@ -86,7 +88,7 @@ def lines_of(plan: AttentionPlan) -> NDArray[np.int32]:
 
 
 def words_of(device: Owner, mods: Mods, lines: NDArray[np.int32]) -> Array:
-    p = completed(WebGpuPrimitives(device))
+    p = completed(WebGpuPrimitives(cast(Device, device)))
     floats = packed_floats(p, mods.arrays, "float32")
     table = device.upload(table_of(mods, lines, floats.layout.size), "int32")
     bits = floats.view(floats.layout._replace(dtype="int32"))

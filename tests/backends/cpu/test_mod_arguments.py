@@ -20,7 +20,9 @@ def arguments_of(cpu, monkeypatch, queries):
 
     monkeypatch.setattr(calls.Simd, "bound", bound)
     options = {
-        "score_mod": lambda s, b, h, i, j, t, n: s + t[h, mods.clamp(i - n[j], -2, 2)] * t[0, j % 3],
+        "score_mod": lambda s, b, h, i, j, t, n: (
+            s + t[h, mods.clamp(i - n[j], -2, 2)] * t[0, j % 3]
+        ),
         "mask_mod": lambda b, h, i, j, t, n: (i << h) // (j + 1) < 9,
         "mod_arrays": [np.ones((2, 5), np.float32), np.arange(70)],
     }
@@ -34,7 +36,9 @@ def arguments_of(cpu, monkeypatch, queries):
 @pytest.mark.parametrize("queries", [2, 30])
 def test_spoilt_code_is_refused_or_harmless(cpu, monkeypatch, queries):
     rng, refused = np.random.default_rng(queries), 0
-    pairs = [*zip((_simd.vjp, _simd.attention), arguments_of(cpu, monkeypatch, queries), strict=True)]
+    pairs = [
+        *zip((_simd.vjp, _simd.attention), arguments_of(cpu, monkeypatch, queries), strict=True)
+    ]
     for function, good in pairs * 1500:
         name = rng.choice(["mod_steps"] * 5 + ["mod_sizes", "mod_numbers", "mod_lines"])
         spoilt = good[name].copy()

@@ -126,7 +126,11 @@ def launch(be, name):
     options = {"causal": True} | {word: choices[word] for word in words if word in choices}
     options |= {"block_size": 24 if "narrow" in words else 128, "seed": 0}
     if "mods" in words:
-        options |= {"score_mod": relative, "mask_mod": striped, "mod_arrays": [torch.ones(heads, 9)]}
+        options |= {
+            "score_mod": relative,
+            "mask_mod": striped,
+            "mod_arrays": [torch.ones(heads, 9)],
+        }
     if "max" in words:
         options["return_max"] = True
     lse = torch.zeros(q.shape[:3])

@@ -41,6 +41,7 @@ CALLS = {
 }
 SPILLS = {
     ("sm_90", "forward-64"): 120,
+    ("sm_90", "forward-64-mods-max"): 264,
     ("sm_90", "forward-128-softcap-alibi_slopes-sinks-bias"): 24,
     ("sm_90", "forward-128-key_range-block_mask-dropout_p"): 128,
     ("sm_90", "backward-128"): 216,
@@ -80,7 +81,7 @@ def test_triton_kernels_use_the_tensor_cores_and_fit_the_card(tmp_path):
     kernels = compiled(words, TRITON_CACHE_DIR=tmp_path)
     main = [each for each in kernels if each["kernel"] in MAIN_KERNELS]
     calls = [call for each in CALLS.values() for call in each]
-    assert len(main) == sum(2 if "backward" in call or "packed" in call else 1 for call in calls)
+    assert len(main) == sum(2 if re.search("backward|packed|max", call) else 1 for call in calls)
     for each in main:
         assert CALLS[each["card"]][each["call"]] <= set(each["instructions"]), each
     for each in kernels:

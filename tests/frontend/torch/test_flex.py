@@ -27,7 +27,9 @@ def dense(q, k, v, score_mod=None, mask=None):
     scores = q @ k.mT / 4
     if score_mod:
         for axis in 4, 3, 2, 1:
-            score_mod = torch.vmap(score_mod, (0, *(0 if n == axis else None for n in (1, 2, 3, 4))))
+            score_mod = torch.vmap(
+                score_mod, (0, *(0 if n == axis else None for n in (1, 2, 3, 4)))
+            )
         scores = score_mod(scores, *map(torch.arange, scores.shape)).float()
     scores = scores if mask is None else scores.masked_fill(~mask, -math.inf)
     return scores.softmax(-1).nan_to_num() @ v, scores.logsumexp(-1), scores.amax(-1)
@@ -56,9 +58,11 @@ SCORE_MODS = {
     "softcap": lambda x, b, h, i, j: SCALAR * torch.tanh(x / SCALAR),
     "chained": lambda x, b, h, i, j: x + F.logsigmoid(GATES[b][h][j]) - GATES[b, h, i].exp() / 9,
     "gelu": lambda x, b, h, i, j: F.gelu(x) + F.gelu(x, approximate="tanh") + x.relu() + F.silu(x),
-    "div": lambda x, b, h, i, j: x
-    + torch.div(i - j, 7, rounding_mode="trunc") % 3
-    + torch.div(i - j, 5, rounding_mode="floor").fmod(2).to(x.dtype),
+    "div": lambda x, b, h, i, j: (
+        x
+        + torch.div(i - j, 7, rounding_mode="trunc") % 3
+        + torch.div(i - j, 5, rounding_mode="floor").fmod(2).to(x.dtype)
+    ),
     "hiding": lambda x, b, h, i, j: torch.where(DOCUMENTS[i] == DOCUMENTS[j], x, -float("inf")),
     "made": lambda x, b, h, i, j: x * x.new_ones(()) + torch.tensor(0.5) * (i > j) - SCALAR.exp(),
 }
@@ -104,7 +108,9 @@ def test_block_masks_are_torchs_and_hide_what_their_mods_do(name, block, monkeyp
 
 def test_the_lists_count_and_full_blocks_skip_the_mod():
     def lists(counts, indices):
-        return torch.tensor([[counts]], dtype=torch.int32), torch.tensor([[indices]], dtype=torch.int32)
+        return torch.tensor([[counts]], dtype=torch.int32), torch.tensor(
+            [[indices]], dtype=torch.int32
+        )
 
     partial, full = lists([2, 0], [[2, 0, 1], [1, 1, 1]]), lists([0, 1], [[1, 2, 0], [2, 0, 0]])
     mask = flex.BlockMask.from_kv_blocks(*partial, *full, 64, lambda b, h, i, j: j % 2 == 0, (L, S))
@@ -112,7 +118,9 @@ def test_the_lists_count_and_full_blocks_skip_the_mod():
     shown = torch.zeros(L, S, dtype=torch.bool)
     shown[:64, :64:2] = shown[:64, 128::2] = shown[64:, 128:] = True
     inputs = qkv()
-    assert_same(ours.flex_attention(*inputs, block_mask=mask), dense(*inputs, None, shown)[0], inputs)
+    assert_same(
+        ours.flex_attention(*inputs, block_mask=mask), dense(*inputs, None, shown)[0], inputs
+    )
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
@@ -171,7 +179,9 @@ def test_what_torch_refuses_is_refused():
     with pytest.raises(ValueError, match="enable_gqa"):
         ours.flex_attention(*qkv(2))
     with pytest.raises(ValueError, match="made for 70 queries and 151"):
-        ours.flex_attention(*qkv(), block_mask=ours.create_block_mask(causal, 1, 1, L, S + 1, "cpu"))
+        ours.flex_attention(
+            *qkv(), block_mask=ours.create_block_mask(causal, 1, 1, L, S + 1, "cpu")
+        )
 
 
 def test_merged_parts_and_the_mass_equal_those_of_the_whole():
