@@ -9,11 +9,45 @@ namespace anyattn {
 // In the order of `OPCODES`. A bool is all ones or all zeros.
 enum class ModOp : int32_t {
   // Their first operand is no register.
-  kImmediate, kNumber,
-  kAddFloats, kSubFloats, kMulFloats, kDivFloats, kAbsFloat, kLtFloats, kLeFloats, kEqFloats,
-  kFloor, kExp, kLog, kSqrt, kTanh, kErf, kToInt, kLoadFloat,
-  kAdd, kSub, kMul, kDiv, kAbs, kLt, kLe, kEq, kMin, kMax, kShl, kShr, kToFloat, kLoad,
-  kAnd, kOr, kXor, kWhere, kGuard, kOffset, kOutside,
+  kImmediate,
+  kNumber,
+  kAddFloats,
+  kSubFloats,
+  kMulFloats,
+  kDivFloats,
+  kAbsFloat,
+  kLtFloats,
+  kLeFloats,
+  kEqFloats,
+  kFloor,
+  kExp,
+  kLog,
+  kSqrt,
+  kTanh,
+  kErf,
+  kToInt,
+  kLoadFloat,
+  kAdd,
+  kSub,
+  kMul,
+  kDiv,
+  kAbs,
+  kLt,
+  kLe,
+  kEq,
+  kMin,
+  kMax,
+  kShl,
+  kShr,
+  kToFloat,
+  kLoad,
+  kAnd,
+  kOr,
+  kXor,
+  kWhere,
+  kGuard,
+  kOffset,
+  kOutside,
   kOutput,  // Names one of a stage's results. These end their stage.
 };
 
@@ -51,7 +85,7 @@ struct ModProgram {
   int32_t registers[kModBanks];
   int32_t shared[kModBanks];  // how many of a bank's first registers the pairs' stages read
   std::vector<int32_t> numbers;
-  std::vector<Line> lines;  // of each sequence
+  std::vector<Line> lines;                   // of each sequence
   const char *floats, *integers, *tangents;  // The last is like the first, or null.
   uint32_t float_count, integer_count;
   char* sums;  // doubles, for the gradient of the floats; or null
@@ -66,7 +100,9 @@ struct ModProgram {
 class ModSums {
  public:
   explicit ModSums(const ModProgram& mods)
-      : whole_(mods.sums), sums_(whole_ ? mods.float_count : 0), is_used_(ceil_div(sums_.size(), kRun)) {}
+      : whole_(mods.sums),
+        sums_(whole_ ? mods.float_count : 0),
+        is_used_(ceil_div(sums_.size(), kRun)) {}
 
   void add(uint32_t place, double x) {
     place = std::min<size_t>(place, sums_.size() - 1);

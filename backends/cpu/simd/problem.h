@@ -80,7 +80,7 @@ struct Problem {
   int64_t k_offsets[kTileKeys], v_offsets[kTileKeys];  // of consecutive tokens, from the first
   View out, lse;
   bool wants_max;  // Each row's largest score then follows its lse.
-  View mass;  // float32 [B, Hkv, S], which is added to; with pages it has a line a sequence
+  View mass;       // float32 [B, Hkv, S], which is added to; with pages it has a line a sequence
   View mask, bias, extra_bias;
   BlockMask block_mask;
   // If `lists_keys`, each query sees only those of `list_length` entries of `key_indices`, which is
@@ -209,7 +209,7 @@ struct Build {
     if (!general) return *this;
     if (p.is_invariant) return *general;  // Which calls the others take follows their strides.
     Build joined = *general;
-    for (Kernel Build::*kernel : {&Build::decode, &Build::prefill, &Build::vjp})
+    for (Kernel Build::* kernel : {&Build::decode, &Build::prefill, &Build::vjp})
       if ((this->*kernel).takes(p)) joined.*kernel = this->*kernel;
     return joined;
   }

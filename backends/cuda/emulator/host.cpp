@@ -101,8 +101,10 @@ bool all_are(State state, int first, int count) {
 bool release(State barrier, int first, int count) {
   if (!all_are(barrier, first, count)) return false;
   unsigned most = 0;
-  for (int i = first; i < first + count; ++i) most = fibers[i].value > most ? fibers[i].value : most;
-  for (int i = first; i < first + count; ++i) fibers[i].state = State::kReady, fibers[i].value = most;
+  for (int i = first; i < first + count; ++i)
+    most = fibers[i].value > most ? fibers[i].value : most;
+  for (int i = first; i < first + count; ++i)
+    fibers[i].state = State::kReady, fibers[i].value = most;
   return true;
 }
 
@@ -156,9 +158,9 @@ static Real __shfl_xor_sync(unsigned, Real value, int gap) {
   return value;
 }
 
-#define LAUNCHER(name, Job)                                                                    \
+#define LAUNCHER(name, Job)                                                                     \
   extern "C" const char* launch_##name(int blocks, int threads, const Word* words, int count) { \
-    return launch<Job, name>(blocks, threads, words, count);                                   \
+    return launch<Job, name>(blocks, threads, words, count);                                    \
   }
 
 LAUNCHER(reshape_2, Reshape)

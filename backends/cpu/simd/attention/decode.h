@@ -140,7 +140,8 @@ class Decode {
         if (!head->seen[r]) continue;
         const ModLine mask = mods_.run(kMask, row_among_heads(*head, r), 0, kTileVectors);
         uint64_t shown = 0;
-        for (int i = 0; i < kTileVectors; ++i) shown |= lanes_unequal(mask.at<Vec>(i), Vec{}) << i * kLanes;
+        for (int i = 0; i < kTileVectors; ++i)
+          shown |= lanes_unequal(mask.at<Vec>(i), Vec{}) << i * kLanes;
         head->seen[r] &= shown;
         head->visible |= head->seen[r], head->common &= head->seen[r];
       }
@@ -150,11 +151,13 @@ class Decode {
   // A score of -inf hides its key.
   __attribute__((noinline)) void apply_score_mod(Head& head, int r) {
     float* const scores = head.scores + r * kTileKeys;
-    const ModLine made = mods_.run(kScore, row_among_heads(head, r), 0, kTileVectors, {scores, kLanes});
+    const ModLine made =
+        mods_.run(kScore, row_among_heads(head, r), 0, kTileVectors, {scores, kLanes});
     for (int i = 0; i < kTileVectors; ++i) {
       const Vec score = lanes_in(head.seen[r] >> i * kLanes) ? made.at<Vec>(i) : splat(-INFINITY);
       store(scores + i * kLanes, score);
-      head.seen[r] &= ~((bit_range(0, kLanes, kLanes) ^ lanes_unequal(score, splat(-INFINITY))) << i * kLanes);
+      head.seen[r] &=
+          ~((bit_range(0, kLanes, kLanes) ^ lanes_unequal(score, splat(-INFINITY))) << i * kLanes);
     }
     head.common &= head.seen[r];
   }

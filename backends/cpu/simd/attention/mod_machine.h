@@ -86,8 +86,10 @@ class ModMachine {
     const ModBank bank = x.bank();
     float* const home = home_of(bank, x.index());
     if (bank == kUniform) return {home, 0};
-    if (stage < kByPair || bank == kByPair) return x.bits == kByPair ? scores_ : ModLine{home, kLanes};
-    if (bank != spread_bank_) return bank == kByRow ? ModLine{home + row_, 0} : ModLine{home, kLanes};
+    if (stage < kByPair || bank == kByPair)
+      return x.bits == kByPair ? scores_ : ModLine{home, kLanes};
+    if (bank != spread_bank_)
+      return bank == kByRow ? ModLine{home + row_, 0} : ModLine{home, kLanes};
     float* const spread = spread_ + x.index() * sizes_[bank] * kLanes;
     return bank == kByRow ? ModLine{spread + row_ * kLanes, 0} : ModLine{spread, kLanes};
   }
@@ -100,8 +102,9 @@ class ModMachine {
     for (int n = m_.stage_starts[stage]; n < m_.output_starts[stage]; ++n) {
       const ModStep& step = m_.steps[n];
       const ModLine a = line_of(step.from[step.op <= ModOp::kNumber], stage);
-      has_met_fault_ |= run_mod_step(m_, step, line_of(step.to, stage), a, line_of(step.from[1], stage),
-                                     line_of(step.from[2], stage), first, stop);
+      has_met_fault_ |=
+          run_mod_step(m_, step, line_of(step.to, stage), a, line_of(step.from[1], stage),
+                       line_of(step.from[2], stage), first, stop);
     }
   }
 

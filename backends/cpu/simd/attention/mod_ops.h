@@ -61,12 +61,12 @@ inline bool run_mod_step(const ModProgram& mods, const ModStep& step, ModLine to
     _Pragma("GCC unroll 2") for (int64_t n = first; n < stop; ++n)
         store(to.data + n * kLanes, (Vec)f(a.at(n), b.at(n), c.at(n)));
   };
-#define ANYATTN_MOD_OP(name, Type, result)                                              \
-  case ModOp::name:                                                                     \
+#define ANYATTN_MOD_OP(name, Type, result)                                                      \
+  case ModOp::name:                                                                             \
     each([&](Ints first, Ints second, [[maybe_unused]] Ints z) __attribute__((always_inline)) { \
-      [[maybe_unused]] const Type x = (Type)first, y = (Type)second;                    \
-      return result;                                                                    \
-    });                                                                                 \
+      [[maybe_unused]] const Type x = (Type)first, y = (Type)second;                            \
+      return result;                                                                            \
+    });                                                                                         \
     break;
   const auto from_start = [](Ints index, Ints size) __attribute__((always_inline)) {
     return (Bits)index + (Bits)(size & (index < 0));
@@ -113,7 +113,8 @@ inline bool run_mod_step(const ModProgram& mods, const ModStep& step, ModLine to
     ANYATTN_MOD_OP(kXor, Ints, x ^ y)
     ANYATTN_MOD_OP(kWhere, Ints, (x & y) | (~x & z))
     ANYATTN_MOD_OP(kGuard, Ints, guarded(x, y, z))
-    ANYATTN_MOD_OP(kOffset, Ints, guarded(from_start(x, y) >= (Bits)y, Ints{}, (Ints)from_start(x, y)))
+    ANYATTN_MOD_OP(kOffset, Ints,
+                   guarded(from_start(x, y) >= (Bits)y, Ints{}, (Ints)from_start(x, y)))
     ANYATTN_MOD_OP(kOutside, Ints, from_start(x, y) >= (Bits)y)
     case ModOp::kOutput:
       break;

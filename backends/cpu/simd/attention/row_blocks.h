@@ -206,7 +206,7 @@ class RowBlocks {
   float *const queries_, *const row_maxes_, *const row_sums_;
   float* const scores_;
   ModMachine mods_;
-  float* const unmodded_;  // for the derivatives: the scores that went into the mods
+  float* const unmodded_;     // for the derivatives: the scores that went into the mods
   BlockProducts::Seen seen_;  // of the block and the tile at hand
   const Vec no_decay_[kVectors] = {splat(1), splat(1), splat(1)};
 
@@ -242,7 +242,8 @@ class RowBlocks {
     return any;
   }
 
-  // Hides the pairs for which shows(first lane) has a false. It gives the keys that a row still sees.
+  // Hides the pairs for which shows(first lane) has a false. It gives the keys that a row still
+  // sees.
   template <class F>
   ANYATTN_INLINE uint64_t narrow_seen(int block, KeySpan keys, F shows) {
     const bool hid_any = seen_.hides_any(keys.first, keys.stop);
@@ -261,7 +262,8 @@ class RowBlocks {
     }
     const auto joined = [](const Bits* halves) {
       uint64_t bits = 0;
-      for (int lane = 0; lane < kLanes; ++lane) bits |= halves[0][lane] | uint64_t{halves[1][lane]} << 32;
+      for (int lane = 0; lane < kLanes; ++lane)
+        bits |= halves[0][lane] | uint64_t{halves[1][lane]} << 32;
       return bits;
     };
     seen_.by_all = ~joined(hidden);
@@ -286,7 +288,8 @@ class RowBlocks {
     Ints hides = {};
     for (int lane = 0; lane < vectors * kLanes; lane += kLanes) {
       const ModLine given = {scores_ + lane, kBlockRows};
-      const ModLine made = mods_.run(kScore, block * kBlockRows + lane, keys.first, keys.stop, given);
+      const ModLine made =
+          mods_.run(kScore, block * kBlockRows + lane, keys.first, keys.stop, given);
       for (int j = keys.first; j < keys.stop; ++j) {
         const Vec score = made.at<Vec>(j);
         hides |= score == -INFINITY;
@@ -295,7 +298,8 @@ class RowBlocks {
     }
     if (!any_lane(hides)) return;
     narrow_seen(block, keys, [&](int lane) {
-      return [scores = scores_ + lane](int j) { return load(scores + j * kBlockRows) != -INFINITY; };
+      return
+          [scores = scores_ + lane](int j) { return load(scores + j * kBlockRows) != -INFINITY; };
     });
   }
 

@@ -11,7 +11,7 @@ std::vector<PyMethodDef> recurrent_methods();
 
 // Calls work(build, threads, interrupted), which returns false if it was interrupted.
 template <class AnyBuild, class Work>
-void without_gil(Arguments& a, AnyBuild UsableBuild::*part, Work work) {
+void without_gil(Arguments& a, AnyBuild UsableBuild::* part, Work work) {
   const std::vector<UsableBuild>& builds = usable_builds();
   const int64_t build = a.integer("build"), threads = a.integer("threads");
   const bool interruptible = a.integer("interruptible", false);

@@ -76,7 +76,8 @@ class ModReader {
         is_right &= static_cast<uint32_t>(step.from[0].bits) < m_.numbers.size();
       if (n < first_output)
         is_right &= step.op >= ModOp::kImmediate && step.op < ModOp::kOutput &&
-                    is_readable(step.to) && step.to.bank() == bank && step.to.index() >= kModInputs[bank];
+                    is_readable(step.to) && step.to.bank() == bank &&
+                    step.to.index() >= kModInputs[bank];
       require(is_right, "mod_steps", "has a step that is out of range");
     }
     const int outputs = m_.outputs(stage), masks = stage < kMask ? 0 : m_.outputs(kMask) > 0;

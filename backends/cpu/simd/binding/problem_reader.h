@@ -29,7 +29,8 @@ class ProblemReader {
     if (pass != Pass::kMass && a_.has("threshold")) read_dropout();
     if (a_.has("key_indices")) read_key_indices();
     if (a_.has("mod_steps"))
-      p_.mods = ModReader(a_, buffers_).read(sequence_count(), pass == Pass::kVjp, pass == Pass::kJvp);
+      p_.mods =
+          ModReader(a_, buffers_).read(sequence_count(), pass == Pass::kVjp, pass == Pass::kJvp);
     if (pass == Pass::kJvp || pass == Pass::kVjp) read_derivatives(pass);
     for (int64_t j = 0; j < std::min<int64_t>(kTileKeys, p_.keys); ++j)
       p_.k_offsets[j] = j * p_.k.strides[2], p_.v_offsets[j] = j * p_.v.strides[2];
@@ -122,7 +123,8 @@ class ProblemReader {
     const bool written = pass != Pass::kVjp;
     p_.out = like("out", {p_.batch, q_heads_, p_.queries, p_.value_dim}, written);
     if (written && (p_.wants_max = a_.integer("wants_max", false)))
-      p_.lse = view_of(get("lse", 4, {p_.batch, q_heads_, p_.queries, 2}, false, kWritable), Dtype::kFloat32);
+      p_.lse = view_of(get("lse", 4, {p_.batch, q_heads_, p_.queries, 2}, false, kWritable),
+                       Dtype::kFloat32);
     else if (a_.has("lse") || !written)
       p_.lse = per_row("lse", written);
   }
