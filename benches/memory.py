@@ -1,5 +1,7 @@
 """How much host memory a call takes."""
 
+import ctypes
+import platform
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -13,6 +15,8 @@ class PeakMemory:
     def __init__(self) -> None:
         import psutil
 
+        if platform.libc_ver()[0] == "glibc":  # Or freed memory would be used again unseen.
+            ctypes.CDLL(None).malloc_trim(0)
         self._process = psutil.Process()
         self._start = self._resident()
 

@@ -1,7 +1,5 @@
 """The gated delta rule, beside transformers' torch code and onnxruntime's `LinearAttention`."""
 
-import ctypes
-import platform
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -184,10 +182,6 @@ def delta_rule(bench: Setup, work: DeltaWork) -> Measurement:
     contenders = {"prefill": _prefill, "step": _step, "training": _training}[work.kind](bench, work)
     found, figures = {}, {}
     for name, run in contenders.items():
-        if (
-            platform.libc_ver()[0] == "glibc"
-        ):  # Or memory that was freed would be used again unseen.
-            ctypes.CDLL(None).malloc_trim(0)
         found[name], peak = PeakMemory().during(run)
         if work.kind == "step":
             found[name] = run()
