@@ -14,7 +14,7 @@ QUICK_TESTS := tests/backend_api tests/fallback tests/runtime tests/frontend/tap
   tests/frontend/torch/test_torch.py tests/test_api_reference.py tests/test_public_surface.py \
   $(addprefix tests/conformance/,test_cpu_passes.py test_catalogue.py test_oracle.py)
 
-.PHONY: run quick test lint api bench support gpu-check
+.PHONY: run quick test full lint api bench support gpu-check
 
 run: $(VENV)/.base
 	$(BIN)/anyattn demo
@@ -28,6 +28,9 @@ test: $(VENV)/.dev
 	$(BIN)/python -c 'import anyattn; anyattn.get_backend("webgpu")' 2>/dev/null || sh tools/install_mesa.sh
 	$(BIN)/python -m compileall -q frontend $(PACKAGES)
 	$(PYTEST)
+
+full: $(VENV)/.dev
+	$(BIN)/anyattn conformance cpu --full
 
 # mypy and import-linter can't follow the table that maps the folders into one package, so they
 # are shown a tree of links.

@@ -56,7 +56,10 @@ def kit_report(name, *args, **environment):
     report = json.loads(done.stdout)
     assert not [run for run in report["runs"] if run["status"] == "failed"][:5]
     page = (ROOT / "docs/support.md").read_text()
-    assert page == load("tools/support_table.py").updated(page, report), "run `make support`"
+    saved = ROOT / f".venv/kit-{name}.json"
+    saved.write_text(done.stdout)
+    is_current = page == load("tools/support_table.py").updated(page, report)
+    assert is_current, f"run `make support`, or tools/support_table.py on {saved}"
     return report
 
 

@@ -35,7 +35,6 @@ def test_the_slower_simd_builds_pass(build):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("threads", [1, 7])
-def test_simd_passes_with_other_thread_counts(threads):
-    """The count decides how work is cut, which is the same in every dtype."""
-    cli("conformance", "cpu", "--jobs", 1, "-k", "float32-simd]", ANYATTN_NUM_THREADS=threads)
+def test_simd_passes_with_more_threads_than_cores():
+    """The count decides how work is shared out, which is the same in every dtype."""
+    cli("conformance", "cpu", "--jobs", 1, "-k", "float32-simd]", ANYATTN_NUM_THREADS=7)

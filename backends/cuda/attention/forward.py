@@ -43,6 +43,7 @@ def prepared(tables: PlanTables, call: AttentionCall) -> Attend:
     is_mixed = call.codes is None and call.k.dtype != call.q.dtype
     problem = Problem(tables, call, torch.float32 if is_mixed else call.q.dtype)
     as_view = problem.vectors
+    q: Callable[[Tensor], View]
     q = (lambda x: as_view(x.float())) if is_mixed else _viewer(as_view, call.q)
     k: Callable[[Tensor], Any]
     v: Callable[[Tensor], Any]

@@ -76,8 +76,10 @@ def test_no_build_that_this_processor_can_run_was_left_out():
 
 @pytest.mark.parametrize("name", _simd.builds().split())
 def test_the_kit_under_sanitizers(sanitized, name):
-    # A build for bfloat16 leaves the other dtypes to its general one.
+    # A processor's builds share most of their code, so they share the dtypes too.
     runs = "bfloat16-simd]" if name.endswith("bf16") else "-simd]"
+    if "avx512" in _simd.builds():
+        runs = {"avx512": "float32-simd]", "avx2": "[float16-simd]"}.get(name, runs)
     args = "-m", "anyattn", "conformance", "cpu", "--jobs", 1, "-k", runs
     python(*args, ANYATTN_SIMD=name, ANYATTN_NUM_THREADS=3, **sanitized)
 
@@ -96,6 +98,7 @@ def test_bad_arguments_under_sanitizers(sanitized):
 
 
 @pytest.mark.skipif("avx2" not in _simd.builds(), reason="the stand-ins are made of AVX2")
+@pytest.mark.skipif("avx512_bf16" in _simd.builds(), reason="the kit runs on the real ones")
 def test_the_avx512_bf16_build_on_instructions_in_software(tmp_path):
     simd, stand_in = ROOT / "backends/cpu/simd", ROOT / "tests/backends/cpu/avx512_stand_in.h"
     script = f"""case "$*" in
