@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .codes import CodecName
 from .mods.program import Mods
 
 HostInts = NDArray[np.int64]
@@ -56,9 +57,13 @@ class Pages(NamedTuple):
 
 
 class Codes(NamedTuple):
-    """Says that a pool holds uint8 codes. An element is its code's value times its scale."""
+    """Says that a pool holds uint8 codes. An element is its code's value times its scale.
 
-    codec: str  # "fp8" (e4m3fn) or "int8"; only those in the kernel's `codecs` reach it
+    A plane of "int4" has two codes in a byte, so its rows are `codes.code_bytes` wide. Its vectors
+    were rotated, but so were q and the centers, and a kernel needs to know nothing of that.
+    """
+
+    codec: CodecName  # "fp8" (e4m3fn), "int8", "int4" or a pair; only the kernel's `codecs` come
     scales: tuple[Any, Any]  # of K and of V, each float32 [Hkv, slots, 1]
 
 
@@ -219,6 +224,10 @@ class CacheWriteCall(NamedTuple):
     Tokens are cast to `dtype` first. With a codec, each vector of D values then becomes a float32
     scale, `max(abs(x)) / codes.LARGEST[codec]`, and the codes of `x / scale`, rounded to even. A
     vector of zeros has scale 0, and one that isn't all finite scale NaN; their codes are 0.
+
+    With "int4", x has been rotated already. Its codes are `floor(x / step) + 8` within 0 to 15, and
+    with their values c its scale is `x.c / c.c`. The step is its RMS times whichever of
+    `codes.INT4_STEPS` leaves the least error. Zeros, and what isn't finite, have codes of 8.
     """
 
     planes: list[Any]  # K and V, `[H, slots, D]`; with a codec, then their scales `[H, slots, 1]`
@@ -226,7 +235,7 @@ class CacheWriteCall(NamedTuple):
     value: Any  # [B, H, T, Dv]
     dtype: str  # of the cache
     slots: NDArray[np.int32]  # [B, T], on the host; -1 for padding. `explain` gives none
-    codec: str | None = None
+    codec: CodecName | None = None
 
 
 class StateSlots(NamedTuple):

@@ -17,7 +17,7 @@ from typing import (
 )
 
 from . import calls
-from .codes import CODECS
+from .codes import CODECS, CodecName, sides_of
 from .errors import ArgumentError
 from .ops import KERNEL_OPS
 
@@ -25,11 +25,11 @@ FALLBACK = "fallback"
 INVARIANT = "invariant"
 
 
-def _codec_read(call: calls.AttentionCall) -> str | None:
+def _codec_read(call: calls.AttentionCall) -> CodecName | None:
     return None if call.codes is None else call.codes.codec
 
 
-_CODEC_OF: dict[str, Callable[[Any], str | None]] = {
+_CODEC_OF: dict[str, Callable[[Any], CodecName | None]] = {
     "cache_attention": _codec_read,
     "attention_mass": _codec_read,
     "update_cache": attrgetter("codec"),
@@ -47,7 +47,7 @@ class _For(TypedDict, Generic[_Call]):
     bind: NotRequired[Callable[[_Call], Callable[[_Call], Any] | str]]
     features: NotRequired[Collection[str]]
     check: NotRequired[Callable[[_Call], str | None] | None]
-    codecs: NotRequired[Collection[str]]
+    codecs: NotRequired[Collection[CodecName]]
     trusted: NotRequired[bool]
 
 
@@ -58,6 +58,7 @@ class Kernel:
     `features` names the record's optional fields that `run` honours; calls that use any other are
     declined for it. `check` sees the rest, and returns None to accept or a reason to decline.
     `codecs` names the formats of quantised caches that the feature `codes` or `codec` covers.
+    A pair for K and V is a format of its own, and `codes.EVERY_CODEC` has them all.
     Kernels of different ops may share a name. The feature "invariant", which every op has, promises
     that a token's result depends only on its own inputs in the view of that name.
 
@@ -75,12 +76,14 @@ class Kernel:
     bind: Callable[[Any], Callable[[Any], Any] | str] | None = None
     features: Collection[str] = ()
     check: Callable[[Any], str | None] | None = None
-    codecs: Collection[str] = ("fp8", "int8")  # Not `CODECS`: a later one must be asked for.
+    codecs: Collection[CodecName] = ("fp8", "int8")  # Any other must be asked for.
     trusted: bool = False
     _unhandled: tuple[tuple[str, Callable[[Any], Any], object], ...] = field(
         init=False, repr=False, compare=False
     )
-    _codec_of: Callable[[Any], str | None] | None = field(init=False, repr=False, compare=False)
+    _codec_of: Callable[[Any], CodecName | None] | None = field(
+        init=False, repr=False, compare=False
+    )
 
     if TYPE_CHECKING:  # So that `run` and `check` must take their own op's record.
 
@@ -205,7 +208,7 @@ class Kernel:
         defaults = {**inner, **record._field_defaults}
         if unknown := sorted(set(self.features) - {*defaults, INVARIANT}):
             raise ArgumentError(f"features has {unknown}; those of {self.op} are {list(defaults)}")
-        if unknown := sorted(set(self.codecs) - set(CODECS)):
+        if unknown := sorted({x for own in self.codecs for x in sides_of(own)} - set(CODECS)):
             raise ArgumentError(f"codecs has {unknown}; there are only {list(CODECS)}")
         unhandled = tuple(
             (name, attrgetter(f"forward.{name}" if name in inner else name), default)

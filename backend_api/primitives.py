@@ -151,6 +151,9 @@ class OptionalPrimitives(Protocol[Array]):
     def decode_int8(self, codes: Array) -> Array:
         """To float32."""
 
+    def rotate(self, x: Array, matrix: Array) -> Array:
+        """`x @ matrix.T`, for a square matrix of x's dtype, float32 or float64. Default: matmul."""
+
     def uniform(self, shape: Shape, seed: int | None) -> Array:
         """float32 noise in [0, 1). Default: NumPy's generator, uploaded."""
 

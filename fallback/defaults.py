@@ -146,6 +146,12 @@ def decode_int8(p: AllPrimitives, codes: Any) -> Any:
     return _looked_up(p, codes, "int8")
 
 
+def rotate(p: AllPrimitives, x: Any, matrix: Any) -> Any:
+    shape = p.shape(x)
+    rows = p.reshape(x, (math.prod(shape[:-1]), shape[-1]))
+    return p.reshape(p.matmul(rows, p.permute(matrix, (1, 0))), shape)
+
+
 def uniform(p: AllPrimitives, shape: Shape, seed: int | None) -> Any:
     return p.from_numpy(np.random.default_rng(seed).random(shape, np.float32))
 
@@ -175,8 +181,8 @@ def schedule(p: AllPrimitives, planes: Any, readers: Any) -> None:
 
 _DEFAULTS = (
     owns, array_signature, strides, contiguous, expand, equal, erfc, expm1, log1p, with_number,
-    encode_fp8, decode_fp8, encode_int8, decode_int8, uniform, dropout_mask, total_memory,
-    replaying, schedule,
+    encode_fp8, decode_fp8, encode_int8, decode_int8, rotate, uniform, dropout_mask,
+    total_memory, replaying, schedule,
 )  # fmt: skip
 
 

@@ -1,11 +1,13 @@
 """Reads and writes the planes of a pool of pages, each `[H, slots, D]`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..backend_api.calls import CacheWriteCall, Codes, HostInts, KeyCenters, Keys, Pages
+from ..backend_api.codes import CodecName, sides_of
 from ..backend_api.primitives import AllPrimitives
 from .context import Context
 from .expr import Expr
@@ -16,16 +18,17 @@ def pool_tokens(
     plane: Expr,
     codes: Codes | None,
     side: int,
+    dim: int,
     slots: NDArray[np.int32],
     heads: range | None = None,
 ) -> Expr:
-    """Some slots of a pool's K (side 0) or V (side 1) as floats, `[heads, slots, D]`."""
+    """Some slots of a pool's K (side 0) or V (side 1) as floats, `[heads, slots, dim]`."""
     heads = range(plane.shape[0]) if heads is None else heads
     tokens = plane.slice(0, heads).take(slots, 1)
     if codes is None:
         return tokens
     scales = plane.wrap(codes.scales[side]).slice(0, heads).take(slots, 1)
-    return dequantized(tokens, scales, codes.codec)
+    return dequantized(tokens, scales, sides_of(codes.codec)[side], dim)
 
 
 def key_centers(
@@ -39,21 +42,23 @@ def key_centers(
 
 def gathered(
     p: AllPrimitives,
-    planes: Any,
-    codes: Codes | None,
+    read: Callable[[int, NDArray[np.int32]], Expr],
     pages: Pages,
     lengths: HostInts,
     keys: int,
     centers: KeyCenters | None = None,
 ) -> list[Expr]:
-    """K, plus its centers, and V as `[B, H, keys, D]`, with zeros past each row's length."""
+    """K, plus its centers, and V as `[B, H, keys, D]`, with zeros past each row's length.
+
+    `read(side, slots)` gives what `pool_tokens` does.
+    """
     slots = np.zeros((len(lengths), keys), np.int32)
     for row, length in enumerate(lengths.tolist()):
         slots[row, :length] = pages.slots(row, range(length))
     held = np.arange(keys) < lengths[:, None]
     results = []
     for side in (0, 1):
-        tokens = pool_tokens(Expr(p, planes[side]), codes, side, slots.ravel())
+        tokens = read(side, slots.ravel())
         if side == 0 and centers is not None:
             tokens = tokens + key_centers(p, centers, range(len(lengths)), range(keys))
         tokens = tokens.reshape(tokens.shape[0], *slots.shape, tokens.shape[2]).swap(0, 1)
@@ -69,11 +74,12 @@ def _store(p: AllPrimitives, planes: list[Any], indices: Any, tokens: list[Any])
         planes[i] = p.put(planes[i], indices, values, 1)
 
 
-def encoded(sides: list[Expr], dtype: str, codec: str | None) -> list[Any]:
+def encoded(sides: list[Expr], dtype: str, codec: CodecName | None) -> list[Any]:
     """K and any V, each `[H, n, D]`, as what each of a layer's planes holds of them."""
     if codec is None:
         return [x.cast(dtype).data for x in sides]
-    codes, scales = zip(*(quantized(x.cast(dtype), codec) for x in sides), strict=True)
+    each = map(quantized, (x.cast(dtype) for x in sides), sides_of(codec))
+    codes, scales = zip(*each, strict=True)
     return [x.data for x in (*codes, *scales)]
 
 

@@ -10,8 +10,7 @@ EXACT = frozenset({
     "less", "equal", "where", "mask_fill", "clamp", "maximum", "max", "argmax", "topk", "relu",
     "create_cache", "cache_step", "step.read", "update_cache", "get_cache", "cache_length",
     "clear_cache", "clone_cache", "truncate_cache", "reorder_cache", "save_cache", "load_cache",
-    "quantize_cache_fp8", "quantize_cache_int8", "evict_by_entropy", "evict_cache",
-    "set_cache_entropy", "unpickling",
+    "quantize_cache", "evict_by_entropy", "evict_cache", "set_cache_entropy", "unpickling",
 })  # fmt: skip
 """These move or compare numbers, or round each one in the only right way."""
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..calls import HostInts
-from ..codes import CODECS
+from ..codes import CODECS, CodecName
 from ..dtypes import FLOAT32_MAX, FLOATS, NUMBERS
 from ..errors import ArgumentError, ArgumentTypeError
 from ..layers import KVLayer, LatentLayer, Layer
@@ -31,12 +31,19 @@ def new_tokens(
     return key_shape[2]
 
 
-def codec(value: Any) -> str | None:
-    if value is None or (isinstance(value, str) and value in CODECS):
-        return value
-    kind = ArgumentError if isinstance(value, str) else ArgumentTypeError
-    names = " or ".join(map(repr, CODECS))
-    raise kind(f"codec is {values.describe(value)}; it must be None, {names}")
+def codec(value: Any) -> CodecName | None:
+    """A pair of one codec is that codec."""
+    if value is None:
+        return None
+    is_pair = isinstance(value, tuple | list) and len(value) == 2
+    key, other = value if is_pair else (value, value)
+    are_text = isinstance(key, str) and isinstance(other, str)
+    if are_text and key in CODECS and other in CODECS:
+        return str(key) if key == other else (str(key), str(other))
+    raise (ArgumentError if are_text else ArgumentTypeError)(
+        f"codec is {values.describe(value)}; it must be None, {' or '.join(map(repr, CODECS))}, "
+        "or a pair of those names for K and V"
+    )
 
 
 def layers(value: Any) -> tuple[Layer, ...]:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from ..calls import HostInts
 from ..checks.options import CacheOptions
+from ..codes import CodecName
 from ..layers import Layer
 from ..primitives import Array
 
@@ -185,7 +186,7 @@ class KVCacheOps(Protocol[Array]):
         value_dim: int | None = None,
         window_size: int | None = None,
         num_layers: int = 1,
-        codec: str | None = None,
+        codec: CodecName | None = None,
         max_bytes: int | None = None,
     ) -> KVCache:
         """An empty cache, whose keys are `[batch_size, num_heads, tokens, head_dim]`.
@@ -199,7 +200,7 @@ class KVCacheOps(Protocol[Array]):
             value_dim: the head size of the values, which is `head_dim` by default.
             window_size: with W, a row keeps only its latest update and the W - 1 tokens before it.
             num_layers: the layers share their rows, positions and pages. `cache_step` fills them.
-            codec: "int8" or "fp8", to quantise tokens from the start.
+            codec: "int8", "fp8", "int4" or a pair for K and V, to quantise tokens from the start.
             max_bytes: the pool that the cache shares with its clones is reserved now, within this
                 size, and never grows or shrinks. An op that doesn't fit in it raises
                 `OutOfMemoryError`.
@@ -216,7 +217,7 @@ class KVCacheOps(Protocol[Array]):
         *,
         batch_size: int = 1,
         dtype: object = "float32",
-        codec: str | None = None,
+        codec: CodecName | None = None,
         max_bytes: int | None = None,
         rollback: int = 0,
     ) -> KVCache:
@@ -228,7 +229,8 @@ class KVCacheOps(Protocol[Array]):
         Args:
             layers: a `KVLayer`, `LatentLayer`, `TokenLayer`, `DeltaLayer` or `ConvLayer` for each
                 thing that the model keeps. A step's `layer` is an index into them.
-            codec: "int8" or "fp8", for the `KVLayer` and `LatentLayer` records.
+            codec: as in `create_cache`, for the `KVLayer` and `LatentLayer` records. The latter
+                take no pair.
             max_bytes: bounds the pool. What one kind of layer frees, any other can use.
             rollback: `truncate_cache` can go back this far from the furthest position reached, in
                 windowed and recurrent layers too.
@@ -369,6 +371,16 @@ class KVCacheOps(Protocol[Array]):
                 is given.
             ArgumentError: as in `attention`, or the cache has no such layer, or the queries need
                 tokens that a window has dropped.
+        """
+
+    def quantize_cache(self, cache: KVCache, codec: CodecName) -> None:
+        """Store the tokens of `cache`, and those that come later, in `codec`.
+
+        That is "int8", "fp8", "int4" or a pair for K and V.
+
+        Raises:
+            ArgumentError: the codec is unknown, or the cache has `max_bytes`. Give such a cache a
+                `codec` when creating it.
         """
 
     def quantize_cache_fp8(self, cache: KVCache) -> None:

@@ -201,8 +201,8 @@ class BlockAttention:
         if pages is None:
             return part(x, block.sequences, block.kv_heads, keys).cast(self.dtype)
         slots = np.concatenate([pages.slots(row, keys) for row in block.sequences])
-        tile = pool_tokens(x, call.codes, side, slots, block.kv_heads)
-        heads, dim = len(block.kv_heads), x.shape[2]
+        heads, dim = len(block.kv_heads), call.sizes.value_dim if side else call.sizes.head_dim
+        tile = pool_tokens(x, call.codes, side, dim, slots, block.kv_heads)
         if side == 0 and call.key_centers is not None:
             centers = key_centers(self.p, call.key_centers, block.sequences, keys, block.kv_heads)
             tile = tile + centers  # In float32, as `get_cache` gives them.

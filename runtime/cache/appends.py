@@ -6,6 +6,7 @@ import numpy as np
 
 from ...backend_api.calls import HostInts
 from ...backend_api.errors import ArgumentError
+from . import copies
 from .section import Section, Slots
 from .sequence import Entropies, Sequence
 from .state import Cache
@@ -96,19 +97,46 @@ def _extended(
     return sequences, shortfalls
 
 
+def _with_copies(
+    caches: list[Cache], number: int, counts: list[int], is_step: bool, positions: HostInts | None
+) -> tuple[list[Sequence], list[_Shortfall]]:
+    """`_extended`, for the section of copies. A step's queries need one of every new token."""
+    sequences: list[Sequence] = []
+    shortfalls = []
+    for cache in caches:
+        for old in cache.held[number]:
+            index = len(sequences)
+            start = old.next_position if positions is None else positions.item(index)
+            kept, stop = old.between(0, start), start + counts[index]
+            if stop > start:
+                new = (
+                    np.arange(start, stop)
+                    if is_step
+                    else copies.kept_positions(start, stop, cache.rollback)
+                )
+                kept = copies.with_positions(kept, new)
+                shortfalls.append(_Shortfall(index, len(new), False))
+            sequences.append(kept)
+    return sequences, shortfalls
+
+
 def lengthened(
     caches: list[Cache],
     counts: list[int],
-    culprit: str,
+    is_step: bool,
     positions: HostInts | None = None,
     entropy: Entropies | None = None,
 ) -> list[list[Sequence]]:
     """For each section: the caches' sequences, with `counts` more tokens in slots that no other
-    can see. The caches stay as they are. `culprit` is the argument to blame if there are too many.
+    can see. The caches stay as they are.
     """
     pool, each, short = caches[0].pool, [], {}
     for number, section in enumerate(pool.sections):
-        sequences, shortfalls = _extended(caches, number, counts, culprit, positions, entropy)
+        if section.holds_copies:
+            sequences, shortfalls = _with_copies(caches, number, counts, is_step, positions)
+        else:
+            culprit = "counts" if is_step else "key"
+            sequences, shortfalls = _extended(caches, number, counts, culprit, positions, entropy)
         each.append(sequences)
         if shortfalls:
             short[section] = number, shortfalls
@@ -142,7 +170,7 @@ def _useful_pages(caches: list[Cache], number: int) -> int | None:
     """The most that a section can need, if it serves one cache alone."""
     cache = caches[0]
     section, sequences = cache.pool.sections[number], cache.held[number]
-    if len(caches) > 1 or cache.pool.max_bytes is not None or section.holds_states:
+    if len(caches) > 1 or cache.pool.max_bytes is not None or section.page_size == 1:
         return None
     if sum(len(sequence.pages.ids) for sequence in sequences) < section.references.sum():
         return None

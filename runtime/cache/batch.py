@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from ...backend_api.errors import ArgumentError
 from ...backend_api.lazy import cached_property
 from ...fallback.attention.parts import mod_origins
 from ...fallback.pages import gathered
-from .centers import Centers, joined
+from .centers import Centers, Turn, joined
+from .copies import Copies, overlaid
 from .form import PAGE_SIZE
 from .ledger import PageIds
 from .section import Section
@@ -101,7 +103,10 @@ class Batch:
         return [sequence.centers_in(layer) for sequence in self.sequences]
 
     def key_centers(
-        self, each: list[Centers | None], call: AttentionCall | None = None
+        self,
+        each: list[Centers | None],
+        call: AttentionCall | None = None,
+        turn: Turn | None = None,
     ) -> KeyCenters | None:
         """Of one layer, whose centers are `each`, as a placed `call` needs them."""
         if not any(each):
@@ -116,16 +121,27 @@ class Batch:
             else (centers, sequence.first_keys(centers) - count)
             for sequence, centers, count in zip(self.sequences, each, skipped, strict=True)
         ]
-        return joined(self.section.p, runs)
+        return joined(self.section.p, runs, turn)
 
-    def gathered(self, layer: int, centers: list[Centers | None]) -> tuple[Any, Any]:
-        """Copies of a layer's K and V, `[B, H, longest, D]`. Call this with the pool locked."""
-        section = self.section
-        *sides, codes = section.keys_and_values(layer, planes := section.layer(layer))
-        layout = self.pages, self.lengths, self.longest
-        k, v = gathered(section.p, sides, codes, *layout, self.key_centers(centers))
-        section.p.schedule(planes, (k.data, v.data))
-        return k.cast(section.dtype).data, v.cast(section.dtype).data
+    def copies(self, layer: int) -> Copies:
+        """Where this batch is of the section of copies. Call this with the pool locked."""
+        planes = self.section.layer(layer).copy()
+        return Copies(self.section, layer, planes, self.sequences, self._ids, self.generation)
+
+    def gathered(
+        self, layer: int, centers: list[Centers | None], copies: Copies | None
+    ) -> tuple[Any, Any]:
+        """A layer's K and V as new arrays, `[B, H, longest, D]`. Call this with the pool locked."""
+        section, layout = self.section, (self.pages, self.lengths, self.longest)
+        read = partial(section.tokens, layer)
+        k, v = (
+            x.cast(section.dtype)
+            for x in gathered(section.p, read, *layout, self.key_centers(centers))
+        )
+        section.p.schedule(section.layer(layer), (k.data, v.data))
+        if copies:
+            k, v = overlaid(k, 0, self.sequences, copies), overlaid(v, 1, self.sequences, copies)
+        return k.data, v.data
 
     def placement(self, call: AttentionCall) -> dict[str, Any]:
         """The fields that tell a kernel where queries and keys stand, with as few features as will

@@ -7,6 +7,9 @@ after it, so a truncated clone keeps no trace of the tokens that it dropped.
 The shared part may also change at once. So a key that its center would make twice as coarse gets
 a review of its own, and so does the key after any change, in case one key was just odd.
 
+The error of 4-bit keys follows their whole length, and not their largest entry. So their center
+also becomes the mean of a larger sample, whenever that shortens them by more than chance would.
+
 Reading keys makes the host wait for a device. So a layer that has no center is reviewed only at
 positions 0, 1, 4, 16, 64, 256 and 1024, and every 1024th from there.
 """
@@ -27,13 +30,15 @@ ReadKeys = Callable[[HostInts], Floats]
 PERIOD, PERIOD_WITHOUT_CENTERS = 64, 1024
 _LAST_EARLY_CHECKPOINT = 256
 _EARLY_CHECKPOINTS = np.array([0, 1, 4, 16, 64, _LAST_EARLY_CHECKPOINT])
-_SAMPLED_KEYS = 8
+_SAMPLED_KEYS, _SAMPLED_FOR_A_MEAN = 8, 32
 _KEYS_FOR_A_SPREAD, _ENTRIES_FOR_A_TYPICAL_ONE = 4, 16
 _OUTLIER = 6
 """How many times the typical entry a channel's median must be, to count as shared."""
 _LEAST_GAIN = 4
 """A center goes stale, so one that gains less than two bits would do harm later."""
 _GAIN_TO_REVISE, _GAIN_TO_REVISE_FOR_ONE = 1.25, 2
+_GAIN_OF_A_MEAN = 1.15
+"""In the keys' sum of squares."""
 _KEYS_AT_ONCE = 2**11
 _LARGEST_ENTRY = 1e30
 """Subtracting a center below this can't make a float32 overflow."""
@@ -80,6 +85,18 @@ def _revised(center: Floats, keys: Floats, gain: float = _GAIN_TO_REVISE) -> Flo
     return np.where(is_better, best, center)
 
 
+def _reviewed(center: Floats, keys: Floats, is_int4: bool) -> Floats:
+    """`_revised`, at a checkpoint."""
+    center = _revised(center, keys)
+    keys = keys[:, (np.abs(keys) < _LARGEST_ENTRY).all((0, 2))].astype(np.float64)
+    if not is_int4 or (count := keys.shape[1]) < _KEYS_FOR_A_SPREAD:
+        return center
+    mean = keys.mean(1, keepdims=True)
+    old, new = (np.square(keys - x).sum((1, 2), keepdims=True) for x in (center, mean))
+    by_chance = (count + 1) / (count - 1)  # A mean suits its own sample better than later keys.
+    return np.where(old > _GAIN_OF_A_MEAN * by_chance * new, mean.astype(np.float32), center)
+
+
 def _is_harmed(center: Floats, keys: Floats) -> NDArray[np.bool_]:
     """`[n]`: which of `keys` `[H, n, D]` would be far better off with no center, in some head."""
     with_it, without = (np.abs(x).max(2) for x in (keys - center, keys))
@@ -88,15 +105,15 @@ def _is_harmed(center: Floats, keys: Floats) -> NDArray[np.bool_]:
 
 
 def _reviews(
-    positions: HostInts, first: int, period: int, read: ReadKeys
+    positions: HostInts, first: int, period: int, read: ReadKeys, is_int4: bool
 ) -> Iterator[tuple[int, Floats]]:
     """For each token from index `first` on that reaches a checkpoint: its index, and a sample."""
     ends = np.concatenate([[positions[first - 1] if first else -1], positions[first:]]) + 1
     indices = (np.flatnonzero(np.diff(_checkpoints_before(ends, period))) + first).tolist()
-    samples = []
+    samples, count = [], _SAMPLED_FOR_A_MEAN if is_int4 else _SAMPLED_KEYS
     for index in indices:
-        stride = min(max(positions.item(index), _SAMPLED_KEYS), PERIOD) // _SAMPLED_KEYS
-        sample = np.arange(index, -1, -stride)[:_SAMPLED_KEYS]
+        stride = min(max(positions.item(index), count), PERIOD) // count
+        sample = np.arange(index, -1, -stride)[:count]
         # The key at position 0 is often an attention sink, unlike all others.
         samples.append(sample[(positions[sample] > 0) | (sample == index)])
     if samples:
@@ -108,25 +125,25 @@ def _reviews(
 
 @np.errstate(all="ignore")
 def extended(
-    centers: Centers | None, positions: HostInts, first: int, read: ReadKeys
+    centers: Centers | None, positions: HostInts, first: int, read: ReadKeys, is_int4: bool
 ) -> Centers | None:
     """`centers`, with any new ones for the tokens from index `first` of `positions` on.
 
     Of the earlier tokens, only the last `PERIOD` need be given.
     """
     if centers is None:
-        for index, keys in _reviews(positions, first, PERIOD_WITHOUT_CENTERS, read):
+        for index, keys in _reviews(positions, first, PERIOD_WITHOUT_CENTERS, read, is_int4):
             zeros = np.zeros((len(keys), 1, keys.shape[2]), np.float32)
-            center = _revised(zeros, keys)
+            center = _reviewed(zeros, keys, is_int4)
             if _is_harmed(center, keys[:, :1]):  # A sample begins with its checkpoint's key.
                 center = _revised(center, keys[:, :1], _GAIN_TO_REVISE_FOR_ONE)
             if center.any():
                 starts, vectors = [positions[0], positions[index]], [zeros, center]
                 own = slice(0 if index else 1, None)
                 centers = Centers(np.array(starts[own]), np.concatenate(vectors[own], 1))
-                return extended(centers, positions, index + 1, read)
+                return extended(centers, positions, index + 1, read, is_int4)
         return None
-    if not (changes := [*_changes(centers, positions, first, read)]):
+    if not (changes := [*_changes(centers, positions, first, read, is_int4)]):
         return centers
     indices, added = zip(*changes, strict=True)
     return Centers(
@@ -136,10 +153,13 @@ def extended(
 
 
 def _changes(
-    centers: Centers, positions: HostInts, first: int, read: ReadKeys
+    centers: Centers, positions: HostInts, first: int, read: ReadKeys, is_int4: bool
 ) -> Iterator[tuple[int, Floats]]:
     """The index of each token that begins a run, and its center."""
-    samples, center = dict(_reviews(positions, first, PERIOD, read)), centers.vectors[:, -1:]
+    samples, center = (
+        dict(_reviews(positions, first, PERIOD, read, is_int4)),
+        centers.vectors[:, -1:],
+    )
     follows_change = first < 2 or centers.positions[-1] > positions[first - 2]
     for start in range(first, len(positions), _KEYS_AT_ONCE):
         indices = np.arange(start, min(start + _KEYS_AT_ONCE, len(positions)))
@@ -151,7 +171,7 @@ def _changes(
                 if skipped := next(due, len(is_due)):
                     index += skipped
                     continue
-            revised = _revised(center, samples[index]) if index in samples else center
+            revised = _reviewed(center, samples[index], is_int4) if index in samples else center
             if follows_change or _is_harmed(revised, ahead[:, :1]):
                 revised = _revised(revised, ahead[:, :1], _GAIN_TO_REVISE_FOR_ONE)
             if follows_change := not np.array_equal(revised, center):

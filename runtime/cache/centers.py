@@ -8,7 +8,7 @@ A center belongs to a sequence and serves a run of its positions. So no stored k
 again, whatever then happens to the sequence, its clones or its pool.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,9 @@ from numpy.typing import NDArray
 
 from ...backend_api.calls import HostInts, KeyCenters
 from ...backend_api.primitives import AllPrimitives
+
+Turn = Callable[[Any], Any]
+"""Rotates vectors as a layer's keys are stored."""
 
 
 class Centers:
@@ -26,14 +29,15 @@ class Centers:
         """`[C]`, rising: where each one's run begins. The first also serves all that is earlier."""
         self.vectors = vectors
         """`[H, C, D]`."""
-        self._on_device: Any = None
+        self._on_device: dict[bool, Any] = {}
 
-    def on_device(self, p: AllPrimitives) -> Any:
-        if self._on_device is None:
+    def on_device(self, p: AllPrimitives, turn: Turn | None = None) -> Any:
+        if (vectors := self._on_device.get(turn is None)) is None:
             vectors = p.from_numpy(np.ascontiguousarray(self.vectors))
+            vectors = turn(vectors) if turn else vectors
             p.synchronize(vectors)
-            self._on_device = vectors
-        return self._on_device
+            self._on_device[turn is None] = vectors
+        return vectors
 
     def at(self, positions: HostInts) -> NDArray[np.intp]:
         """Which center serves each of these positions."""
@@ -63,7 +67,9 @@ def layered(each: Sequence[Centers | None]) -> Layered:
     return tuple(each) if any(each) else ()
 
 
-def joined(p: AllPrimitives, runs: list[tuple[Centers, HostInts] | None]) -> KeyCenters | None:
+def joined(
+    p: AllPrimitives, runs: list[tuple[Centers, HostInts] | None], turn: Turn | None = None
+) -> KeyCenters | None:
     """Takes each sequence's centers, and the index of the first key that each of those serves.
 
     A first key may be negative, where a call leaves a sequence's oldest keys out.
@@ -81,7 +87,7 @@ def joined(p: AllPrimitives, runs: list[tuple[Centers, HostInts] | None]) -> Key
             continue
         centers, firsts = run
         unused = int(firsts[1:].searchsorted(0, "right"))
-        own = centers.on_device(p)
+        own = centers.on_device(p, turn)
         vectors.append(p.slice(own, 1, unused, len(firsts), 1) if unused else own)
         first_keys.append(np.concatenate([[0], firsts[unused + 1 :]]))
     bounds = np.cumulative_sum([len(x) for x in first_keys], dtype=np.int64, include_initial=True)

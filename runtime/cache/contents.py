@@ -78,7 +78,7 @@ def _sequences(section: Section, number: int, contents: Contents, ids: PageIds) 
     tensors, own, is_first = contents.tensors, contents.section(number), number == 0
     has_entropy = is_first and contents.settings["has_entropy"]
     entropy = split(tensors["entropy"], tensors["lengths"])
-    centers = [_centers(tensors, layer) for layer in section.numbers]
+    centers = [_centers(tensors, layer) for layer in section.numbers if not section.holds_copies]
     rows = zip(own.tables(), own.starts.tolist(), split(own.positions, own.lengths), strict=True)
     sequences = []
     for index, (table, start, positions) in enumerate(rows):

@@ -7,16 +7,39 @@ from typing import Any
 import numpy as np
 
 from ...backend_api.calls import CacheWriteCall, HostInts
+from ...fallback.expr import Expr
 from ...fallback.pages import store_keys
 from ..dispatch import Dispatcher, Run
 from .appends import lengthened, new_slots
 from .batch import Batch
 from .centers import Centers
+from .copies import Copies, trimmed
 from .new_keys import NewKeys
+from .rotation import Rotations, rotate_on
 from .section import Section, Slots
 from .sequence import Entropies, Sequence
 from .state import Cache, Held
 from .states import NewStates
+
+
+def _rotated(dispatcher: Dispatcher, turns: Rotations, call: CacheWriteCall) -> CacheWriteCall:
+    p, rotate = dispatcher.primitives, rotate_on(dispatcher)
+    key, value = (
+        None
+        if x is None
+        else turns.turned(side, Expr(p, x).cast(call.dtype).widened().data, rotate=rotate)
+        for side, x in enumerate((call.key, call.value))
+    )
+    return CacheWriteCall(call.planes, key, value, p.dtype_of(key), call.slots, call.codec)
+
+
+def _slots_of_copies(sequences: list[Sequence], counts: list[int], width: int) -> Slots:
+    """`[B, width]`. Outside a step, only the tokens that will keep their copies get any."""
+    slots = np.full((len(counts), width), -1, np.int32)
+    for line, sequence, count in zip(slots, sequences, counts, strict=True):
+        places = sequence.positions - (sequence.next_position - count)
+        line[places[places >= 0]] = sequence.pages.ids[places >= 0]
+    return slots
 
 
 class NewTokens:
@@ -35,7 +58,9 @@ class NewTokens:
         self.batch = Batch(self._section, tuple(self._sequences))
         self._writes: dict[Hashable, Run] = {}
         self._slots: Slots | None = None
-        if any(counts := self._counts):
+        if self._section.holds_copies and self._padded_to and any(self._counts):
+            self._slots = _slots_of_copies(self._sequences, self._counts, self._padded_to)
+        elif any(counts := self._counts):
             self._slots = taken = new_slots(self._section, self._sequences, counts)[None]
             if (width := self._padded_to) and taken.size == len(counts) * width:
                 self._slots = taken.reshape(-1, width)
@@ -62,6 +87,8 @@ class NewTokens:
             if self._new_keys and value is not None:
                 call = self._new_keys.centered(layer, call)
                 signature = signature, call.key is key
+            if turns := section.rotations[layer]:
+                call = _rotated(dispatcher, turns, call)
             if (write := self._writes.get(signature)) is None:
                 write = self._writes[signature] = self._bound_write(dispatcher, call)
             planes[:] = write(call)
@@ -96,14 +123,24 @@ class Draft:
         self.before = [cache.held for cache in caches]
         for cache in caches:
             cache.begin_edit()
-        culprit = "counts" if padded_to is None else "key"
-        each = lengthened(caches, counts, culprit, positions, entropy)
+        each = lengthened(caches, counts, padded_to is None, positions, entropy)
         self.parts: list[Any] = [
             NewStates(section, [x for held in self.before for x in held[number]], own, counts)
             if section.holds_states
             else NewTokens(section, own, counts, padded_to)
             for number, (section, own) in enumerate(zip(caches[0].pool.sections, each, strict=True))
         ]
+
+    def copied(
+        self, dispatcher: Dispatcher, signature: Hashable, layer: int, key: Any, value: Any
+    ) -> Copies | None:
+        """`NewTokens.store`, for a layer's exact copies if it has any. It counts in the pool."""
+        pool = self.caches[0].pool
+        if pool.copies is None or (own := pool.places_of_copies.get(layer)) is None:
+            return None
+        part: NewTokens = self.parts[pool.copies]
+        pool.p.schedule(part.store(dispatcher, signature, own, key, value)[0], ())
+        return part.batch.copies(own)
 
     def held(self) -> list[Held]:
         """What each cache is to hold, once every layer is stored."""
@@ -116,6 +153,8 @@ class Draft:
                 if section.window_size is not None:
                     count = section.window_size - 1 + (cache.rollback or 0)
                     own = [x.between(x.next_position - count, x.next_position) for x in own]
+                elif section.holds_copies:
+                    own = [trimmed(x, cache.rollback) for x in own]
                 held.append(tuple(own))
             each.append(tuple(held))
             first = rows.stop

@@ -14,6 +14,8 @@ def _truncated(
     cache: Cache, section: Section, sequence: Sequence, index: int, position: int
 ) -> Sequence:
     refuse_later(sequence, index, position)
+    if section.holds_copies:  # A token that has none is read from its codes.
+        return sequence.between(0, position)
     start, floor = window_start(cache.window_in(section), position), sequence.window_floor
     if start < min(floor, position):
         lost = (

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ...backend_api.checks.arrays import MAX_POSITION
-from ...backend_api.checks.cache import MAX_LAYERS, MAX_ROLLBACK, layer_record
-from ...backend_api.codes import CODECS
+from ...backend_api.checks.cache import MAX_LAYERS, MAX_ROLLBACK, codec, layer_record
+from ...backend_api.codes import EVERY_CODEC, sides_of
 from ...backend_api.dtypes import FLOATS
 from ...backend_api.errors import AnyAttnError
 from ...backend_api.layers import KVLayer, Layer
@@ -23,7 +23,7 @@ from .file_format import (
     layer_settings,
     split,
 )
-from .form import Form
+from .form import Form, SectionForm
 from .safetensors_io import STORED_AS
 
 Layout = dict[str, tuple[str, tuple[int, ...]]]
@@ -73,7 +73,7 @@ def check_settings(settings: dict[str, Any], tests: Tests) -> None:
 def _record(index: int, given: dict[str, Any]) -> Layer:
     if (kind := given.get("kind")) not in tuple(KINDS):
         raise Unreadable(f"has the kind {kind!r} in layer {index}; it needs a newer anyattn")
-    if given.get("codec") not in [[codec] * 2 for codec in (None, *CODECS)]:
+    if given.get("codec") not in [[None, None], *([*sides_of(x)] for x in EVERY_CODEC)]:
         raise Unreadable(f"has the codecs {given.get('codec')!r}; it needs a newer anyattn")
     record = KINDS[kind]
     try:
@@ -92,12 +92,15 @@ def form_of(settings: dict[str, Any]) -> Form:
     records = tuple(_record(*each) for each in enumerate(layers))
     rollback: Tests = {"rollback": lambda x: x is None or (_is_count(x) and x <= MAX_ROLLBACK)}
     check_settings(settings, {**SETTINGS, **rollback, "layers": bool})
-    codec = next(filter(None, (layer["codec"][0] for layer in layers)), None)
-    form = Form(records, settings["dtype"], None).with_codec(codec)
+    named = next((layer["codec"] for layer in layers if layer["codec"][0]), None)
+    try:
+        form = Form(records, settings["dtype"], None).with_codec(codec(named))
+    except AnyAttnError as error:
+        raise Unreadable(f"is inconsistent: {error}") from None
     for index, (given, record) in enumerate(zip(layers, records, strict=True)):
         right = layer_settings(form, record)
         require(given == right, f"layer {index} is {given}, but should be {right}")
-    is_plain = [own.window_size for own in form.sections()] == [None]
+    is_plain = [own.window_size for own in form.sections() if not own.holds_copies] == [None]
     require(settings["window_size"] is None or is_plain, "it has two kinds of window_size")
     return form
 
@@ -124,11 +127,12 @@ def rows_layout(found: Layout, sections: int) -> Layout:
 
 def stored_slots(found: Layout, form: Form) -> list[int | None]:
     """For each section that has layers: how many slots the file has of it."""
-    firsts = [own.layers[:1] for own in form.sections()]
-    return [
-        first_size(found, in_layer(x[0], form.planes(form.layers[x[0]])[0].name)) if x else None
-        for x in firsts
-    ]
+
+    def count(own: SectionForm, layer: int) -> int:
+        first = form.planes(form.layers[layer], own.holds_copies)[0]
+        return first_size(found, in_layer(layer, first.name))
+
+    return [count(own, own.layers[0]) if own.layers else None for own in form.sections()]
 
 
 def layout_of(found: Layout, form: Form) -> Layout:
@@ -138,7 +142,7 @@ def layout_of(found: Layout, form: Form) -> Layout:
     for section, stored in zip(sections, stored_slots(found, form), strict=True):
         for layer in section.layers:
             record = form.layers[layer]
-            for plane in form.planes(record):
+            for plane in form.planes(record, section.holds_copies):
                 require(plane.slot_elements < 2**48, f"layer {layer} is a {record}")
                 shape = stored or 0, *plane.before, *plane.after
                 wanted[in_layer(layer, plane.name)] = STORED_AS[plane.dtype], shape
@@ -177,7 +181,8 @@ def check_rows(contents: Contents) -> None:
             ((floors >= 0) & (floors <= np.maximum(ends - window_size + 1, 0))).all(),
             "window_floors doesn't fit the window",
         )
-        require(number == 0 or (lengths == ends - floors).all(), "a section's lengths have gaps")
+        is_whole = number == 0 or section.holds_copies or (lengths == ends - floors).all()
+        require(is_whole, "a section's lengths have gaps")
         require(
             sum(lengths.tolist()) == len(positions), "lengths doesn't add up to the tokens stored"
         )
@@ -185,9 +190,11 @@ def check_rows(contents: Contents) -> None:
             ordered = np.concatenate([[floor - 1], held, [end]])
             rise = (ordered[1:] > ordered[:-1]).all()
             require(rise, "positions must rise, and stay within each row")
-            require(
-                not len(held) or held[-1] - held[0] < 2**31, "positions lie 2**31 or more apart"
-            )
+            if section.holds_copies:
+                run = held[held > 0]
+                require(floor == 0 and (run[:1] == end - len(run)).all(), "the copies have gaps")
+            elif len(held):
+                require(held[-1] - held[0] < 2**31, "positions lie 2**31 or more apart")
 
 
 def check_pages(section: SavedSection, stored: int | None) -> None:

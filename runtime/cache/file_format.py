@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backend_api.calls import HostInts
+from ...backend_api.codes import sides_of
 from ...backend_api.layers import ConvLayer, DeltaLayer, KVLayer, LatentLayer, Layer, TokenLayer
 from .form import Form
 
@@ -36,8 +37,9 @@ def split(x: NDArray[Any], counts: HostInts) -> list[NDArray[Any]]:
 
 def layer_settings(form: Form, layer: Layer) -> dict[str, Any]:
     kind = next(name for name, record in KINDS.items() if record is type(layer))
-    planes = [plane.name for plane in form.planes(layer)]
-    return {"kind": kind, **vars(layer), "codec": [form.codec_of(layer)] * 2, "planes": planes}
+    planes = [plane.name for plane in form.all_planes(layer)]
+    codecs = [*sides_of(codec)] if (codec := form.codec_of(layer)) else [None, None]
+    return {"kind": kind, **vars(layer), "codec": codecs, "planes": planes}
 
 
 class SavedSection(NamedTuple):

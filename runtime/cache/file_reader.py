@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backend_api.checks.cache import MAX_LAYERS
-from ...backend_api.codes import CODECS
 from ...backend_api.layers import KVLayer
 from . import file_checks as checks
 from .file_checks import Layout, Unreadable, require
@@ -14,7 +13,7 @@ from .file_format import CENTERS, FORMAT, VERSION, Contents, Tensors, in_layer
 from .form import PAGE_SIZE, Form, Plane
 from .safetensors_io import STORED_AS, Reader
 
-_OLDER_SETTINGS: checks.Tests = {**checks.SETTINGS, "codec": lambda x: x in (None, *CODECS)}
+_OLDER_SETTINGS: checks.Tests = {**checks.SETTINGS, "codec": lambda x: x in (None, "fp8", "int8")}
 
 
 class SavedCache:
@@ -30,7 +29,7 @@ class SavedCache:
             form, stored, wanted = self._older_layout(settings)
         checks.check_layout(found, wanted)
 
-        planes = {plane.name for layer in {*form.layers} for plane in form.planes(layer)}
+        planes = {plane.name for layer in {*form.layers} for plane in form.all_planes(layer)}
         tensors = {x: reader.tensor(x) for x in found if x.rpartition(".")[2] not in planes}
         self.contents = Contents(form, settings, tensors)
         checks.check_rows(self.contents)

@@ -3,7 +3,9 @@
 import math
 from typing import NamedTuple
 
+from ...backend_api.codes import INT4, CodecName, code_bytes, sides_of
 from ...backend_api.dtypes import numpy_dtype
+from ...backend_api.errors import ArgumentError
 from ...backend_api.layers import ConvLayer, DeltaLayer, KVLayer, LatentLayer, Layer, TokenLayer
 from ...backend_api.primitives import Shape
 
@@ -37,10 +39,12 @@ class SectionForm(NamedTuple):
     window_size: int | None
     holds_states: bool = False
     """A page is then one slot, with the states that one token left."""
+    holds_copies: bool = False
+    """A page is then one slot, with the exact K and V of a token that also has codes."""
 
     @property
     def page_size(self) -> int:
-        return 1 if self.holds_states else PAGE_SIZE
+        return 1 if self.holds_states or self.holds_copies else PAGE_SIZE
 
 
 def is_recurrent(layer: Layer) -> bool:
@@ -60,17 +64,24 @@ def head_sizes(layer: Layer) -> tuple[int, tuple[int, int]]:
 class Form(NamedTuple):
     layers: tuple[Layer, ...]
     dtype: str
-    codec: str | None
+    codec: CodecName | None
 
-    def with_codec(self, codec: str | None) -> "Form":
+    def with_codec(self, codec: CodecName | None) -> "Form":
         """It has none unless it has a layer that a codec applies to."""
+        if isinstance(codec, tuple) and any(isinstance(x, LatentLayer) for x in self.layers):
+            raise ArgumentError(
+                f"codec is {codec}, but a LatentLayer stores its K and V as one; give one codec"
+            )
         applies = any(isinstance(x, KVLayer | LatentLayer) for x in self.layers)
         return self._replace(codec=codec if applies else None)
 
-    def codec_of(self, layer: Layer) -> str | None:
+    def codec_of(self, layer: Layer) -> CodecName | None:
         return self.codec if isinstance(layer, KVLayer | LatentLayer) else None
 
-    def planes(self, layer: Layer) -> list[Plane]:
+    def has_copies(self, layer: Layer) -> bool:
+        return sides_of(self.codec_of(layer) or "")[0] == INT4
+
+    def planes(self, layer: Layer, of_copies: bool = False) -> list[Plane]:
         """With a codec, those of codes come first, and then one of scales for each."""
         if isinstance(layer, DeltaLayer):
             return [
@@ -80,13 +91,20 @@ class Form(NamedTuple):
             return [Plane("states", (), (layer.width - 1, layer.channels), self.dtype)]
         heads, dims = head_sizes(layer)
         sides = [*zip(("key", "value"), dims, strict=True)][: 1 + isinstance(layer, KVLayer)]
-        if self.codec_of(layer) is None:
-            return [Plane(f"{side}s", (heads,), (dim,), self.dtype) for side, dim in sides]
-        codes = [Plane(f"{side}s", (heads,), (dim,), "uint8") for side, dim in sides]
+        if of_copies or (codec := self.codec_of(layer)) is None:
+            prefix = "exact_" * of_copies
+            return [Plane(f"{prefix}{side}s", (heads,), (dim,), self.dtype) for side, dim in sides]
+        codes = [
+            Plane(f"{side}s", (heads,), (code_bytes(own, dim),), "uint8")
+            for (side, dim), own in zip(sides, sides_of(codec), strict=False)
+        ]
         return codes + [Plane(f"{side}_scales", (heads,), (1,), "float32") for side, _ in sides]
 
+    def all_planes(self, layer: Layer) -> list[Plane]:
+        return self.planes(layer) + (self.planes(layer, True) if self.has_copies(layer) else [])
+
     def sections(self) -> list[SectionForm]:
-        """From the widest window to the narrowest, and then any states.
+        """From the widest window to the narrowest, then any copies, and then any states.
 
         The first says what a cache's lengths and positions are. So if all the layers are recurrent,
         it is one that has no layers.
@@ -97,6 +115,8 @@ class Form(NamedTuple):
                 by_window.setdefault(getattr(layer, "window_size", None), []).append(index)
         windows = sorted(by_window, key=lambda size: -(size or math.inf))
         sections = [SectionForm((*by_window[x],), x) for x in windows] or [SectionForm((), None)]
+        if copied := [index for index, layer in enumerate(self.layers) if self.has_copies(layer)]:
+            sections.append(SectionForm((*copied,), None, holds_copies=True))
         if states := [index for index, layer in enumerate(self.layers) if is_recurrent(layer)]:
             sections.append(SectionForm((*states,), STATE_WINDOW, holds_states=True))
         return sections

@@ -26,7 +26,7 @@ def contents(cache: Cache, layer: int) -> tuple[Any, Any]:
     number, own = cache.pool.places[layer]
     with cache.pool.lock:
         batch = cache.batch(number)
-        return batch.gathered(own, batch.centers_in(own))
+        return batch.gathered(own, batch.centers_in(own), cache.copies(layer))
 
 
 def _bind_update(dispatcher: Dispatcher, op: str, operands: Arguments, _: Arguments) -> Bound:
@@ -55,6 +55,7 @@ def _bind_update(dispatcher: Dispatcher, op: str, operands: Arguments, _: Argume
             pool.tidy()
             draft = Draft([cache], counts, tokens, positions, entropy)
             p.schedule(draft.parts[0].store(dispatcher, None, 0, key, value)[0], ())
+            draft.copied(dispatcher, None, 0, key, value)
             last = None if lengths is None else Update(tokens, lengths)
             has_entropy = cache.was_given_entropy or entropy is not None
             cache.commit(draft.held()[0], last, was_given_entropy=has_entropy)
@@ -97,7 +98,8 @@ def _read(readers: ByLayer[Reader], q: Any, cache: Cache, options: dict[str, Any
             with pool.lock:  # A clone's write may consume the planes, or renumber the pages.
                 batch, planes = cache.batch(number), pool.sections[number].layer(own).copy()
                 centers = batch.centers_in(own) if pool.form.codec else []
-                arguments = batch, own, queries, q, planes, centers, options
+                copies = cache.copies(layer) if pool.copies else None
+                arguments = batch, own, queries, q, planes, centers, copies, options
                 if not pool.is_in_host_memory:
                     return pool.scheduled(planes, reader, *arguments)
                 pool.readers[reading] = id(cache)

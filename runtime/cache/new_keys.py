@@ -52,7 +52,7 @@ class NewKeys:
                 read = partial(self._read, layer, index, key, place, skipped)
                 positions = sequence.positions_from(skipped)
                 each[index] = centering.extended(
-                    each[index], positions, len(positions) - count, read
+                    each[index], positions, len(positions) - count, read, section.has_int4_keys
                 )
         self._centers[layer] = each
         if not any(each):

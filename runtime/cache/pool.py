@@ -14,8 +14,8 @@ from .form import PAGE_SIZE, Form
 from .ledger import PageIds
 from .section import Section
 
-_TYPICAL_TOKENS = 4096
-"""A bounded pool is first shared out as if for rows of this length."""
+_TYPICAL_TOKENS, _TYPICAL_COPIES = 4096, 128
+"""A bounded pool is first shared out as if for rows that hold so many."""
 
 
 class Pool:
@@ -39,9 +39,14 @@ class Pool:
             number: (index, layer)
             for index, section in enumerate(self.sections)
             for layer, number in enumerate(section.numbers)
+            if not section.holds_copies
         }
         self.places = [places[number] for number in range(len(form.layers))]
         """For each layer: the index of its section, and its own within that."""
+        self.copies = next((n for n, x in enumerate(self.sections) if x.holds_copies), None)
+        """The index of that section, if there is one."""
+        numbers = () if self.copies is None else self.sections[self.copies].numbers
+        self.places_of_copies = {number: layer for layer, number in enumerate(numbers)}
         self._bounded: list[Section] = []
         if max_bytes is not None:
             self._bounded = [section for section in self.sections if section.page_bytes]
@@ -118,7 +123,9 @@ class Pool:
         if max_bytes > (memory := self.p.total_memory() or max_bytes):
             raise OutOfMemoryError(f"max_bytes is {max_bytes}, but the device has {memory} bytes")
         typical = [
-            x.pages_for(min(x.window_size or _TYPICAL_TOKENS, _TYPICAL_TOKENS))
+            _TYPICAL_COPIES
+            if x.holds_copies
+            else x.pages_for(min(x.window_size or _TYPICAL_TOKENS, _TYPICAL_TOKENS))
             for x in self._bounded
         ]
         self._share_out([1] * len(typical), typical, is_exact=True)

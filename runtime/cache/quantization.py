@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backend_api.calls import HostInts
+from ...backend_api.codes import CodecName
 from ...backend_api.errors import ArgumentError
 from ...backend_api.layers import KVLayer
 from ...fallback.expr import Expr
 from ...fallback.pages import encoded
 from . import centering
 from .centers import Centers, layered
+from .copies import kept_positions
 from .ledger import PageIds
 from .new_keys import less_centers
 from .pool import Pool
@@ -22,7 +24,7 @@ from .sequence import Sequence
 from .state import Cache
 
 
-def quantize(cache: Cache, codec: str) -> None:
+def quantize(cache: Cache, codec: CodecName) -> None:
     if cache.pool.max_bytes is not None:
         raise ArgumentError(
             "cache has max_bytes, so its pool can't be replaced; "
@@ -32,13 +34,38 @@ def quantize(cache: Cache, codec: str) -> None:
         cache.edit(_move_to_new_pool, codec)
 
 
-def _move_to_new_pool(cache: Cache, codec: str) -> None:
+def _move_to_new_pool(cache: Cache, codec: CodecName) -> None:
     pool = Pool(cache.pool.p, cache.pool.form.with_codec(codec))
-    held = tuple(map(partial(_moved, cache.max_seq_len), cache.held, pool.sections))
+    olds = (x for number, x in enumerate(cache.held) if number != cache.pool.copies)
+    held = tuple(
+        _copies(cache, new) if new.holds_copies else _moved(cache.max_seq_len, next(olds), new)
+        for new in pool.sections
+    )
     cache.commit(held, cache.ragged_update, pool=pool)
 
 
-def _with_new_centers(sequence: Sequence) -> Sequence:
+def _copies(cache: Cache, new: Section) -> tuple[Sequence, ...]:
+    """The old ones, or else some of the tokens as they are held. One that is gone is zeros."""
+    if cache.pool.copies is not None:
+        return _moved(cache.max_seq_len, cache.held[cache.pool.copies], new)
+    sequences = []
+    for row, end in enumerate(cache.next_positions.tolist()):
+        positions = kept_positions(0, end, cache.rollback)
+        pages = new.lease(new.free_pages(len(positions)))
+        for layer, number in enumerate(new.numbers):
+            section, own = cache.pool.places[number]
+            old = cache.held[section][row]
+            indices = old.indices_of(positions)
+            if len(found := indices[indices >= 0]):
+                sides = [old.keys(own, found)]
+                if isinstance(new.records[layer], KVLayer):
+                    sides.append(old.section.tokens(own, 1, old.slots_at(found)))
+                new.write(layer, pages.ids[indices >= 0], encoded(sides, new.dtype, None))
+        sequences.append(Sequence(pages, next_position=end).holding(pages, 0, positions, None))
+    return tuple(sequences)
+
+
+def _with_new_centers(sequence: Sequence, is_int4: bool) -> Sequence:
     section, positions = sequence.section, sequence.positions
 
     def read(layer: int, indices: HostInts) -> centering.Floats:
@@ -46,8 +73,8 @@ def _with_new_centers(sequence: Sequence) -> Sequence:
         return section.p.to_numpy(keys.data)
 
     each = [
-        centering.extended(None, positions, 0, partial(read, layer))
-        if isinstance(record, KVLayer)
+        centering.extended(None, positions, 0, partial(read, layer), is_int4)
+        if isinstance(record, KVLayer) and not section.holds_copies
         else None
         for layer, record in enumerate(section.records)
     ]
@@ -76,7 +103,7 @@ def _centers_of_page(sequence: Sequence, positions: HostInts) -> Hashable:
 
 def _moved(max_seq_len: int, old: tuple[Sequence, ...], new: Section) -> tuple[Sequence, ...]:
     """The sequences go on sharing a page wherever they agree on its centers."""
-    centered = [*map(_with_new_centers, old)]
+    centered = [_with_new_centers(x, new.has_int4_keys) for x in old]
     numbers: dict[Hashable, int] = {}
     tables, firsts = [], []
     for pair in zip(old, centered, strict=True):
@@ -117,4 +144,6 @@ def _convert(
                 sides = [less_centers(key, vectors(centers, some), new.dtype)]
             if isinstance(record, KVLayer):
                 sides.append(old.tokens(layer, 1, slots).cast(new.dtype))
+            if turns := new.rotations[layer]:
+                sides = [x.wrap(turns.turned(n, x.widened().data)) for n, x in enumerate(sides)]
             new.write(layer, targets, encoded(sides, sides[0].dtype, codec))

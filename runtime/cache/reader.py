@@ -1,6 +1,7 @@
 """Attention over a pool's pages: checked once for a signature, and bound once for a batch."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
 from ...backend_api.calls import AttentionCall, AttentionSizes, Codes, HostInts
@@ -8,10 +9,13 @@ from ...backend_api.checks.attention import builder, checked_options
 from ...backend_api.errors import ArgumentError
 from ...backend_api.layers import KVLayer, LatentLayer, Layer, TokenLayer
 from ..binders import MAX_TABLES, contents, table_names
-from ..dispatch import Dispatcher, Run
+from ..dispatch import Dispatcher
 from . import groups
 from .batch import Batch
 from .centers import Centers
+from .copies import Copies
+from .four_bits import FourBits
+from .rotation import Rotations, rotate_on
 
 ATTENDED = KVLayer, LatentLayer
 HOLDING_TOKENS = *ATTENDED, TokenLayer
@@ -28,17 +32,20 @@ class Queries(NamedTuple):
     """The default of `q_lengths`."""
 
 
+_Runs = dict[Hashable, Any]
+
+
 class _Group(NamedTuple):
     sequences: range
     batch: Batch
     placement: dict[str, Any]
-    runs: dict[bool, Run]
+    runs: _Runs
 
 
 class _Launch(NamedTuple):
     build: Callable[..., AttentionCall]
-    runs: dict[bool, Run]
-    """For layers without key centers, and for those with."""
+    runs: _Runs
+    """What is bound for layers without key centers, and for those with."""
     groups: list[_Group] | None
 
 
@@ -71,9 +78,10 @@ class Reader:
         q: Any,
         planes: list[Any],
         centers: list[Centers | None],
+        copies: Copies | None,
         options: dict[str, Any],
     ) -> Any:
-        """`planes` and `centers` are the `layer`'s. It gives what the op's kernel gives."""
+        """`planes`, `centers` and `copies` are the `layer`'s. It gives a kernel's results."""
         key: Hashable = self
         if self._table_names:
             tables = contents(batch.section.p, options, self._table_names)
@@ -87,26 +95,38 @@ class Reader:
                     batch.launches.clear()
                 batch.launches[key] = launch
         call = launch.build(q, k, v, options)
+        turns = batch.section.rotations[layer]
         if launch.groups is None:
-            return self._run(launch.runs, batch, call, codes, centers)
+            return self._run(launch.runs, batch, call, codes, centers, turns, copies)
         p, results = batch.section.p, []
         for sequences, part, placement, runs in launch.groups:
             own = groups.call_of_group(p, call, sequences, part.longest)._replace(**placement)
-            results.append(
-                self._run(runs, part, own, codes, centers[sequences.start : sequences.stop])
+            its_centers, its_copies = (
+                centers[sequences.start : sequences.stop],
+                copies and copies.part(sequences),
             )
+            results.append(self._run(runs, part, own, codes, its_centers, turns, its_copies))
         return groups.joined_results(p, call, results)
 
     def _run(
         self,
-        runs: dict[bool, Run],
+        runs: _Runs,
         batch: Batch,
         call: AttentionCall,
         codes: Codes | None,
         centers: list[Centers | None],
+        turns: Rotations | None,
+        copies: Copies | None,
     ) -> Any:
         if codes is not None:
-            call = call._replace(codes=codes, key_centers=batch.key_centers(centers, call))
+            # Beside copies, which keep their centers, even a lone center no longer cancels.
+            seen = call._replace(return_lse=True) if copies and any(centers) else call
+            turn = turns and partial(turns.turned, 0, rotate=rotate_on(self._dispatcher))
+            call = call._replace(codes=codes, key_centers=batch.key_centers(centers, seen, turn))
+        if turns is not None:
+            if (attend := runs.get(key := ("int4", copies and copies.generation))) is None:
+                attend = runs[key] = FourBits(self._dispatcher, self._op, batch, call, copies)
+            return attend(call, turns, copies)
         has_centers = call.key_centers is not None
         if (run := runs.get(has_centers)) is None:
             run = runs[has_centers] = self._dispatcher.route(self._op, call)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ...backend_api.calls import Codes, HostInts
 from ...backend_api.checks.arrays import allocatable
+from ...backend_api.codes import code_bytes, sides_of
 from ...backend_api.errors import OutOfMemoryError
 from ...backend_api.layers import KVLayer
 from ...backend_api.primitives import AllPrimitives
@@ -16,6 +17,7 @@ from ...fallback.expr import Expr
 from ...fallback.pages import pool_tokens
 from .form import Form, Plane, SectionForm, head_sizes
 from .ledger import Ledger, PageIds, assign_at_once
+from .rotation import rotations_of
 
 _ELEMENTS_AT_ONCE = 2**21
 _SPARE_SHARE = 16
@@ -35,10 +37,13 @@ class Section(Ledger):
     def __init__(self, p: AllPrimitives, form: Form, own: SectionForm) -> None:
         super().__init__(own.page_size)
         self.p, self.dtype = p, form.dtype
-        self.numbers, self.window_size, self.holds_states = own
+        self.numbers, self.window_size, self.holds_states, self.holds_copies = own
         self.records = [form.layers[number] for number in own.layers]
-        self.codecs = [form.codec_of(record) for record in self.records]
-        self.plane_forms = [form.planes(record) for record in self.records]
+        self.codecs = [None if own.holds_copies else form.codec_of(x) for x in self.records]
+        self.has_int4_keys = any(map(form.has_copies, self.records))
+        kinds = {x: rotations_of(p, *x) for x in {*zip(self.records, self.codecs, strict=True)}}
+        self.rotations = [kinds[x] for x in zip(self.records, self.codecs, strict=True)]
+        self.plane_forms = [form.planes(record, own.holds_copies) for record in self.records]
         self.axis = 0 if own.holds_states else 1
         """That of the slots, in every plane."""
         self.page_bytes = self.page_size * sum(x.slot_bytes for xs in self.plane_forms for x in xs)
@@ -70,13 +75,17 @@ class Section(Ledger):
         record, codec = self.records[layer], self.codecs[layer]
         if type(record) is KVLayer:
             return planes[0], planes[1], Codes(codec, (planes[2], planes[3])) if codec else None
-        v = self.p.slice(planes[0], 2, 0, head_sizes(record)[1][1], 1)
+        width = code_bytes(codec and sides_of(codec)[1], head_sizes(record)[1][1])
+        v = self.p.slice(planes[0], 2, 0, width, 1)
         return planes[0], v, Codes(codec, (planes[1], planes[1])) if codec else None
 
     def tokens(self, layer: int, side: int, slots: Slots) -> Expr:
         """K (side 0), less any centers, or V (side 1) as floats, `[H, len(slots), D]`."""
         *sides, codes = self.keys_and_values(layer, self.layer(layer))
-        return pool_tokens(Expr(self.p, sides[side]), codes, side, slots)
+        dim = head_sizes(self.records[layer])[1][side]
+        tokens = pool_tokens(Expr(self.p, sides[side]), codes, side, dim, slots)
+        turns = self.rotations[layer]
+        return tokens.wrap(turns.turned(side, tokens.data, back=True)) if turns else tokens
 
     def read(self, layer: int, slots: Slots) -> list[Any]:
         planes, indices = self.layer(layer), self.p.from_numpy(slots)

@@ -69,10 +69,7 @@ class Sequence(NamedTuple):
 
     def keys(self, layer: int, indices: HostInts) -> Expr:
         """Those of the tokens at these indices, as floats, `[H, len(indices), D]`."""
-        pages, within = np.divmod(self.start + indices, PAGE_SIZE)
-        keys = self.section.tokens(
-            layer, 0, (self.pages.ids[pages] * PAGE_SIZE + within).astype(np.int32)
-        )
+        keys = self.section.tokens(layer, 0, self.slots_at(indices))
         if centers := self.centers_in(layer):
             chosen = self.first_keys(centers)[1:].searchsorted(indices, "right")
             keys = keys + keys.wrap(centers.on_device(keys.p)).take(chosen, 1)
@@ -88,12 +85,26 @@ class Sequence(NamedTuple):
         index = self.length - (self.next_position - position)
         return index if index >= len(self.scattered) else int(self.scattered.searchsorted(position))
 
+    def indices_of(self, positions: HostInts) -> HostInts:
+        """The index of the token at each of these positions, or -1 where none is held."""
+        indices, before = self.length - (self.next_position - positions), len(self.scattered)
+        if not before:
+            return np.maximum(indices, -1)
+        in_gaps = self.scattered.searchsorted(positions)
+        in_gaps[self.scattered.take(in_gaps, mode="clip") != positions] = -1
+        return np.where(indices >= before, indices, in_gaps)
+
     def slots(self, first: int, stop: int) -> Slots:
         """Those of tokens `first` to `stop`."""
         section = self.section
         page, skipped = divmod(self.start + first, section.page_size)
         slots = section.slots_of(self.pages.ids[page : section.pages_for(self.start + stop)])
         return slots[skipped : skipped + stop - first]
+
+    def slots_at(self, indices: HostInts) -> Slots:
+        pages, within = np.divmod(self.start + indices, PAGE_SIZE)
+        slots: Slots = (self.pages.ids[pages] * PAGE_SIZE + within).astype(np.int32)
+        return slots
 
     def last_slot(self) -> int:
         size: int = self.pages.ledger.page_size

@@ -12,6 +12,7 @@ from ...backend_api.errors import ArgumentError, ArgumentTypeError
 from ...backend_api.primitives import AllPrimitives
 from ..stand_ins import Stateful, refuse_while_tracing
 from .batch import Batch, padded
+from .copies import Copies
 from .form import PAGE_SIZE
 from .ledger import Change
 from .pool import Pool
@@ -91,6 +92,11 @@ class Cache(Stateful):
             batch = self._batches[number] = Batch(section, self.held[number])
         return batch
 
+    def copies(self, layer: int) -> Copies | None:
+        """Call this with the pool locked."""
+        number, own = self.pool.copies, self.pool.places_of_copies.get(layer)
+        return None if number is None or own is None else self.batch(number).copies(own)
+
     def window_in(self, section: Section) -> int | None:
         return section.window_size or self.window_size
 
@@ -169,7 +175,8 @@ class Cache(Stateful):
             return None
         sections, states = self.pool.sections, 2 * (1 + (self.rollback or 0))
         free -= states * sum(x.page_bytes for x in sections if x.holds_states)
-        page_bytes = sum(x.page_bytes for x in sections if not x.holds_states)
+        of_tokens = [x for x in sections if not x.holds_states]
+        page_bytes = sum(x.page_bytes * x.pages_for(PAGE_SIZE) for x in of_tokens)
         if free < 0 or not page_bytes:
             return 0 if free < 0 else self.max_seq_len
         tokens = free // page_bytes * PAGE_SIZE

@@ -1,7 +1,7 @@
 """A step: new tokens for several sequences, with one batch for all the layers."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from ...backend_api.errors import ArgumentError
 from ..dispatch import Dispatcher
 from ..stand_ins import Stateful, refuse_while_tracing
 from .by_layer import expect_kind
+from .copies import Copies
 from .draft import Draft
 from .exits import Exit, NewExitEachTime, no_exit
 from .ledger import assign_at_once
@@ -137,7 +138,8 @@ class Step(Stateful, StepMethods):
         with self.pool.lock:
             part, own = self.part_for(layer, stores=False)
             _, centers = part.store(self.dispatcher, None, own, None, None)
-            keys_and_values: tuple[Any, Any] = part.batch.gathered(own, centers)
+            copies = self.copied(None, layer, None, None)
+            keys_and_values: tuple[Any, Any] = part.batch.gathered(own, centers, copies)
             return keys_and_values
 
     def part_for(self, layer: int, stores: bool) -> tuple[Any, int]:
@@ -150,6 +152,11 @@ class Step(Stateful, StepMethods):
             raise ArgumentError(f"layer {layer} isn't stored yet in this step; give its keys first")
         number, own = self.pool.places[layer]
         return self._exit().draft.parts[number], own  # type: ignore[union-attr]
+
+    def copied(self, signature: Hashable, layer: int, key: Any, value: Any) -> Copies | None:
+        """`Draft.copied`, after `part_for`."""
+        draft: Draft = self._exit().draft  # type: ignore[union-attr]
+        return draft.copied(self.dispatcher, signature, layer, key, value)
 
     def refuse_mixed_windows(self, window: Any) -> None:
         """Beside another layer's window, None can only be meant as no window."""

@@ -94,7 +94,8 @@ def _attend(reader: Reader, step: Any, layer: int, q: Any, k: Any, v: Any, optio
     with pool.lock:
         part, own = step.part_for(layer, k is not None)
         planes, centers = part.store(step.dispatcher, reader, own, k, v)
-        arguments = part.batch, own, step.queries, q, planes, centers, options
+        copies = pool.copies and step.copied(reader, layer, k, v)
+        arguments = part.batch, own, step.queries, q, planes, centers, copies, options
         if not pool.is_in_host_memory:
             return pool.scheduled(planes, reader, *arguments)
     return reader(*arguments)
@@ -122,6 +123,7 @@ def _store(signature: object, step: Any, layer: int, k: Any, v: Any, _: Any) -> 
     with step.pool.lock:
         part, own = step.part_for(layer, True)
         step.pool.p.schedule(part.store(step.dispatcher, signature, own, k, v)[0], ())
+        step.copied(signature, layer, k, v)
 
 
 def _bind_store(dispatcher: Dispatcher, op: str, operands: Arguments, _: Arguments) -> Bound:

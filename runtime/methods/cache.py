@@ -11,6 +11,7 @@ from ...backend_api.checks import arrays, values
 from ...backend_api.checks import cache as cache_checks
 from ...backend_api.checks.arrays import MAX_POSITION
 from ...backend_api.checks.options import MOD_OPTIONS
+from ...backend_api.codes import CodecName
 from ...backend_api.dtypes import FLOATS
 from ...backend_api.errors import ArgumentError
 from ...backend_api.layers import KVLayer, Layer
@@ -55,7 +56,7 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         value_dim: int | None = None,
         window_size: int | None = None,
         num_layers: int = 1,
-        codec: str | None = None,
+        codec: CodecName | None = None,
         max_bytes: int | None = None,
     ) -> KVCache:
         layer = cache_checks.layer_record(KVLayer(num_heads, head_dim, value_dim, window_size))
@@ -73,7 +74,7 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         *,
         batch_size: int = 1,
         dtype: object = "float32",
-        codec: str | None = None,
+        codec: CodecName | None = None,
         max_bytes: int | None = None,
         rollback: int = 0,
     ) -> KVCache:
@@ -164,11 +165,17 @@ class CacheMethods(Methods[Array], KVCacheOps[Array]):
         out, lse = self._dispatcher.call("cache_attention", operands)
         return (out, lse) if options.get("return_lse") else out
 
+    def quantize_cache(self, cache: KVCache, codec: CodecName) -> None:
+        own, checked = self._own(cache), cache_checks.codec(codec)
+        if checked is None:
+            raise ArgumentError("codec is None; a cache can't be converted back to floats")
+        self._run_holding_pages("quantize_cache", quantize, own, checked)
+
     def quantize_cache_fp8(self, cache: KVCache) -> None:
-        self._run_holding_pages("quantize_cache_fp8", quantize, self._own(cache), "fp8")
+        self.quantize_cache(cache, "fp8")
 
     def quantize_cache_int8(self, cache: KVCache) -> None:
-        self._run_holding_pages("quantize_cache_int8", quantize, self._own(cache), "int8")
+        self.quantize_cache(cache, "int8")
 
     def evict_by_entropy(
         self,

@@ -59,5 +59,5 @@ def test_a_kernel_may_read_only_some_codecs(cpu):
     assert be.explain("cache_attention", X, cache).kernel == "mine"
     be.quantize_cache_fp8(cache)
     assert be.explain("cache_attention", X, cache).declined["mine"].endswith("codec fp8")
-    with pytest.raises(anyattn.ArgumentError, match="int4"):
-        anyattn.Kernel(**fields, codecs={"int4"})
+    with pytest.raises(anyattn.ArgumentError, match="int3"):
+        anyattn.Kernel(**fields, codecs={"int3"})

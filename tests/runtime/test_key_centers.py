@@ -18,7 +18,7 @@ def error_of(be, cache, keys):
     return np.sqrt(np.mean((be.get_cache(cache)[0] - keys) ** 2, axis=(0, 1, 3)))
 
 
-@pytest.mark.parametrize("codec", ["int8", "fp8"])
+@pytest.mark.parametrize("codec", ["int8", "fp8", "int4"])
 def test_centers_follow_rope_to_128k(cpu, codec):
     errors, count = [], 2**17
     for size in (0, 300):

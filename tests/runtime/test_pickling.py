@@ -49,7 +49,7 @@ def test_a_backend_that_was_not_got_by_name_is_not_taken_for_its_namesake():
 
 
 @pytest.mark.parametrize("name", BACKENDS)
-@pytest.mark.parametrize("codec", [None, "int8"])
+@pytest.mark.parametrize("codec", [None, "int8", "int4"])
 def test_a_cache_pickles_whole_and_goes_on(name, codec):
     be = anyattn.get_backend(name)
     x, cache = be.asarray(TOKENS), be.create_cache(2, 2, 999, 8, window_size=60, codec=codec)

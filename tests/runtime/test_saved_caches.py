@@ -325,7 +325,7 @@ LAYER = {
     [
         ({"layers": [LAYER, {"kind": "ring"}]}, "kind 'ring' in layer 1; it needs a newer"),
         ({"layers": [LAYER, {**LAYER, "window_size": 4}]}, "sections.1"),
-        ({"layers": [{**LAYER, "codec": ["int8", "int4"]}] * 2}, "'int4'.*needs a newer"),
+        ({"layers": [{**LAYER, "codec": ["int8", "int3"]}] * 2}, "'int3'.*needs a newer"),
         ({"layers": [{**LAYER, "planes": ["keys", "exact_keys"]}] * 2}, "exact_keys"),
         ({"layers": [{**LAYER, "head_dim": 8}] * 2}, "layers.0.keys"),
         ({"layers": [{**LAYER, "num_heads": "1"}] * 2}, "in layer 0, num_heads"),
