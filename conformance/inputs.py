@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ..backend_api.codes import LARGEST, code_values
 from ..backend_api.dtypes import numpy_dtype
 from ..backend_api.primitives import Shape
+from .oracle.quantization import nearest_int4, turned
 
 LAYOUTS = ("packed", "swapped", "transposed", "stepped", "reversed", "broadcast")
 RUN_DTYPE = object()
@@ -73,6 +74,19 @@ class Mask(Input):
         return _draws("random", self.shape, seed) < self.share
 
 
+@functools.lru_cache(maxsize=64)
+def _near_int4(shape: Shape, split: int | None, seed: Seed) -> Any:
+    """Noise, drawn toward its levels. A vector whose codes a nudge would change is drawn again."""
+    rng, vectors = np.random.default_rng(seed), np.zeros(shape)
+    left = np.ones(shape[:-1], bool)
+    while left.any():
+        noise = rng.standard_normal((left.sum(), shape[-1])) * rng.uniform(0.5, 1, (left.sum(), 1))
+        vectors[left] = own = 0.9 * nearest_int4(noise) + 0.1 * noise
+        nudged = nearest_int4(own + rng.normal(0, 0.003, (4, *own.shape)))
+        left[left] = (np.abs(nudged - nearest_int4(own)) > 0.02).any((0, 2))
+    return turned(vectors, split, back=True)
+
+
 @dataclass(frozen=True)
 class NearCodes(Input):
     """Vectors that lie close to what a codec can hold.
@@ -82,8 +96,11 @@ class NearCodes(Input):
 
     shape: Shape
     codec: str
+    split: int | None = None  # where a latent's V ends
 
     def values(self, seed: Seed, dtype: str) -> Any:
+        if self.codec == "int4":
+            return _near_int4(self.shape, self.split, seed)
         picks, jitter, sizes = _draws("random", (3, *self.shape), seed)
         grid = code_values(self.codec)
         grid = grid[np.abs(grid) <= LARGEST[self.codec]]

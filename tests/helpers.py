@@ -54,7 +54,8 @@ def kit_report(name, *args, **environment):
     done = cli("conformance", name, "--json", *args, status=None, **environment)
     assert done.stdout, done.stderr[-5000:]
     report = json.loads(done.stdout)
-    assert not [run for run in report["runs"] if run["status"] == "failed"][:5]
+    failed = [run for run in report["runs"] if run["status"] == "failed"]
+    assert not failed, failed[:5]
     page = (ROOT / "docs/support.md").read_text()
     saved = ROOT / f".venv/kit-{name}.json"
     saved.write_text(done.stdout)

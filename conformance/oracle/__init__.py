@@ -52,7 +52,16 @@ class Oracle:
             return ListModelStep(self, listed, counts)
         return ListStep(self.cache_attention, caches, counts)
 
-    create_model_cache = staticmethod(model_cache.create_model_cache)
+    def create_cache(self, *args: Any, **kwargs: Any) -> Any:
+        made = cache.create_cache(*args, **kwargs)
+        made.work = np.float64 if self.exact else np.float32
+        return made
+
+    def create_model_cache(self, *args: Any, **kwargs: Any) -> Any:
+        made = model_cache.create_model_cache(*args, **kwargs)
+        for own in made.layers.values():
+            own.work = np.float64 if self.exact else np.float32
+        return made
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
         for module in (tensors, activations, modules, attention, derivatives, recurrent, cache):

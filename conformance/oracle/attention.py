@@ -8,7 +8,7 @@ import numpy as np
 
 from . import dropout
 from .mods import Grid, modded
-from .quantization import rotated, rounded
+from .quantization import in_sixteen_bits, rotated, rounded
 
 VARIANTS = (
     "attention",
@@ -253,6 +253,38 @@ def attention(
     (weights, lse), scores = _softmax(scores), scores[..., :-1]
     v = np.repeat(v, q.shape[1] // k.shape[1], 1)
     out = visible_product(after_dropout(weights[..., :-1], options), scores != -np.inf, v)
+    return chosen_results((out, lse, scores.max(-1, initial=-np.inf)), return_lse, return_max)
+
+
+def attention_on_codes(
+    q: Any,
+    k: Any,
+    v: Any,
+    copies: tuple[Any, Any, Any],
+    in_integers: bool,
+    return_lse: bool = False,
+    return_max: bool = False,
+    **options: Any,
+) -> Any:
+    """`copies` has another K and V, and `[B, 1, L, S]`: which pairs read those.
+
+    `in_integers` rounds each query, and each row's weights 64 keys at a time, to 16 bits.
+    """
+    exact_k, exact_v, is_exact = copies
+    scores = _scores(in_sixteen_bits(q) if in_integers else q, k, **options)
+    if is_exact.any():
+        scores[..., :-1] = np.where(
+            is_exact, _scores(q, exact_k, **options)[..., :-1], scores[..., :-1]
+        )
+    (weights, lse), scores = _softmax(scores), scores[..., :-1]
+    weights, is_seen = after_dropout(weights[..., :-1], options), scores != -np.inf
+    if in_integers:
+        runs = np.split(weights, range(64, k.shape[2], 64), -1)
+        weights = np.concatenate([*map(in_sixteen_bits, runs)], -1)
+    group = q.shape[1] // k.shape[1]
+    out = visible_product(weights, is_seen & ~is_exact, np.repeat(v, group, 1))
+    if is_exact.any():
+        out += visible_product(weights, is_seen & is_exact, np.repeat(exact_v, group, 1))
     return chosen_results((out, lse, scores.max(-1, initial=-np.inf)), return_lse, return_max)
 
 

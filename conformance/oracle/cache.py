@@ -9,9 +9,9 @@ import numpy as np
 
 from ...backend_api.dtypes import numpy_dtype
 from .activations import log_softmax
-from .attention import attention, attention_mass
+from .attention import attention, attention_mass, attention_on_codes
 from .centers import centers_of_new_keys
-from .quantization import rounded
+from .quantization import held_as
 
 COMPUTING = frozenset({"cache_attention", "cache_mass", "token_entropy"})
 """The other ops only move tokens, so they keep their dtypes even in the exact oracle."""
@@ -23,6 +23,7 @@ class Token(NamedTuple):
     value: Any  # [layers * H, Dv]
     entropy: float = math.nan
     center: Any = None  # like key: what a quantised cache took out of it
+    exact: Any = None  # its key and value, while a cache of 4-bit keys has a copy
 
 
 @dataclass
@@ -35,12 +36,31 @@ class ListCache:
     next_positions: Any
     floors: Any  # each row's window has dropped what lay before this position
     last_update: tuple[int, Any] | None = None  # its T and lengths
-    codec: str | None = None
+    codec: Any = None
     has_entropy: bool = False
     next_entropy: dict[int, float] = field(default_factory=dict)  # by row
     num_layers: int = 1
     has_centers: bool = True
     metadata: dict[str, str] = field(default_factory=dict)
+    work: type = np.float64
+    rollback: int = 0
+    split: int | None = None  # where a latent's V ends
+
+    @property
+    def codecs(self) -> tuple[Any, Any]:
+        return (
+            (self.codec[0], self.codec[1])
+            if isinstance(self.codec, tuple | list)
+            else (self.codec,) * 2
+        )
+
+    def drop_old_copies(self) -> None:
+        for b, end in enumerate(self.next_positions if self.codec else ()):
+            old = range(1, end - 16 - self.rollback)
+            self.rows[b] = [
+                x._replace(exact=None) if x.exact and int(x.position) in old else x
+                for x in self.rows[b]
+            ]
 
     def stored(self, earlier: list[Token], new: list[Token]) -> list[Token]:
         """The `new` tokens as they are held, after the `earlier` ones of their row."""
@@ -54,13 +74,17 @@ class ListCache:
             heads = slice(layer * self.heads, (layer + 1) * self.heads)
             known = [x.center[heads] for x in earlier]
             own, positions = [x.key[heads] for x in tokens], [x.position for x in tokens]
-            each.append(centers_of_new_keys(known, own, positions))
+            each.append(centers_of_new_keys(known, own, positions, self.codecs[0] == "int4"))
         centers = np.concatenate(each, 1) * self.has_centers
         keys, values = (np.array(side) for side in zip(*(x[1:3] for x in new), strict=True))
         keys = keys.astype(np.result_type(keys, np.float32))
-        keys, values = rounded(keys - centers, self.codec) + centers, rounded(values, self.codec)
+        keys = held_as(keys - centers, self.codecs[0], self.split, self.work) + centers
+        values, has_copies = (
+            held_as(values, self.codecs[1], self.split, self.work),
+            self.codecs[0] == "int4",
+        )
         return [
-            x._replace(key=key, value=value, center=center)
+            x._replace(key=key, value=value, center=center, exact=x[1:3] if has_copies else None)
             for x, key, value, center in zip(new, keys, values, centers, strict=True)
         ]
 
@@ -99,7 +123,7 @@ def create_cache(
     value_dim: int | None = None,
     window_size: int | None = None,
     num_layers: int = 1,
-    codec: str | None = None,
+    codec: Any = None,
     max_bytes: int | None = None,
 ) -> ListCache:
     dims, starts = (head_dim, value_dim or head_dim), np.zeros(batch_size, np.int64)
@@ -119,6 +143,7 @@ def update_cache(
         truncate_cache(cache, position)
     lengths = np.broadcast_to(key.shape[2] if lengths is None else lengths, len(key))
     append(cache, key, value, lengths.astype(np.int64), entropy)
+    cache.drop_old_copies()
 
 
 def append(cache: ListCache, key: Any, value: Any, lengths: Any, entropy: Any = None) -> None:
@@ -139,18 +164,30 @@ def append(cache: ListCache, key: Any, value: Any, lengths: Any, entropy: Any = 
 
 
 def get_cache(cache: ListCache, layer: int = 0) -> tuple[Any, Any]:
-    return _held(cache, layer, cache.dtype)
+    is_exact = _reads_copy(cache, cache.next_positions[:, None] - 1).mT
+    sides = zip(
+        _held(cache, layer, cache.dtype, True), _held(cache, layer, cache.dtype), strict=True
+    )
+    k, v = (np.where(is_exact, *side) for side in sides)
+    return k, v
 
 
-def _held(cache: ListCache, layer: int, dtype: Any) -> tuple[Any, Any]:
+def _held(cache: ListCache, layer: int, dtype: Any, exact: bool = False) -> tuple[Any, Any]:
+    """With `exact`, the copies of those tokens that have any."""
     shape = len(cache.rows), cache.heads, cache_length(cache)
     heads = slice(layer * cache.heads, (layer + 1) * cache.heads)
     k, v = (np.zeros((*shape, dim), dtype) for dim in cache.dims)
     for b, row in enumerate(cache.rows):
-        if row:
-            k[b, :, : len(row)] = np.array([token.key[heads] for token in row]).swapaxes(0, 1)
-            v[b, :, : len(row)] = np.array([token.value[heads] for token in row]).swapaxes(0, 1)
+        if pairs := [(exact and token.exact) or token[1:3] for token in row]:
+            k[b, :, : len(row)] = np.array([key[heads] for key, _ in pairs]).swapaxes(0, 1)
+            v[b, :, : len(row)] = np.array([value[heads] for _, value in pairs]).swapaxes(0, 1)
     return k, v
+
+
+def _reads_copy(cache: ListCache, positions: Any) -> Any:
+    """`[B, 1, L, S]`, for queries at `[B, L]` positions."""
+    p, j = positions[:, None, :, None], cache.positions[:, None, None, :]
+    return ((j == 0) | ((p - 16 < j) & (j <= p))) & (cache.codecs[0] == "int4")
 
 
 def cache_length(cache: ListCache) -> int:
@@ -200,7 +237,15 @@ def _as_read(q: Any, cache: ListCache, options: dict[str, Any]) -> dict[str, Any
 
 
 def cache_attention(q: Any, cache: ListCache, layer: int = 0, **options: Any) -> Any:
-    return attention(q, *_held(cache, layer, q.dtype), **_as_read(q, cache, options))
+    held, options = _held(cache, layer, q.dtype), _as_read(q, cache, options)
+    if cache.codec in (None, "fp8"):
+        return attention(q, *held, **options)
+    positions = np.broadcast_to(options["q_offset"], len(q))[:, None] + np.arange(q.shape[2])
+    is_exact = _reads_copy(cache, positions)
+    copies = _held(cache, layer, q.dtype, True) if is_exact.any() else held
+    # Kernels may multiply integer codes in integers, so the plain computation does.
+    in_integers = q.dtype == np.float32 and "fp8" not in cache.codecs
+    return attention_on_codes(q, *held, (*copies, is_exact), in_integers, **options)
 
 
 def cache_mass(q: Any, cache: ListCache, layer: int = 0, **options: Any) -> Any:
@@ -208,18 +253,23 @@ def cache_mass(q: Any, cache: ListCache, layer: int = 0, **options: Any) -> Any:
     return attention_mass(q, _held(cache, layer, q.dtype)[0], **_as_read(q, cache, options))
 
 
-def _quantize(cache: ListCache, codec: str) -> None:
-    if cache.codec != codec:
-        cache.codec = codec
-        cache.rows = [cache.stored([], row) for row in cache.rows]
+def quantize_cache(cache: ListCache, codec: Any) -> None:
+    before, cache.codec = cache.codecs, codec
+    if cache.codecs == before:
+        return
+    for b, old in enumerate(cache.rows):
+        cache.rows[b] = new = cache.stored([], old)
+        if before[0] == cache.codecs[0] == "int4":
+            cache.rows[b] = [x._replace(exact=y.exact) for x, y in zip(new, old, strict=True)]
+    cache.drop_old_copies()
 
 
 def quantize_cache_fp8(cache: ListCache) -> None:
-    _quantize(cache, "fp8")
+    quantize_cache(cache, "fp8")
 
 
 def quantize_cache_int8(cache: ListCache) -> None:
-    _quantize(cache, "int8")
+    quantize_cache(cache, "int8")
 
 
 def _evict(cache: ListCache, b: int, ranks: dict[int, Any], count: int) -> int:

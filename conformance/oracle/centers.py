@@ -30,7 +30,17 @@ def _reviewed(center: Any, sample: list[Any], gain: float) -> Any:
     return np.array([_of_head(*head, gain) for head in each], np.float32)
 
 
-def centers_of_new_keys(known: list[Any], keys: list[Any], positions: list[int]) -> Any:
+def _or_the_mean(center: Any, sample: list[Any]) -> Any:
+    keys = np.array([key for key in sample if (np.abs(key) < 1e30).all()], np.float64)
+    if (n := len(keys)) < 4:
+        return center
+    old, new = (((keys - x) ** 2).sum((0, 2))[:, None] for x in (center, keys.mean(0)))
+    return np.where(old * (n - 1) > 1.15 * new * (n + 1), keys.mean(0), center).astype(np.float32)
+
+
+def centers_of_new_keys(
+    known: list[Any], keys: list[Any], positions: list[int], is_int4: bool
+) -> Any:
     """A row's keys are each `[H, D]`. Its first ones have `known` centers, and the rest are new."""
     centers, has_any = list(known), any(center.any() for center in known)
     for index in range(len(known), len(keys)):
@@ -38,10 +48,11 @@ def centers_of_new_keys(known: list[Any], keys: list[Any], positions: list[int])
         position, period = positions[index], 64 if has_any else 1024
         passed = range(positions[index - 1] + 1 if index else 0, position + 1)
         if position - position % period in passed or any(4**n in passed for n in range(5)):
-            chosen = range(index, -1, -min(max(position // 8, 1), 8))[:8]
-            center = _reviewed(
-                center, [keys[j] for j in chosen if positions[j] or j == index], 1.25
-            )
+            n = 32 if is_int4 else 8
+            chosen = range(index, -1, -min(max(position // n, 1), 64 // n))[:n]
+            sample = [keys[j] for j in chosen if positions[j] or j == index]
+            center = _reviewed(center, sample, 1.25)
+            center = _or_the_mean(center, sample) if is_int4 else center
         key = keys[index].astype(np.float32)
         follows_change = has_any and (index < 2 or (centers[-1] != centers[-2]).any())
         if follows_change or (np.abs(key - center).max(1) / 2 > np.abs(key).max(1)).any():

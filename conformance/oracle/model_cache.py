@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -49,19 +50,22 @@ def create_model_cache(
     max_seq_len: int,
     batch_size: int = 1,
     dtype: str = "float32",
-    codec: str | None = None,
+    codec: Any = None,
     max_bytes: int | None = None,
     rollback: int = 0,
 ) -> ListModelCache:
-    def new(heads: int, dim: int, value_dim: int | None, codec: str | None) -> ListCache:
-        return plain.create_cache(batch_size, heads, 0, dim, dtype, value_dim, codec=codec)
+    def new(heads: int, dim: int, value_dim: int | None, codec: Any) -> ListCache:
+        own = plain.create_cache(batch_size, heads, 0, dim, dtype, value_dim, codec=codec)
+        return replace(own, rollback=rollback)
 
     held = {}
     for number, x in enumerate(layers):
         if isinstance(x, KVLayer):
             held[number] = new(x.num_heads, x.head_dim, x.value_dim, codec)
         elif isinstance(x, LatentLayer):
-            held[number] = replace(new(1, x.head_dim, None, codec), has_centers=False)
+            held[number] = replace(
+                new(1, x.head_dim, None, codec), has_centers=False, split=x.value_dim
+            )
         elif isinstance(x, TokenLayer):
             held[number] = new(1, x.width, None, None)
     states: list[dict[tuple[int, int], Any]] = [{} for _ in range(batch_size)]
@@ -128,18 +132,14 @@ def reorder_cache(cache: ListModelCache, rows: Any) -> None:
     cache.states = [dict(cache.states[b]) for b in rows]
 
 
-def _quantize(cache: ListModelCache, op: Callable[[ListCache], None]) -> None:
+def quantize_cache(cache: ListModelCache, codec: Any) -> None:
     for number, record in enumerate(cache.records):
         if isinstance(record, KVLayer | LatentLayer):
-            op(cache.layers[number])
+            plain.quantize_cache(cache.layers[number], codec)
 
 
-def quantize_cache_int8(cache: ListModelCache) -> None:
-    _quantize(cache, plain.quantize_cache_int8)
-
-
-def quantize_cache_fp8(cache: ListModelCache) -> None:
-    _quantize(cache, plain.quantize_cache_fp8)
+quantize_cache_int8 = partial(quantize_cache, codec="int8")
+quantize_cache_fp8 = partial(quantize_cache, codec="fp8")
 
 
 def evict_cache(cache: ListModelCache, *args: Any, **kwargs: Any) -> int:

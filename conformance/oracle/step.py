@@ -39,7 +39,8 @@ class ListStep:
 
     def read(self, layer: int = 0) -> tuple[Any, Any]:
         rows = [self._alone(n, layer).rows[0] for n in range(len(self._rows))]
-        return get_cache(replace(self._caches[0], rows=rows), layer)
+        ends = np.array([cache.next_positions[b] for cache, b in self._rows]) + self._counts
+        return get_cache(replace(self._caches[0], rows=rows, next_positions=ends), layer)
 
     def attention(
         self,
@@ -85,4 +86,5 @@ class ListStep:
                 taken = np.minimum(starts + np.arange(counts.max()), len(self.positions) - 1)
                 key, value = (x[:, taken].swapaxes(0, 1) for x in stacked)
                 append(cache, key, value, counts)
+                cache.drop_old_copies()
             first += len(counts)

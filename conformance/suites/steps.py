@@ -308,7 +308,7 @@ def _refusals() -> Iterator[Case]:
     ]
     for label, attempt, error, word in attempts:
         yield _case(label, partial(_attempt, attempt), "cache_step").refused(error, word)
-    for name, value in (("num_layers", 0), ("codec", "int4"), ("max_bytes", 100)):
+    for name, value in (("num_layers", 0), ("codec", "int3"), ("max_bytes", 100)):
         yield call("create_cache", name, 1, 1, 8, 8, **{name: value}).refused(ValueError, name)
 
 
