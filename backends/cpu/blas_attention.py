@@ -10,7 +10,7 @@ import numpy as np
 
 from ...backend_api import Kernel, dropout
 from ...backend_api.calls import AttentionCall, Pair
-from ...backend_api.codes import code_values
+from ...backend_api.codes import code_values, sides_of
 from ...backend_api.dtypes import working_dtype
 from ...backend_api.plan import AttentionPlan
 from ...fallback.attention.tiling import Block, BlockMask, blocks
@@ -68,7 +68,7 @@ def _read(call: AttentionCall, side: int, block: Block, keys: range, dtype: Any)
     slots = np.stack([call.pages.slots(row, keys) for row in block.sequences])
     tile = _part(x, block.kv_heads).take(slots, 1)
     if call.codes is not None:
-        tile = code_values(call.codes.codec).take(tile)
+        tile = code_values(sides_of(call.codes.codec)[side]).take(tile)
         tile *= _part(call.codes.scales[side], block.kv_heads).take(slots, 1)
         if side == 0 and (centers := call.key_centers) is not None:
             chosen = np.stack([centers.of_keys(row, keys) for row in block.sequences])

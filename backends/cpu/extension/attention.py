@@ -12,8 +12,10 @@ from ....backend_api.calls import (
     AttentionGradients,
     AttentionJvpCall,
     AttentionVjpCall,
+    MergeCall,
     ModGradients,
 )
+from ....backend_api.codes import sides_of
 from ....backend_api.plan import AttentionPlan
 from ....fallback.attention.forward import refuse_faults
 from ....fallback.attention.mod_arrays import packed_floats, unpacked
@@ -22,7 +24,7 @@ from ....runtime.outputs import output_allocator
 from ..blas_attention import saturated
 from ..primitives import Array, name_of, quietly
 from . import mods
-from .calls import INVARIANT, NO_FLOAT64, Run, Simd, main_thread
+from .calls import INVARIANT, NO_FLOAT64, Run, Simd, as_matrix, main_thread
 from .primitives import SimdPrimitives
 
 _SUM_ELEMENTS = 2**24
@@ -46,6 +48,7 @@ def kernels(simd: Simd) -> list[Kernel]:
             "attention_vjp", _vjp, _FEATURES | {"d_lse", "wants_dbias", "wants_dmod_arrays"}
         ),
         simd.kernel("attention_jvp", _jvp, _FEATURES | {"dmod_arrays"}),
+        simd.kernel("merge_attention", _merge, INVARIANT),
     ]
 
 
@@ -150,6 +153,37 @@ def _vjp(simd: Simd, call: AttentionVjpCall) -> Run | str:
     return run
 
 
+def _merge(simd: Simd, call: MergeCall) -> Run | str:
+    if call.out_a.itemsize == 8 or call.lse_a.itemsize == 8:
+        return NO_FLOAT64
+    merge = simd.bound("merge", dtype=name_of(call.out_a.dtype))
+
+    def run(call: MergeCall) -> tuple[Array, Array]:
+        out, lse = (
+            np.empty(call.out_a.shape, call.out_a.dtype),
+            np.empty(call.lse_a.shape, np.float32),
+        )
+        if out.ndim > 4:
+            flat = run(
+                MergeCall(
+                    as_matrix(call.out_a),
+                    call.lse_a.ravel(),
+                    as_matrix(call.out_b),
+                    call.lse_b.ravel(),
+                )
+            )
+            return flat[0].reshape(out.shape), flat[1].reshape(lse.shape)
+        lses = {
+            "lse_a": call.lse_a[..., None],
+            "lse_b": call.lse_b[..., None],
+            "lse": lse[..., None],
+        }
+        merge(out_a=call.out_a, out_b=call.out_b, out=out, **lses)
+        return out, lse
+
+    return run
+
+
 def _refuse_faults(call: AttentionCall, by_row: Array) -> None:
     """The kernel marks a fault with NaN, and the fallback finds out whether that was the cause."""
     if call.mods is not None and call.mods.program.fault is not None and np.isnan(by_row).any():
@@ -168,7 +202,7 @@ def _bound(simd: Simd, function: str, call: AttentionCall) -> Callable[..., None
     plan, pages, codes = AttentionPlan(call), call.pages, call.codes
     constants = {
         "q_dtype": call.dtype,
-        "kv_dtype": codes.codec if codes else pages.dtype if pages else call.dtype,
+        "kv_dtype": sides_of(codes.codec)[0] if codes else pages.dtype if pages else call.dtype,
         "keys": call.sizes.keys,
         "scale": call.scale,
         "softcap": call.softcap,
@@ -183,6 +217,8 @@ def _bound(simd: Simd, function: str, call: AttentionCall) -> Callable[..., None
         "key_positions": plan.key_positions,
         "key_range": plan.key_range,
     }
+    if codes is not None and call.v is not None:
+        constants |= {"v_codec": sides_of(codes.codec)[1], "value_dim": call.sizes.value_dim}
     if call.mods is not None:
         constants |= mods.code_of(call.mods.program) | {"mod_lines": plan.mod_lines}
     if call.block_size is not None:

@@ -4,6 +4,7 @@ import numpy as np
 
 from ....backend_api import Kernel
 from ....backend_api.calls import CacheWriteCall
+from ....backend_api.codes import sides_of
 from ..primitives import Array, name_of
 from .calls import INVARIANT, NO_FLOAT64, Run, Simd
 
@@ -16,10 +17,12 @@ def _write(simd: Simd, call: CacheWriteCall) -> Run | str:
     key_dtype, value_dtype = name_of(call.key.dtype), name_of(call.value.dtype)
     if "float64" in (call.dtype, key_dtype, value_dtype):
         return NO_FLOAT64
+    k_codec, v_codec = sides_of(call.codec) if call.codec else (None, None)
     write = simd.bound(
         "write_cache",
         dtype=call.dtype,
-        codec=call.codec,
+        k_codec=k_codec,
+        v_codec=v_codec,
         key_dtype=key_dtype,
         value_dtype=value_dtype,
         slots=np.ascontiguousarray(call.slots),

@@ -11,6 +11,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from ....backend_api import Kernel
+from ....backend_api.codes import EVERY_CODEC
 from ..primitives import Array
 
 NO_FLOAT64 = "computes in float32, so float64 would lose precision"
@@ -49,6 +50,7 @@ class Simd:
             bind=partial(bind, self),
             features=features,
             check=check,
+            codecs=EVERY_CODEC,
             trusted=True,
         )
 

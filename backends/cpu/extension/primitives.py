@@ -68,6 +68,7 @@ def _has_plain_rows(x: Array) -> bool:
 class SimdPrimitives(NumpyPrimitives):
     def __init__(self, simd: Simd) -> None:
         self.elementwise = simd.bound("elementwise")
+        self._linear = simd.bound("linear", dtype="float32", is_invariant=True)
 
     def fill(self, y: Array, op: str, x: Array, other: Array | None = None) -> None:
         self.elementwise(
@@ -90,6 +91,15 @@ class SimdPrimitives(NumpyPrimitives):
     def with_number(self, op: str, x: Array, number: float, number_first: bool) -> Array:
         op, dtype = _REVERSED.get(op, op) if number_first else op, name_of(x.dtype)
         return mapped_elements(partial(self.elementwise, op=op, dtype=dtype, number=number), x)
+
+    def rotate(self, x: Array, matrix: Array) -> Array:
+        """A row's bits don't depend on the other rows, and BLAS's threads stay asleep."""
+        if x.itemsize == 8 or x.ndim > 4:
+            turned: Array = _NUMPY.rotate(x, matrix)
+            return turned
+        y = np.empty(x.shape, np.float32)
+        self._linear(x=x, y=y, weight=np.ascontiguousarray(matrix))
+        return y
 
     def cast(self, x: Array, dtype: str) -> Array:
         pair = {name_of(x.dtype), dtype}

@@ -12,6 +12,10 @@
 //   store_sums(to, a, b, c, d)    the sum of each vector's lanes, as four floats
 //   zip(a, b, low, high)          a0 b0 a1 b1 ..., over two vectors
 //   min(a, b), square_root(x)     as for the layers
+//   zip_pieces<size>(a, b, low, high)       `zip` within each "piece" of 16 bytes, by `size` bytes
+//   load_pieces(rows, byte, first, second)  two pieces from each of rows 0, 4, 8 ..., side by side
+//
+// and what attention/decode_integer_products.h lists.
 
 // Each header builds on those before it.
 #include "vectors/vec_math.h"
@@ -32,13 +36,25 @@
 #include "attention/mass.h"
 #include "attention/decode_pass.h"
 #include "attention/decode_products.h"
+#include "attention/decode_integer_products.h"
 #include "attention/center_scores.h"
 #include "attention/decode.h"
 
+inline size_t decode_scratch_floats(const Problem& p, int heads, int rows) {
+  return IntegerProducts::takes(p) ? scratch_floats<Decode<IntegerProducts>>(p, heads, rows)
+                                   : scratch_floats<Decode<DecodeProducts>>(p, heads, rows);
+}
+
+inline void run_decode(const Problem& p, const Task& task, float* memory, StopCheck& stop_check) {
+  if (IntegerProducts::takes(p))
+    return run_task<Decode<IntegerProducts>>(p, task, memory, stop_check);
+  run_task<Decode<DecodeProducts>>(p, task, memory, stop_check);
+}
+
 const Build build = {
-    Decode::kMaxRows,
+    kDecodeRows,
     RowBlocks::kBlockRows,
-    {scratch_floats<Decode>, run_task<Decode>},
+    {decode_scratch_floats, run_decode},
     {scratch_floats<Prefill>, run_task<Prefill>},
     {scratch_floats<Jvp>, run_task<Jvp>},
     {scratch_floats<Vjp>, run_task<Vjp>},

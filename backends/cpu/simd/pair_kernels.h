@@ -1,15 +1,13 @@
 // The kernels that differ where a processor multiplies bfloat16. A lane of a Vec may then hold a
-// pair of them, and a "piece" is 16 bytes of a vector. A build includes this in its own namespace,
+// pair of them. A build includes this in its own namespace,
 // after defining all that kernels.h lists, and:
 //
 //   dot_pairs(a, b, sums)          in each lane, adds both products of a's pair with b's
 //   round_in_order(a, b)           a0 a1 ... b0 b1 ..., as bfloat16
 //   round_to_pairs(a, b)           a0 b0 a1 b1 ..., as bfloat16
-//   zip_pieces<size>(a, b, low, high)     `zip` within each piece, for items of `size` bytes
-//   load_pieces(rows, byte, first, second)  two pieces from each of rows 0, 4, 8 ..., side by side
 //   load_zipped_bytes(a, b)        a0 b0 a1 b1 ..., for bytes
-//   widen_codes<dtype>(codes, first, second)  the halves of each piece, as bfloat16; like
-//                                  `load_as_float`, it gives 1/256 of FP8's value
+//   widen_fp8(codes, first, second)  the halves of each piece, as bfloat16; like `load_as_float`,
+//                                  it gives 1/256 of their values
 
 // Each header builds on those before it.
 #include "vectors/vec_math.h"
@@ -32,9 +30,10 @@
 #include "attention/decode.h"
 
 const Build build = {
-    Decode::kMaxRows,
+    kDecodeRows,
     RowBlocks::kBlockRows,
-    {scratch_floats<Decode>, run_task<Decode>, DecodeProducts::takes},
+    {scratch_floats<Decode<DecodeProducts>>, run_task<Decode<DecodeProducts>>,
+     DecodeProducts::takes},
     {scratch_floats<Prefill>, run_task<Prefill>, Terms::takes},
     {},
     {scratch_floats<Vjp>, run_task<Vjp>, Terms::takes},

@@ -125,7 +125,8 @@ struct Problem {
   }
   // Whether V is the first columns of K, as in latent attention.
   bool has_v_in_k() const {
-    return v.is_like(k) && v_scales.is_like(k_scales) && value_dim <= head_dim && !key_centers;
+    return v.is_like(k) && v.dtype == k.dtype && v_scales.is_like(k_scales) &&
+           value_dim <= head_dim && !key_centers;
   }
   bool has_small_pages() const { return page_size % kTileKeys != 0; }  // or of an odd size
   // Whether a token's heads lie together, as in [tokens, Hkv, D].
@@ -214,6 +215,9 @@ struct Build {
     return joined;
   }
 };
+
+// Whether this processor has AVX512-VNNI, or Arm's SDOT.
+bool has_integer_dot();
 
 // Each returns false if `interrupted` stopped it. The derivatives leave padding rows untouched.
 bool attend(const Problem&, const Build&, int threads, InterruptCheck interrupted);

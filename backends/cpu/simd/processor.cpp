@@ -50,7 +50,24 @@ std::vector<std::string_view> processor_sets() {
   return {"avx512", "avx512_bf16", "avx2"};
 }
 
+bool has_integer_dot() {
+  static const bool has_vnni = has(Cpuid(7).c, bit_AVX512VNNI);
+  return has_vnni;
+}
+
 #elif defined(__aarch64__)
+
+bool has_integer_dot() {
+#if defined(__linux__)
+  constexpr unsigned long kHasDot = 1 << 20;  // HWCAP_ASIMDDP
+  static const bool has_dot = getauxval(AT_HWCAP) & kHasDot;
+  return has_dot;
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return true;
+#else
+  return false;
+#endif
+}
 
 std::vector<std::string_view> processor_sets() {
 #if defined(__linux__)

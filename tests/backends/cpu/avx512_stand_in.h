@@ -60,11 +60,11 @@ V unpack(V a, V b) {
       [&](int i) { return part<T>(i % 2 ? b : a, i / n * n + high * n / 2 + i % n / 2); });
 }
 template <class T, class V>
-V permute(V a, __m512i order, V b, uint64_t kept = ~uint64_t{0}) {
+V permute(V a, __m512i order, V b) {
   constexpr int n = Of<T>::kCount;
   return (V)each<T>([&](int i) {
     const T index = as<T>(order)[i];
-    return kept >> i & 1 ? part<T>(index & n ? b : a, index % n) : 0;
+    return part<T>(index & n ? b : a, index % n);
   });
 }
 template <class T, class V>
@@ -146,8 +146,13 @@ template <class From, class V>
 __m512i extended(V x) {
   return (__m512i)each<int32_t>([&](int i) { return part<From>(x, i); });
 }
-inline __m512i abs_bytes(__m512i x) {
-  return (__m512i)each<uint8_t>([&](int i) { return std::abs(part<int8_t>(x, i)); });
+inline __m512i madd(__m512i a, __m512i b) {
+  return halves<__m512i>(
+      [&](int h) { return _mm256_madd_epi16(part<__m256i>(a, h), part<__m256i>(b, h)); });
+}
+inline __m512i shuffle_bytes(__m512i a, __m512i b) {
+  return halves<__m512i>(
+      [&](int h) { return _mm256_shuffle_epi8(part<__m256i>(a, h), part<__m256i>(b, h)); });
 }
 inline uint64_t unequal(__m512 a, __m512 b) {
   return bits<float>([&](int i) { return a[i] != b[i]; });
@@ -182,7 +187,9 @@ inline __m512 dot_pairs(__m512 sums, __m512bh a, __m512bh b) {
 #define _mm512_cvtepi8_epi32 stand_in::extended<int8_t>
 #define _mm512_cvtepi32_ps(x) __builtin_convertvector(stand_in::as<int32_t>(x), __m512)
 #define _mm512_slli_epi32(x, count) (stand_in::as<uint32_t>(x) << count)
-#define _mm512_abs_epi8 stand_in::abs_bytes
+#define _mm512_madd_epi16 stand_in::madd
+#define _mm512_shuffle_epi8 stand_in::shuffle_bytes
+#define ANYATTN_VPDPWSSD(sums, a, b) sums += (Ints)stand_in::madd((__m512i)a, (__m512i)b)
 #define _mm512_cmp_ps_mask(a, b, not_equal) stand_in::unequal(a, b)
 #define _mm512_test_epi8_mask stand_in::test_bytes
 #define _mm512_loadu_si512(from) stand_in::load_some<int32_t, __m512i>(0xffff, from)
@@ -193,8 +200,8 @@ inline __m512 dot_pairs(__m512 sums, __m512bh a, __m512bh b) {
   [&](__m256i y) { std::memcpy(to, &y, 2 * __builtin_popcount(lanes)); }(x)
 #define _mm512_castps512_ps256(x) stand_in::half(x, 0)
 #define _mm512_extractf32x8_ps stand_in::half
-#define _mm512_castsi256_si512(x) (x)
-#define _mm512_inserti64x4(low, high, one) stand_in::join(low, high)
+#define _mm512_castsi256_si512(x) stand_in::join(x, __m256i{})
+#define _mm512_inserti64x4(low, high, one) stand_in::join(stand_in::part<__m256i>(low, 0), high)
 #define _mm512_shuffle_ps(a, b, order) stand_in::shuffle<order>(a, b)
 #define _mm512_shuffle_i32x4 stand_in::shuffle_pieces
 #define _mm512_unpacklo_ps stand_in::unpack<float, 0, __m512>
@@ -209,8 +216,6 @@ inline __m512 dot_pairs(__m512 sums, __m512bh a, __m512bh b) {
 #define _mm512_unpackhi_epi64 stand_in::unpack<uint64_t, 1>
 #define _mm512_permutex2var_ps stand_in::permute<uint32_t, __m512>
 #define _mm512_permutex2var_epi8 stand_in::permute<uint8_t>
-#define _mm512_maskz_permutex2var_epi8(kept, a, order, b) \
-  stand_in::permute<uint8_t>(a, order, b, kept)
 #define _mm512_permutexvar_epi8(order, x) stand_in::permute<uint8_t>(x, order, x)
 #define _mm512_permutexvar_epi16(order, x) stand_in::permute<uint16_t>(x, order, x)
 #define _mm512_cvtne2ps_pbh stand_in::round_two

@@ -31,6 +31,7 @@ def arguments(paged, queries=3, codes=False):
         "page_size": 64 if paged else None, "keys": 100,
         "k_scales": floats(2, 192, 1) if codes else None,
         "v_scales": floats(2, 192, 1) if codes else None,
+        "v_codec": "int8" if codes else None, "value_dim": 16 if codes else None,
         "key_range": np.array([[[1]], [[69]]]).repeat(2, 1).repeat(queries, 2),
         "block_mask": np.ones((2, 4, -(-queries // 8), 7), bool),
         "block_queries": 8, "block_keys": 16,
@@ -89,7 +90,7 @@ LAYOUTS = {
 
 def for_mass(given):
     lines = 1 if given["table"] is None and "is_packed" in given else 2
-    unused = dict.fromkeys(("v", "v_scales", "out", "lse"))
+    unused = dict.fromkeys(("v", "v_scales", "v_codec", "value_dim", "out", "lse"))
     unused |= dict.fromkeys(("threshold", "kept_scale", "row_counter", "key_counter"))
     return given | unused | {"mass": floats(lines, 2, given["keys"]) * 0}
 
@@ -99,7 +100,8 @@ def test_the_unspoilt_arguments_work(layout):
     good = LAYOUTS[layout]()
     good["out"] *= 0
     _simd.attention(**good)
-    np.testing.assert_allclose(good["out"], 1, 1e-6)
+    # On int8, each of a tile's 64 weights is rounded to 16 bits.
+    np.testing.assert_allclose(good["out"], 1, 64 * 2**-16 if good.get("v_codec") else 1e-6)
     good = for_mass(good)
     _simd.mass(**good)
     np.testing.assert_allclose(good["mass"].sum(), 2 * 4 * 3, 1e-5)  # Each row's weights add to 1.
@@ -193,7 +195,7 @@ def test_the_mass_needs_room_for_every_key(layout):
         ("sequences", np.array([[3, 10, 0, 0, 0, 1], [3, 70, 9, 0, 0, 0]])),
         ("sequences", np.array([[3, 10, 0, 0], [3, 70, 9, 0]])),
         ("left", -1),
-        ("kv_dtype", "int4"),
+        ("kv_dtype", "int3"),
         ("bias_dtype", "int8"),
         ("dropout_p", 0.1),
         ("threshold", 2**24 + 1),
@@ -281,9 +283,10 @@ def window_arguments(outputs):
 
 
 def write_arguments(codec):
-    k, v = (np.zeros((2, 9, dim), np.uint8 if codec else np.float32) for dim in (20, 33))
+    widths = (10, 17) if codec == "int4" else (20, 33)
+    k, v = (np.zeros((2, 9, dim), np.uint8 if codec else np.float32) for dim in widths)
     return RUNNER | {
-        "dtype": "float16" if codec else "float32", "codec": codec,
+        "dtype": "float16" if codec else "float32", "k_codec": codec, "v_codec": codec,
         "slots": np.array([[8, 0, -1], [3, 4, 5]], np.int32),
         "key": floats(2, 2, 3, 20), "key_dtype": "float32", "k": k,
         "value": floats(2, 2, 3, 33), "value_dtype": "float32", "v": v,
@@ -316,6 +319,13 @@ OTHER_FUNCTIONS = {  # Good arguments, and those of them that are written.
     ),
     "write_cache": (lambda: write_arguments(None), {"k", "v"}),
     "write_cache of codes": (lambda: write_arguments("fp8"), {"k", "v", "k_scales", "v_scales"}),
+    "write_cache of int4": (lambda: write_arguments("int4"), {"k", "v", "k_scales", "v_scales"}),
+    "merge": (
+        lambda: FLOAT_RUNNER
+        | {name: floats(2, 3, 21) for name in ("out_a", "out_b", "out")}
+        | {name: floats(2, 3, 1) for name in ("lse_a", "lse_b", "lse")},
+        {"out", "lse"},
+    ),
     "rows of affine": (
         lambda: FLOAT_RUNNER | {
             "op": "affine", "x": floats(2, 3, 40), "y": floats(2, 3, 40), "centre": floats(3, 1),

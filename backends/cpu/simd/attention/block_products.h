@@ -63,12 +63,14 @@ class BlockProducts {
     ahead_ = &next, prefetched_ = 0;
     Terms::pack_along(p_.k, tile.keys(p_, kv_head_), tile.count, p_.head_dim, packed_keys,
                       key_stride);
-    if (p_.k_scales) scale_tile(p_.k_scales, tile, p_.head_dim, packed_keys, key_stride);
+    if (p_.k_scales)
+      scale_tile(p_.k_scales, p_.k.dtype, tile, p_.head_dim, packed_keys, key_stride);
     if (p_.key_centers) add_centers(tile);
     if (!p_.v || shares_keys) return;
     Terms::pack_across(p_.v, tile.values(p_, kv_head_), tile.count, p_.value_dim, packed_values,
                        value_stride);
-    if (p_.v_scales) scale_tile(p_.v_scales, tile, p_.value_dim, packed_values, value_stride);
+    if (p_.v_scales)
+      scale_tile(p_.v_scales, p_.v.dtype, tile, p_.value_dim, packed_values, value_stride);
   }
 
   // to[j] = lanes . key j
@@ -177,9 +179,10 @@ class BlockProducts {
       }
   }
 
-  void scale_tile(const View& view, const Tile& tile, int64_t dim, float* rows, int64_t stride) {
+  void scale_tile(const View& view, Dtype codec, const Tile& tile, int64_t dim, float* rows,
+                  int64_t stride) {
     float scales[kTileKeys];
-    read_scales(p_, view, kv_head_, tile, scales);
+    read_scales(view, codec, kv_head_, tile, scales);
     for (int j = 0; j < tile.count; ++j, rows += stride)
       for (int64_t d = 0; d < dim; d += kLanes) store(rows + d, load(rows + d) * scales[j]);
   }

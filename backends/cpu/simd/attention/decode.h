@@ -3,6 +3,7 @@
 //
 // Memory is fastest when it is read in order. So where heads lie among each other, a task has
 // several, and reads a slab of a tile's keys for all of them before the next slab.
+template <class Products>
 class Decode {
  public:
   static constexpr int kMaxRows = kDecodeRows;
@@ -15,7 +16,8 @@ class Decode {
         slab_keys_(slab_keys()),
         lead_keys_(lead_keys()),
         products_(p, task.rows, slab_keys_, scratch),
-        head_floats_(round_up(task.rows * (k_.padded + v_.padded + 2 * kTileKeys), 16)),
+        head_floats_(
+            round_up(task.rows * (products_.query_floats() + v_.padded + 2 * kTileKeys), 16)),
         heads_(reinterpret_cast<Head*>(scratch.take(task.heads * sizeof(Head) / sizeof(float)))),
         floats_(scratch.take(task.heads * head_floats_)),
         centers_(p, task, scratch),
@@ -82,7 +84,7 @@ class Decode {
     Head& head = *new (heads_ + h) Head;
     head.task = task_, head.task.kv_head += h;
     head.queries = floats_ + h * head_floats_;
-    head.weighted = head.queries + task_.rows * k_.padded;
+    head.weighted = head.queries + task_.rows * products_.query_floats();
     head.scores = head.weighted + task_.rows * v_.padded;
     head.bias = head.scores + task_.rows * kTileKeys;
     const Row row(p_, head.task, 0);
@@ -165,6 +167,7 @@ class Decode {
   void attend_tile(const Sight& sight, const Tile& tile, const Tile& next) {
     find_visible(sight, tile);
     if (p_.mods) apply_mask_mod(tile);
+    if (p_.k_scales && next.count && !next.listed) fetch_scales(next);
     read_tile(k_, tile.k, tile.count, next.k, next.count, [&](Head& head, const Pass& pass) {
       products_.score(pass, head.queries, head.scores);
     });
@@ -177,6 +180,12 @@ class Decode {
       else
         add_values(head, pass, head.weighted);
     });
+  }
+
+  void fetch_scales(const Tile& tile) const {
+    for (int64_t head = task_.kv_head; head < task_.kv_head + task_.heads; ++head)
+      for (const View* scales : {&p_.k_scales, &p_.v_scales})
+        fetch_bytes(scales->at(tile.page, head, tile.slot), tile.count * sizeof(float));
   }
 
   __attribute__((noinline)) void add_values(const Head& head, const Pass& pass, float* weighted) {
@@ -259,8 +268,8 @@ class Decode {
     if (!p_.k_scales) return weigh_rows<false>(head, tile, nullptr, nullptr);
     if (p_.key_centers) centers_.find(static_cast<int>(&head - heads_), tile);
     float k_scales[kTileKeys], v_scales[kTileKeys];
-    read_scales(p_, p_.k_scales, head.task.kv_head, tile, k_scales);
-    read_scales(p_, p_.v_scales, head.task.kv_head, tile, v_scales);
+    read_scales(p_.k_scales, p_.k.dtype, head.task.kv_head, tile, k_scales);
+    read_scales(p_.v_scales, p_.v.dtype, head.task.kv_head, tile, v_scales);
     for (int j = tile.count; j < kTileKeys; ++j) k_scales[j] = v_scales[j] = 0;
     weigh_rows<true>(head, tile, k_scales, v_scales);
   }
@@ -296,7 +305,7 @@ class Decode {
         UNROLLED_FOR (int i = 0; i < kTileVectors; ++i)
           scores[i] = lanes_in(head.seen[r] >> i * kLanes) ? scores[i] : Vec{};
       UNROLLED_FOR (int i = 0; i < kTileVectors; i += 2)
-        DecodeProducts::store_weights(row, i * kLanes, scores[i], scores[i + 1]);
+        Products::store_weights(row, i * kLanes, scores[i], scores[i + 1]);
     }
   }
 
@@ -344,7 +353,7 @@ class Decode {
   const Task& task_;
   const DecodeOperand k_, v_;
   const int slab_keys_, lead_keys_;
-  DecodeProducts products_;
+  Products products_;
   const int64_t head_floats_;
   Head* const heads_;
   float* const floats_;  // what the heads point to

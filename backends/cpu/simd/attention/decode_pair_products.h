@@ -1,29 +1,6 @@
 // The decode kernel's two products, on pairs of bfloat16. They read a tile of K or V in place.
-// Every 8-bit code is exactly a bfloat16, so codes are widened to those.
-
-// Fetches a pass's later slab, a little at a time. Several passes may share the work.
-class SlabFetcher {
- public:
-  SlabFetcher(const Pass& pass, int64_t token_bytes)
-      : run_(pass.ahead),
-        gap_(pass.ahead_gap),
-        stride_(pass.ahead_stride),
-        run_bytes_(stride_ == token_bytes ? kUnbounded : token_bytes) {}
-
-  // Goes on through each half of the slab, by `bytes` >> `sharing`.
-  template <int bytes>
-  ANYATTN_INLINE void advance(int sharing) {
-    UNROLLED_FOR (int i = 0; i < bytes; i += 64) {
-      fetch(run_ + done_), fetch(run_ + done_ + gap_);
-      done_ += std::min(bytes, 64) >> sharing;
-      if (__builtin_expect(done_ >= run_bytes_, false)) run_ += stride_, done_ = 0;
-    }
-  }
-
- private:
-  uintptr_t run_;
-  int64_t gap_, stride_, run_bytes_, done_ = 0;
-};
+// Every FP8 code is exactly a bfloat16, so those are widened. Integer codes have their own
+// products.
 
 // The rows that one pass serves.
 struct RowGroup {
@@ -65,7 +42,7 @@ void score_pairs(const char* const* keys, int first, int stop, int64_t bytes, fl
         UNROLLED_FOR (int i = 0; i < 4; ++i) {
           if constexpr (is_code(dtype)) {
             Vec earlier, later;
-            widen_codes<dtype>(columns[i], earlier, later);
+            widen_fp8(columns[i], earlier, later);
             add(earlier, 0), add(later, 1);
           } else {
             add(columns[i], i);
@@ -97,7 +74,7 @@ void weigh_pairs(const char* const* values, int first, int stop, int64_t column,
     UNROLLED_FOR (int n = 0; n < N; ++n) {
       const char *even = values[j] + byte + n * kBytes, *odd = values[j + 1] + byte + n * kBytes;
       if constexpr (is_code(dtype))
-        widen_codes<dtype>(load_zipped_bytes(even, odd), columns[2 * n], columns[2 * n + 1]);
+        widen_fp8(load_zipped_bytes(even, odd), columns[2 * n], columns[2 * n + 1]);
       else
         zip_pieces<2>(load(even), load(odd), columns[2 * n], columns[2 * n + 1]);
     }
@@ -119,13 +96,16 @@ class DecodeProducts {
  public:
   static bool takes(const Problem& p) {
     const int size = item_size(p.k.dtype);
-    return p.q.dtype == Dtype::kBFloat16 && (p.k.dtype == Dtype::kBFloat16 || is_code(p.k.dtype)) &&
+    return p.q.dtype == Dtype::kBFloat16 && p.k.dtype == p.v.dtype &&
+           (p.k.dtype == Dtype::kBFloat16 || p.k.dtype == Dtype::kFloat8) &&
            p.k.strides[3] == size && p.v.strides[3] == size && p.head_dim * size % 32 == 0 &&
            p.value_dim % (2 * kLanes) == 0;
   }
 
   DecodeProducts(const Problem& p, int rows, int, Scratch& scratch)
       : k(p.k, p.head_dim), v(p.v, p.value_dim), p_(p), rows_(rows), zeros_(scratch.take(v.dim)) {}
+
+  int64_t query_floats() const { return k.padded; }
 
   void read_queries(Row row, float* to) {
     for (int r = 0; r < rows_; ++r, ++row)
@@ -194,9 +174,7 @@ class DecodeProducts {
     const int sharing = rows_ > kGroupRows, most = (rows_ + sharing) >> sharing;
     for (int row = 0; row < rows_; row += most)
       with_constant<kGroupRows>(std::min(most, rows_ - row), [&](auto rows) {
-        if (p_.k.dtype == Dtype::kInt8)
-          f(std::integral_constant<Dtype, Dtype::kInt8>{}, row, rows, sharing);
-        else if (p_.k.dtype == Dtype::kFloat8)
+        if (p_.k.dtype == Dtype::kFloat8)
           f(std::integral_constant<Dtype, Dtype::kFloat8>{}, row, rows, sharing);
         else
           f(std::integral_constant<Dtype, Dtype::kBFloat16>{}, row, rows, sharing);

@@ -116,7 +116,7 @@ class DecodeProducts {
 
     Operand(const View& view, int64_t dim)
         : DecodeOperand(view, dim),
-          in_place(view.strides[3] == item_size(view.dtype) &&
+          in_place(view.strides[3] == item_size(view.dtype) && view.dtype != Dtype::kInt4 &&
                    dim % (item_size(view.dtype) == 1 ? 2 * kLanes : kLanes) == 0),
           in_pairs(view.dtype == Dtype::kBFloat16 && dim % (2 * kLanes) == 0) {}
   };
@@ -127,6 +127,8 @@ class DecodeProducts {
         rows_(rows),
         slab_keys_(slab_keys),
         packed_(scratch.take(kTileKeys * std::max(k.padded, v.padded))) {}
+
+  int64_t query_floats() const { return k.padded; }  // for each row
 
   // Reads the queries from `row` on, in the form that `score` takes.
   void read_queries(Row row, float* to) {

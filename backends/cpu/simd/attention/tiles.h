@@ -149,7 +149,7 @@ class TileWalk {
 
 // The size of a token, or 0 if its items lie apart.
 inline int64_t bytes_to_fetch(const View& view, int64_t dim) {
-  return view.strides[3] == item_size(view.dtype) ? dim * view.strides[3] : 0;
+  return view.strides[3] == item_size(view.dtype) ? items_of(view.dtype, dim) * view.strides[3] : 0;
 }
 
 ANYATTN_INLINE void fetch_bytes(const char* from, int64_t bytes) {
@@ -181,6 +181,10 @@ class FetchQueue {
 inline void pack_tile(const View& view, Tokens from, int count, int64_t dim, float* to,
                       int64_t stride) {
   const int64_t item_stride = view.strides[3];
+  if (view.dtype == Dtype::kInt4) {
+    for (int j = 0; j < count; ++j) widen_four_bits(from[j], item_stride, dim, to + j * stride);
+    return;
+  }
   with_stored_dtype(view.dtype, [&](auto dtype) {
     for (int j = 0; j < count; ++j)
       widen_items<dtype.value>(from[j], item_stride, dim, to + j * stride);
@@ -189,7 +193,7 @@ inline void pack_tile(const View& view, Tokens from, int count, int64_t dim, flo
 
 // What each token's codes must be multiplied by, once read. Padded with zeros to whole vectors.
 // Pages of codes hold whole tiles.
-inline void read_scales(const Problem& p, const View& scales, int64_t head, const Tile& tile,
+inline void read_scales(const View& scales, Dtype codec, int64_t head, const Tile& tile,
                         float* to) {
   if (tile.listed) {
     for (int j = 0; j < round_up(tile.count, kLanes); ++j)
@@ -198,7 +202,7 @@ inline void read_scales(const Problem& p, const View& scales, int64_t head, cons
     const char* from = scales.at(tile.page, head, tile.slot);
     widen_items<Dtype::kFloat32>(from, scales.strides[2], tile.count, to);
   }
-  if (p.k.dtype == Dtype::kFloat8)
+  if (codec == Dtype::kFloat8)
     for (int j = 0; j < tile.count; j += kLanes) store(to + j, load(to + j) * 256.f);
 }
 

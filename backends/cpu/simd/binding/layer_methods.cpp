@@ -135,17 +135,17 @@ void rope_layer(Arguments& a, Buffers& buffers) {
 }
 
 void cache_write(Arguments& a, Buffers& buffers) {
-  constexpr const char* names[2][4] = {{"key", "key_dtype", "k", "k_scales"},
-                                       {"value", "value_dtype", "v", "v_scales"}};
+  constexpr const char* names[2][5] = {{"key", "key_dtype", "k", "k_scales", "k_codec"},
+                                       {"value", "value_dtype", "v", "v_scales", "v_codec"}};
   CacheWrite p{};
   p.dtype = a.dtype("dtype", Dtype::kBFloat16);
-  const Dtype stored = a.has("codec") ? a.dtype("codec", Dtype::kFloat8) : p.dtype;
   const Py_buffer& slots =
       buffers.get("slots", a.object("slots"), 4, {kAny, kAny}, false, PyBUF_C_CONTIGUOUS);
   const int64_t batch = slots.shape[0], tokens = slots.shape[1];
   int64_t heads = kAny, capacity = kAny;
   for (int i = 0; i < 2; ++i) {
-    const auto [name, dtype_name, plane_name, scales_name] = names[i];
+    const auto [name, dtype_name, plane_name, scales_name, codec] = names[i];
+    const Dtype stored = a.has(codec) ? a.dtype(codec, Dtype::kFloat8) : p.dtype;
     const auto plane = [&](const char* own, Dtype dtype, int64_t dim) {
       const Py_buffer& x = buffers.get(own, a.object(own), item_size(dtype), {heads, capacity, dim},
                                        false, PyBUF_STRIDES | PyBUF_WRITABLE);
@@ -158,7 +158,8 @@ void cache_write(Arguments& a, Buffers& buffers) {
         buffers.get(name, a.object(name), item_size(dtype), {batch, heads, tokens, kAny});
     heads = x.shape[1];
     require(x.shape[3] < kMaxDim && heads < kMaxDim, name, "is too long");
-    p.sides[i] = {view_of(x, dtype), plane(plane_name, stored, x.shape[3]), {}, x.shape[3]};
+    const View target = plane(plane_name, stored, items_of(stored, x.shape[3]));
+    p.sides[i] = {view_of(x, dtype), target, {}, x.shape[3]};
     if (is_code(stored)) p.sides[i].scales = plane(scales_name, Dtype::kFloat32, 1);
   }
   p.shape[0] = batch, p.shape[1] = heads, p.shape[2] = tokens;
@@ -168,6 +169,19 @@ void cache_write(Arguments& a, Buffers& buffers) {
     require(p.slots[i] < capacity, "slots", "names one outside the pool");
   }
   without_gil(a, &UsableBuild::layers, [&](auto&&... how) { return write_cache(p, how...); });
+}
+
+void merge_parts(Arguments& a, Buffers& buffers) {
+  const Dtype dtype = a.dtype("dtype", Dtype::kBFloat16);
+  Merge p{};
+  p.out = buffers.get_padded("out", a.object("out"), dtype, p.shape, kWritable);
+  const Beside beside{a, buffers, p.shape};
+  p.lse = beside.output("lse", Dtype::kFloat32, 1);
+  p.outs[0] = beside.input("out_a", dtype, p.shape[3]);
+  p.outs[1] = beside.input("out_b", dtype, p.shape[3]);
+  p.lses[0] = beside.input("lse_a", Dtype::kFloat32, 1);
+  p.lses[1] = beside.input("lse_b", Dtype::kFloat32, 1);
+  without_gil(a, &UsableBuild::layers, [&](auto&&... how) { return merge(p, how...); });
 }
 
 void largest(Arguments& a, Buffers& buffers) {
@@ -248,6 +262,7 @@ std::vector<PyMethodDef> layer_methods() {
       method<row_op>("rows", "Fills y."),
       method<rope_layer>("rope", "Fills y."),
       method<cache_write>("write_cache", "Fills some slots of k, v and their scales."),
+      method<merge_parts>("merge", "Fills out and lse."),
       method<largest>("top_k", "Fills indices and values."),
       method<pool_layer>("pool", "Fills y."),
       method<convolution_layer>("convolve", "Fills y."),

@@ -75,8 +75,15 @@ class ProblemReader {
       if (is_pool && lines) view.strides[0] = p_.page_size * view.strides[2];
       return view;
     };
-    p_.k = read("k", dtype, p_.head_dim);
-    if (has_values) p_.v = read("v", dtype, p_.value_dim = kAny);
+    int64_t items = items_of(dtype, p_.head_dim);
+    p_.k = read("k", dtype, items);
+    if (has_values) {
+      const Dtype own = is_code(dtype) ? a_.dtype("v_codec", Dtype::kFloat8) : dtype;
+      require(is_code(own) == is_code(dtype), "v_codec", "is not supported");
+      if (is_code(dtype)) p_.value_dim = bounded("value_dim", 0, kMaxDim);
+      p_.v = read("v", own, items = is_code(dtype) ? items_of(own, p_.value_dim) : kAny);
+      if (!is_code(dtype)) p_.value_dim = items;
+    }
     if (is_code(dtype)) {
       require(is_pool, "k", "holds codes, but is no pool");
       require(p_.page_size % kTileKeys == 0, "page_size", "of codes is not a number of tiles");

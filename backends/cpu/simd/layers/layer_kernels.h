@@ -19,6 +19,7 @@ ANYATTN_INLINE Vec multiply_add(Vec a, Vec b, Vec sums) { return fma(a, b, sums)
 #include "row_ops.h"
 #include "angles.h"
 #include "cache_write.h"
+#include "merge.h"
 #include "top_k.h"
 #include "pooling.h"
 #include "products.h"
@@ -40,6 +41,7 @@ const LayerBuild build = {
     run_columns,
     find_angles,
     write_tokens,
+    merge_rows,
     run_top_k,
     run_pool,
     run_convolution<DepthwiseBand>,

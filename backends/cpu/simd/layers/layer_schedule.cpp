@@ -172,6 +172,13 @@ bool write_cache(const CacheWrite& p, const LayerBuild& build, int threads,
                    interrupted, std::cref(write));
 }
 
+bool merge(const Merge& p, const LayerBuild& build, int threads, InterruptCheck interrupted) {
+  const int64_t rows = p.shape[0] * p.shape[1] * p.shape[2], dim = p.shape[3];
+  return in_ranges(
+      rows, dim + 32, 2 * round_up(dim, 16), threads, interrupted,
+      [&](int64_t first, int64_t stop, float* scratch) { build.merge(p, first, stop, scratch); });
+}
+
 bool top_k(const TopK& p, const LayerBuild& build, int threads, InterruptCheck interrupted) {
   if (is_empty(p.shape) || p.k == 0) return true;
   const int64_t rows = p.shape[0] * p.shape[1] * p.shape[2];

@@ -86,6 +86,12 @@ struct CacheWrite {
   std::vector<int32_t> slots;  // [B, T], with -1 for padding
 };
 
+// Two parts of an attention call, and their whole. An lse has a last axis of 1.
+struct Merge {
+  int64_t shape[4];
+  View outs[2], lses[2], out, lse;
+};
+
 // The k largest along the last axis of x, the largest first. `values` is optional.
 struct TopK {
   int64_t shape[4], k;
@@ -124,6 +130,7 @@ struct LayerBuild {
   void (*columns)(const RowOp&, int64_t outer, int64_t first, int64_t width, float* scratch);
   void (*angles)(const Angles&, int64_t first, int64_t stop, float* table);
   void (*write_tokens)(const CacheWrite&, int64_t first, int64_t stop, float* scratch);
+  void (*merge)(const Merge&, int64_t first_row, int64_t stop, float* scratch);
   void (*top_k)(const TopK&, int64_t first_row, int64_t stop, float* scratch);
   void (*pool)(const Pool&, int64_t first_band, int64_t stop, float* scratch);
   ConvolutionKernel* depthwise;
@@ -142,6 +149,7 @@ bool convolve(const Convolution&, const LayerBuild&, int threads, InterruptCheck
 bool map_rows(const RowOp&, const LayerBuild&, int threads, InterruptCheck interrupted);
 bool rope(RowOp, const Angles&, const LayerBuild&, int threads, InterruptCheck interrupted);
 bool write_cache(const CacheWrite&, const LayerBuild&, int threads, InterruptCheck interrupted);
+bool merge(const Merge&, const LayerBuild&, int threads, InterruptCheck interrupted);
 bool linear(const Linear&, const LayerBuild&, int threads, InterruptCheck interrupted);
 
 }  // namespace anyattn

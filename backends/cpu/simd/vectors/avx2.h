@@ -63,3 +63,17 @@ ANYATTN_INLINE void zip(Vec a, Vec b, Vec& low, Vec& high) {
   low = _mm256_permute2f128_ps(even, odd, 0x20);
   high = _mm256_permute2f128_ps(even, odd, 0x31);
 }
+
+template <int size>
+ANYATTN_INLINE void zip_pieces(Vec a, Vec b, Vec& low, Vec& high) {
+  const __m256i x = (__m256i)a, y = (__m256i)b;
+  if (size == 2) low = (Vec)_mm256_unpacklo_epi16(x, y), high = (Vec)_mm256_unpackhi_epi16(x, y);
+  if (size == 4) low = (Vec)_mm256_unpacklo_epi32(x, y), high = (Vec)_mm256_unpackhi_epi32(x, y);
+  if (size == 8) low = (Vec)_mm256_unpacklo_epi64(x, y), high = (Vec)_mm256_unpackhi_epi64(x, y);
+}
+
+ANYATTN_INLINE void load_pieces(const char* const* rows, int64_t byte, Vec& first, Vec& second) {
+  first = (Vec)_mm256_set_m128i(load_shorts(rows[4] + byte), load_shorts(rows[0] + byte));
+  second =
+      (Vec)_mm256_set_m128i(load_shorts(rows[4] + byte + 16), load_shorts(rows[0] + byte + 16));
+}

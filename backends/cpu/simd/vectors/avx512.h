@@ -56,3 +56,21 @@ ANYATTN_INLINE void zip(Vec a, Vec b, Vec& low, Vec& high) {
   low = _mm512_permutex2var_ps(a, (__m512i)order, b);
   high = _mm512_permutex2var_ps(a, (__m512i)(order + 8), b);
 }
+
+template <int size>
+ANYATTN_INLINE void zip_pieces(Vec a, Vec b, Vec& low, Vec& high) {
+  const __m512i x = (__m512i)a, y = (__m512i)b;
+  if (size == 2) low = (Vec)_mm512_unpacklo_epi16(x, y), high = (Vec)_mm512_unpackhi_epi16(x, y);
+  if (size == 4) low = (Vec)_mm512_unpacklo_epi32(x, y), high = (Vec)_mm512_unpackhi_epi32(x, y);
+  if (size == 8) low = (Vec)_mm512_unpacklo_epi64(x, y), high = (Vec)_mm512_unpackhi_epi64(x, y);
+}
+
+ANYATTN_INLINE __m512i load_halves(const char* a, const char* b) {
+  return _mm512_inserti64x4(_mm512_castsi256_si512(load_shorts(a)), load_shorts(b), 1);
+}
+
+ANYATTN_INLINE void load_pieces(const char* const* rows, int64_t byte, Vec& first, Vec& second) {
+  const __m512i x = load_halves(rows[0] + byte, rows[4] + byte);
+  const __m512i y = load_halves(rows[8] + byte, rows[12] + byte);
+  first = (Vec)_mm512_shuffle_i32x4(x, y, 0x88), second = (Vec)_mm512_shuffle_i32x4(x, y, 0xdd);
+}

@@ -9,6 +9,7 @@ namespace anyattn::avx2 {
 
 #include "avx2.h"
 #include "../layers/more_avx2.h"
+#include "integers_avx2.h"
 #include "../kernels.h"
 
 }  // namespace anyattn::avx2

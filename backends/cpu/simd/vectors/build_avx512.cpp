@@ -9,6 +9,7 @@ namespace anyattn::avx512 {
 
 #include "avx512.h"
 #include "../layers/more_avx512.h"
+#include "integers_avx512.h"
 #include "../kernels.h"
 
 }  // namespace anyattn::avx512

@@ -8,6 +8,7 @@ namespace anyattn::neon {
 
 #include "neon.h"
 #include "../layers/more_neon.h"
+#include "integers_neon.h"
 #include "../kernels.h"
 
 }  // namespace anyattn::neon

@@ -8,7 +8,7 @@ ANYATTN_INLINE void with_dtype(Dtype dtype, F f) {
   f(std::integral_constant<Dtype, Dtype::kFloat32>{});
 }
 
-// Likewise for a dtype of K or V, which may be codes.
+// Likewise for a dtype of K or V, which may be 8-bit codes.
 template <class F>
 ANYATTN_INLINE void with_stored_dtype(Dtype dtype, F f) {
   if (dtype == Dtype::kInt8) return f(std::integral_constant<Dtype, Dtype::kInt8>{});
@@ -44,6 +44,23 @@ ANYATTN_INLINE void widen_items(const char* from, int64_t stride, int64_t count,
     for (int lane = 0; lane < kLanes && i + lane < count; ++lane)
       std::memcpy(items + lane * size, from + (i + lane) * stride, size);
     store(to + i, load_as_float<dtype>(items));
+  }
+}
+
+// `widen_items` for int4, whose padding is finite but not zeros.
+inline void widen_four_bits(const char* from, int64_t stride, int64_t count, float* to) {
+  const int64_t bytes = items_of(Dtype::kInt4, count);
+  for (int64_t i = 0; i < bytes; i += kLanes) {
+    char items[kLanes] = {};
+    const bool is_whole = stride == 1 && i + kLanes <= bytes;
+    for (int lane = 0; !is_whole && lane < kLanes && i + lane < bytes; ++lane)
+      items[lane] = from[(i + lane) * stride];
+    const Ints pairs = __builtin_convertvector(load_int8(is_whole ? from + i : items), Ints);
+    Vec first, second;
+    zip(__builtin_convertvector(pairs & 15, Vec), __builtin_convertvector(pairs >> 4 & 15, Vec),
+        first, second);
+    store(to + 2 * i, first - kInt4Middle);
+    if (2 * i + kLanes < count) store(to + 2 * i + kLanes, second - kInt4Middle);
   }
 }
 

@@ -53,3 +53,20 @@ ANYATTN_INLINE void zip(Vec a, Vec b, Vec& low, Vec& high) {
   low = vzip1q_f32(a, b);
   high = vzip2q_f32(a, b);
 }
+
+template <int size>
+ANYATTN_INLINE void zip_pieces(Vec a, Vec b, Vec& low, Vec& high) {
+  if constexpr (size == 2) {
+    low = (Vec)vzip1q_u16((uint16x8_t)a, (uint16x8_t)b);
+    high = (Vec)vzip2q_u16((uint16x8_t)a, (uint16x8_t)b);
+  } else if constexpr (size == 4) {
+    zip(a, b, low, high);
+  } else {
+    low = (Vec)vzip1q_u64((uint64x2_t)a, (uint64x2_t)b);
+    high = (Vec)vzip2q_u64((uint64x2_t)a, (uint64x2_t)b);
+  }
+}
+
+ANYATTN_INLINE void load_pieces(const char* const* rows, int64_t byte, Vec& first, Vec& second) {
+  first = load(rows[0] + byte), second = load(rows[0] + byte + 16);
+}
