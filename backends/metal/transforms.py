@@ -98,8 +98,8 @@ class MlxBackend(GenericBackend[mx.array]):
 
 for _op in (
     "update_cache", "cache_step", "cache_attention", "attention_mass", "get_cache", "cache_length",
-    "clear_cache", "clone_cache", "truncate_cache", "reorder_cache", "quantize_cache_fp8",
-    "quantize_cache_int8", "evict_by_entropy", "evict_cache", "set_cache_entropy", "save_cache",
+    "clear_cache", "clone_cache", "truncate_cache", "reorder_cache", "quantize_cache",
+    "evict_by_entropy", "evict_cache", "set_cache_entropy", "save_cache",
     "load_cache",
 ):  # fmt: skip
     setattr(MlxBackend, _op, _outside_transforms(getattr(GenericBackend, _op)))

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...backend_api import Backend, Kernel
 from ...backend_api.calls import AxisCall, MaskedSoftmaxCall, NormCall
+from ...backend_api.codes import EVERY_CODEC
 from ...runtime.backend import GenericBackend
 from .attention import cache_write, forward, vjp
 from .device.array import Array
@@ -49,6 +50,7 @@ KERNELS = (
             bind=partial(forward.bind, name == "decode"),
             features=forward.DECODE_FEATURES if name == "decode" else forward.FEATURES,
             check=forward.declines,
+            codecs=EVERY_CODEC,
             trusted=True,
         )
         for op in ("attention", "cache_attention")

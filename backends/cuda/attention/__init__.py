@@ -8,6 +8,7 @@ import torch
 
 from ....backend_api import Kernel
 from ....backend_api.calls import AttentionCall
+from ....backend_api.codes import EVERY_CODEC
 from ..device import Device
 from ..guard import guarded
 from ..tables import Recent
@@ -77,7 +78,14 @@ def kernels(device: Device) -> list[Kernel]:
             return run if is_trusted else failure(op, run, call) or run
 
         features = _OPTIONS | {*more}
-        return Kernel(name="triton", op=op, bind=guarded(bind), features=features, trusted=True)
+        return Kernel(
+            name="triton",
+            op=op,
+            bind=guarded(bind),
+            features=features,
+            codecs=EVERY_CODEC,
+            trusted=True,
+        )
 
     def fp8_declines(call: AttentionCall) -> str | None:
         if not has_fp8(device):

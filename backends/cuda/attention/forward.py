@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ....backend_api.calls import AttentionCall
+from ....backend_api.codes import sides_of
 from ..device import Launch
 from ..kernels import forward as kernels
 from ..kernels.records import PART_TAIL, Constants, Scales, View
@@ -49,9 +50,13 @@ def prepared(tables: PlanTables, call: AttentionCall) -> Attend:
     v: Callable[[Tensor], Any]
     tma = False
     if call.pages is not None:
-        dtype = call.codes and code_dtype(call.codes.codec, problem.device.card.capability)
-        k = _viewer(partial(_by_slot, dtype=dtype), call.k)
-        v = _unread if problem.tail_width else _viewer(partial(_by_slot, dtype=dtype), call.v)
+        of_k = of_v = None
+        if call.codes:
+            of_k, of_v = (
+                code_dtype(x, problem.device.card.capability) for x in sides_of(call.codes.codec)
+            )
+        k = _viewer(partial(_by_slot, dtype=of_k), call.k)
+        v = _unread if problem.tail_width else _viewer(partial(_by_slot, dtype=of_v), call.v)
     elif call.block_table is not None:
         k, v = _viewer(in_place, call.k), _viewer(in_place, call.v)
     else:

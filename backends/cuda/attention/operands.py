@@ -101,6 +101,5 @@ def streamed(x: View, tma: bool, rows: int, columns: int) -> Any:
 
 def code_dtype(codec: str, capability: int) -> torch.dtype:
     """Before sm_89 Triton has no FP8, so the kernel gets the bits."""
-    return {"int8": torch.int8, "fp8": torch.float8_e4m3fn if capability >= 89 else torch.uint8}[
-        codec
-    ]
+    fp8 = torch.float8_e4m3fn if capability >= 89 else torch.uint8
+    return {"int8": torch.int8, "int4": torch.uint8, "fp8": fp8}[codec]

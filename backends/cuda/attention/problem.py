@@ -11,6 +11,7 @@ from triton.runtime.errors import OutOfResources
 
 from ....backend_api import ArgumentError, dropout
 from ....backend_api.calls import AttentionCall
+from ....backend_api.codes import INT4, sides_of
 from ....backend_api.plan import AttentionPlan
 from ..device import STALE_IN_A_GRAPH, Device
 from ..kernels.records import (
@@ -230,6 +231,7 @@ class Problem:
         # Centers make scores too large for the inner tiles' fused exponents.
         all_edges = is_float32 or self._dense_bytes > 0 or call.key_centers is not None
         all_edges |= not (call.key_positions is self.listed is call.mods is None)
+        codecs = sides_of(call.codes.codec if call.codes else "")
         all_edges |= call.invariant  # Which tiles are inner ones follows the other rows.
         wide_blocks = block_keys % tiles.keys == 0 or block_keys >= call.sizes.keys
         return Constants(
@@ -248,6 +250,8 @@ class Problem:
             sparse=self._is_sparse,
             wide_blocks=wide_blocks and not is_float32,
             paged=self.page_size > 0,
+            int4_keys=codecs[0] == INT4,
+            int4_values=codecs[1] == INT4,
             pool_page=call.pages.size if call.pages else 0,
             tail_width=self.tail_width,
             fp8=is_fp8,

@@ -54,6 +54,7 @@ class SelfCheck:
         kind = (
             forward.dtype,
             forward.k.dtype,
+            forward.codes and forward.codes.codec,
             dim,
             value_dim,
             group,

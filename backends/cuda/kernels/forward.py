@@ -178,7 +178,7 @@ def _attend(
                 page, slot = batch, block.first_key + key
             slots, column = page * P.pool_page + slot, tl.arange(0, P.width)[None, :]
             stop = value_dim if P.tail_width else dim
-            keys = load_slots(k, block, page, slot, inside, dim, column, stop, P)
+            keys = load_slots(k, block, page, slot, inside, dim, column, stop, P, P.int4_keys)
         else:
             slots = key
             start += block.first_key
@@ -187,7 +187,7 @@ def _attend(
         products = tl.dot(q, tl.trans(keys), input_precision=P.precision)
         if P.tail_width:
             tail_column = value_dim + tl.arange(0, P.tail_width)[None, :]
-            tail = load_slots(k, block, page, slot, inside, dim, tail_column, dim, P)
+            tail = load_slots(k, block, page, slot, inside, dim, tail_column, dim, P, P.int4_keys)
             tail = tl.trans(_as_floats(tail, q.dtype))
             products = tl.dot(q_tail, tail, products, input_precision=P.precision)
         if scales.k is not None:
@@ -208,7 +208,9 @@ def _attend(
             values = keys
         elif gathers:
             value_column = tl.arange(0, P.value_width)[None, :]
-            values = load_slots(v, block, page, slot, inside, value_dim, value_column, value_dim, P)
+            values = load_slots(
+                v, block, page, slot, inside, value_dim, value_column, value_dim, P, P.int4_values
+            )
         elif P.fp8 and P.tma:  # The tensor cores take FP8's V only with its tokens adjacent.
             values = tl.trans(copy_in(source, batch, head, 0, start).reshape(P.value_width, P.keys))
         else:

@@ -226,6 +226,8 @@ class Constants:
     wide_blocks: bool = False  # Each tile of keys lies within one block of the block mask.
     paged: bool = False
     pool_page: int = 0  # The size of a cache's pages. It is 0 where they are the caller's.
+    int4_keys: bool = False
+    int4_values: bool = False
     tail_width: int = 0  # In a latent cache, V is the first `width` columns of K, and these follow.
     fp8: bool = False
     quick_tanh: bool = False

@@ -330,12 +330,18 @@ def load_slots(
     column: tl.tensor,
     stop: tl.tensor,
     P: tl.constexpr,
+    INT4: tl.constexpr,
 ) -> tl.tensor:
     """These columns, up to `stop`, of vectors of size `dim`. A plain sequence is one page."""
     if P.pool_page:
-        tokens = (page * P.pool_page + slot).to(tl.int64) * dim
-        pointers = (pool.data + block.kv_head * pool.head + tokens)[:, None] + column
+        tokens = (page * P.pool_page + slot).to(tl.int64) * ((dim + 1) >> 1 if INT4 else dim)
+        item = column >> 1 if INT4 else column
+        pointers = (pool.data + block.kv_head * pool.head + tokens)[:, None] + item
     else:
         tokens = entries(pool, page.to(tl.int64), block.kv_head, slot)
         pointers = tokens[:, None] + column.to(tl.int64) * pool.column
-    return load_masked(pointers, inside, column, stop)
+    tile = load_masked(pointers, inside, column, stop)
+    if INT4:
+        codes = tile.to(tl.int32) >> (column & 1) * 4 & 15
+        tile = tl.where(column < stop, codes.to(tl.float32) - 7.5, 0.0)
+    return tile

@@ -8,6 +8,7 @@ from functools import partial
 
 from ....backend_api import Kernel
 from ....backend_api.calls import AttentionCall, AttentionVjpCall
+from ....backend_api.codes import EVERY_CODEC
 from ....backend_api.plan import AttentionPlan
 from ..primitives import MLX_DTYPES, MlxPrimitives
 from ..programs import Launcher
@@ -44,6 +45,7 @@ def kernels(p: MlxPrimitives, launch: Launcher, self_check: SelfCheck) -> list[K
             op=op,
             bind=partial(fused.bind, program),
             features=FEATURES | {"key_indices", "invariant"} if program is DECODE else FEATURES,
+            codecs=EVERY_CODEC,
             trusted=True,
         )
         for op in ("attention", "cache_attention")

@@ -3,6 +3,7 @@
 import mlx.core as mx
 
 from ....backend_api.calls import AttentionCall
+from ....backend_api.codes import INT4, CodecName, sides_of
 from ....backend_api.plan import AttentionPlan
 from ....backend_api.primitives import Shape
 from ..primitives import MLX_DTYPES, MlxPrimitives
@@ -10,13 +11,13 @@ from ..programs import Launch, Launcher
 from . import inputs, schedule
 from .schedule import Program, Stage
 
-_STORED_TYPES = MLX_DTYPES | {"fp8": mx.uint8, "int8": mx.int8}  # The type tells the codec.
+_STORED_TYPES = MLX_DTYPES | {"fp8": mx.uint8, "int8": mx.int8, "int4": mx.uint8}
 _INPUTS = *inputs.NAMES, "plan", "earlier"
 
 Outputs = dict[str, tuple[Shape, mx.Dtype]]
 
 
-def storage_of(call: AttentionCall) -> str:
+def storage_of(call: AttentionCall) -> CodecName:
     """The dtype or the codec of K and V."""
     return call.codes.codec if call.codes else call.pages.dtype if call.pages else call.dtype
 
@@ -33,7 +34,7 @@ class Launches:
         like: AttentionCall,
     ) -> None:
         self._p, self._sizes, self._lse_shape = p, plan.sizes, like.lse_shape
-        self._types = MLX_DTYPES[like.dtype], _STORED_TYPES[storage_of(like)]
+        self._dtype, self._stored = MLX_DTYPES[like.dtype], sides_of(storage_of(like))
         self._inputs = inputs.Inputs(p, plan, like)
         self._no_partials = inputs.unread(mx.float32)
         *early, last = schedule.stages(plan, programs, inputs.listed_keys(like), not like.invariant)
@@ -58,7 +59,7 @@ class Launches:
         return self._launch(stage, {"partials": (shape, mx.float32)})
 
     def _last_launch(self, stage: Stage) -> Launch:
-        sizes, dtype = self._sizes, self._types[0]
+        sizes, dtype = self._sizes, self._dtype
         rows = sizes.batch, sizes.q_heads, sizes.queries
         # Metal binds no empty buffer.
         outputs: Outputs = {
@@ -71,9 +72,13 @@ class Launches:
         return Launch("merge", (("T", dtype),), ("plan", "earlier"), outputs, *grid)
 
     def _launch(self, stage: Stage, written: Outputs) -> Launch:
-        (dtype, stored), program = self._types, stage.program
+        dtype, (of_k, of_v), program = self._dtype, self._stored, stage.program
         assert program is not None
-        template = ("T", dtype), ("KV", stored), ("WIDTH", program.width(self._sizes))
+        template = (
+            ("T", dtype), ("OF_K", _STORED_TYPES[of_k]), ("OF_V", _STORED_TYPES[of_v]),
+            ("K_IS_INT4", of_k == INT4), ("V_IS_INT4", of_v == INT4),
+            ("WIDTH", program.width(self._sizes)),
+        )  # fmt: skip
         # A kernel has all three outputs, whichever it writes.
         unwritten: Outputs = {
             "out": ((1,), dtype), "lse": ((1,), mx.float32), "partials": ((1,), mx.float32),

@@ -17,7 +17,7 @@ from ....backend_api.calls import (
     KeyCenters,
     Pages,
 )
-from ....backend_api.codes import LARGEST
+from ....backend_api.codes import LARGEST, code_bytes, sides_of
 from ....backend_api.dtypes import numpy_dtype
 from ....backend_api.mods.tracing import traced
 from ....backend_api.mods.values import Recording
@@ -59,9 +59,10 @@ def _stored_like(like: AttentionCall, call: AttentionCall, sequences: int = 1) -
     if like.codes is None:
         k, v = (_array(rng.standard_normal(shape), pages.dtype) for shape in shapes)
         return call._replace(k=k, v=v, pages=pages)
-    codec = like.codes.codec
+    codec, sides = like.codes.codec, sides_of(like.codes.codec)
+    shapes = [(*x[:2], code_bytes(own, x[2])) for x, own in zip(shapes, sides, strict=True)]
     k, v = (_array(rng.integers(0, 128, shape) * 2, "uint8") for shape in shapes)  # None is NaN.
-    scales = rng.uniform(1, 2, (2, *shapes[0][:2], 1)) / LARGEST[codec]
+    scales = [rng.uniform(1, 2, (*shapes[0][:2], 1)) / LARGEST[own] for own in sides]
     codes = Codes(codec, (_array(scales[0], "float32"), _array(scales[1], "float32")))
     return call._replace(k=k, v=v, pages=pages, codes=codes)
 

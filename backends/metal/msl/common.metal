@@ -24,11 +24,34 @@ inline View<E> stored_view_of(const device Stored* stored, const constant int64_
   return is_pool ? View<E>{data, 0, strides[0], strides[1], strides[2]} : view_of(data, strides);
 }
 
+// A byte of int4, whose low half is the earlier code.
+struct TwoCodes {
+  uint8_t both;
+};
+
+// MLX has no dtype for int4, so a flag says when E only stands in for it.
+template <typename E, bool IS_INT4>
+struct Element {
+  typedef E Type;
+};
+
+template <typename E>
+struct Element<E, true> {
+  typedef TwoCodes Type;
+};
+
+template <typename OfK, typename OfV>
+struct Elements {
+  typedef OfK K;
+  typedef OfV V;
+};
+
 // There are N sequences. If they are packed B is 1, and otherwise it is N.
 template <typename T, typename KV>
 struct Arrays {
   View<T> q;                       // [B, Hq, L, D]
-  View<KV> k, v;                   // [B or pages, Hkv, tokens, D]; a pool is [1, Hkv, slots, D]
+  View<typename KV::K> k;          // [B or pages, Hkv, tokens, D]; a pool is [1, Hkv, slots, D]
+  View<typename KV::V> v;          // likewise
   View<float> k_scales, v_scales;  // [1, Hkv, slots, 1]
   View<float> centers;             // [1, Hkv, C, D]
   View<bool> mask;                 // [N, Hq, L, S]
@@ -121,6 +144,16 @@ inline void read_columns(thread float* into, const thread View<E>& x, long start
     UNROLLED for (int i = 0; i < N; ++i) {
       into[i] = column + i < width ? number_of(x.data[start + (column + i) * x.column]) : 0.0f;
     }
+  }
+}
+
+template <int N>
+inline void read_columns(thread float* into, const thread View<TwoCodes>& x, long start, int column,
+                         int width) {
+  UNROLLED for (int i = 0; i < N; ++i) {
+    const int at = metal::min(column + i, metal::max(width - 1, 0));
+    const uint code = (uint(x.data[start + at / 2 * x.column].both) >> (at % 2 * 4)) & 15u;
+    into[i] = column + i < width ? float(code) - 7.5f : 0.0f;
   }
 }
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ....backend_api import dropout
 from ....backend_api.calls import AttentionSizes, Pair
+from ....backend_api.codes import CodecName, code_bytes, sides_of
 from ..dispatch.layout import Layout
 from ..dispatch.pieces import MAX_ITERATIONS, MEMORY_WORK, Limits, Operands, Piece, ceil_div
 
@@ -37,7 +38,7 @@ class Problem(NamedTuple):
     is_packed: bool
     sizes: AttentionSizes  # whose batch counts sequences, packed or not
     layouts: tuple[tuple[str, Layout], ...]
-    codec: str | None
+    codec: CodecName | None
     has_centers: bool
     scale: float
     softcap: float
@@ -219,14 +220,15 @@ def operands_of(problem: Problem, values: range) -> Operands:
     everything = Layout((batch, heads, q_heads // heads, queries, keys), (0,) * 5, 0, "int32")
     operands = {"everything": (everything, "bhgij")}
     for name, x in problem.layouts:
+        if name in ("k", "v") and problem.codec:
+            x = x._replace(dtype=sides_of(problem.codec)[name == "v"])
         if name in ("out", "v"):
-            x = x.sliced(len(x.shape) - 1, values)
+            ends = (code_bytes(x.dtype, end) for end in (values.start, values.stop))
+            x = x.sliced(len(x.shape) - 1, range(*ends))
         if name in _BY_QUERY:
             x = x.expanded((batch, *x.shape[1:])).divided(1, heads)
             operands[name] = x, "bhgid"[: len(x.shape)]
-        elif name in ("k", "v", "dk", "dv"):
-            operands[name] = _keys_operand(problem, x._replace(dtype=problem.codec or x.dtype))
-        elif name in ("k_scales", "v_scales"):
+        elif name in ("k", "v", "dk", "dv", "k_scales", "v_scales"):
             operands[name] = _keys_operand(problem, x)
         elif name in ("slopes", "sinks"):
             operands[name] = x.expanded((batch, q_heads)).divided(1, heads), "bhg"

@@ -15,8 +15,9 @@ ITEM_BYTES = {
     "uint8": 1,
     "bool": 1,
     "uint16": 2,  # How a copy sees half precision.
-    "fp8": 1,  # These two are how a kernel sees the uint8 codes of a quantised cache.
+    "fp8": 1,  # These are how a kernel sees the uint8 codes of a quantised cache.
     "int8": 1,
+    "int4": 1,  # An element is a byte, with two codes.
 }
 
 

@@ -19,7 +19,15 @@ THREADS = 256
 """In a workgroup, unless a kernel says otherwise."""
 STAGE_DISPATCHES = 64
 
-_LOOSE_DTYPES = {"float32": 1, "float16": 2, "bfloat16": 3, "fp8": 4, "int8": 5, "bool": 6}
+_LOOSE_DTYPES = {
+    "float32": 1,
+    "float16": 2,
+    "bfloat16": 3,
+    "fp8": 4,
+    "int8": 5,
+    "bool": 6,
+    "int4": 7,
+}
 """As in `shaders/common.wgsl`."""
 _ABSENT = Layout((), (), 0, "float32")
 

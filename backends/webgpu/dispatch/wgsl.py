@@ -92,6 +92,7 @@ def shader(
             binding=len(operands),
             dtype=dtype,
             format="half" if per_word == 2 else dtype,
+            halved="1u" if dtype == "int4" else "0u",
             per_word=f"{per_word}u",
         )
 

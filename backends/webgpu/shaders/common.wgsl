@@ -84,20 +84,25 @@ alias Quad_float32 = vec4<u32>;
 alias Quad_half = vec2<u32>;
 alias Quad_int8 = u32;
 alias Quad_fp8 = u32;
+alias Quad_int4 = u32;  // which holds two
 
-fn quad_float32(words: vec4<u32>, dtype: u32) -> vec4<f32> { return bitcast<vec4<f32>>(words); }
+fn quad_float32(words: vec4<u32>, dtype: u32, n: u32) -> vec4<f32> { return bitcast<vec4<f32>>(words); }
 
-fn quad_half(words: vec2<u32>, dtype: u32) -> vec4<f32> {
+fn quad_half(words: vec2<u32>, dtype: u32, n: u32) -> vec4<f32> {
     if (dtype == FLOAT16) { return vec4(unpack2x16float(words.x), unpack2x16float(words.y)); }
     return bitcast<vec4<f32>>((words.xxyy << vec4(16u, 0u, 16u, 0u)) & vec4(0xffff0000u));
 }
 
-fn quad_int8(word: u32, dtype: u32) -> vec4<f32> {
+fn quad_int8(word: u32, dtype: u32, n: u32) -> vec4<f32> {
     return vec4<f32>(bitcast<vec4<i32>>(vec4(word) << vec4(24u, 16u, 8u, 0u)) >> vec4(24u));
 }
 
+fn quad_int4(word: u32, dtype: u32, n: u32) -> vec4<f32> {
+    return vec4<f32>((vec4(word >> (n % 2u * 16u)) >> vec4(0u, 4u, 8u, 12u)) & vec4(15u)) - 7.5;
+}
+
 // A code's bits, moved into a float16, are its value over 256. A cache holds no NaN code.
-fn quad_fp8(word: u32, dtype: u32) -> vec4<f32> {
+fn quad_fp8(word: u32, dtype: u32, n: u32) -> vec4<f32> {
     let even = unpack2x16float(((word & 0x007f007fu) << 7u) | ((word & 0x00800080u) << 8u));
     let odd = unpack2x16float(((word & 0x7f007f00u) >> 1u) | (word & 0x80008000u));
     return vec4(even.x, odd.x, even.y, odd.y) * 256.0;
@@ -147,6 +152,7 @@ const BFLOAT16 = 3u;
 const FP8 = 4u;
 const INT8 = 5u;
 const BOOL = 6u;
+const INT4 = 7u;
 
 fn loose_word(i: u32, dtype: u32) -> u32 { return i >> min(dtype / 2u, 2u); }
 
@@ -155,7 +161,9 @@ fn widen_loose(word: u32, i: u32, dtype: u32) -> f32 {
     return bitcast<f32>(select(half_wide, word, dtype == FLOAT32));
 }
 
-fn widen_any(word: u32, i: u32, dtype: u32) -> f32 {
+// With int4, `i` counts bytes, and `column` says which half.
+fn widen_any(word: u32, i: u32, dtype: u32, column: u32) -> f32 {
+    if (dtype == INT4) { return f32((widen_uint8(word, i) >> (column % 2u * 4u)) & 15u) - 7.5; }
     if (dtype < FP8) { return widen_loose(word, i, dtype); }
     return bitcast<f32>(select(widen_int8(word, i), widen_fp8(word, i), dtype == FP8));
 }

@@ -147,8 +147,8 @@ def launch(be, name):
             step.attention(q, k, scale=1, **{x: choices[x] for x in words if x in choices})
     elif op in ("decode", "paged"):
         cache = be.create_cache(2, 2, 999, dim, dtype=dtype)
-        for codec in {"fp8", "int8"} & {*words}:
-            getattr(be, f"quantize_cache_{codec}")(cache)
+        for codec in {"fp8", "int8", "int4"} & {*words}:
+            be.quantize_cache(cache, codec)
         if "centers" in words:
             k += 100
         for _ in range(1 if options.keys() & {"bias", "mask"} else 2):

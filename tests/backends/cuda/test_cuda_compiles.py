@@ -59,7 +59,7 @@ ON_OLDEST_TRITON = (
     *("sm_100", "forward-128", "backward-64", "jvp-64-key_range"),
     *("sm_90", "forward-64", "fp8-64", "mend-64", "decode-64-int8-centers-softcap-alibi_slopes"),
     *("sm_80", "latent-16-key_indices", "forward-16-float32-mask-dropout_p", "delta-64", "conv-64"),
-    "backward-16-mods",
+    *("backward-16-mods", "decode-16-int4"),
 )
 """Every kernel at least once, and most options."""
 
@@ -81,7 +81,7 @@ def test_triton_kernels_use_the_tensor_cores_and_fit_the_card(tmp_path):
     kernels = compiled(words, TRITON_CACHE_DIR=tmp_path)
     main = [each for each in kernels if each["kernel"] in MAIN_KERNELS]
     calls = [call for each in CALLS.values() for call in each]
-    assert len(main) == sum(2 if re.search("backward|packed|max", call) else 1 for call in calls)
+    assert len(main) == sum(2 if re.search("backward|packed", call) else 1 for call in calls)
     for each in main:
         assert CALLS[each["card"]][each["call"]] <= set(each["instructions"]), each
     for each in kernels:

@@ -41,6 +41,7 @@ _OPTIONS = (
     r"attention/(key_range|block_mask)-(prefill-|decode-|\d+-on-|by-|one-|.*-for-2\[|7x13-decode)",
     r"attention/packed-key_range",
     r"attention/key_indices-",
+    r"cache_attention/int4-(int4-2x7x25|window|key_indices)",
     r"attention/(mods-(packed\[|unchosen|hidden)|max-)",
 )
 _GRADIENTS = (r"attention_vjp/(causal-|group-|no-|packed-|pairs-\d\[|nan-past)",)

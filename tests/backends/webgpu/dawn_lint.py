@@ -82,13 +82,13 @@ def record_attention(be, device):
         device.has_teams, x = teams, be.full((1, 1, 2, dim), 1)
         listed = be.arange(2) if is_listed else None
         be.using("decode").attention(x, x, x, softcap=softcap, key_indices=listed)
-    storage = [*product(FLOATS, [None]), *product(FLOATS, ["fp8", "int8"])]
+    storage = [*product(FLOATS, [None]), *product(FLOATS, ["fp8", "int8"]), ("float32", "int4")]
     for (dtype, codec), dim in product(storage, (7, 64, 127, 128)):
         x = be.full((1, 1, 2, dim), 1, dtype)
         cache = be.create_cache(1, 1, 8, dim, dtype=dtype)
         if codec:
-            getattr(be, f"quantize_cache_{codec}")(cache)
-        for kernel in ("fused", "fallback"):
+            be.quantize_cache(cache, codec)
+        for kernel in ("fused", "fallback")[codec == "int4" :]:
             be.using(kernel).update_cache(cache, x, x)
         be.get_cache(cache)
         for teams, kernel, softcap in product((True, False), ("decode", "flash"), (None, 9)):

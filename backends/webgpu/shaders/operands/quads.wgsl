@@ -6,7 +6,7 @@
 
 fn ${x}_quad(row: u32, n: u32, size: u32) -> vec4<f32> {
     if (4u * n >= size) { return vec4(0.0); }
-    return quad_$format(${x}_quads[row / 4u + n], p.${x}_dtype);
+    return quad_$format(${x}_quads[row / 4u + (n >> $halved)], p.${x}_dtype, n);
 }
 #else
 @group(0) @binding($binding) var<storage, read> ${x}_words: array<u32>;
@@ -15,8 +15,9 @@ fn ${x}_quad(row: u32, n: u32, size: u32) -> vec4<f32> {
     if (4u * n >= size) { return vec4(0.0); }
     var values = vec4(0.0);
     #unroll c < 4 {
-        let i = row + min(4u * n + c, size - 1u) * p.${x}_last_stride;
-        let value = widen_any(${x}_words[loose_word(i, p.${x}_dtype)], i, p.${x}_dtype);
+        let column = min(4u * n + c, size - 1u);
+        let i = row + (column >> u32(p.${x}_dtype == INT4)) * p.${x}_last_stride;
+        let value = widen_any(${x}_words[loose_word(i, p.${x}_dtype)], i, p.${x}_dtype, column);
         values[c] = select(0.0, value, 4u * n + c < size);
     }
     return values;
