@@ -6,6 +6,7 @@ from typing import Any
 from ..backend_api import ArgumentError, ArgumentTypeError
 from ..backend_api.checks import cache as cache_checks
 from ..backend_api.checks import values as value_checks
+from ..backend_api.codes import CodecName
 from .functional import backend_named
 from .layers import HintedLayer, PagedLayer, Shared
 from .pages import Pages
@@ -15,13 +16,15 @@ _HINTING_MODULES = {"mlx_lm.models.deepseek_v32", "mlx_lm.models.minimax_m3_vl"}
 
 
 class PagedCache(list[Any]):
-    """A `prompt_cache` for mlx-lm's generation, alone or in batches. `codec` is "fp8" or "int8".
+    """A `prompt_cache` for mlx-lm's generation, alone or in batches. `codec` is a cache's.
 
     Layers with full attention share one of our caches, and all others keep mlx-lm's own.
     `copy.deepcopy` gives a cache that shares the pages until it writes to them.
     """
 
-    def __init__(self, model: Any, *, codec: str | None = None, backend: str = "metal") -> None:
+    def __init__(
+        self, model: Any, *, codec: CodecName | None = None, backend: str = "metal"
+    ) -> None:
         from mlx_lm.models import base, cache
 
         if not hasattr(model, "layers") or not hasattr(model, "modules"):

@@ -62,16 +62,18 @@ def _refuse_unsupported_options() -> None:
             frame.f_code.co_name.endswith("generate_step")
             and frame.f_globals.get("__name__") == "mlx_lm.generate"
         ):
-            _expect_8_bits(frame.f_locals.get("kv_bits"))
+            if (bits := frame.f_locals.get("kv_bits")) is not None:
+                _codec_of(bits)
             if (size := frame.f_locals.get("max_kv_size")) is not None:
                 raise ArgumentError(
                     f"max_kv_size is {size}, but a PagedCache keeps every token; leave it out"
                 )
 
 
-def _expect_8_bits(bits: int | None) -> None:
-    if bits not in (None, 8):
-        raise ArgumentError(f"kv_bits is {bits}; a PagedCache has only 8-bit codecs")
+def _codec_of(bits: int) -> str:
+    if bits not in (4, 8):
+        raise ArgumentError(f"kv_bits is {bits}; a PagedCache has codecs of 4 and 8 bits")
+    return f"int{bits}"
 
 
 class _State(dict[str, Any]):
@@ -180,8 +182,7 @@ class PagedLayer:
 
     def to_quantized(self, group_size: int = 64, bits: int = 4) -> Self:
         """For `kv_bits`. It is called at every step, and a scale always covers a whole head."""
-        _expect_8_bits(bits)
-        self._shared.pages.quantize()
+        self._shared.pages.quantize(_codec_of(bits))
         return self
 
     @property

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from ..backend_api import ArgumentError, Backend, KVCache
+from ..backend_api.codes import CodecName
 from ..backend_api.layers import KVLayer
 
 Pair = tuple[mx.array, mx.array]
@@ -55,7 +56,7 @@ class Pages:
     root, and that call's K and V wait in `first`.
     """
 
-    def __init__(self, be: Backend[mx.array], codec: str | None) -> None:
+    def __init__(self, be: Backend[mx.array], codec: CodecName | None) -> None:
         self.be, self.codec = be, codec
         self.form: Form | None = None
         self.root: Any = None
@@ -156,7 +157,7 @@ class Pages:
         lengths = [self.be.cache_length(row) for row in rows]
         self.form, self.root, self.rows, self.lengths = form, root, rows, lengths
 
-    def root_for(self, form: Form, codec: str | None) -> Any:
+    def root_for(self, form: Form, codec: CodecName | None) -> Any:
         root = _roots.get((self.be, form, codec))
         if root is None:
             root = _roots[self.be, form, codec] = self.be.create_model_cache(
@@ -188,14 +189,14 @@ class Pages:
             self.be.truncate_cache(row, length)
             self.lengths[index] = length
 
-    def quantize(self) -> None:
+    def quantize(self, codec: str) -> None:
         if self.codec is None:
             self.end_call()
             if form := self.form:
-                root = self.root_for(form, "int8")
+                root = self.root_for(form, codec)
                 reads = (partial(self.read_row, row) for row in range(len(self.rows)))
                 self.hold(form, root, [self.copied_into(root, form, read) for read in reads])
-            self.codec = "int8"
+            self.codec = codec
 
     def _fill(self, rows: list[KVCache], form: Form, read: Callable[[int], Pair]) -> None:
         with self.be.cache_step(rows, read(form.layers[0])[0].shape[2]) as step:

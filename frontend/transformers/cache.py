@@ -10,6 +10,7 @@ from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, get_layer_types
 
 from ..backend_api import ArgumentError, ArgumentTypeError
 from ..backend_api.checks import values
+from ..backend_api.codes import CodecName
 from ..backend_api.layers import ConvLayer, DeltaLayer, KVLayer
 from . import files
 from .budget import LEAST_TOKENS, Budget
@@ -39,17 +40,17 @@ _KINDS_WITHOUT_KEYS = "dummy", "conv", "linear_attention"
 class PagedCache(SteppingCache, Watched):
     """For a decoder-only model loaded with `attn_implementation="anyattn"`.
 
-    `codec` is "fp8" or "int8". With a `budget`, full-attention layers hold at most that many tokens
-    a row between calls of the model, and drop those that it found easiest to predict. `max_bytes`
-    bounds the pool that the cache shares with its `copy.deepcopy`s. `crop` can always take back
-    `rollback` tokens, in windowed and recurrent layers too.
+    `codec` is that of `create_cache`. With a `budget`, full-attention layers hold at most that many
+    tokens a row between calls of the model, and drop those that it found easiest to predict.
+    `max_bytes` bounds the pool that the cache shares with its `copy.deepcopy`s. `crop` can always
+    take back `rollback` tokens, in windowed and recurrent layers too.
     """
 
     def __init__(
         self,
         model: torch.nn.Module,
         *,
-        codec: str | None = None,
+        codec: CodecName | None = None,
         budget: int | None = None,
         max_bytes: int | None = None,
         rollback: int = 0,

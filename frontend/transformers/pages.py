@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..backend_api import ArgumentError, KVCache
 from ..backend_api.checks.arrays import MAX_POSITION
+from ..backend_api.codes import CodecName
 from ..backend_api.layers import KVLayer
 from ..torch.bridge import bridge_for
 from .layout import Layout
@@ -39,7 +40,7 @@ class Pages:
     """
 
     def __init__(
-        self, layout: Layout, codec: str | None, max_bytes: int | None, rollback: int
+        self, layout: Layout, codec: CodecName | None, max_bytes: int | None, rollback: int
     ) -> None:
         self.layout, self.codec, self.bridge = layout, codec, bridge_for(layout.device)
         self.cache: KVCache = self.bridge.be.create_model_cache(

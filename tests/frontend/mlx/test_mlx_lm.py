@@ -97,6 +97,16 @@ def test_8_bit_pages_are_smaller_and_close(llama, codec, options):
     assert 0 < error.max() < 0.05 and small[0].nbytes < plain[0].nbytes / 2
 
 
+@pytest.mark.parametrize(
+    ("codec", "options"), [("int4", {}), (None, {"kv_bits": 4, "quantized_kv_start": 50})]
+)
+def test_4_bit_pages_are_close(llama, codec, options):
+    small = PagedCache(llama, codec=codec, backend=NAME)
+    wanted = log_probabilities(llama, PagedCache(llama, backend=NAME))
+    assert 0 < np.abs(log_probabilities(llama, small, **options) - wanted).mean() < 0.05
+    assert "int4" in repr(small[0]._shared.pages.root)
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_goes_its_own_way_after_a_trim(llama, duplicate):
     def branches(cache, duplicate):
@@ -185,7 +195,7 @@ def test_refusals_name_their_cause(llama):
     with pytest.raises(anyattn.ArgumentTypeError, match="model"):
         PagedCache("llama", backend=NAME)
     cache = PagedCache(llama, backend=NAME)
-    for name, value in (("kv_bits", 4), ("max_kv_size", 32)):
+    for name, value in (("kv_bits", 3), ("max_kv_size", 32)):
         with pytest.raises(anyattn.ArgumentError, match=f"{name} is {value}"):
             log_probabilities(llama, cache, **{name: value})
     assert cache[0].empty()

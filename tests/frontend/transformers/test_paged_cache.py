@@ -111,10 +111,11 @@ def test_a_call_beyond_max_bytes_changes_nothing():
 
 
 @torch.no_grad()
-def test_a_saved_cache_keeps_its_codec_and_its_budget_and_no_weights():
+@pytest.mark.parametrize("codec", ["int8", "int4", ("int8", "int4")])
+def test_a_saved_cache_keeps_its_codec_and_its_budget_and_no_weights(codec):
     config = small_config("llama/causal")
     ours, fresh = (build("llama/causal", config, "anyattn") for _ in range(2))
-    cache, tokens = PagedCache(ours, codec="int8", budget=16), TOKENS.repeat(1, 2)
+    cache, tokens = PagedCache(ours, codec=codec, budget=16), TOKENS.repeat(1, 2)
     ours(tokens, cache=cache)
     with mock.patch.object(torch.nn.Parameter, "__reduce_ex__", side_effect=AssertionError):
         loaded = saved_and_loaded(cache)
@@ -249,7 +250,7 @@ def test_a_model_that_cannot_use_pages_is_told_why(name, words):
         (lambda ours, eager: filled(ours).layers[0].keys.zero_(), "used as tensors"),
         (lambda ours, eager: PagedCache(ours.config), "transformers model"),
         (lambda ours, eager: PagedCache(pair("t5")[0]), "decoder-only"),
-        (lambda ours, eager: PagedCache(ours, codec="int4"), "codec"),
+        (lambda ours, eager: PagedCache(ours, codec="int3"), "codec"),
         (lambda ours, eager: PagedCache(ours, budget=3), "budget"),
         (lambda ours, eager: PagedCache(pair("mistral")[0], budget=99), "full-attention"),
         (lambda ours, eager: ours(TOKENS[:2], cache=filled(ours)), "batch has 2 rows"),
