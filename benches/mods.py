@@ -31,7 +31,7 @@ def _compiled_flex(bench: Setup, inputs: list[Any], **options: Any) -> Callable[
 
     torch.set_num_threads(bench.threads)
     compiled = torch.compile(flex_attention, dynamic=False)
-    return partial(compiled, *map(torch.from_numpy, inputs), **options)
+    return partial(compiled, *map(torch.from_numpy, inputs), enable_gqa=True, **options)
 
 
 def relative(bench: Setup, work: Workload) -> Measurement:
@@ -108,7 +108,7 @@ def sparse(bench: Setup, work: Workload) -> Measurement:
     )
     mask = create_block_mask(mask_mod, 1, 1, work.queries, work.keys, "cpu")
     q, k, v = map(torch.from_numpy, inputs)
-    ours = partial(flex_attention, q, k, v, block_mask=mask)
+    ours = partial(flex_attention, q, k, v, block_mask=mask, enable_gqa=True)
     flex = _compiled_flex(bench, inputs, block_mask=mask)
     check_agree([ours().numpy()], [flex()])
     seconds = race({"anyattn": ours, "FlexAttention": flex}, bench.rounds)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..conformance.oracle.quantization import rounded
 from . import (
     derivatives,
     latent,
@@ -83,20 +82,20 @@ class Bench(Setup):
         q, k, v = map(be.asarray, inputs)
         shape = work.batch, work.kv_heads, work.keys, work.head_dim
         contenders, sizes = {}, {}
-        for codec in ("bfloat16", "int8", "fp8"):
+        for codec in ("bfloat16", "int8", "int4", "fp8"):
             cache = be.create_cache(*shape, dtype="bfloat16")
             be.update_cache(cache, k, v)
-            held = inputs[1:]
             if codec != "bfloat16":
-                getattr(be, f"quantize_cache_{codec}")(cache)
-                held = [rounded(x, codec) for x in held]
+                be.quantize_cache(cache, codec)
+            held = map(be.to_numpy, be.get_cache(cache))
             contenders[codec] = self._checked(
                 partial(be.cache_attention, q, cache), Answer(inputs[0], *held)
             )
             sizes[codec] = cache.nbytes
         seconds = race(contenders, self.rounds)
-        ratios = {f"{name} speed": seconds["bfloat16"] / seconds[name] for name in ("int8", "fp8")}
-        return Measurement(seconds, {**ratios, "bytes": sizes["int8"] / sizes["bfloat16"]})
+        ratios = {f"{name} speed": seconds["bfloat16"] / seconds[name] for name in [*sizes][1:]}
+        ratios |= {f"{name} bytes": sizes[name] / sizes["bfloat16"] for name in ("int8", "int4")}
+        return Measurement(seconds, ratios)
 
     def append(self, work: Workload) -> Measurement:
         """The mean over enough appends to double the cache, so that the pool's growth counts."""

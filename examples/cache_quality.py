@@ -1,9 +1,9 @@
-"""Measures what eviction and quantisation cost a real model, and prints Markdown tables.
+"""Measures what eviction costs a real model, and prints a Markdown table.
 
 python examples/cache_quality.py
 
 Each trial is a passage with facts planted in it. The model reads it in full, and the cache is then
-cut or quantised. The model next reads the text that follows, and is asked for each fact.
+cut. The model next reads the text that follows, and is asked for each fact.
 """
 
 from collections import defaultdict
@@ -57,7 +57,11 @@ class Trial(NamedTuple):
 
 
 def make_trial(
-    tokenizer: Tokenizer, text: list[int], rng: np.random.Generator, same_wording: bool
+    tokenizer: Tokenizer,
+    text: list[int],
+    rng: np.random.Generator,
+    same_wording: bool,
+    tokens: int = CONTEXT,
 ) -> Trial:
     def encode(words: str) -> list[int]:
         return list(tokenizer.encode(words, add_special_tokens=False).ids)
@@ -72,7 +76,7 @@ def make_trial(
     facts = [
         question + reply + encode(".\n") for question, reply in zip(questions, replies, strict=True)
     ]
-    length = CONTEXT - sum(map(len, facts))
+    length = tokens - sum(map(len, facts))
     context = text[:length]
     for depth, fact in reversed(list(zip(DEPTHS, facts, strict=True))):
         at = int(depth * length)
@@ -130,7 +134,7 @@ def treatments(
         table[f"key dissimilarity, {share:.0%}"] = partial(by_entropy, share)
         table |= {f"{name}, {share:.0%}": partial(by_score, share, name) for name in scores}
     table["entropy, 25%, span=9"] = partial(by_entropy, 0.25, span=9)
-    return {**table, "int8": be.quantize_cache_int8, "fp8": be.quantize_cache_fp8}
+    return table
 
 
 def run_trial(model: Llama, trial: Trial) -> dict[str, dict[str, Any]]:
@@ -150,18 +154,15 @@ def run_trial(model: Llama, trial: Trial) -> dict[str, dict[str, Any]]:
         "mass from the questions": mass_scores(model, question_queries, asked),
     }
 
-    results, full = {}, None
+    results = {}
     for name, treat in treatments(be, scores).items():
         cache = be.clone_cache(with_entropy if name.startswith("entropy") else plain)
         treat(cache)
         log_p = be.to_numpy(be.log_softmax(logits(trial.continuation, cache)))[0]
-        full = log_p if full is None else full
         # The right tokens are fed in, so an answer is all correct just when greedy decoding's is.
         replies = [-1, *be.to_numpy(be.argmax(logits(trial.quiz, cache), -1))[0].tolist()]
         results[name] = {
             "loss": -log_p[np.arange(CONTINUATION), trial.continuation[1:]].mean(),
-            "kl": (np.exp(full) * (full - log_p)).sum(-1, np.float64).mean(),
-            "top-1": (log_p.argmax(-1) == full.argmax(-1)).mean(),
             "recalled": [replies[answer] == trial.quiz[answer] for answer in trial.answers],
         }
     return results
@@ -186,15 +187,11 @@ def report(results: dict[str, dict[str, list[Any]]]) -> None:
         by_depth = ", ".join(map(str, recalled.sum(0)))
         ratio = interval(figures["loss"] - full_loss, ".3f", np.exp)
         print(f"| {name} | {interval(recalled.mean(1), '.0%')} | {by_depth} | {ratio} |")
-    print("\n| codec | KL divergence, nats | top-1 agreement |\n|---|---|---|")
-    for name in ("int8", "fp8"):
-        kl, agreement = results[name]["kl"], results[name]["top-1"]
-        print(f"| {name} | {interval(kl, '.4f')} | {interval(agreement, '.1%')} |")
 
 
 @plain_errors()
 def main() -> None:
-    parser = model_arguments("Measure what eviction and quantisation cost.", prompt=False)
+    parser = model_arguments("Measure what eviction costs.", prompt=False)
     parser.add_argument(
         "--trials", type=int, default=30, help=f"passages, of {len(DEPTHS)} facts each"
     )

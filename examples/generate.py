@@ -95,9 +95,9 @@ class Llama:
         self.run_layers = be.compile(self.hidden_states)
         self.likeliest = be.compile(lambda hidden: be.argmax(self.logits(hidden), -1))
 
-    def new_cache(self, kind: str | None = None, max_bytes: int | None = None) -> anyattn.KVCache:
+    def new_cache(self, kind: Any = None, max_bytes: int | None = None) -> anyattn.KVCache:
         """One for all layers, of a dtype or a codec. Without `max_bytes`, it grows as it fills."""
-        form: dict[str, Any] = {"codec" if kind in (None, "fp8", "int8") else "dtype": kind}
+        form: dict[str, Any] = {"dtype" if "float" in str(kind) else "codec": kind}
         form |= {"window_size": self.window, "num_layers": self.layers, "max_bytes": max_bytes}
         return self.be.create_cache(1, self.kv_heads, self.limit, self.head_dim, **form)
 
@@ -256,7 +256,7 @@ def plain_errors() -> Iterator[None]:
 @plain_errors()
 def main() -> None:
     parser = model_arguments("Continue a text with a Llama-family model.")
-    parser.add_argument("--kv-cache", choices=["float16", "fp8", "int8"], help="if none, float32")
+    parser.add_argument("--kv-cache", choices=["float16", "fp8", "int8", "int4"])
     parser.add_argument("--kv-budget", type=int, metavar="N", help="evict by entropy beyond N")
     args = parser.parse_args()
     if args.kv_budget is not None and args.kv_budget < 16:

@@ -58,7 +58,7 @@ def test_the_generate_command_needs_no_torch(smollm, tmp_path):
     assert "simd attention" in done.stderr and "tokens/s" in done.stderr
 
 
-@pytest.mark.parametrize("codec", ["fp8", "int8"])
+@pytest.mark.parametrize("codec", ["fp8", "int8", "int4"])
 def test_generating_on_a_quantized_cache_within_a_budget(smollm, codec):
     _, tokenizer, _, expected = smollm
     done = python(ROOT / "examples/generate.py", "--kv-cache", codec, "--kv-budget", 24, PROMPT)
@@ -207,6 +207,15 @@ def test_the_quality_benchmark_runs():
         for name in ("full cache", "keep recent, 25%")
     )
     assert full.startswith("1, 1") and recent.startswith("0, 0, 0")
+
+
+def test_the_codecs_benchmark_runs():
+    sizes = "--trials", 1, "--tokens", 64, "--context", 128
+    table = python(ROOT / "examples/codec_quality.py", *sizes).stdout
+    none, int8, int4 = (
+        float(re.search(rf"\| {x} \| ([\d.]+)", table)[1]) for x in ("none", "int8", "int4")
+    )
+    assert none == 0 < int8 < int4 < 0.02
 
 
 def random_model(family, extra):
