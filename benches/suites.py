@@ -190,7 +190,7 @@ SUITES = {
     ),
     "chosen": Suite("Decode on one key in 16, against all", latent.CHOSEN, latent.chosen),
     "quantized": Suite(
-        "Decode on 8-bit caches, against bfloat16", workloads.QUANTIZED, Bench.quantized
+        "Decode on quantised caches, against bfloat16", workloads.QUANTIZED, Bench.quantized
     ),
     "tiny": Suite("A tiny call, against the faster peer", workloads.TINY, Bench.prefill),
     "calls": Suite(

@@ -19,7 +19,7 @@ from .tables import Recent, Tables
 
 _TILE = 32
 _DTYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
-_CODECS = {None: 0, "fp8": 1, "int8": 2}
+_CODECS: dict[object, int] = {None: 0, "fp8": 1, "int8": 2}
 _NO_SCALES: tuple[int, ...] = 0, 0, 0, 0
 
 SlotTables = Tables[NDArray[np.int32]]

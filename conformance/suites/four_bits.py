@@ -163,7 +163,7 @@ def _served(layers: Sequence[Layer], settings: Options, s: Session) -> Any:
 
 
 def _truncated_deeply(s: Session) -> Any:
-    model, results = _Model(s, [_SMALL]), []
+    model, results = _Model(s, [_SMALL]), list[Any]()
     model.step(model.root, 100, attends=False)
     for position in 90, 50, 1, 0:
         s.be.truncate_cache(model.root, position)

@@ -24,10 +24,10 @@ _SMALL, _DECODE = Sizes(37, 90, 4, 2), Sizes(1, 700, 4, 2)
 
 
 def _learned_score(score: Any, b: Any, h: Any, i: Any, j: Any, table: Any, *rest: Any) -> Any:
-    """A relative bias, a gain for each sequence, a value for each key, and a scalar."""
+    """A relative bias, a gain for each sequence and head, a value for each key, and a scalar."""
     gains, by_key, shift = rest
     relative = table[h, mods.clamp(i - j, -_REACH, _REACH) + _REACH]
-    return score * gains[b] + relative + mods.tanh(by_key[j % 97] * shift)
+    return score * gains[b, h] + relative + mods.tanh(by_key[j % 97] * shift)
 
 
 def _fixed_score(score: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
@@ -43,7 +43,7 @@ def _striped_mask(b: Any, h: Any, i: Any, j: Any, *arrays: Any) -> Any:
 def _learned(heads: int, sequences: int = 2) -> Options:
     arrays = [
         Normal((heads, 2 * _REACH + 1), layout="transposed"),
-        Uniform((sequences,), 0.5, 1.5, dtype="float32"),
+        Uniform((sequences, heads), 0.5, 1.5, dtype="float32"),
         Normal((97,), layout="stepped"),
         Given(0.7, dtype="float32"),
     ]
@@ -82,13 +82,14 @@ def _forward(inputs: Any, options: Options, s: Session) -> Any:
 
 def _gradients(inputs: Any, options: Options, s: Session) -> Any:
     """The gradient of a scalar is one long sum, which alone would say little of a plain
-    computation's error. So it is judged in one line with those of the other vectors.
+    computation's error. So it is judged in one line with those of the other arrays.
     """
     be, found = s.be, vjp_program(inputs, options, s)
     if options.get("score_mod") is not _learned_score:
         return found
-    table, *rest = found[5]
-    return found[:5], table, be.concat([be.reshape(be.cast(x, s.dtype), (-1,)) for x in rest], 0)
+    dtype = "float32" if s.dtype == "float64" else s.dtype  # Two of the arrays are float32.
+    line = be.concat([be.reshape(be.cast(x, dtype), (-1,)) for x in found[5]], 0)
+    return found[:5], found[5][0], line
 
 
 def _with_tangents(inputs: Any, options: Options, s: Session) -> Any:

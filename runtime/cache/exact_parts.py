@@ -90,7 +90,7 @@ class ExactParts:
             ranges[:, :, *place], self._owners[place] = (own := _ranges(plan, row, given)), b
             sees_all &= bool((own[2, 1] - own[2, 0] == len(row.slots)).all())
 
-        is_used = (ranges[:, 0] < ranges[:, 1]).any((1, 2)).tolist()
+        is_used = [bool((starts < stops).any()) for starts, stops in ranges]
         self.of_codes: list[Fields] = [{"key_range": clipped(ranges[0], sizes.keys)}]
         """What each part changes in the call. The first has the sinks."""
         if is_used[1]:
@@ -148,8 +148,8 @@ class ExactParts:
         facts = []
         for row in self._rows:
             zero = int(len(row.positions) > 0 and row.positions[0] == 0)
-            start = row.indices.item(zero) if len(row.indices) > zero else 1
-            facts.append((start, start - zero, zero - 1))
+            first = row.indices.item(zero) if len(row.indices) > zero else 1
+            facts.append((first, first - zero, zero - 1))
         by_query = np.array(facts, listed.dtype).T[:, self._owners[:, None, :, None]]
         start, shift, of_zero = (listed.wrap(self._p.from_numpy(x.copy())) for x in by_query)
         return (listed - shift).fill(listed < start, of_zero.where(listed.equals(0), -1))

@@ -42,7 +42,7 @@ class FourBits:
     def __call__(self, call: AttentionCall, turns: Rotations, copies: Copies | None) -> Any:
         p, parts, dtype = self._dispatcher.primitives, self._parts, working_dtype(call.dtype)
         q = Expr(p, call.q).cast(dtype).data
-        wide = {"dtype": dtype, "return_lse": call.return_lse or parts is not None}
+        wide: dict[str, Any] = {"dtype": dtype, "return_lse": call.return_lse or parts is not None}
         turned = wide | {"q": turns.turned(0, q, rotate=self._rotate)}
         results = [
             self._run(self._op, (number, call.key_centers is None), call._replace(**turned, **own))

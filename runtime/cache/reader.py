@@ -121,7 +121,7 @@ class Reader:
         if codes is not None:
             # Beside copies, which keep their centers, even a lone center no longer cancels.
             seen = call._replace(return_lse=True) if copies and any(centers) else call
-            turn = turns and partial(turns.turned, 0, rotate=rotate_on(self._dispatcher))
+            turn = partial(turns.turned, 0, rotate=rotate_on(self._dispatcher)) if turns else None
             call = call._replace(codes=codes, key_centers=batch.key_centers(centers, seen, turn))
         if turns is not None:
             if (attend := runs.get(key := ("int4", copies and copies.generation))) is None:

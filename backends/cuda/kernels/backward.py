@@ -110,7 +110,7 @@ def _renormalised(
 def _d_products(
     d_scores: tl.tensor, slope: tl.tensor, scores: tl.tensor, terms: Terms, EDGE: tl.constexpr
 ) -> tl.tensor:
-    if terms.softcap is not None or terms.mods is not None:
+    if terms.softcap is not None or P.mods is not None:
         d_scores *= slope
     if EDGE:  # A hidden pair's weight is 0, but its other factors may be NaN.
         d_scores = tl.where(scores == -INF, 0.0, d_scores)

@@ -16,7 +16,7 @@ def hides_keys(terms: Terms, bounds: Bounds, P: tl.constexpr) -> tl.tensor:
         hides |= is_given(terms.mask.data)
     if terms.bias is not None:
         hides |= is_given(terms.bias.data)
-    if P.sparse or terms.positions is not None or terms.mods is not None:
+    if P.sparse or terms.positions is not None or P.mods is not None:
         hides |= True
     return hides
 

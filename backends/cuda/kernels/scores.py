@@ -124,7 +124,7 @@ def adjusted(
         if terms.mask is not None:
             places = pairs(terms.mask, batch, head, query, key, P.pairs)
             visible &= tl.load(places, where_given(terms.mask.data, inside, P), 1) != 0
-        if MODDED and terms.mods is not None:
+        if MODDED and P.mods is not None:
             b, h, i, j = indices(terms.mods, batch, head, query, position)
             if P.mods.has_mask:
                 visible &= P.mods.shows(terms.mods, b, h, i, j)
