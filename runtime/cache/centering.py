@@ -99,7 +99,7 @@ def _reviewed(center: Floats, keys: Floats, is_int4: bool) -> Floats:
 
 def _is_harmed(center: Floats, keys: Floats) -> NDArray[np.bool_]:
     """`[n]`: which of `keys` `[H, n, D]` would be far better off with no center, in some head."""
-    with_it, without = (np.abs(x).max(2) for x in (keys - center, keys))
+    with_it, without = np.abs([keys - center, keys]).max(3)
     harmed: NDArray[np.bool_] = (with_it / _GAIN_TO_REVISE_FOR_ONE > without).any(0)
     return harmed
 
@@ -108,8 +108,9 @@ def _reviews(
     positions: HostInts, first: int, period: int, read: ReadKeys, is_int4: bool
 ) -> Iterator[tuple[int, Floats]]:
     """For each token from index `first` on that reaches a checkpoint: its index, and a sample."""
-    ends = np.concatenate([[positions[first - 1] if first else -1], positions[first:]]) + 1
-    indices = (np.flatnonzero(np.diff(_checkpoints_before(ends, period))) + first).tolist()
+    ends = np.concatenate([positions[first - 1 : first] if first else [-1], positions[first:]]) + 1
+    passed = _checkpoints_before(ends, period)
+    indices = ((passed[1:] > passed[:-1]).nonzero()[0] + first).tolist()
     samples, count = [], _SAMPLED_FOR_A_MEAN if is_int4 else _SAMPLED_KEYS
     for index in indices:
         stride = min(max(positions.item(index), count), PERIOD) // count

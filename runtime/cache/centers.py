@@ -9,6 +9,7 @@ again, whatever then happens to the sequence, its clones or its pool.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -89,7 +90,8 @@ def joined(
         unused = int(firsts[1:].searchsorted(0, "right"))
         own = centers.on_device(p, turn)
         vectors.append(p.slice(own, 1, unused, len(firsts), 1) if unused else own)
-        first_keys.append(np.concatenate([[0], firsts[unused + 1 :]]))
-    bounds = np.cumulative_sum([len(x) for x in first_keys], dtype=np.int64, include_initial=True)
+        first_keys.append(np.maximum(firsts[unused:], 0))
+        first_keys[-1][0] = 0
+    bounds = np.array([0, *accumulate(map(len, first_keys))], np.int64)
     together = vectors[0] if len(vectors) == 1 else p.concat(vectors, 1)
     return KeyCenters(together, np.concatenate(first_keys), bounds)

@@ -8,7 +8,7 @@ from ...backend_api.calls import CacheWriteCall, HostInts
 from ...backend_api.dtypes import working_dtype
 from ...fallback.expr import Expr, concat
 from . import centering
-from .centers import Centers, joined, layered
+from .centers import Centers, layered
 from .section import Section
 from .sequence import Sequence
 
@@ -42,7 +42,7 @@ class NewKeys:
     def centered(self, layer: int, call: CacheWriteCall) -> CacheWriteCall:
         """A plain write of the keys less their centers, so that no kernel needs to know of them."""
         section, key = self._section, Expr(self._section.p, call.key)
-        places = np.flatnonzero(call.slots >= 0)
+        places = (call.slots.ravel() >= 0).nonzero()[0]
         each = [sequence.centers_in(layer) for sequence in self._sequences]
         for index, in_all in self._reviewed.items():
             if in_all or each[index]:
@@ -58,19 +58,15 @@ class NewKeys:
         if not any(each):
             return call
 
-        # The new tokens of all the sequences are given indices as if they were their only keys.
-        starts = [x.next_position - n for x, n in zip(self._sequences, self._counts, strict=True)]
-        runs = [
-            (x, x.positions - start) if x else None for x, start in zip(each, starts, strict=True)
-        ]
-        table = joined(section.p, runs)
-        assert table is not None
-        chosen = np.zeros(call.slots.size, np.int32)
-        chosen[places] = np.concatenate(
-            [table.of_keys(index, range(count)) for index, count in enumerate(self._counts)]
-        )
-        centers = key.wrap(table.vectors).take(chosen, 1)
-        centers = centers.reshape(key.shape[1], *call.slots.shape, key.shape[3]).swap(0, 1)
+        (rows, heads, width, dim), first = key.shape, 0
+        by_token = np.zeros((rows * width, heads, dim), np.float32)
+        for own, sequence, count in zip(each, self._sequences, self._counts, strict=True):
+            if own and count:
+                end, place = sequence.next_position, places.item(first)
+                chosen = own.at(np.arange(end - count, end))
+                by_token[place : place + count] = own.vectors.swapaxes(0, 1)[chosen]
+            first += count
+        centers = key.wrap(section.p.from_numpy(by_token.reshape(rows, width, heads, dim))).swap(1, 2)
         key = less_centers(key, centers, section.dtype)
         value = key.wrap(call.value).cast(section.dtype)
         return call._replace(key=key.data, value=value.data, dtype=key.dtype)
@@ -102,7 +98,7 @@ class NewKeys:
         """
         section, sequence, indices = self._section, self._sequences[index], indices + skipped
         held, (line, first) = sequence.length - self._counts[index], place
-        new = key.slice(0, range(line, line + 1)).take(indices[indices >= held] - held + first, 2)
+        new = key.slice(0, range(line, line + 1)).take(indices[indices >= held] + (first - held), 2)
         parts = [new.reshape(*new.shape[1:]).cast(section.dtype).cast("float32")]
         if indices[0] < held:
             parts.insert(0, sequence.keys(layer, indices[indices < held]).cast("float32"))

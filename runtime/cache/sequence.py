@@ -63,7 +63,7 @@ class Sequence(NamedTuple):
 
     def first_keys(self, centers: Centers) -> HostInts:
         """`index_of` where each center's run begins."""
-        in_run = self.length - (self.next_position - centers.positions)
+        in_run = centers.positions + (self.length - self.next_position)
         in_gaps = self.scattered.searchsorted(centers.positions)
         return np.where(in_run >= len(self.scattered), in_run, in_gaps)
 

@@ -53,85 +53,92 @@ struct FactorRows {
   int sharing;     // 1 if another group takes half of the fetching
 };
 
-// results[r][j] = query r . key j, for R rows and whole vectors of keys. The keys are transposed
-// into the lanes once for all the rows, so no score needs a sum of lanes.
-template <Dtype dtype, int R, bool has_dot>
+// How many vectors of sums each of R rows can keep in registers, which then share its factors.
+template <int R>
+constexpr int kSumsEach = kRegisters / 2 / (R * sizeof(QuadSums) / sizeof(Vec));
+
+// results[r][j] = query r . key j, for R rows and N vectors of keys at a time. The keys are
+// transposed into the lanes once for all the rows, so no score needs a sum of lanes.
+template <Dtype dtype, int R, int N, bool has_dot>
 void score_codes(const char* const* keys, int first, int stop, int64_t bytes,
                  const FactorRows& rows, SlabFetcher& shared_fetcher) {
-  constexpr int kChains = 2 * R * sizeof(QuadSums) <= kRegisters / 4 * sizeof(Vec) ? 2 : 1;
   SlabFetcher fetcher = shared_fetcher;
   const int64_t stride = rows.stride;
-  for (int j = first; j < stop; j += kLanes) {
-    QuadSums sums[R][kChains] = {};
+  for (int j = first; j < stop; j += N * kLanes) {
+    QuadSums sums[R][N] = {};
     const int16_t* factors = rows.factors;
-    const auto add = [&](const Quads& codes, int chain) __attribute__((always_inline)) {
+    const auto add = [&](const Quads(&codes)[N]) __attribute__((always_inline)) {
       UNROLLED_FOR (int r = 0; r < R; ++r)
-        add_products<has_dot>(sums[r][chain % kChains], codes, factors + r * stride);
+        UNROLLED_FOR (int n = 0; n < N; ++n)
+          add_products<has_dot>(sums[r][n], codes[n], factors + r * stride);
       factors += 4;
     };
     for (int64_t byte = 0; byte < bytes; byte += 32) {
-      fetcher.advance<kLanes * 16>(rows.sharing);
-      Vec pieces[2][4];
-      UNROLLED_FOR (int i = 0; i < 4; ++i)
-        load_pieces(keys + j + i, byte, pieces[0][i], pieces[1][i]);
-      UNROLLED_FOR (int half = 0; half < 2; ++half) {
-        Vec front[2], back[2], words[4];
-        zip_pieces<4>(pieces[half][0], pieces[half][1], front[0], front[1]);
-        zip_pieces<4>(pieces[half][2], pieces[half][3], back[0], back[1]);
-        zip_pieces<8>(front[0], back[0], words[0], words[1]);
-        zip_pieces<8>(front[1], back[1], words[2], words[3]);
-        UNROLLED_FOR (int i = 0; i < 4; ++i) {
-          if constexpr (dtype == Dtype::kInt8) {
-            add(quads_of_bytes((Bits)words[i]), i);
-          } else {
-            Quads even, odd;
-            quads_of_halves((Bits)words[i], even, odd);
-            add(even, 0), add(odd, 1);
-          }
+      fetcher.advance<N * kLanes * 16>(rows.sharing);
+      Vec words[8][N];
+      UNROLLED_FOR (int n = 0; n < N; ++n) {
+        Vec pieces[2][4];
+        UNROLLED_FOR (int i = 0; i < 4; ++i)
+          load_pieces(keys + j + n * kLanes + i, byte, pieces[0][i], pieces[1][i]);
+        UNROLLED_FOR (int half = 0; half < 2; ++half) {
+          Vec front[2], back[2];
+          zip_pieces<4>(pieces[half][0], pieces[half][1], front[0], front[1]);
+          zip_pieces<4>(pieces[half][2], pieces[half][3], back[0], back[1]);
+          UNROLLED_FOR (int i = 0; i < 2; ++i)
+            zip_pieces<8>(front[i], back[i], words[4 * half + 2 * i][n], words[4 * half + 2 * i + 1][n]);
         }
       }
+      UNROLLED_FOR (int i = 0; i < 8; ++i) {
+        Quads even[N], odd[N];
+        UNROLLED_FOR (int n = 0; n < N; ++n) {
+          if constexpr (dtype == Dtype::kInt8) even[n] = quads_of_bytes((Bits)words[i][n]);
+          if constexpr (dtype == Dtype::kInt4) quads_of_halves((Bits)words[i][n], even[n], odd[n]);
+        }
+        add(even);
+        if constexpr (dtype == Dtype::kInt4) add(odd);
+      }
     }
-    UNROLLED_FOR (int r = 0; r < R; ++r) {
-      const Ints total =
-          total_of(sums[r][0]) + (kChains == 2 ? total_of(sums[r][kChains - 1]) : Ints{});
-      store(rows.results + r * kTileKeys + j, rows.scales[r].template of<dtype>(total));
-    }
+    UNROLLED_FOR (int r = 0; r < R; ++r)
+      UNROLLED_FOR (int n = 0; n < N; ++n)
+        store(rows.results + r * kTileKeys + j + n * kLanes,
+              rows.scales[r].template of<dtype>(total_of(sums[r][n])));
   }
   shared_fetcher = fetcher;
 }
 
-// results[r] += weights r . values, for R rows and whole groups of keys, 2 * kLanes columns at a
-// time.
-template <Dtype dtype, int R, bool has_dot>
+// results[r] += weights r . values, for R rows and whole groups of keys, N pairs of vectors of
+// columns at a time.
+template <Dtype dtype, int R, int N, bool has_dot>
 void weigh_codes(const char* const* values, int first, int stop, int64_t padded,
                  const FactorRows& rows, SlabFetcher& shared_fetcher) {
   constexpr int kBytes = items_of(dtype, 2 * kLanes);
   SlabFetcher fetcher = shared_fetcher;
-  for (int64_t d = 0, byte = 0; d < padded; d += 2 * kLanes, byte += kBytes) {
-    QuadSums sums[R][2] = {};
+  for (int64_t d = 0, byte = 0; d < padded; d += 2 * N * kLanes, byte += N * kBytes) {
+    QuadSums sums[R][2 * N] = {};
     for (int j = first; j < stop; j += 4) {
-      fetcher.advance<2 * kBytes>(rows.sharing);
+      fetcher.advance<2 * N * kBytes>(rows.sharing);
       const char* const four[] = {values[j + kFactorOfByte[0]], values[j + kFactorOfByte[1]],
                                   values[j + kFactorOfByte[2]], values[j + kFactorOfByte[3]]};
-      Quads codes[2];
-      if constexpr (dtype == Dtype::kInt8) {
-        UNROLLED_FOR (int c = 0; c < 2; ++c)
+      Quads codes[2 * N];
+      UNROLLED_FOR (int c = 0; c < 2 * N; ++c) {
+        if (dtype == Dtype::kInt8)
           codes[c] = quads_of_bytes(load_columns(four, byte + c * kLanes));
-      } else {
-        quads_of_halves(load_columns(four, byte), codes[0], codes[1]);
+        else if (c % 2 == 0)
+          quads_of_halves(load_columns(four, byte + c / 2 * kLanes), codes[c], codes[c | 1]);
       }
       UNROLLED_FOR (int r = 0; r < R; ++r)
-        UNROLLED_FOR (int c = 0; c < 2; ++c)
+        UNROLLED_FOR (int c = 0; c < 2 * N; ++c)
           add_products<has_dot>(sums[r][c], codes[c], rows.factors + r * kTileKeys + j);
     }
-    UNROLLED_FOR (int r = 0; r < R; ++r) {
-      Vec low = rows.scales[r].template of<dtype>(total_of(sums[r][0]));
-      Vec high = rows.scales[r].template of<dtype>(total_of(sums[r][1]));
-      if (dtype == Dtype::kInt4) zip(low, high, low, high);
-      float* const sum = rows.results + r * padded + d;
-      store(sum, load(sum) + low);
-      if (d + kLanes < padded) store(sum + kLanes, load(sum + kLanes) + high);
-    }
+    UNROLLED_FOR (int r = 0; r < R; ++r)
+      UNROLLED_FOR (int c = 0; c < 2 * N; c += 2) {
+        Vec low = rows.scales[r].template of<dtype>(total_of(sums[r][c]));
+        Vec high = rows.scales[r].template of<dtype>(total_of(sums[r][c + 1]));
+        if (dtype == Dtype::kInt4) zip(low, high, low, high);
+        float* const sum = rows.results + r * padded + d + c * kLanes;
+        store(sum, load(sum) + low);
+        if (N > 1 || d + kLanes < padded) store(sum + kLanes, load(sum + kLanes) + high);
+      }
   }
   shared_fetcher = fetcher;
 }
@@ -177,16 +184,16 @@ class IntegerProducts {
   }
 
   void score(const Pass& pass, const float* queries, float* scores) {
-    const int first = pass.first_key & -kLanes, stop = pass.stop_key;
+    const int first = pass.first_key & -(kKeyVectors * kLanes), stop = pass.stop_key;
     const char* keys[kTileKeys];
     find_tokens(pass, k, key_bytes_, first, stop, keys);
-    for (int j = stop; j % kLanes; ++j) keys[j] = keys[stop - 1];
+    for (int j = stop; j % (kKeyVectors * kLanes); ++j) keys[j] = keys[stop - 1];
     FactorScale scales[kDecodeRows];
     std::memcpy(scales, queries, rows_ * sizeof(FactorScale));
     const auto* const factors = reinterpret_cast<const int16_t*>(queries + rows_ * kScaleFloats);
     SlabFetcher fetcher(pass, k.bytes);
     for_each_group(p_.k.dtype, [&](auto dtype, int row, auto rows, auto has_dot, int sharing) {
-      score_codes<dtype.value, rows.value, has_dot.value>(
+      score_codes<dtype.value, rows.value, kKeyVectors, has_dot.value>(
           keys, first, stop, key_bytes_,
           {factors + row * factors_, factors_, scales + row, scores + row * kTileKeys, sharing},
           fetcher);
@@ -209,7 +216,9 @@ class IntegerProducts {
       scales[r] = round_to_factors(weights + at, count, factors + at);
     SlabFetcher fetcher(pass, v.bytes);
     for_each_group(p_.v.dtype, [&](auto dtype, int row, auto rows, auto has_dot, int sharing) {
-      weigh_codes<dtype.value, rows.value, has_dot.value>(
+      constexpr int kMost = kRegisters == 32 && kSumsEach<rows.value> >= 4 ? 2 : 1;
+      const auto weigh = v.padded % (2 * kMost * kLanes) ? weigh_codes<dtype.value, rows.value, 1, has_dot.value> : weigh_codes<dtype.value, rows.value, kMost, has_dot.value>;
+      weigh(
           values, first, stop, v.padded,
           {factors + row * kTileKeys, kTileKeys, scales + row, weighted + row * v.padded, sharing},
           fetcher);
@@ -222,6 +231,7 @@ class IntegerProducts {
 
  private:
   static constexpr int kGroupRows = kLanes == 16 ? 8 : 4;
+  static constexpr int kKeyVectors = kRegisters == 32 ? 2 : 1;
   static constexpr int kScaleFloats = sizeof(FactorScale) / sizeof(float);
   static constexpr int64_t kWidest = 1024;  // Beyond it, factors must be too small to sum.
 
