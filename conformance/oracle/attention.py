@@ -268,7 +268,8 @@ def attention_on_codes(
 ) -> Any:
     """`copies` has another K and V, and `[B, 1, L, S]`: which pairs read those.
 
-    `in_integers` rounds each query, and each row's weights 64 keys at a time, to 16 bits.
+    `in_integers` rounds to 16 bits each query, and each row's weights times their values' scales,
+    64 keys at a time.
     """
     exact_k, exact_v, is_exact = copies
     scores = _scores(in_sixteen_bits(q) if in_integers else q, k, **options)
@@ -278,10 +279,12 @@ def attention_on_codes(
         )
     (weights, lse), scores = _softmax(scores), scores[..., :-1]
     weights, is_seen = after_dropout(weights[..., :-1], options), scores != -np.inf
-    if in_integers:
-        runs = np.split(weights, range(64, k.shape[2], 64), -1)
-        weights = np.concatenate([*map(in_sixteen_bits, runs)], -1)
     group = q.shape[1] // k.shape[1]
+    if in_integers:
+        sizes = np.repeat(np.abs(v).max(3), group, 1)[:, :, None]
+        sizes = np.where(np.isfinite(sizes) & (sizes > 0), sizes, 1)
+        runs = np.split(weights * sizes, range(64, k.shape[2], 64), -1)
+        weights = np.concatenate([*map(in_sixteen_bits, runs)], -1) / sizes
     out = visible_product(weights, is_seen & ~is_exact, np.repeat(v, group, 1))
     if is_exact.any():
         out += visible_product(weights, is_seen & is_exact, np.repeat(exact_v, group, 1))
