@@ -108,7 +108,12 @@ def _renormalised(
 
 @triton.jit
 def _d_products(
-    d_scores: tl.tensor, slope: tl.tensor, scores: tl.tensor, terms: Terms, EDGE: tl.constexpr
+    d_scores: tl.tensor,
+    slope: tl.tensor,
+    scores: tl.tensor,
+    terms: Terms,
+    P: tl.constexpr,
+    EDGE: tl.constexpr,
 ) -> tl.tensor:
     if terms.softcap is not None or P.mods is not None:
         d_scores *= slope
@@ -159,13 +164,13 @@ def _add_dq(
             tl.atomic_add(
                 places, d_scores, where_given(dbias.data, scores != -INF, P), sem="relaxed"
             )
-        if terms.mods is not None:  # noqa: SIM102 - Triton would read the field of a None.
+        if P.mods is not None:  # noqa: SIM102 - Triton would read the field of a None.
             if terms.mods.sums is not None:
                 given, _ = block_scores(products, terms, block, tile, key, P, EDGE, False)
                 rows, queries = block.head[:, None], block.query[:, None]
                 b, h, i, j = indices(terms.mods, batch, rows, queries, key[None, :])
                 P.mods.add_gradients(d_scores, scores != -INF, given, terms.mods, b, h, i, j)
-        d_products = _d_products(d_scores, slope, scores, terms, EDGE)
+        d_products = _d_products(d_scores, slope, scores, terms, P, EDGE)
         if EDGE:
             keys = only_finite(keys)
         dq = tl.dot(d_products.to(q.dtype), keys, dq, input_precision=P.precision)
@@ -343,7 +348,7 @@ def _add_dk_dv(
         else:
             d_weights = tl.dot(values, tl.trans(d_out_tile), input_precision=P.precision)
             centred = d_weights * tl.where(staying, terms.dropout.gain, 0.0) + delta
-        d_products = _d_products(weights * centred, slope, scores, terms, EDGE)
+        d_products = _d_products(weights * centred, slope, scores, terms, P, EDGE)
         dk = tl.dot(d_products.to(keys.dtype), q_tile, dk, input_precision=P.precision)
     return dk, dv
 
