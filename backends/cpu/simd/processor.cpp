@@ -46,7 +46,8 @@ std::vector<std::string_view> processor_sets() {
     return {"avx2"};
   if (!has(extended.c, bit_AVX512VBMI) || extended.a < 1 || !has(Cpuid(7, 1).a, bit_AVX512BF16))
     return {"avx512", "avx2"};
-  // The build for bfloat16 has run only on instructions in software, so it must be asked for.
+  // It has been timed only on AMD's. Intel's are documented to multiply float32 faster.
+  if (Cpuid(0).b == signature_AMD_ebx) return {"avx512_bf16", "avx512", "avx2"};
   return {"avx512", "avx512_bf16", "avx2"};
 }
 
