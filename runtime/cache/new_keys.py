@@ -66,7 +66,9 @@ class NewKeys:
                 chosen = own.at(np.arange(end - count, end))
                 by_token[place : place + count] = own.vectors.swapaxes(0, 1)[chosen]
             first += count
-        centers = key.wrap(section.p.from_numpy(by_token.reshape(rows, width, heads, dim))).swap(1, 2)
+        centers = key.wrap(section.p.from_numpy(by_token.reshape(rows, width, heads, dim))).swap(
+            1, 2
+        )
         key = less_centers(key, centers, section.dtype)
         value = key.wrap(call.value).cast(section.dtype)
         return call._replace(key=key.data, value=value.data, dtype=key.dtype)

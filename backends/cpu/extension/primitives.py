@@ -16,6 +16,7 @@ _REVERSED = {"sub": "reversed_sub", "div": "reversed_div"}
 _FEWEST = {1: 2**63, 2: 2**9, 4: 2**16, 8: 2**63}
 """By item size, the elements from which the extension is quicker than NumPy at arithmetic."""
 _SHORTEST_ROW = 16
+_BYTES_WORTH_THREADS = 2**19
 
 
 def _unary(op: str) -> Callable[..., Array]:
@@ -68,6 +69,7 @@ def _has_plain_rows(x: Array) -> bool:
 class SimdPrimitives(NumpyPrimitives):
     def __init__(self, simd: Simd) -> None:
         self.elementwise = simd.bound("elementwise")
+        self._take_rows = simd.bound("take_rows")
         self._linear = simd.bound("linear", dtype="float32", is_invariant=True)
 
     def fill(self, y: Array, op: str, x: Array, other: Array | None = None) -> None:
@@ -91,6 +93,15 @@ class SimdPrimitives(NumpyPrimitives):
     def with_number(self, op: str, x: Array, number: float, number_first: bool) -> Array:
         op, dtype = _REVERSED.get(op, op) if number_first else op, name_of(x.dtype)
         return mapped_elements(partial(self.elementwise, op=op, dtype=dtype, number=number), x)
+
+    def take(self, x: Array, indices: Array, axis: int) -> Array:
+        is_large = axis == 0 and len(indices) * x[:1].nbytes >= _BYTES_WORTH_THREADS
+        if not is_large or not x.flags.c_contiguous or x[:1].size < _SHORTEST_ROW:
+            return super().take(x, indices, axis)
+        y = np.empty((len(indices), *x.shape[1:]), x.dtype)
+        source, target = (z.reshape(len(z), -1).view(np.uint8) for z in (x, y))
+        self._take_rows(x=source, indices=indices.astype(np.int64), y=target)
+        return y
 
     def rotate(self, x: Array, matrix: Array) -> Array:
         """A row's bits don't depend on the other rows, and BLAS's threads stay asleep."""

@@ -320,6 +320,11 @@ OTHER_FUNCTIONS = {  # Good arguments, and those of them that are written.
     "write_cache": (lambda: write_arguments(None), {"k", "v"}),
     "write_cache of codes": (lambda: write_arguments("fp8"), {"k", "v", "k_scales", "v_scales"}),
     "write_cache of int4": (lambda: write_arguments("int4"), {"k", "v", "k_scales", "v_scales"}),
+    "take_rows": (
+        lambda: RUNNER | {"x": np.ones((5, 9), np.uint8), "indices": np.array([4, 0, 4])}
+        | {"y": np.zeros((3, 9), np.uint8)},
+        {"y"},
+    ),
     "merge": (
         lambda: FLOAT_RUNNER
         | {name: floats(2, 3, 21) for name in ("out_a", "out_b", "out")}

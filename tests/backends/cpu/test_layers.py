@@ -113,3 +113,13 @@ def test_ropes_angles_are_exact_at_any_position(be):
     x, positions = np.zeros((1, 1, 999, 126), np.float32), np.arange(-499, 500) ** 3
     x[..., :63] = 1
     np.testing.assert_allclose(be.rope(x, positions), Oracle().rope(x, positions), 0, 1e-7)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_large_embedding_is_the_tables_rows(cpu, dtype):
+    rng = np.random.default_rng(0)
+    table, tokens = (
+        cpu.asarray(rng.standard_normal((999, 300)), dtype),
+        rng.integers(0, 999, (3, 700)),
+    )
+    assert np.array_equal(cpu.embedding(tokens, table), table[tokens])

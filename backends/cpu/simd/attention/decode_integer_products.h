@@ -85,7 +85,8 @@ void score_codes(const char* const* keys, int first, int stop, int64_t bytes,
           zip_pieces<4>(pieces[half][0], pieces[half][1], front[0], front[1]);
           zip_pieces<4>(pieces[half][2], pieces[half][3], back[0], back[1]);
           UNROLLED_FOR (int i = 0; i < 2; ++i)
-            zip_pieces<8>(front[i], back[i], words[4 * half + 2 * i][n], words[4 * half + 2 * i + 1][n]);
+            zip_pieces<8>(front[i], back[i], words[4 * half + 2 * i][n],
+                          words[4 * half + 2 * i + 1][n]);
         }
       }
       UNROLLED_FOR (int i = 0; i < 8; ++i) {
@@ -217,7 +218,9 @@ class IntegerProducts {
     SlabFetcher fetcher(pass, v.bytes);
     for_each_group(p_.v.dtype, [&](auto dtype, int row, auto rows, auto has_dot, int sharing) {
       constexpr int kMost = kRegisters == 32 && kSumsEach<rows.value> >= 4 ? 2 : 1;
-      const auto weigh = v.padded % (2 * kMost * kLanes) ? weigh_codes<dtype.value, rows.value, 1, has_dot.value> : weigh_codes<dtype.value, rows.value, kMost, has_dot.value>;
+      const auto weigh = v.padded % (2 * kMost * kLanes)
+                             ? weigh_codes<dtype.value, rows.value, 1, has_dot.value>
+                             : weigh_codes<dtype.value, rows.value, kMost, has_dot.value>;
       weigh(
           values, first, stop, v.padded,
           {factors + row * kTileKeys, kTileKeys, scales + row, weighted + row * v.padded, sharing},

@@ -184,6 +184,27 @@ void merge_parts(Arguments& a, Buffers& buffers) {
   without_gil(a, &UsableBuild::layers, [&](auto&&... how) { return merge(p, how...); });
 }
 
+// Both arrays are bytes, with packed rows.
+void take_rows(Arguments& a, Buffers& buffers) {
+  const Py_buffer& x = buffers.get("x", a.object("x"), 1, {kAny, kAny}, false, PyBUF_C_CONTIGUOUS);
+  const Py_buffer& given = buffers.get("indices", a.object("indices"), 8, {kAny});
+  const int64_t count = given.shape[0], bytes = x.shape[1];
+  const Py_buffer& y = buffers.get("y", a.object("y"), 1, {count, bytes}, false, kWritable);
+  std::vector<int64_t> indices(count);
+  for (int64_t i = 0; i < count; ++i) {
+    indices[i] = item<int64_t>(view_of(given, Dtype{}), i);
+    require(indices[i] >= 0 && indices[i] < x.shape[0], "indices", "is out of range");
+  }
+  const auto copy = [&](int64_t first, int64_t stop, float*) {
+    for (int64_t i = first; bytes && i < stop; ++i)
+      std::memmove(static_cast<char*>(y.buf) + i * bytes,
+                   static_cast<char*>(x.buf) + indices[i] * bytes, bytes);
+  };
+  without_gil(a, &UsableBuild::layers, [&](const LayerBuild&, auto&&... how) {
+    return in_ranges(count, bytes / 4 + 1, 0, how..., std::cref(copy));
+  });
+}
+
 void largest(Arguments& a, Buffers& buffers) {
   const Dtype dtype = a.dtype("dtype", Dtype::kBFloat16);
   TopK p{};
@@ -263,6 +284,7 @@ std::vector<PyMethodDef> layer_methods() {
       method<rope_layer>("rope", "Fills y."),
       method<cache_write>("write_cache", "Fills some slots of k, v and their scales."),
       method<merge_parts>("merge", "Fills out and lse."),
+      method<take_rows>("take_rows", "Fills y."),
       method<largest>("top_k", "Fills indices and values."),
       method<pool_layer>("pool", "Fills y."),
       method<convolution_layer>("convolve", "Fills y."),

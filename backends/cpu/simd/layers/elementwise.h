@@ -22,13 +22,13 @@ struct NamedFunction {
   Elementwise::Loop* loops[3];  // by dtype
 };
 
-template <VectorFunction function, bool takes_array = false>
+template <VectorFunction function, bool takes_array = false, VectorFunction for_bfloat16 = function>
 constexpr NamedFunction named(std::string_view name) {
   return {name,
           takes_array,
           {map_items<function, takes_array, Dtype::kFloat32, Dtype::kFloat32>,
            map_items<function, takes_array, Dtype::kFloat16, Dtype::kFloat16>,
-           map_items<function, takes_array, Dtype::kBFloat16, Dtype::kBFloat16>}};
+           map_items<for_bfloat16, takes_array, Dtype::kBFloat16, Dtype::kBFloat16>}};
 }
 
 constexpr NamedFunction kFunctions[] = {
@@ -53,7 +53,7 @@ constexpr NamedFunction kFunctions[] = {
     named<functions::silu>("silu"),
     named<functions::mish>("mish"),
     named<functions::softplus>("softplus"),
-    named<functions::gelu>("gelu"),
+    named<functions::gelu, false, functions::coarse_gelu>("gelu"),
     named<functions::gelu_tanh>("gelu_tanh"),
 };
 

@@ -139,6 +139,22 @@ ANYATTN_INLINE Vec gelu(Vec x, Vec) {
   return x * (x < 0.f ? tail : 1.f - tail);
 }
 
+// For bfloat16, whose step is over ten times this one's error. It fits the tail's base-2 logarithm.
+ANYATTN_INLINE Vec coarse_gelu(Vec x, Vec) {
+  // Even and odd powers make two short chains. One long one would leave the processor waiting.
+  const Vec z = at_most(13.26f, abs(x));
+  const Vec even = polynomial(
+      z * z, {2.58178883e-8f, 4.61424679e-5f, 7.32953319e-3f, -4.63180102e-1f, -1.00019403f});
+  const Vec odd =
+      polynomial(z * z, {-1.66279282e-6f, -7.28546662e-4f, -5.05270693e-2f, -1.14883965f});
+  const Vec power = at_least(-127, fma(odd, z, even)), rounded = power + Exponent::kRounder;
+  const Vec rest = power - (rounded - Exponent::kRounder);
+  const Vec rise = fma(polynomial(rest, {5.5171e-2f, 2.42611e-1f}), rest * rest,
+                       polynomial(rest, {6.93261e-1f, 9.99928e-1f}));
+  const Vec part = x * (Vec)((Bits)rounded << 23) * rise;
+  return x < 0.f ? part : x < INFINITY ? x - part : x;
+}
+
 // (1 + tanh(u)) / 2 is sigmoid(2u).
 ANYATTN_INLINE Vec gelu_tanh(Vec x, Vec) {
   return x * sigmoid(x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)), x);
