@@ -14,7 +14,7 @@ QUICK_TESTS := tests/backend_api tests/fallback tests/runtime tests/frontend/tap
   tests/frontend/torch/test_torch.py tests/test_api_reference.py tests/test_public_surface.py \
   $(addprefix tests/conformance/,test_cpu_passes.py test_catalogue.py test_oracle.py)
 
-.PHONY: run quick test full lint api bench support gpu-check
+.PHONY: run quick test test-all lint api bench support gpu-check
 
 run: $(VENV)/.base
 	$(BIN)/anyattn demo
@@ -29,8 +29,8 @@ test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q frontend $(PACKAGES)
 	$(PYTEST)
 
-full: $(VENV)/.dev
-	$(BIN)/anyattn conformance cpu --full
+test-all:
+	THOROUGH=1 $(MAKE) test
 
 # mypy and import-linter can't follow the table that maps the folders into one package, so they
 # are shown a tree of links.

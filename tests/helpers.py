@@ -49,18 +49,25 @@ def cli(*args, **options):
     return python("-m", "anyattn", *args, **options)
 
 
-def kit_report(name, *args, **environment):
+IS_THOROUGH = bool(os.environ.get("THOROUGH"))
+"""`make test-all` sets it. `make test` has time for only a part of the longest tests."""
+
+
+def part(shards):
+    """The kit's options for one of so many parts, or else for the whole."""
+    return ("--shard", f"1/{1 if IS_THOROUGH else shards}")
+
+
+def kit_report(name, *args, shards=1, **environment):
     """Run the quick tier on a backend. It must pass, as docs/support.md says that it does."""
-    done = cli("conformance", name, "--json", *args, status=None, **environment)
+    done = cli("conformance", name, "--json", *args, *part(shards), status=None, **environment)
     assert done.stdout, done.stderr[-5000:]
     report = json.loads(done.stdout)
     failed = [run for run in report["runs"] if run["status"] == "failed"]
     assert not failed, failed[:5]
-    page = (ROOT / "docs/support.md").read_text()
-    saved = ROOT / f".venv/kit-{name}.json"
-    saved.write_text(done.stdout)
-    is_current = page == load("tools/support_table.py").updated(page, report)
-    assert is_current, f"run `make support`, or tools/support_table.py on {saved}"
+    if shards == 1 or IS_THOROUGH:
+        page = (ROOT / "docs/support.md").read_text()
+        assert page == load("tools/support_table.py").updated(page, report), "run `make support`"
     return report
 
 

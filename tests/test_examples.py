@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import ROOT, load, python, script
+from helpers import ROOT, load, part, python, script
 from PIL import Image
 
 generate, classify = load("examples/generate.py"), load("examples/classify.py")
@@ -268,7 +268,7 @@ def plugin(tmp_path_factory):
 
 def test_the_plugin_is_short_and_passes_the_kit(plugin):
     assert len((ROOT / "examples/plugin/anyattn_boxed.py").read_text().splitlines()) < 150
-    assert " 0 failed" in python("-m", "anyattn", "conformance", "boxed", **plugin).stdout
+    assert " 0 failed" in python("-m", "anyattn", "conformance", "boxed", *part(3), **plugin).stdout
 
 
 def test_the_plugin_runs_generate_unchanged(plugin, smollm):

@@ -14,7 +14,7 @@ HEADER = """\
 # Support
 
 This table shows what passes the quick tier of the [conformance kit](conformance.md), for each op
-and backend. `make support` writes it, and a test checks it against the kit's results.
+and backend. `make support` writes it, and `make test-all` checks it against the kit's results.
 
 - A cell lists the op's kernels in the order in which they are tried. A kernel passes in every dtype
   that the fallback does, unless brackets name fewer.

@@ -73,7 +73,7 @@ def _hiding_score(score: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
 
 def _indexed(score: Any, b: Any, h: Any, i: Any, j: Any, table: Any, limit: Any) -> Any:
     """It reads past `table`, and divides by zero, for the keys from its end up to `limit`."""
-    return score + mods.where(j < limit, table[j] + 7 // (len(table) - j), 0)
+    return score + mods.where(j < limit, table[j] + 1 // (len(table) - j), 0)
 
 
 def _forward(inputs: Any, options: Options, s: Session) -> Any:

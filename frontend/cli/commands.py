@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -214,6 +215,21 @@ def _chosen_runs(profile: Profile, tier: list[Case], pattern: str, kernel: str |
     return chosen
 
 
+def _shard(_: click.Context, __: click.Parameter, text: str) -> slice:
+    found = re.fullmatch(r"(\d{1,4})/(\d{1,4})", text)
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise click.BadParameter(f"{text!r} must be like 2/3, for the second of three")
+    return slice(int(found[1]) - 1, None, int(found[2]))
+
+
+def _dealt(chosen: list[Run], shard: slice) -> list[Run]:
+    """Each kernel's runs of an op in a dtype are dealt in turn, so every shard has a mix."""
+    groups = defaultdict(list)
+    for index, run in enumerate(chosen):
+        groups[run.case.op, run.kernel, run.dtype].append(index)
+    return [chosen[index] for index in sorted(chain(*(x[shard] for x in groups.values())))]
+
+
 def _remember(record: LastFailed, report: Report) -> None:
     try:
         record.update(report.outcomes)
@@ -245,6 +261,7 @@ def _remember(record: LastFailed, report: Report) -> None:
 @click.option("--smoke", is_flag=True, help="Only about one case for each op, in one dtype.")
 @click.option("--last-failed", is_flag=True, help="Only the runs that failed when they last ran.")
 @click.option("--kernel", metavar="NAME", help="Only the runs of this kernel.")
+@click.option("--shard", default="1/1", callback=_shard, metavar="I/N", help="Only part I of N.")
 @click.option("-x", "at_first_failure", is_flag=True, help="Stop at the first failure.")
 @click.option(
     "--max-seconds",
@@ -268,6 +285,7 @@ def conformance(
     smoke: bool,
     last_failed: bool,
     kernel: str | None,
+    shard: slice,
     at_first_failure: bool,
     max_seconds: float | None,
     jsonl: IO[str] | None,
@@ -287,7 +305,7 @@ def conformance(
     tier = smoke_cases() if smoke else cases(full=full, large=large)
     backend = IsolatedBackend(partial(load_target, target), timeout, jobs)
     with closing(backend), stop.on_signals():
-        chosen = _chosen_runs(backend.profile, tier, pattern, kernel)
+        chosen = _dealt(_chosen_runs(backend.profile, tier, pattern, kernel), shard)
         if last_failed and not (chosen := record.among(chosen)):
             raise click.UsageError("--last-failed found no failure among the chosen runs")
         try:

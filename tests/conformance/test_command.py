@@ -200,3 +200,13 @@ def test_one_kernel_can_be_chosen_and_its_sizes_are_told():
 
 def test_a_selection_in_which_nothing_passes_is_no_success():
     cli("conformance", "cpu", "-k", "attention/prefill[float64-simd]", status=1)
+
+
+def test_shards_share_out_the_runs():
+    def names(*args):
+        report = json.loads(cli("conformance", "cpu", "-k", "ops/relu/", "--json", *args).stdout)
+        return [run["id"] for run in report["runs"]]
+
+    first, second = names("--shard", "1/2"), names("--shard", "2/2")
+    assert second and sorted(first + second) == sorted(names())
+    assert "like 2/3" in CliRunner().invoke(main, ["conformance", "cpu", "--shard", "3/2"]).output

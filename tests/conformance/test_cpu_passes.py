@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from helpers import cli, kit_report
+from helpers import cli, kit_report, part
 
 from anyattn.backends.cpu import _simd
 
@@ -13,7 +13,7 @@ def test_cpu_passes_the_quick_tier_on_all_three_paths():
     assert report["counts"]["failed"] == report["counts"]["unsupported"] == 0
     declined = [run for run in report["runs"] if run["status"] == "declined"]
     by_blas = [run for run in declined if run["kernel"] == "blas"]
-    lacking = "handle (cu_seqlens_q|block_table|weight_dtype|key_indices|mods|return_max)"
+    lacking = "handle (cu_seqlens_q|block_table|weight_dtype|key_indices|mods|return_max|the codec)"
     assert all(re.search(lacking, run["message"]) for run in by_blas)
     declined = [run for run in declined if run not in by_blas]
     assert {run["kernel"] for run in declined} == {"simd"}
@@ -31,10 +31,10 @@ def test_cpu_passes_the_quick_tier_on_all_three_paths():
 @pytest.mark.slow
 @pytest.mark.parametrize("build", _simd.builds().split()[1:])
 def test_the_slower_simd_builds_pass(build):
-    cli("conformance", "cpu", "--kernel", "simd", ANYATTN_SIMD=build)
+    cli("conformance", "cpu", "--kernel", "simd", *part(2), ANYATTN_SIMD=build)
 
 
 @pytest.mark.slow
 def test_simd_passes_with_more_threads_than_cores():
     """The count decides how work is shared out, which is the same in every dtype."""
-    cli("conformance", "cpu", "--jobs", 1, "-k", "float32-simd]", ANYATTN_NUM_THREADS=7)
+    cli("conformance", "cpu", "--jobs", 1, "-k", "float32-simd]", *part(2), ANYATTN_NUM_THREADS=7)

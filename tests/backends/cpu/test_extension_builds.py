@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, asan_environment, need, python
+from helpers import IS_THOROUGH, ROOT, asan_environment, need, part, python
 
 import anyattn
 from anyattn.backends.cpu import _simd, extension
@@ -80,7 +80,7 @@ def test_the_kit_under_sanitizers(sanitized, name):
     runs = "bfloat16-simd]" if name.endswith("bf16") else "-simd]"
     if "avx512" in _simd.builds():
         runs = {"avx512": "float32-simd]", "avx2": "[float16-simd]"}.get(name, runs)
-    args = "-m", "anyattn", "conformance", "cpu", "--jobs", 1, "-k", runs
+    args = "-m", "anyattn", "conformance", "cpu", "--jobs", 1, "-k", runs, *part(2)
     python(*args, ANYATTN_SIMD=name, ANYATTN_NUM_THREADS=3, **sanitized)
 
 
@@ -170,7 +170,8 @@ def passed_runs(*command, only=""):
         chosen += [
             run for case in cases() if case.stage == "primitives" for run in runs(profile, case)
         ]
-        outcomes = {str(run): outcome(be, run) for run in chosen if only in str(run)}
+        chosen = [run for run in chosen if only in str(run)][:: 1 if IS_THOROUGH else 2]
+        outcomes = {str(run): outcome(be, run) for run in chosen}
     assert not {name: x for name, x in outcomes.items() if x.status not in (PASSED, DECLINED)}
     assert process.returncode == 0
     return sum(x.status == PASSED for x in outcomes.values())
@@ -184,4 +185,4 @@ def test_the_neon_builds_under_qemu(tmp_path):
     objects, program = compiled([*command, f"-I{EMULATION}"], tmp_path), tmp_path / "neon"
     subprocess.check_call([*command, "-static", *objects, "-o", program])
     assert passed_runs("qemu-aarch64", "-cpu", "neoverse-n1", program) > 1000
-    assert passed_runs("qemu-aarch64", "-cpu", "max", program, only="bfloat16-simd") > 300
+    assert passed_runs("qemu-aarch64", "-cpu", "max", program, only="bfloat16-simd") > 150

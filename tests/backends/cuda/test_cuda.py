@@ -26,7 +26,7 @@ def be():
 
 def test_the_kit_passes_through_every_custom_kernel():
     need("c++", "g++")
-    report = kit_report("cuda-emulated", "--jobs", 1)
+    report = kit_report("cuda-emulated", "--jobs", 1, shards=3)
     assert report["backend"]["emulated"]
     passed = Counter(
         (run["op"], run["kernel"], run["dtype"])

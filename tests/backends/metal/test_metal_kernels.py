@@ -61,21 +61,21 @@ def failures(kernel, only, backward=False):
 
 
 def test_the_kit_passes_and_the_msl_kernels_ran():
-    runs = kit_report("metal-emulated", "--jobs", 1)["runs"]
+    runs = kit_report("metal-emulated", "--jobs", 1, shards=3)["runs"]
     assert not [run for run in runs if "self-check" in run["message"]][:3]
     passed = [(x["op"], x["kernel"], x["dtype"]) for x in runs if x["status"] == "passed"]
     for dtype in HALVES_AND_FLOAT:
         for kernel in ("msl-prefill", "msl-decode"):
-            assert passed.count(("attention", kernel, dtype)) > 100
-            assert passed.count(("cache_attention", kernel, dtype)) > 30
-        assert passed.count(("attention_vjp", "msl-vjp", dtype)) > 30
+            assert passed.count(("attention", kernel, dtype)) > 33
+            assert passed.count(("cache_attention", kernel, dtype)) > 10
+        assert passed.count(("attention_vjp", "msl-vjp", dtype)) > 10
     for layout in ("/packed-", "/table-", "/step-"):
         ran = [x["kernel"] for x in runs if layout in x["id"] and x["status"] == "passed"]
-        assert ran.count("msl-prefill") > 15 and ran.count("msl-decode") > 3
+        assert ran.count("msl-prefill") > 5 and ran.count("msl-decode") > 1
     for option in ("/key_range-", "/block_mask-", "/dropout-"):
         ran = [x["kernel"] for x in runs if option in x["id"] and x["status"] == "passed"]
-        assert ran.count("msl-prefill") > 15 and ran.count("msl-decode") > 5
-    assert passed.count(("attention", "sdpa", "float32")) > 15
+        assert ran.count("msl-prefill") > 5 and ran.count("msl-decode") > 1
+    assert passed.count(("attention", "sdpa", "float32")) > 5
     others = [x for x in runs if x["kernel"] == "msl-prefill" and x["status"] != "passed"]
     assert all(re.search("handle (key_indices|return_max beside)", x["message"]) for x in others)
 

@@ -25,7 +25,7 @@ def be():
 
 def test_the_kit_passes_and_every_kernel_runs(be):
     # Most of the time goes on compiling shaders, which a second job would do again.
-    report = kit_report("webgpu", "--jobs", 1)
+    report = kit_report("webgpu", "--jobs", 1, shards=3)
     passed = {(x["op"], x["kernel"], x["dtype"]) for x in report["runs"] if x["status"] == "passed"}
     kernels = [(op, "fused") for op in FUSED.split()]
     kernels += [(op, x) for op in ("attention", "cache_attention") for x in ("decode", "flash")]
@@ -37,7 +37,7 @@ def test_the_kit_passes_and_every_kernel_runs(be):
         assert {"decode", "flash"} <= {x["kernel"] for x in runs}
     declined = [x for x in report["runs"] if x["status"] == "declined" and x["kernel"] != "decode"]
     reasons = "takes windows of up to|does not handle key_indices|takes no |does not handle slots"
-    reasons += "|does not handle wants_d|names no batch-invariant"
+    reasons += "|does not handle wants_d|names no batch-invariant|does not handle the codec"
     assert all(re.search(reasons, x["message"]) for x in declined)
 
 
