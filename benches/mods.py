@@ -41,7 +41,11 @@ def relative(bench: Setup, work: Workload) -> Measurement:
     be, inputs = bench.backend, work.inputs()
     table = np.random.default_rng(1).standard_normal((work.q_heads, 2 * _REACH + 1), np.float32)
     q, k, v, d_out = map(be.asarray, (*inputs, work.inputs(seed=1)[0]))
-    options: dict[str, Any] = {"score_mod": _relative, "mod_arrays": (be.asarray(table),)}
+    options: dict[str, Any] = {
+        "score_mod": _relative,
+        "q_offset": 0,
+        "mod_arrays": (be.asarray(table),),
+    }
     first = be.slice(q, 2, 0, 1)
     start = time.perf_counter()
     be.attention(

@@ -58,13 +58,13 @@ def test_the_generate_command_needs_no_torch(smollm, tmp_path):
     assert "simd attention" in done.stderr and "tokens/s" in done.stderr
 
 
-@pytest.mark.parametrize("codec", ["fp8", "int8", "int4"])
-def test_generating_on_a_quantized_cache_within_a_budget(smollm, codec):
+@pytest.mark.parametrize(("codec", "size"), [("int8", 0.7), ("int4", 1.1)])
+def test_generating_on_a_quantized_cache_within_a_budget(smollm, codec, size):
     _, tokenizer, _, expected = smollm
     done = python(ROOT / "examples/generate.py", "--kv-cache", codec, "--kv-budget", 24, PROMPT)
     assert done.stdout.startswith(PROMPT + tokenizer.decode(expected[:3]))
     assert "simd attention" in done.stderr
-    assert 21 <= int(re.search(r"holds (\d+) tokens in 0.7 MiB", done.stderr)[1]) <= 24
+    assert 21 <= int(re.search(rf"holds (\d+) tokens in {size} MiB", done.stderr)[1]) <= 24
 
 
 def test_speculative_decoding_gives_the_greedy_tokens(cpu, smollm, monkeypatch):

@@ -13,6 +13,7 @@ from ..inputs import Input, NearCodes, Normal, Session, Uniform
 from ..narrowing import Family
 from .attention import Sizes
 from .block_tables import Paged, PagePool
+from .derivatives import leaning_on_out
 from .factors import FACTORS, options_of, ragged, sizes_of, space
 from .packed import NanFrom
 
@@ -84,8 +85,8 @@ def _vjp(row: Row, s: Session) -> Any:
     q, k, v = map(s, specs)
     out, lse = be.attention(q, k, v, return_lse=True, **options)
     d_out = s(Normal(be.shape(out), layout=specs[0].layout))
-    if row["sinks"]:  # Or the few long sums of dsinks would cancel, and say little of the error.
-        d_out = be.add(d_out, be.mul(out, 8))
+    if row["sinks"]:
+        d_out = leaning_on_out(s, d_out, (q, k, v), options)
     if row["d_lse"]:  # Its sign is the one with which its terms of dsinks add to those.
         options["d_lse"] = s(Normal(be.shape(lse), 1, -4, dtype=working_dtype(s.dtype)))
     return be.attention_vjp(q, k, v, out, lse, d_out, **options)

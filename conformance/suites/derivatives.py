@@ -23,6 +23,16 @@ def _tangent(x: Any) -> Input:
     return Normal(shape, layout=x.layout, dtype=x.dtype)
 
 
+def leaning_on_out(s: Session, d_out: Any, qkv: Any, options: dict[str, Any]) -> Any:
+    """dsinks is a few long sums of out . d_out. If their terms cancelled, so few elements would say
+    little of a plain computation's error. The output is found in float32 at least, so that a
+    kernel's own rounding of its weights doesn't change the case's input.
+    """
+    be = s.be
+    out = be.attention(*(be.cast(x, working_dtype(s.dtype)) for x in qkv), **options)
+    return be.add(d_out, be.mul(be.cast(out, be.dtype_of(d_out)), 8))
+
+
 def vjp_program(
     inputs: Any, options: dict[str, Any], s: Session, d_out: Input | None = None
 ) -> Any:
@@ -31,9 +41,7 @@ def vjp_program(
     out, lse = s.be.attention(q, k, v, return_lse=True, **options)
     seed = s(d_out or Normal(s.be.shape(out), layout=inputs[0].layout))
     if "sinks" in options and d_out is None:
-        # dsinks is a few long sums of out . d_out. If their terms cancelled, so few elements would
-        # say little of a plain computation's error.
-        seed = s.be.add(seed, s.be.mul(out, 8))
+        seed = leaning_on_out(s, seed, (q, k, v), options)
     return s.be.attention_vjp(q, k, v, out, lse, seed, **options)
 
 

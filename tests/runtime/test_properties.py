@@ -52,6 +52,11 @@ which = st.integers(0, 99)
 seeds = st.integers(0, 2**16)
 
 
+def tolerance(model):
+    """Decode on int8 rounds each of a tile's 64 weights to 16 bits."""
+    return 64 * 2**-16 if model.codec == "int8" else 1e-5
+
+
 class CacheMachine(RuleBasedStateMachine):
     """Holds clones of one cache, each beside its list. Refused ops must change neither."""
 
@@ -160,7 +165,8 @@ class CacheMachine(RuleBasedStateMachine):
                 for layer in layers:
                     qkv = rng.standard_normal((3, 1, 2, counts.sum(), 4), np.float32)
                     out = self.be.to_numpy(step.attention(*map(self.be.asarray, qkv), layer=layer))
-                    np.testing.assert_allclose(out, listed.attention(*qkv, layer), atol=1e-5)
+                    wanted = listed.attention(*qkv, layer)
+                    np.testing.assert_allclose(out, wanted, atol=tolerance(models[0]))
                 if fault == "raises":
                     raise InterruptedError
 
@@ -203,7 +209,7 @@ class CacheMachine(RuleBasedStateMachine):
                 self.be.cache_attention(self.be.asarray(q), cache)
         else:
             out = self.be.to_numpy(self.be.cache_attention(self.be.asarray(q), cache))
-            np.testing.assert_allclose(out, ORACLE.cache_attention(q, model), atol=1e-5)
+            np.testing.assert_allclose(out, ORACLE.cache_attention(q, model), atol=tolerance(model))
 
     @rule(index=which, codec=st.sampled_from(["fp8", "int8"]))
     def quantize(self, index, codec):

@@ -434,4 +434,4 @@ def test_listed_keys_get_their_own_centers(cpu, group):
     found = cpu.using("simd").with_kernels(spy).cache_attention(q, cache, key_indices=listed)
     assert len(seen[0].first_keys) > 3
     right = Oracle().attention(q, *cpu.get_cache(cache), causal=True, key_indices=listed)
-    np.testing.assert_allclose(found, right, atol=1e-5)
+    np.testing.assert_allclose(found, right, atol=1e-4)  # Decode on int8 has factors of 16 bits.

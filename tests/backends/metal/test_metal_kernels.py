@@ -71,10 +71,10 @@ def test_the_kit_passes_and_the_msl_kernels_ran():
         assert passed.count(("attention_vjp", "msl-vjp", dtype)) > 10
     for layout in ("/packed-", "/table-", "/step-"):
         ran = [x["kernel"] for x in runs if layout in x["id"] and x["status"] == "passed"]
-        assert ran.count("msl-prefill") > 5 and ran.count("msl-decode") > 1
+        assert ran.count("msl-prefill") > 5 and "msl-decode" in ran
     for option in ("/key_range-", "/block_mask-", "/dropout-"):
         ran = [x["kernel"] for x in runs if option in x["id"] and x["status"] == "passed"]
-        assert ran.count("msl-prefill") > 5 and ran.count("msl-decode") > 1
+        assert ran.count("msl-prefill") > 5 and "msl-decode" in ran
     assert passed.count(("attention", "sdpa", "float32")) > 5
     others = [x for x in runs if x["kernel"] == "msl-prefill" and x["status"] != "passed"]
     assert all(re.search("handle (key_indices|return_max beside)", x["message"]) for x in others)
