@@ -97,7 +97,8 @@ bool linear_of_few_rows(const Linear& p, const LayerBuild& build, int threads,
   const auto run_task = [&](int64_t index, int, StopCheck&) {
     build.linear(p, x, bounds[index], bounds[index + 1]);
   };
-  return parallel_for(bounds.size() - 1, threads, std::cref(run_task), interrupted);
+  const Span weight{reinterpret_cast<uintptr_t>(p.weight.data), p.outputs * p.weight.strides[2]};
+  return parallel_for(bounds.size() - 1, threads, std::cref(run_task), interrupted, weight);
 }
 
 }  // namespace

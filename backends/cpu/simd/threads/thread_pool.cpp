@@ -86,17 +86,18 @@ class Pool {
     cores_ = std::move(cores);
   }
 
-  void open(Job& job) {
+  void open(Job& job, Span streamed) {
     const auto lock = mutex_.locked();
     try {
       for (; workers_ < job.workers - 1; ++workers_) {
-        std::thread worker([this] { serve(); });
+        std::thread worker([this, number = workers_] { serve(number); });
         move_to(worker, cores_);
         worker.detach();
       }
     } catch (const std::system_error&) {
       // At the limit of threads, those that we have do the work.
     }
+    if (streamed.bytes > 0) reading_order_.add(streamed);
     open_.push_back(&job);
     ++openings_;
     for (int worker = 1; worker < job.workers; ++worker) opened_.notify_one();
@@ -117,7 +118,7 @@ class Pool {
   }
 
  private:
-  void serve() {
+  void serve(int number) {
     auto lock = mutex_.locked();
     for (;;) {
       opened_.wait(lock, [&] { return !open_.empty(); });
@@ -135,8 +136,12 @@ class Pool {
       left_.notify_all();
       if (open_.empty()) {
         const uint64_t seen = openings_;
+        const auto is_wanted = [&] { return openings_ != seen; };
+        const auto forecast = reading_order_.forecast();
+        const int workers = workers_;
         lock.unlock();
-        spin_until([&] { return openings_ != seen; });
+        read_ahead(forecast, number, workers, is_wanted);
+        spin_until(is_wanted);
         lock = mutex_.locked();
       }
     }
@@ -146,6 +151,7 @@ class Pool {
   std::condition_variable opened_, left_;
   std::vector<Job*> open_;  // jobs that want more workers
   std::atomic<uint64_t> openings_{0};
+  ReadingOrder reading_order_;
   int workers_ = 0;
   std::vector<int> cores_;
 };
@@ -171,10 +177,11 @@ void StopCheck::poll() {
 
 void set_worker_cores(std::vector<int> cores) { pool->set_cores(std::move(cores)); }
 
-bool parallel_for(int64_t count, int threads, const TaskBody& body, const InterruptCheck& check) {
+bool parallel_for(int64_t count, int threads, const TaskBody& body, const InterruptCheck& check,
+                  Span streamed) {
   Job job{body, count, static_cast<int>(std::min<int64_t>(threads, count))};
   StopCheck stop_check(job.stop, check ? &check : nullptr);
-  if (job.workers > 1) pool->open(job);
+  if (job.workers > 1) pool->open(job, streamed);
   job.work(0, stop_check);
   if (job.workers > 1) pool->close(job, stop_check);
   return !job.stop;

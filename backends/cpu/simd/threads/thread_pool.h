@@ -7,6 +7,8 @@
 #include <functional>
 #include <vector>
 
+#include "read_ahead.h"
+
 namespace anyattn {
 
 // With fewer tasks than this, the last to finish would leave the other threads idle too long.
@@ -40,8 +42,9 @@ class StopCheck {
 using TaskBody = std::function<void(int64_t task, int worker, StopCheck&)>;
 
 // Runs tasks 0 to count - 1, starting them in order, with denormal results flushed to zero.
-// Returns false if interrupted.
-bool parallel_for(int64_t count, int threads, const TaskBody&, const InterruptCheck&);
+// Returns false if interrupted. `streamed` is a weight that the tasks read once, if there is one.
+bool parallel_for(int64_t count, int threads, const TaskBody&, const InterruptCheck&,
+                  Span streamed = {});
 
 // On Linux, workers that start later in this process run on these cores. With none, they inherit
 // those of the thread that starts them.
